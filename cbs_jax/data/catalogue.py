@@ -1,6 +1,7 @@
 """`tfds:NAME`: any classification data set of tensorflow-datasets, decoded into arrays."""
 
 import difflib
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from cbs_jax.data import files
 from cbs_jax.data.dataset import RawData, Split
-from cbs_jax.data.tfds_session import one_line, tfds_session
+from cbs_jax.data.tfds_session import one_line, root_cause, tfds_session
 from cbs_jax.errors import InputError
 
 
@@ -19,7 +20,7 @@ def read_tfds(name: str, cache_dir: Path) -> RawData:
         try:
             builder = _prepare(tfds, name, cache_dir)
         except ImportError as error:
-            raise _missing_package(source, error) from error
+            raise _missing_package(source, root_cause(error)) from error
         except InputError:
             raise
         except (AssertionError, TypeError, ValueError) as error:
@@ -38,16 +39,17 @@ def _prepare(tfds: Any, name: str, cache_dir: Path) -> Any:
         raise InputError(f"unknown data set 'tfds:{name}'; {hint}") from error
     _supervised_keys(tfds, f"tfds:{name}", builder.info)  # Refuse before a long download.
     if not builder.is_prepared():
+        print(f"Preparing tfds:{name} in {cache_dir}", file=sys.stderr)
         # Parquet is the one format that is read without TensorFlow on every platform.
         config = tfds.download.DownloadConfig(try_download_gcs=False)
         builder.download_and_prepare(file_format="parquet", download_config=config)
     return builder
 
 
-def _missing_package(source: str, error: ImportError) -> InputError:
-    if error.name == "tensorflow":
+def _missing_package(source: str, error: BaseException) -> InputError:
+    if isinstance(error, ImportError) and error.name == "tensorflow":
         return InputError(
-            f"preparing {source} needs TensorFlow; run: pip install 'cbs-jax[tensorflow]'"
+            f"preparing {source} needs TensorFlow; install the extra: cbs-jax[tensorflow]"
         )
     return InputError(f"preparing {source} needs another package ({one_line(error)}); install it")
 
@@ -96,7 +98,13 @@ def _read_splits(tfds: Any, source: str, builder: Any) -> RawData:
 def _read_split(source: str, builder: Any, split: str, keys: tuple[str, str]) -> Split:
     inputs, label = keys
     files.check_fits(source, builder.info.splits[split].num_bytes)
-    examples = builder.as_data_source(split)
+    try:
+        examples = builder.as_data_source(split)
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"cannot read {source} from {builder.data_dir} ({one_line(error)}); "
+            "delete that folder to prepare it afresh"
+        ) from error
     first = np.asarray(examples[0][inputs])
     files.check_fits(source, len(examples) * first.nbytes)
 

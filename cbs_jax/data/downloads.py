@@ -5,6 +5,7 @@ for these sets need TensorFlow and shuffle the examples, so our readers take ove
 """
 
 import contextlib
+import sys
 import tempfile
 from pathlib import Path
 
@@ -40,7 +41,7 @@ def read_named(name: str, cache_dir: Path) -> RawData:
         # Work aside and rename, so that a killed or a concurrent run never sees half a file.
         with tempfile.TemporaryDirectory(prefix=f".{name}-", dir=cache_dir) as folder:
             scratch = Path(folder)
-            print(f"Downloading {name} to {cache_dir}")
+            print(f"Downloading {name} to {cache_dir}", file=sys.stderr)
             manager = tfds.download.DownloadManager(
                 download_dir=scratch / "downloads", force_checksums_validation=True
             )

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import io
 import sys
 import urllib.error
 from collections.abc import Iterator
@@ -11,7 +12,6 @@ from typing import Any
 from cbs_jax.errors import InputError
 
 _TIMEOUT_SECONDS = 15
-_RETRIES = 1
 
 
 @contextlib.contextmanager
@@ -28,10 +28,10 @@ def tfds_session(name: str, cache_dir: Path) -> Iterator[Any]:
     try:
         with (
             temporary_assignment(gcs_utils, "_is_gcs_disabled", True),
-            temporary_assignment(downloader, "MAX_RETRIES", _RETRIES),
+            temporary_assignment(downloader, "MAX_RETRIES", 0),
             temporary_assignment(downloader, "_open_url", open_url),
             temporary_assignment(tqdm_utils, "_active", tqdm_utils._active and sys.stderr.isatty()),
-            contextlib.redirect_stdout(sys.stderr),
+            contextlib.redirect_stdout(io.StringIO()),  # It prints notices and banners.
         ):
             yield tfds
     except download_manager.NonMatchingChecksumError as error:
@@ -41,7 +41,7 @@ def tfds_session(name: str, cache_dir: Path) -> Iterator[Any]:
         ) from error
     except (requests.RequestException, urllib.error.URLError, tfds.download.DownloadError) as error:
         raise InputError(
-            f"cannot download {name} ({_root_cause(error)}); check the network, "
+            f"cannot download {name} ({one_line(root_cause(error))}); check the network, "
             "give the path of a local copy, or use the embedded mnist5k"
         ) from error
     except OSError as error:
@@ -55,8 +55,8 @@ def one_line(error: BaseException) -> str:
     return " ".join(str(error).split()) or type(error).__name__
 
 
-def _root_cause(error: BaseException) -> str:
-    """requests buries "Connection refused" under three layers of its own exceptions."""
+def root_cause(error: BaseException) -> BaseException:
+    """The first exception of a chain. Both tfds and requests wrap theirs several times."""
     while cause := error.__cause__ or error.__context__:
         error = cause
-    return one_line(error)
+    return error
