@@ -1,0 +1,19 @@
+"""From training runs to a critical batch size, with NumPy and SciPy alone."""
+
+from cbs_jax.analysis.fitting import fit_observations
+from cbs_jax.analysis.observations import Curve, Observation
+from cbs_jax.analysis.results import Estimate, Fit, FormFit, GroupFit, Point, TargetFit
+from cbs_jax.analysis.targets import at_target
+
+__all__ = [
+    "Curve",
+    "Estimate",
+    "Fit",
+    "FormFit",
+    "GroupFit",
+    "Observation",
+    "Point",
+    "TargetFit",
+    "at_target",
+    "fit_observations",
+]

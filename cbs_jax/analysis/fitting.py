@@ -1,0 +1,135 @@
+"""Sorts runs into groups and fits each."""
+
+import dataclasses
+import math
+import numbers
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from cbs_jax.analysis.advice import advise
+from cbs_jax.analysis.group import fit_group
+from cbs_jax.analysis.observations import Observation
+from cbs_jax.analysis.results import Fit, GroupFit, Point, TargetFit
+from cbs_jax.analysis.sample import by_batch_size, summarise
+from cbs_jax.analysis.targets import looser_targets
+from cbs_jax.errors import InputError
+
+MAX_GROUPS = 500
+
+
+def fit_observations(
+    observations: Iterable[Observation],
+    *,
+    target: float | None = None,
+    higher_is_better: bool = False,
+    overhead: float = 0.2,
+    reference_batch: int = 256,
+    notes: Iterable[str] = (),
+) -> Fit:
+    """Fits steps against batch size, for each group and learning rate.
+
+    Args:
+        observations: The runs.
+        target: The target that their `steps` refer to; `at_target` converts them to another.
+            Given this, runs with curves are also fitted at looser targets.
+        higher_is_better: Whether the curves rise towards the target, as accuracy does.
+        overhead: The share of extra examples that `recommended` and `b_overhead` accept.
+        reference_batch: B_ref in `b_overhead`.
+        notes: How the runs were read, to be shown with the answer.
+    """
+    check_settings(target, overhead, reference_batch)
+    target = None if target is None else float(target)
+    fit = Fit((), target, float(overhead), int(reference_batch), tuple(notes))
+    groups = []
+    for runs in _by_group(observations):
+        rates = _by_rate(runs)
+        for same_rate in rates:
+            # A rate that was tried at one size, as under a scaling rule, has no curve of its own.
+            if len(rates) == 1 or len(by_batch_size(same_rate)) > 1:
+                group = _fit_curve(same_rate, fit, higher_is_better, is_envelope=False)
+                groups.append(dataclasses.replace(group, is_headline=len(rates) == 1))
+        if len(rates) > 1:
+            groups.append(_fit_curve(runs, fit, higher_is_better, is_envelope=True))
+    return dataclasses.replace(fit, groups=tuple(groups))
+
+
+def check_settings(target: object, overhead: object, reference_batch: object) -> None:
+    """Raises unless the fit's settings make sense."""
+    if target is not None and not (isinstance(target, numbers.Real) and math.isfinite(target)):
+        raise InputError(f"the target must be a finite number, not {target!r}")
+    if not (isinstance(overhead, numbers.Real) and 0 < float(overhead) < 5):
+        raise InputError(
+            f"the overhead must be a share between 0 and 5, not {overhead!r}; for 20%, give 0.2"
+        )
+    if not (isinstance(reference_batch, numbers.Real) and 1 <= float(reference_batch) < math.inf):
+        raise InputError(f"the reference batch size must be at least 1, not {reference_batch!r}")
+
+
+def _by_group(observations: Iterable[Observation]) -> list[list[Observation]]:
+    groups = defaultdict(list)
+    curves = set()
+    labels, key = None, ""
+    for run in observations:
+        if run.group is not labels:  # Rows of a large table share theirs.
+            labels, key = run.group, repr(sorted(run.group.items()))
+        groups[key].append(run)
+        curves.add((key, run.learning_rate))
+    if not groups:
+        raise InputError("there are no runs to fit; give runs at three or more batch sizes")
+    if len(curves) > MAX_GROUPS:
+        raise InputError(
+            f"the runs fall into {len(curves):,} groups and learning rates, and the limit is "
+            f"{MAX_GROUPS}; group by fewer columns, or fit a part of the runs"
+        )
+    return list(groups.values())
+
+
+def _by_rate(runs: Iterable[Observation]) -> list[list[Observation]]:
+    rates = defaultdict(list)
+    for run in runs:
+        rates[run.learning_rate].append(run)
+    return [rates[rate] for rate in sorted(rates, key=lambda rate: rate or 0)]
+
+
+def _best_rates(runs: Iterable[Observation]) -> list[Observation]:
+    """At each batch size, the runs of the rate that needs the fewest steps."""
+
+    def cost(point: Point) -> tuple[float, float]:
+        # Where no rate got there, only the lowest bound holds for the best of them.
+        return point.steps or math.inf, point.at_least or math.inf
+
+    return [
+        run
+        for same_size in by_batch_size(runs).values()
+        for run in min(_by_rate(same_size), key=lambda same: cost(summarise(same).points[0]))
+    ]
+
+
+def _fit_curve(
+    runs: Sequence[Observation], fit: Fit, higher_is_better: bool, *, is_envelope: bool
+) -> GroupFit:
+    def answer(runs: Sequence[Observation]) -> GroupFit:
+        on_curve = _best_rates(runs) if is_envelope else runs
+        return fit_group(on_curve, fit.overhead, fit.reference_batch)
+
+    group = answer(runs)
+    ladder = []
+    if fit.target is not None and (looser := looser_targets(runs, fit.target, higher_is_better)):
+        rungs = [(fit.target, group), *((level, answer(easier)) for level, easier in looser)]
+        ladder = [TargetFit(level, rung.b_star, rung.recommended) for level, rung in rungs]
+
+    rate = None if is_envelope else group.learning_rate
+    words = [
+        str(value) if name in ("optimizer", "model", "dataset", "name") else f"{name}={value}"
+        for name, value in group.group.items()
+    ]
+    if is_envelope or rate is not None:
+        words.append("best rate" if is_envelope else f"lr {rate:g}")
+    group = dataclasses.replace(
+        group,
+        label=", ".join(words) or "all runs",
+        learning_rate=rate,
+        is_envelope=is_envelope,
+        looser_targets=tuple(ladder),
+    )
+    return advise(group, runs, fit.overhead)

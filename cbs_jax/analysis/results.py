@@ -1,0 +1,214 @@
+"""What a fit returns."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
+
+from numpy.typing import ArrayLike
+
+from cbs_jax.analysis.observations import Floats, Observation
+
+CONFIDENCE = 0.9
+ANSWERS = (
+    "recommended",
+    "recommended_measured",
+    "b_star",
+    "b_star_measured",
+    "b_crit",
+    "b_overhead",
+    "fastest",
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Estimate:
+    """A batch size with its 90% interval.
+
+    Attributes:
+        value: None where the runs cannot tell.
+        interval: None where the noise is unknown. Its upper end is None where there is no bound.
+        edge: Set when the value is an end of the range of sizes, so the truth may lie beyond it.
+    """
+
+    value: float | None = None
+    interval: tuple[float, float | None] | None = None
+    edge: Literal["lower", "upper"] | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Point:
+    """The runs at one batch size, summed up.
+
+    Attributes:
+        steps: Their geometric mean, which allows for the censored ones. None if none reached the
+            target or most diverged.
+        at_least: Where none reached the target, the steps that the longest one took.
+        seconds: The time that `steps` steps take.
+    """
+
+    batch_size: int
+    runs: int
+    reached: int
+    diverged: int
+    steps: float | None
+    at_least: float | None
+    seconds: float | None
+    learning_rate: float | None
+
+    @property
+    def examples(self) -> float | None:
+        """N = b K."""
+        return None if self.steps is None else self.batch_size * self.steps
+
+
+@dataclasses.dataclass(frozen=True)
+class FormFit:
+    """One form of K(b), fitted. Call it with batch sizes to get steps, infinite below a pole.
+
+    Attributes:
+        residual: Root mean square, over batch sizes, of log(measured / fitted). A size that is
+            only bounded counts where the curve passes below the bound.
+        score: The information criterion, less that of the best form.
+    """
+
+    name: str
+    formula: str
+    parameters: Mapping[str, float]
+    residual: float
+    score: float
+    steps: Callable[[ArrayLike], Floats] = dataclasses.field(repr=False, compare=False)
+
+    def __call__(self, batch_size: ArrayLike) -> Floats:
+        return self.steps(batch_size)
+
+
+@dataclasses.dataclass(frozen=True)
+class TargetFit:
+    """The answers for one looser target."""
+
+    target: float
+    b_star: Estimate
+    recommended: Estimate
+
+
+@dataclasses.dataclass(frozen=True)
+class GroupFit:
+    """The answers for one group of runs at one learning rate, or at each size's best rate.
+
+    Attributes:
+        label: The group and rate in words. It is the user's text, so escape it for markup.
+        is_envelope: Whether each batch size is taken at its best rate.
+        is_headline: False for a single rate that an envelope sums up.
+        points: One for each batch size, in order.
+        batch_range: The sizes between which `recommended` and `b_star` were sought.
+        forms: The forms that there were enough sizes to fit.
+        chosen: The best form. If None, the answers are read off the measured points.
+        verdict: Why that form was chosen, or why none was.
+        recommended: The largest size whose N is within the overhead of the least.
+        b_star: The size with the least N.
+        recommended_measured, b_star_measured: The same two, among the sizes that were run.
+        b_crit: McCandlish et al.'s E_min / S_min.
+        b_overhead: Zhang et al.'s (1 + overhead) B_ref + overhead b_crit.
+        fastest: The size, among those run, with the least wall-clock time.
+        looser_targets: From the fit's own target to the loosest that the curves can answer.
+    """
+
+    label: str
+    group: Mapping[str, object]
+    learning_rate: float | None
+    is_envelope: bool
+    is_headline: bool
+    observations: tuple[Observation, ...] = dataclasses.field(repr=False)
+    points: tuple[Point, ...]
+    batch_range: tuple[int, int] | None
+    forms: tuple[FormFit, ...]
+    chosen: FormFit | None
+    verdict: str
+    recommended: Estimate
+    recommended_measured: Estimate
+    b_star: Estimate
+    b_star_measured: Estimate
+    b_crit: Estimate
+    b_overhead: Estimate
+    fastest: Estimate
+    caveats: tuple[str, ...] = ()
+    next_batch_sizes: tuple[int, ...] = ()
+    looser_targets: tuple[TargetFit, ...] = ()
+    recommendation: str = ""
+
+    @property
+    def answers(self) -> dict[str, Estimate]:
+        """Every named answer, the headline first."""
+        return {name: getattr(self, name) for name in ANSWERS}
+
+    def to_dict(self) -> dict[str, Any]:
+        """Everything but the observations, as plain values that strict JSON can hold."""
+        return {
+            "label": self.label,
+            "group": {name: str(value) for name, value in self.group.items()},
+            "learning_rate": self.learning_rate,
+            "is_envelope": self.is_envelope,
+            **_flatten(self.answers),
+            "batch_range": self.batch_range and list(self.batch_range),
+            "form": self.chosen and self.chosen.name,
+            "verdict": self.verdict,
+            "forms": [
+                {
+                    "name": form.name,
+                    "formula": form.formula,
+                    "parameters": dict(form.parameters),
+                    "residual": form.residual,
+                    "score": form.score,
+                }
+                for form in self.forms
+            ],
+            "points": [dataclasses.asdict(p) | {"examples": p.examples} for p in self.points],
+            "looser_targets": [
+                {"target": t.target, **_flatten({"b_star": t.b_star, "recommended": t.recommended})}
+                for t in self.looser_targets
+            ],
+            "caveats": list(self.caveats),
+            "next_batch_sizes": list(self.next_batch_sizes),
+            "recommendation": self.recommendation,
+        }
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Fit:
+    """Which batch size to use, for every group of runs. Print it to read the answer.
+
+    Attributes:
+        groups: One for each group and learning rate, and one for each best-rate envelope.
+        notes: How the input was read.
+    """
+
+    groups: tuple[GroupFit, ...]
+    target: float | None
+    overhead: float
+    reference_batch: int
+    notes: tuple[str, ...] = ()
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain values that strict JSON can hold."""
+        return {
+            "groups": [group.to_dict() for group in self.groups],
+            "target": self.target,
+            "overhead": self.overhead,
+            "reference_batch": self.reference_batch,
+            "confidence": CONFIDENCE,
+            "notes": list(self.notes),
+        }
+
+    def __repr__(self) -> str:
+        from cbs_jax.analysis.text import describe  # It imports this module.
+
+        return describe(self)
+
+
+def _flatten(answers: Mapping[str, Estimate]) -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, estimate in answers.items():
+        flat[name] = estimate.value
+        flat[f"{name}_interval"] = estimate.interval and list(estimate.interval)
+        flat[f"{name}_edge"] = estimate.edge
+    return flat

@@ -1,0 +1,161 @@
+"""One group's runs, reduced to what the likelihood and the tables need."""
+
+import dataclasses
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+from scipy import special
+
+from cbs_jax.analysis.observations import Floats, Observation
+from cbs_jax.analysis.results import Point
+from cbs_jax.errors import InputError
+
+MAX_BATCH_SIZES = 1000
+_MAX_BOUNDS_A_SIZE = 16
+# Only places a partly censored size's mean, and only where no seeds tell the real noise.
+_ASSUMED_NOISE = 0.1
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Sample:
+    """Sufficient statistics of log K, so that a fit's cost does not grow with the seeds.
+
+    Attributes:
+        sizes, means, counts: For each batch size that reached the target, the mean log steps of
+            the runs that did, and their number.
+        scatter: Those runs' summed squares about their means.
+        bound_sizes, bounds, bound_counts: The censored runs, whose log steps exceed `bounds`.
+    """
+
+    sizes: Floats
+    means: Floats
+    counts: Floats
+    scatter: float
+    bound_sizes: Floats
+    bounds: Floats
+    bound_counts: Floats
+    points: tuple[Point, ...]
+
+    @property
+    def n(self) -> int:
+        """Runs that reached the target."""
+        return int(self.counts.sum())
+
+    @property
+    def repeats(self) -> int:
+        """Degrees of freedom in `scatter`."""
+        return self.n - len(self.sizes)
+
+    @property
+    def measured(self) -> Floats:
+        """Log steps at each of `sizes`, allowing for the censored runs there."""
+        return np.log([point.steps for point in self.points if point.steps is not None])
+
+
+def by_batch_size(runs: Iterable[Observation]) -> dict[int, list[Observation]]:
+    """The runs at each batch size, smallest first."""
+    sizes = defaultdict(list)
+    for run in runs:
+        sizes[int(run.batch_size)].append(run)
+    if len(sizes) > MAX_BATCH_SIZES:
+        raise InputError(
+            f"found {len(sizes):,} different batch sizes and the limit is {MAX_BATCH_SIZES:,}; "
+            "check that the right column is read as the batch size"
+        )
+    return dict(sorted(sizes.items()))
+
+
+def summarise(observations: Iterable[Observation]) -> Sample:
+    """Reduces runs that differ only in batch size and seed."""
+    runs = by_batch_size(observations)
+    logs = {size: _log_steps(same) for size, same in runs.items()}
+    exact = {size: reached for size, (reached, _) in logs.items() if reached.size}
+    scatter = float(sum(np.var(reached) * reached.size for reached in exact.values()))
+    repeats = sum(reached.size - 1 for reached in exact.values())
+    noise = math.sqrt(scatter / repeats) if scatter > 1e-9 else _ASSUMED_NOISE
+    censored = [
+        (size, part.mean(), part.size)
+        for size, (_, bounds) in logs.items()
+        if bounds.size
+        for part in _merge_alike(bounds)
+    ]
+    bound_sizes, bounds, bound_counts = np.array(censored, dtype=np.float64).reshape(-1, 3).T
+    return Sample(
+        sizes=np.array(list(exact), dtype=np.float64),
+        means=np.array([reached.mean() for reached in exact.values()]),
+        counts=np.array([reached.size for reached in exact.values()], dtype=np.float64),
+        scatter=scatter,
+        bound_sizes=bound_sizes,
+        bounds=bounds,
+        bound_counts=bound_counts,
+        points=tuple(_point(same, *logs[size], noise) for size, same in runs.items()),
+    )
+
+
+def hazard(z: Floats) -> Floats:
+    """The mean of a standard normal variable that is known to exceed `z`."""
+    return np.asarray(math.sqrt(2 / math.pi) / special.erfcx(z / math.sqrt(2)))
+
+
+def _log_steps(runs: Sequence[Observation]) -> tuple[Floats, Floats]:
+    """Log steps of one size's runs that reached the target, and lower bounds for the others."""
+    if 2 * sum(run.diverged for run in runs) > len(runs):
+        return np.empty(0), np.empty(0)  # A lucky seed does not make this size usable.
+    reached = [max(run.steps or 0, 1) for run in runs if run.reached]
+    # Seeds share a budget, so one whose length is unknown outlasted those that finished.
+    longest = max(reached, default=0)
+    bounds = [
+        longest if run.steps is None else run.steps
+        for run in runs
+        if not (run.reached or run.diverged)
+    ]
+    return np.sort(np.log(reached)), np.sort(np.log([bound for bound in bounds if bound >= 1]))
+
+
+def _merge_alike(bounds: Floats) -> list[Floats]:
+    """Splits sorted bounds into a few parts that can each stand as one weighted bound."""
+    parts = np.split(bounds, np.flatnonzero(np.diff(bounds)) + 1)
+    return parts if len(parts) <= _MAX_BOUNDS_A_SIZE else np.array_split(bounds, _MAX_BOUNDS_A_SIZE)
+
+
+def _censored_mean(reached: Floats, bounds: Floats, noise: float) -> float:
+    """The normal mean that best explains both kinds of run, by Newton's method."""
+    mean = float(reached.mean())
+    for _ in range(8 if bounds.size else 0):
+        z = (bounds - mean) / noise
+        excess = hazard(z)
+        slope = np.sum(reached - mean) + noise * excess.sum()
+        mean += float(slope / (reached.size + np.sum(excess * (excess - z))))
+    return mean
+
+
+def _point(runs: Sequence[Observation], reached: Floats, bounds: Floats, noise: float) -> Point:
+    steps = at_least = seconds = None
+    if reached.size:
+        steps = _exp(_censored_mean(reached, bounds, noise))
+        paces = [
+            run.seconds / run.steps
+            for run in runs
+            if run.reached and run.steps and run.seconds and 0 < run.seconds < math.inf
+        ]
+        seconds = _exp(np.log(paces).mean() + math.log(steps)) if paces else None
+    elif bounds.size:
+        at_least = _exp(bounds.max())
+    rate = runs[0].learning_rate
+    return Point(
+        batch_size=int(runs[0].batch_size),
+        runs=len(runs),
+        reached=sum(bool(run.reached) for run in runs),
+        diverged=sum(bool(run.diverged) for run in runs),
+        steps=steps,
+        at_least=at_least,
+        seconds=seconds,
+        learning_rate=None if rate is None else float(rate),
+    )
+
+
+def _exp(log: float) -> float:
+    """Rounded, so that 46000 steps come back as 46000 and not 45999.99999999999."""
+    return float(f"{math.exp(log):.12g}")

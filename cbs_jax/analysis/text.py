@@ -1,0 +1,134 @@
+"""A fit as plain text."""
+
+import textwrap
+from collections.abc import Iterator, Sequence
+
+from cbs_jax.analysis.results import CONFIDENCE, Estimate, Fit, GroupFit
+
+_WIDTH = 100
+
+
+def describe(fit: Fit) -> str:
+    """How the input was read, each group's evidence, and last the recommendation."""
+    lines = []
+    if fit.notes:
+        lines += ["How the runs were read", *map(_paragraph, fit.notes), ""]
+    for group in fit.groups:
+        lines += [printable(group.label), *_group(group, fit), ""]
+    lines.append("Recommendation")
+    headlines = [group for group in fit.groups if group.is_headline]
+    for group in headlines:
+        label = f"{group.label}: " if len(headlines) > 1 else ""
+        lines.append(_paragraph(label + group.recommendation))
+    return "\n".join(lines)
+
+
+def printable(text: str) -> str:
+    """Spells out control characters, so that a label cannot steer the terminal."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def number(value: float | None) -> str:
+    """Three significant digits or all the whole ones, and a dash for none."""
+    if value is None:
+        return "-"
+    return f"{value:.0f}" if 100 <= abs(value) < 1e12 else f"{value:.3g}"
+
+
+def span(interval: tuple[float, float | None] | None) -> str:
+    """An interval in words."""
+    if interval is None:
+        return "-"
+    low, high = interval
+    return f"{number(low)} or more" if high is None else f"{number(low)} to {number(high)}"
+
+
+def definitions(fit: Fit) -> dict[str, str]:
+    """What each named answer means."""
+    share, reference = f"{100 * fit.overhead:g}%", fit.reference_batch
+    return {
+        "recommended": f"largest size with N within {share} of the least",
+        "recommended_measured": "the same, among the sizes run",
+        "b_star": "where N is least",
+        "b_star_measured": "the same, among the sizes run",
+        "b_crit": "E_min / S_min (McCandlish et al.)",
+        "b_overhead": f"N {share} above that at b = {reference} (Zhang et al.)",
+        "fastest": "least wall-clock time, among the sizes run",
+    }
+
+
+def _group(group: GroupFit, fit: Fit) -> Iterator[str]:
+    interval = f"{CONFIDENCE:.0%} interval"
+    yield from _points(group)
+    if group.forms:
+        rows = [
+            [
+                form.name,
+                form.formula,
+                f"{form.residual:.3f}",
+                f"+{form.score:.1f}",
+                ", ".join(f"{name} = {number(x)}" for name, x in form.parameters.items()),
+            ]
+            for form in group.forms
+        ]
+        yield from _table(["form", "K(b)", "residual", "AIC", "parameters"], rows, "<<>><")
+    yield _paragraph(group.verdict)
+    yield ""
+    meaning = definitions(fit)
+    rows = [
+        [name, *_cells(estimate), meaning[name]]
+        for name, estimate in group.answers.items()
+        if estimate.value is not None or estimate.interval
+    ]
+    if rows:
+        yield from _table(["answer", "size", interval, "meaning"], rows, "<><<")
+    if group.looser_targets:
+        rows = [
+            [f"{rung.target:g}", *_cells(rung.b_star), *_cells(rung.recommended)]
+            for rung in group.looser_targets
+        ]
+        yield from _table(["target", "b_star", interval, "recommended", interval], rows, ">><><")
+    yield from (_paragraph(caveat, bullet="- ") for caveat in group.caveats)
+    if group.next_batch_sizes:
+        yield _paragraph(f"Run next: b = {', '.join(map(str, group.next_batch_sizes))}.")
+
+
+def _points(group: GroupFit) -> Iterator[str]:
+    points = group.points
+    least = min((point.examples for point in points if point.examples), default=1)
+    columns = {
+        "batch size b": [str(p.batch_size) for p in points],
+        "reached": [f"{p.reached}/{p.runs}" for p in points],
+        "steps K": [f">{number(p.at_least)}" if p.at_least else number(p.steps) for p in points],
+        "examples N": [number(p.examples) for p in points],
+        "N / least": [f"{p.examples / least:.2f}" if p.examples else "-" for p in points],
+    }
+    if any(point.seconds for point in points):
+        columns["seconds"] = [number(p.seconds) for p in points]
+    if group.is_envelope:
+        columns["best rate"] = [number(p.steps and p.learning_rate) for p in points]
+    yield from _table(list(columns), list(zip(*columns.values(), strict=True)), ">" * len(columns))
+
+
+def _cells(estimate: Estimate) -> list[str]:
+    edge = " (edge)" if estimate.edge and estimate.value is not None else ""
+    return [number(estimate.value), span(estimate.interval) + edge]
+
+
+def _table(header: Sequence[str], rows: Sequence[Sequence[str]], align: str) -> Iterator[str]:
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    for row in (header, *rows):
+        cells = (f"{c:{side}{width}}" for c, side, width in zip(row, align, widths, strict=True))
+        yield f"  {'  '.join(cells)}".rstrip()
+    yield ""
+
+
+def _paragraph(text: str, bullet: str = "") -> str:
+    return textwrap.fill(
+        printable(text),
+        _WIDTH,
+        initial_indent=f"  {bullet}",
+        subsequent_indent="    ",
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
