@@ -1,7 +1,14 @@
 """The one error that bad input raises, and the wording that its messages share."""
 
+import contextlib
 import difflib
-from collections.abc import Collection
+import sysconfig
+import traceback
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+_PACKAGE = str(Path(__file__).parent)
 
 
 class InputError(ValueError):
@@ -21,3 +28,32 @@ def check_choice(kind: str, name: object, choices: Collection[str]) -> None:
     """Raises unless `name` is one of `choices`."""
     if not isinstance(name, str) or name not in choices:
         raise unknown_name(kind, name, choices)
+
+
+def check_count(name: str, value: Any, most: int | None = None, limit: str = "") -> int:
+    """`value` as an int, if it is a whole number from 1 to `most`; `limit` says what `most` is."""
+    try:
+        count = int(value)
+        whole = count == value and not isinstance(value, bool)
+    except (TypeError, ValueError, OverflowError):
+        count, whole = 0, False
+    if not whole or count < 1 or (most is not None and count > most):
+        span = "from 1" if most is None else f"from 1 to {most}" + (limit and f" ({limit})")
+        raise InputError(f"{name} must be a whole number {span}, not {value!r}")
+    return count
+
+
+@contextlib.contextmanager
+def blaming(what: str) -> Iterator[None]:
+    """Turns an error in a user's code into one line that says where it arose."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        libraries = (sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"), _PACKAGE, "<")
+        frames = traceback.extract_tb(error.__traceback__)
+        own = [frame for frame in frames if not frame.filename.startswith(libraries)]
+        place = f" at {own[-1].filename}:{own[-1].lineno}" if own else ""
+        cause = next(iter(str(error).strip().splitlines()), "")
+        raise InputError(f"{what} failed{place} with {type(error).__name__}: {cause}") from error

@@ -1,0 +1,1 @@
+"""Pure JAX: the problem, one step, the stopping rule, lanes and plans."""

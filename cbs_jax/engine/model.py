@@ -1,0 +1,30 @@
+"""The one form to which every kind of problem is reduced."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+
+PyTree = Any
+
+
+class Model(NamedTuple):
+    """A loss, or an accuracy, is either a value an example or a single mean."""
+
+    # key -> params, state
+    init: Callable[[jax.Array], tuple[PyTree, PyTree]]
+    # params, state, batch, key, mask -> loss, state
+    train: Callable[[PyTree, PyTree, PyTree, jax.Array, jax.Array | None], tuple[jax.Array, PyTree]]
+    # params, state, batch -> loss, accuracy
+    evaluate: Callable[[PyTree, PyTree, PyTree], tuple[jax.Array, jax.Array | None]]
+    # Whether `train` gives a value an example that ignores the examples outside `mask`.
+    paddable: bool
+
+
+def count_examples(data: PyTree) -> int:
+    return int(jax.tree.leaves(data)[0].shape[0])
+
+
+def take(data: PyTree, indices: jax.Array) -> PyTree:
+    """The examples at `indices`, which must be in range."""
+    return jax.tree.map(lambda x: x.at[indices].get(mode="promise_in_bounds"), data)

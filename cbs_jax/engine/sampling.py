@@ -1,0 +1,85 @@
+"""Which examples a step trains on. They are computed from a cursor, with nothing stored."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+SAMPLINGS = ("shuffle", "independent", "epochs")
+_ROUNDS = 6
+
+
+class Cursor(NamedTuple):
+    """A place in the stream of examples. Their total count could overflow an int32."""
+
+    epoch: jax.Array
+    offset: jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Sampler:
+    """Batches from `n` examples.
+
+    `shuffle` goes through a new permutation each epoch, and a batch may straddle two. `epochs`
+    ends each epoch with a short batch instead. `independent` draws with replacement.
+    """
+
+    n: int
+    mode: str
+
+    def count(self, cursor: Cursor, batch_size: jax.Array) -> jax.Array:
+        """The number of examples in the batch at `cursor`."""
+        return jnp.minimum(batch_size, self.n - cursor.offset) if self.mode == "epochs" else batch_size
+
+    def move(self, cursor: Cursor, count: jax.Array) -> Cursor:
+        """The cursor `count` ≤ n examples on."""
+        wraps = count >= self.n - cursor.offset
+        return Cursor(cursor.epoch + wraps, cursor.offset + jnp.where(wraps, count - self.n, count))
+
+    def indices(self, salt: jax.Array, cursor: Cursor, count: jax.Array, width: int) -> jax.Array:
+        """`width` indices, of which the first `count` are the batch at `cursor`.
+
+        The rest repeat its last example, so padding brings in no value that the batch lacks.
+        """
+        epoch, offset = self.move(cursor, jnp.minimum(jnp.arange(width, dtype=jnp.int32), count - 1))
+        salt = _mix(salt + _mix(epoch.astype(jnp.uint32)))
+        draw = _draw if self.mode == "independent" else permute
+        return draw(offset.astype(jnp.uint32), self.n, salt)
+
+
+def permute(index: jax.Array, n: int, salt: jax.Array) -> jax.Array:
+    """A bijection of range(n), chosen by `salt`.
+
+    A Feistel network permutes the next power of two, and is applied again to whatever lands outside
+    the range (Black and Rogaway 2002, "cycle walking").
+    """
+    bits = max((n - 1).bit_length(), 6)
+    low_bits = bits // 2
+
+    def network(x: jax.Array) -> jax.Array:
+        high, low = x >> low_bits, x & (2**low_bits - 1)
+        for turn in range(0, _ROUNDS, 2):
+            high = (high + _mix(salt ^ (low * _ROUNDS + turn))) & (2 ** (bits - low_bits) - 1)
+            low = (low + _mix(salt ^ (high * _ROUNDS + turn + 1))) & (2**low_bits - 1)
+        return high << low_bits | low
+
+    def walk(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        x = jnp.where(carry[1], network(carry[0]), carry[0])
+        return x, x >= n
+
+    start = index.astype(jnp.uint32), jnp.ones(index.shape, bool)
+    return lax.while_loop(lambda carry: carry[1].any(), walk, start)[0].astype(jnp.int32)
+
+
+def _draw(index: jax.Array, n: int, salt: jax.Array) -> jax.Array:
+    """Uniform on range(n), to within n/2³²."""
+    return (_mix(_mix(index) ^ salt) % n).astype(jnp.int32)
+
+
+def _mix(x: jax.Array) -> jax.Array:
+    """MurmurHash3's finaliser: each input bit flips each output bit half of the time."""
+    x = (x ^ x >> 16) * jnp.uint32(0x85EBCA6B)
+    x = (x ^ x >> 13) * jnp.uint32(0xC2B2AE35)
+    return x ^ x >> 16

@@ -1,0 +1,88 @@
+"""A whole run as one pure function, for a user's own `jit` and `vmap`."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.typing import ArrayLike
+
+from cbs_jax.engine.bank import Choice
+from cbs_jax.engine.lane import Width
+from cbs_jax.engine.model import PyTree
+from cbs_jax.engine.problem import Problem, model_of
+from cbs_jax.engine.stopping import MAX_STEPS, Status, StoppingRule
+from cbs_jax.engine.task import NEEDS_PADDING, data_of, make_task
+from cbs_jax.errors import InputError, check_count
+
+
+class Outcome(NamedTuple):
+    """How a run ended. If neither flag is set, it used up `max_steps`."""
+
+    steps: jax.Array
+    sfo: jax.Array  # A float, since it can pass 2³¹.
+    reached: jax.Array
+    diverged: jax.Array
+    final_loss: jax.Array
+    params: PyTree
+
+
+def steps_to_target(
+    problem: Problem,
+    optimizer: optax.GradientTransformation,
+    batch_size: ArrayLike,
+    *,
+    key: jax.Array,
+    target: jax.Array | float,
+    max_steps: jax.Array | int,
+    max_batch_size: int | None = None,
+    stopping_rule: str = "full",
+    metric: str = "loss",
+    sampling: str = "shuffle",
+    eval_examples: int | None = None,
+) -> Outcome:
+    """Trains until the loss reaches `target`. With `jax.random.key(seed)`, it is `scan`'s run.
+
+    `batch_size`, `key`, `target` and `max_steps` may be traced. A traced batch size is padded to
+    `max_batch_size`; one outside 1 … `max_batch_size` gives 0 steps and a NaN loss. The other
+    options are those of `scan`.
+    """
+    paddable, n = model_of(problem).paddable, problem.num_examples
+    if not isinstance(optimizer, optax.GradientTransformation):
+        raise InputError("optimizer must be an optax transformation, such as cbs_jax.adam(1e-3)")
+    if max_batch_size is not None:
+        check_count("max_batch_size", max_batch_size, n, "the number of examples")
+    if not isinstance(max_steps, jax.Array):
+        check_count("max_steps", max_steps, MAX_STEPS)
+    if eval_examples is not None:
+        check_count("eval_examples", eval_examples)
+    if not isinstance(batch_size, jax.core.Tracer):
+        limit = "max_batch_size" if max_batch_size else "the number of examples"
+        size = check_count("a batch size", batch_size, max_batch_size or n, limit)
+        width = Width(size, padded=sampling == "epochs")
+    elif not paddable:
+        raise InputError(f"the batch size is traced, so {NEEDS_PADDING}; or use scan")
+    elif max_batch_size is None:
+        raise InputError("the batch size is traced, so give max_batch_size= to pad it to")
+    elif not jnp.issubdtype(batch_size.dtype, jnp.integer):
+        raise InputError(f"a batch size must be an integer, not {batch_size.dtype}")
+    else:
+        width = Width(max_batch_size, padded=True)
+
+    rule = StoppingRule(stopping_rule, target, metric, eval_examples)
+    task = make_task(problem, [lambda *_: optimizer], rule, sampling, width.size)
+    batch_size = jnp.asarray(batch_size, jnp.int32)
+    valid = (batch_size >= 1) & (batch_size <= width.size)
+    budget = jnp.where(valid, jnp.asarray(max_steps, jnp.int32), 0)
+    lane = task.start(key, Choice(jnp.int32(0), jnp.zeros(()), batch_size, budget))
+    data = jax.tree.map(jnp.asarray, data_of(problem, rule))
+    lane = task.advance(lane, data, [width], 0, MAX_STEPS)
+    end = lane.training
+    return Outcome(
+        steps=end.step,
+        sfo=end.cursor.epoch.astype(float) * n + end.cursor.offset,
+        reached=end.status == Status.REACHED,
+        diverged=end.status == Status.DIVERGED,
+        final_loss=rule.final_loss(end.tally, lane.checks),
+        params=end.params,
+    )

@@ -1,0 +1,158 @@
+"""When a run is checked, what the check records, and how the run ends."""
+
+import dataclasses
+import enum
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from cbs_jax.engine.control import when
+from cbs_jax.engine.cpu_kernels import on_fast_path
+from cbs_jax.engine.evaluate import Measurement, measure
+from cbs_jax.engine.model import Model, PyTree, count_examples
+
+STOPPING_RULES = ("full", "epoch-mean", "validation")
+METRICS = ("loss", "accuracy")
+MAX_STEPS = 2**31 - 2
+
+
+def _grid() -> np.ndarray:
+    steps = [1]
+    while steps[-1] < MAX_STEPS:
+        steps.append(min(max(steps[-1] + 1, steps[-1] * 103 // 100), MAX_STEPS))
+    return np.array(steps, np.int32)
+
+
+# Every run is checked at these steps, at most 3% apart, and at its last.
+GRID = _grid()
+
+
+class Status(enum.IntEnum):
+    RUNNING = 0
+    REACHED = 1
+    EXHAUSTED = 2
+    DIVERGED = 3
+    STOPPED = 4
+
+
+class Data(NamedTuple):
+    train: PyTree
+    validation: PyTree
+
+
+class Tally(NamedTuple):
+    """Sums of the mini-batch losses, kept at every step."""
+
+    since_check: jax.Array
+    this_epoch: jax.Array
+    epoch_start: jax.Array
+    epoch_mean: jax.Array  # Of the last whole epoch; NaN before the first.
+    epoch_mean_steps: jax.Array  # The first epoch's end whose mean met the target, or 0.
+
+
+class Checks(NamedTuple):
+    """What the checks found. The curve has a row for each point of `GRID`, whatever the budget."""
+
+    done: jax.Array
+    last_step: jax.Array
+    examples: jax.Array  # Evaluated so far; a float, since it can pass 2³¹.
+    curve: jax.Array  # The watched value, its standard error, and the mean mini-batch loss.
+    train: Measurement
+    validation: Measurement
+
+
+@dataclasses.dataclass(frozen=True)
+class StoppingRule:
+    name: str
+    target: jax.Array | float
+    metric: str = "loss"
+    eval_examples: int | None = None
+
+    def start(self) -> tuple[Tally, Checks]:
+        none, zero, nan = jnp.zeros((), jnp.int32), jnp.zeros((), float), jnp.full((), np.nan, float)
+        unknown = Measurement(nan, nan, nan, jnp.zeros((), bool), none)
+        curve = jnp.full((len(GRID), 3), np.nan, float)
+        return Tally(zero, zero, none, nan, none), Checks(none, none, zero, curve, unknown, unknown)
+
+    def count(
+        self, tally: Tally, loss: jax.Array, step: jax.Array, epoch_ends: jax.Array
+    ) -> tuple[Tally, jax.Array]:
+        """Adds the mini-batch loss of step number `step`. Returns the status that it implies."""
+        total = tally.this_epoch + loss
+        mean = jnp.where(epoch_ends, total / (step - tally.epoch_start), tally.epoch_mean)
+        passes = epoch_ends & (mean <= self.target) & (self.metric == "loss")
+        tally = Tally(
+            since_check=tally.since_check + loss,
+            this_epoch=jnp.where(epoch_ends, 0, total),
+            epoch_start=jnp.where(epoch_ends, step, tally.epoch_start),
+            epoch_mean=mean,
+            epoch_mean_steps=jnp.where(
+                passes & (tally.epoch_mean_steps == 0), step, tally.epoch_mean_steps
+            ),
+        )
+        return tally, _status(~jnp.isfinite(loss), passes & (self.name == "epoch-mean"), False)
+
+    def check(
+        self,
+        model: Model,
+        params: PyTree,
+        state: PyTree,
+        data: Data,
+        tally: Tally,
+        checks: Checks,
+        step: jax.Array,
+        status: jax.Array,
+        last: jax.Array,
+    ) -> tuple[Tally, Checks, jax.Array]:
+        """Checks a run whose status so far is `status`; `last` says that its budget is spent."""
+        score = on_fast_path(functools.partial(model.evaluate, params, state))
+
+        def over(part: PyTree, complete: jax.Array | bool, by_accuracy: bool = False) -> Measurement:
+            n = count_examples(part)
+            return measure(
+                score,
+                part,
+                examples=min(self.eval_examples or n, n),
+                target=self.target,
+                by_accuracy=by_accuracy,
+                turn=checks.done,
+                complete=complete,
+            )
+
+        diverged, reached = status == Status.DIVERGED, status == Status.REACHED
+        train, validation = checks.train, checks.validation
+        value, error, examples = tally.epoch_mean, jnp.nan, 0
+        if self.name != "epoch-mean":
+            part = data.train if self.name == "full" else data.validation
+            found = over(part, last & ~diverged, self.metric == "accuracy")
+            value, error, examples = getattr(found, self.metric), found.error, found.examples
+            diverged, reached = diverged | ~jnp.isfinite(found.loss), found.passed
+            train, validation = (found, validation) if self.name == "full" else (train, found)
+        if self.name != "full":
+            train = when((reached | last) & ~diverged, lambda _: over(data.train, True), train)
+
+        row = jnp.stack([value, error, tally.since_check / (step - checks.last_step)])
+        checks = Checks(
+            done=checks.done + 1,
+            last_step=step,
+            examples=checks.examples + examples,
+            curve=checks.curve.at[checks.done].set(row),
+            train=train,
+            validation=validation,
+        )
+        tally = tally._replace(since_check=jnp.zeros_like(tally.since_check))
+        return tally, checks, _status(diverged, reached, last)
+
+    def final_loss(self, tally: Tally, checks: Checks) -> jax.Array:
+        """The loss that this rule watches, at the latest check."""
+        if self.name == "epoch-mean":
+            return tally.epoch_mean
+        return (checks.train if self.name == "full" else checks.validation).loss
+
+
+def _status(diverged: jax.Array, reached: jax.Array, spent: jax.Array | bool) -> jax.Array:
+    codes = [Status.DIVERGED, Status.REACHED, Status.EXHAUSTED]
+    return jnp.select([diverged, reached, spent], [np.int32(c) for c in codes], np.int32(0))

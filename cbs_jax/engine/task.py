@@ -1,0 +1,79 @@
+"""Builds a `Task` from a user's parts, and finds their faults before anything compiles."""
+
+import math
+import numbers
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from cbs_jax.engine.bank import Bank
+from cbs_jax.engine.lane import Task
+from cbs_jax.engine.model import PyTree
+from cbs_jax.engine.problem import Problem, model_of
+from cbs_jax.engine.sampling import SAMPLINGS, Sampler
+from cbs_jax.engine.stopping import METRICS, STOPPING_RULES, Data, StoppingRule
+from cbs_jax.errors import InputError, blaming, check_choice
+
+
+def parameter_shapes(problem: Problem) -> tuple[PyTree, PyTree]:
+    """The shapes of a problem's parameters and model state."""
+    with blaming("init"):
+        params, state = jax.eval_shape(lambda: model_of(problem).init(jax.random.key(0)))
+    leaves = jax.tree.leaves(params)
+    if not leaves or not all(jnp.issubdtype(leaf.dtype, jnp.floating) for leaf in leaves):
+        raise InputError("init must return parameters that are all real floating-point arrays")
+    return params, state
+
+
+def make_task(
+    problem: Problem,
+    factories: Sequence[Callable[..., optax.GradientTransformation]],
+    rule: StoppingRule,
+    sampling: str,
+    batch_size: int,
+) -> Task:
+    """The task of training `problem`. Its loss is tried, on shapes alone, at `batch_size`."""
+    model = model_of(problem)
+    check_choice("stopping rule", rule.name, STOPPING_RULES)
+    check_choice("metric", rule.metric, METRICS)
+    check_choice("sampling", sampling, SAMPLINGS)
+    if not isinstance(rule.target, jax.Array) and not (
+        isinstance(rule.target, numbers.Real) and math.isfinite(rule.target)
+    ):
+        raise InputError(f"target must be a finite number, not {rule.target!r}")
+    if rule.name == "validation" and problem.eval_data is None:
+        raise InputError("the stopping rule 'validation' needs a problem with eval_data")
+    if sampling == "epochs" and not model.paddable:
+        raise InputError(f"sampling 'epochs' ends on a short batch, so {NEEDS_PADDING}")
+
+    params, state = parameter_shapes(problem)
+    task = Task(model, Bank(factories, params), Sampler(problem.num_examples, sampling), rule)
+    batch = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct((batch_size, *x.shape[1:]), jnp.result_type(x)), problem.data
+    )
+    key = jax.eval_shape(jax.random.key, 0)
+    with blaming("the loss"):
+        jax.eval_shape(task.gradient, params, state, batch, key, None)
+        _, accuracy = jax.eval_shape(model.evaluate, params, state, batch)
+    if accuracy is not None and getattr(accuracy, "shape", None) not in ((), (batch_size,)):
+        raise InputError("accuracy must return a mean, or one value an example")
+    if rule.metric == "accuracy":
+        if rule.name != "validation":
+            raise InputError("the metric 'accuracy' needs the stopping rule 'validation'")
+        if accuracy is None:
+            raise InputError("the metric 'accuracy' needs a problem with accuracy=")
+        if isinstance(rule.target, numbers.Real) and not 0 < float(rule.target) <= 1:
+            raise InputError(f"an accuracy target is a share in (0, 1], not {rule.target}")
+    return task
+
+
+def data_of(problem: Problem, rule: StoppingRule) -> Data:
+    """The arrays that `rule` needs."""
+    return Data(problem.data, problem.eval_data if rule.name == "validation" else None)
+
+
+NEEDS_PADDING = (
+    "it needs a loss that can be padded: a built-in model, or a Problem with example_loss="
+)

@@ -1,0 +1,64 @@
+"""The built-in Flax models, by name."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from cbs_jax.errors import InputError, check_choice, unknown_name
+from cbs_jax.models.base import Classifier
+from cbs_jax.models.plain import CNN, MLP
+from cbs_jax.models.resnet import NORMS, ResNet, Stem
+
+MODELS = ("mlp", "cnn", "resnet20", "resnet20-paper", "resnet18")
+_RESNETS: dict[str, dict[str, Any]] = {
+    "resnet20-paper": {"stem": Stem(32, kernel=3, stride=2, padding=3, pool=True)},
+    "resnet18": {
+        "stem": Stem(64, kernel=7, stride=2, padding=3, pool=True),
+        "widths": (64, 128, 256, 512),
+        "blocks": 2,
+    },
+}
+
+
+def make_model(
+    name: str,
+    *,
+    num_classes: int = 10,
+    hidden: Sequence[int] | None = None,
+    norm: str | None = None,
+    ghost_size: int | None = None,
+) -> Classifier:
+    """A built-in Linen module, for `Problem.from_flax`. It scales uint8 inputs to [0, 1].
+
+    Args:
+      name: `mlp`, `cnn`, `resnet20` or another depth 6n+2, `resnet20-paper` or `resnet18`.
+      num_classes: the number of logits.
+      hidden: the widths of the dense layers of `mlp` and `cnn`; one layer of 64 by default.
+      norm: a ResNet's normalisation: `batch` (the default), `ghost` or `group`.
+      ghost_size: the examples that ghost BatchNorm normalises together; 32 by default.
+    """
+    if ghost_size is not None and (norm != "ghost" or ghost_size < 2):
+        raise InputError("ghost_size needs the norm 'ghost', and must be at least 2")
+    if name in ("mlp", "cnn"):
+        if norm is not None:
+            raise InputError(f"{name} has no normalisation; leave norm out, or choose a ResNet")
+        widths = (64,) if hidden is None else tuple(hidden)
+        if any(width < 1 for width in widths):
+            raise InputError(f"hidden widths must be at least 1, not {list(widths)}")
+        return MLP(num_classes, widths) if name == "mlp" else CNN(num_classes, hidden=widths)
+
+    shape = _RESNETS.get(name) or {"blocks": _blocks_per_stage(name)}
+    if hidden is not None:
+        raise InputError(f"{name} has no hidden dense layers; leave hidden out")
+    check_choice("norm", norm or "batch", NORMS)
+    return ResNet(num_classes, norm=norm or "batch", ghost_size=ghost_size or 32, **shape)
+
+
+def _blocks_per_stage(name: str) -> int:
+    match = re.fullmatch(r"resnet(\d+)", name)
+    if not match:
+        raise unknown_name("model", name, MODELS)
+    blocks, rest = divmod(int(match[1]) - 2, 6)
+    if rest or blocks < 1:
+        raise InputError(f"there is no {name}; the depth must be 18, or 6n+2 (8, 14, 20, 26, …)")
+    return blocks

@@ -1,0 +1,1 @@
+"""Update rules, the optax transformations built from them, and schedules."""

@@ -1,0 +1,141 @@
+"""Optimizers by name, such as `adam` or `optax:adamw(weight_decay=0.1, warmup_examples=5000)`."""
+
+import ast
+import functools
+import inspect
+import re
+from collections.abc import Callable
+from typing import Any
+
+import optax
+
+from cbs_jax.errors import InputError, check_choice, unknown_name
+from cbs_jax.optim import alias, schedules
+
+Factory = Callable[..., optax.GradientTransformation]
+
+SCHEDULES = ("constant", "inverse-sqrt", "step-decay", "cosine")
+# Every named optimizer takes these beside its own hyperparameters.
+RATE_OPTIONS = ("lr", "schedule", "stages", "gamma", "warmup_examples")
+
+
+def _heavy_ball(learning_rate: Any, b1: float = 0.9) -> optax.GradientTransformation:
+    return optax.sgd(learning_rate, momentum=b1)
+
+
+BUILT_IN: dict[str, Factory] = {
+    "sgd": alias.sgd,
+    "momentum": alias.momentum,
+    "heavy-ball": _heavy_ball,
+    "adam": alias.adam,
+    "adam-monotone": functools.partial(alias.adam, monotone=True),
+    "amsgrad": alias.amsgrad,
+}
+_RATES = {"sgd": 0.1, "momentum": 0.1, "heavy-ball": 0.01, "optax:sgd": 0.01}
+
+
+def default_rate(name: str) -> float:
+    """The learning rate of a named optimizer that is given none."""
+    return _RATES.get(name, 1e-3)
+
+
+def split_list(text: str) -> list[str]:
+    """Splits at the commas that stand outside parentheses."""
+    parts, depth = [""], 0
+    for character in text:
+        depth += (character in "([") - (character in ")]")
+        if character == "," and depth == 0:
+            parts.append("")
+        else:
+            parts[-1] += character
+    return [part.strip() for part in parts if part.strip()]
+
+
+def parse_value(text: str) -> Any:
+    """A number, a boolean, None or a list where `text` spells one, and otherwise the text."""
+    text = text.strip()
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
+    try:
+        return ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        return text
+
+
+def parse(spec: str) -> tuple[str, dict[str, Any]]:
+    """`name(key=value, …)` as its name and hyperparameters."""
+    match = re.fullmatch(r"\s*([^()\s]+)\s*(?:\((.*)\))?\s*", spec)
+    pairs = [part.partition("=") for part in split_list(match[2] or "")] if match else []
+    if not match or not all(value for _, _, value in pairs):
+        raise InputError(f"cannot read the optimizer {spec!r}; write it like adam(b1=0.8, lr=1e-3)")
+    given = {key.strip(): parse_value(value) for key, _, value in pairs}
+    if "learning_rate" in given:
+        given["lr"] = given.pop("learning_rate")
+    for key in given:
+        check_choice(f"hyperparameter of {match[1]}", key, hyperparameter_names(match[1]))
+    return match[1], given
+
+
+def hyperparameter_names(name: str) -> list[str]:
+    """Everything that can be set on a named optimizer."""
+    return [*list(inspect.signature(_constructor(name)).parameters)[1:], *RATE_OPTIONS]
+
+
+def named_factory(
+    name: str,
+    *,
+    schedule: str = "constant",
+    stages: int | None = None,
+    gamma: float | None = None,
+    warmup_examples: float = 0,
+    **hyperparameters: Any,
+) -> Factory:
+    """A factory of the named optimizer, with its schedule."""
+    check_choice("schedule", schedule, SCHEDULES)
+    if schedule != "step-decay" and (stages, gamma) != (None, None):
+        raise InputError("stages and gamma belong to the schedule step-decay; choose it as well")
+    if stages is not None and not (isinstance(stages, int) and stages >= 1):
+        raise InputError(f"stages must be a whole number from 1, not {stages!r}")
+    if not (isinstance(warmup_examples, int | float) and 0 <= warmup_examples < float("inf")):
+        raise InputError(f"warmup_examples must be a number ≥ 0, not {warmup_examples!r}")
+
+    def factory(learning_rate: Any, batch_size: Any, total_steps: Any) -> Any:
+        rate = learning_rate
+        if schedule == "inverse-sqrt":
+            rate = schedules.inverse_sqrt_schedule(rate)
+        elif schedule == "cosine":
+            rate = schedules.cosine_schedule(rate, total_steps)
+        elif schedule == "step-decay":
+            rate = schedules.step_decay_schedule(
+                rate,
+                stage_steps=-(-total_steps // (stages or 4)),
+                gamma=0.5 if gamma is None else gamma,
+            )
+        if warmup_examples:
+            rate = rate if callable(rate) else optax.constant_schedule(rate)
+            rate = schedules.with_warmup(rate, float(warmup_examples) / batch_size)
+        return _constructor(name)(rate, **hyperparameters)
+
+    return factory
+
+
+def _constructor(name: str) -> Factory:
+    known = BUILT_IN | _optax_optimizers()
+    if name in known:
+        return known[name]
+    if f"optax:{name}" in known:
+        raise InputError(f"unknown optimizer {name!r}; did you mean 'optax:{name}'?")
+    choices = list(known) if name.startswith("optax") else [*BUILT_IN, "optax:NAME"]
+    raise unknown_name("optimizer", name, choices)
+
+
+@functools.cache
+def _optax_optimizers() -> dict[str, Factory]:
+    """optax's optimizers are the functions that take a learning rate first."""
+    return {
+        f"optax:{name}": function
+        for module in (optax.contrib, optax)
+        for name, function in inspect.getmembers(module, inspect.isfunction)
+        if next(iter(inspect.signature(function).parameters), "").endswith("learning_rate")
+        and not name.startswith("scale_by")
+    }

@@ -1,0 +1,41 @@
+"""Learning-rate schedules. Like optax's they count steps from 0; their arguments may be traced."""
+
+import numbers
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.typing import ArrayLike
+
+from cbs_jax.errors import InputError
+
+
+def inverse_sqrt_schedule(learning_rate: ArrayLike) -> optax.Schedule:
+    """α/√k at step k = 1, 2, … (the paper's Appendix A.4)."""
+    return lambda count: learning_rate / jnp.sqrt(count + 1.0)
+
+
+def step_decay_schedule(
+    learning_rate: ArrayLike, *, stage_steps: ArrayLike, gamma: ArrayLike, floor: ArrayLike = 0.0
+) -> optax.Schedule:
+    """α, γα, γ²α, … for `stage_steps` steps each, and never below `floor` (Appendix A.4)."""
+    if isinstance(stage_steps, numbers.Real) and not float(stage_steps) >= 1:
+        raise InputError(f"stage_steps must be at least 1, not {stage_steps!r}")
+    if isinstance(gamma, numbers.Real) and not 0 < float(gamma) <= 1:
+        raise InputError(f"gamma must be in (0, 1], not {gamma!r}")
+
+    def schedule(count: jax.Array) -> jax.Array:
+        stage = jnp.floor_divide(count, stage_steps).astype(float)
+        return jnp.maximum(learning_rate * jnp.power(gamma, stage), floor)
+
+    return schedule
+
+
+def cosine_schedule(learning_rate: ArrayLike, total_steps: ArrayLike) -> optax.Schedule:
+    """Half a cosine from α to 0. optax's own refuses a traced length."""
+    return lambda count: learning_rate * (1 + jnp.cos(jnp.pi * count / total_steps)) / 2
+
+
+def with_warmup(schedule: optax.Schedule, steps: ArrayLike) -> optax.Schedule:
+    """`schedule` times a ramp that reaches 1 at step number `steps`, which may be fractional."""
+    return lambda count: schedule(count) * jnp.minimum((count + 1.0) / steps, 1.0)

@@ -1,0 +1,181 @@
+"""From whatever a user gives as optimizers to a list of named factories."""
+
+import dataclasses
+import functools
+import inspect
+import itertools
+import math
+import numbers
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from cbs_jax.engine.model import PyTree
+from cbs_jax.errors import InputError, blaming, unknown_name
+from cbs_jax.optim import catalog
+from cbs_jax.optim.alias import RuleTransformation
+
+Optimizer = optax.GradientTransformation | catalog.Factory | str
+Optimizers = Optimizer | Sequence[Optimizer] | Mapping[str, Optimizer]
+_ARGUMENTS = ("learning_rate", "batch_size", "total_steps")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Recipe:
+    """An optimizer with fixed hyperparameters, and the rates to try it at."""
+
+    name: str
+    hyperparameters: dict[str, Any]
+    rates: tuple[float | None, ...]
+    # (learning_rate, batch_size, total_steps) -> transformation
+    build: catalog.Factory
+
+    def accepts_tracers(self, params: PyTree, run: tuple[float | None, int, int]) -> bool:
+        """Tries a step on shapes alone: with the values of `run`, then with tracers for them."""
+
+        def step(params: PyTree, *arguments: Any) -> Any:
+            optimizer = self.build(*arguments)
+            if not isinstance(optimizer, optax.GradientTransformation):
+                raise InputError(f"the factory {self.name!r} must return an optax transformation")
+            update = optax.with_extra_args_support(optimizer).update
+            return update(params, optimizer.init(params), params, value=jnp.zeros(()))
+
+        with blaming(f"the optimizer {self.name!r}"):
+            jax.eval_shape(lambda params: step(params, *run), params)
+        try:
+            jax.eval_shape(step, params, 0.0, *run[1:])
+        except (TypeError, ValueError, AssertionError):
+            return False
+        return True
+
+
+def make_recipes(
+    optimizers: Optimizers,
+    learning_rates: float | Iterable[float] | None,
+    hyperparameters: Mapping[str, Any] | None,
+) -> list[Recipe]:
+    """Each optimizer, at each combination of those of `hyperparameters` that it takes."""
+    rates = None if learning_rates is None else _rates(learning_rates)
+    grid = {key: as_list(values) for key, values in (hyperparameters or {}).items()}
+    if empty := [key for key, values in grid.items() if not values]:
+        raise InputError(f"the hyperparameter {empty[0]!r} has no values")
+    if grid.keys() & {"lr", *_ARGUMENTS}:
+        raise InputError("rates, batch sizes and budgets have options of their own")
+    recipes: list[Recipe] = []
+    known: set[str] = set()
+    for label, optimizer in _labelled(optimizers):
+        accepted = _accepted(optimizer)
+        known.update(accepted)
+        keys = [key for key in grid if key in accepted]
+        for values in itertools.product(*(grid[key] for key in keys)):
+            recipes.append(_recipe(label, optimizer, rates, dict(zip(keys, values, strict=True))))
+    for key in grid.keys() - known:
+        if not known:
+            raise InputError(f"no optimizer takes the hyperparameter {key!r}; give a factory that does")
+        raise unknown_name("hyperparameter", key, sorted(known))
+    return recipes
+
+
+def as_list(values: Any) -> list[Any]:
+    """`values` as a list of plain Python values; a single one becomes a list of one."""
+    values = values.tolist() if hasattr(values, "tolist") else values
+    if isinstance(values, str) or not isinstance(values, Iterable):
+        return [values]
+    return [value.item() if getattr(value, "ndim", None) == 0 else value for value in values]
+
+
+def _rates(values: Any) -> tuple[float, ...]:
+    rates = as_list(values)
+    for rate in rates or [[]]:
+        if isinstance(rate, bool) or not (isinstance(rate, numbers.Real) and 0 < float(rate) < math.inf):
+            raise InputError(f"a learning rate must be a finite number above 0, not {rate!r}")
+    return tuple(dict.fromkeys(map(float, rates)))
+
+
+def _labelled(optimizers: Optimizers) -> list[tuple[str | None, Optimizer]]:
+    labelled: list[tuple[str | None, Optimizer]]
+    if isinstance(optimizers, str):
+        labelled = [(None, spec) for spec in catalog.split_list(optimizers)]
+    elif isinstance(optimizers, Mapping):
+        labelled = [(str(name), optimizer) for name, optimizer in optimizers.items()]
+    elif isinstance(optimizers, optax.GradientTransformation) or not isinstance(optimizers, Sequence):
+        labelled = [(None, optimizers)]
+    else:
+        labelled = [(None, optimizer) for optimizer in optimizers]
+    if not labelled:
+        raise InputError("give at least one optimizer")
+    for _, optimizer in labelled:
+        if not (isinstance(optimizer, str | optax.GradientTransformation) or callable(optimizer)):
+            raise InputError(
+                f"an optimizer is a name, an optax transformation or a factory, not {optimizer!r}"
+            )
+    return labelled
+
+
+def _accepted(optimizer: Optimizer) -> list[str]:
+    if isinstance(optimizer, str):
+        name, given = catalog.parse(optimizer)
+        return [key for key in catalog.hyperparameter_names(name) if key not in given]
+    if isinstance(optimizer, optax.GradientTransformation):
+        return []
+    return list(inspect.signature(optimizer).parameters)
+
+
+def _recipe(
+    label: str | None, optimizer: Optimizer, rates: tuple[float, ...] | None, chosen: dict[str, Any]
+) -> Recipe:
+    if isinstance(optimizer, str):
+        name, given = catalog.parse(optimizer)
+        rates = _rates(given.pop("lr")) if "lr" in given else rates or (catalog.default_rate(name),)
+        chosen |= given
+        return Recipe(label or name, chosen, rates, catalog.named_factory(name, **chosen))
+    if isinstance(optimizer, optax.GradientTransformation):
+        return _finished(label, optimizer, rates)
+
+    label = label or getattr(getattr(optimizer, "func", optimizer), "__name__", "optimizer")
+    parameters = inspect.signature(optimizer).parameters.values()
+    names = {parameter.name: parameter.name for parameter in parameters}
+    first = next(iter(parameters), None)
+    if first and first.kind is first.VAR_KEYWORD:
+        names = {name: name for name in _ARGUMENTS}
+    elif first and "learning_rate" not in names and first.name not in (*_ARGUMENTS, *chosen):
+        names["learning_rate"] = first.name
+    if ("learning_rate" in names) != (rates is not None):
+        raise InputError(
+            f"the factory {label!r} takes no learning_rate; add that argument, or drop learning_rates="
+            if rates
+            else f"the factory {label!r} takes a learning rate, so give learning_rates="
+        )
+
+    def build(*values: Any) -> optax.GradientTransformation:
+        given = {names[key]: v for key, v in zip(_ARGUMENTS, values, strict=True) if key in names}
+        return optimizer(**given, **chosen)
+
+    return Recipe(str(label).replace("<lambda>", "optimizer"), chosen, rates or (None,), build)
+
+
+def _finished(
+    label: str | None, optimizer: optax.GradientTransformation, rates: tuple[float, ...] | None
+) -> Recipe:
+    if rates is not None:
+        raise InputError(
+            "a finished transformation hides its rate; to use learning_rates=, pass a factory "
+            "such as {'adamw': optax.adamw}"
+        )
+    build = functools.partial(_constant, optimizer)
+    if not isinstance(optimizer, RuleTransformation):
+        return Recipe(label or "optimizer", {}, (None,), build)
+    rule, rate = optimizer.rule, optimizer.learning_rate
+    changed = {
+        field.name: float(getattr(rule, field.name))
+        for field in dataclasses.fields(rule)[1:]
+        if getattr(rule, field.name) != field.default
+    }
+    return Recipe(label or rule.name, changed, (None if callable(rate) else float(rate),), build)
+
+
+def _constant(optimizer: optax.GradientTransformation, *_: Any) -> optax.GradientTransformation:
+    return optimizer

@@ -1,0 +1,81 @@
+"""What a scan leaves behind for each run. Nothing here needs JAX."""
+
+import dataclasses
+import hashlib
+import json
+import math
+import re
+from typing import Any
+
+import numpy as np
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Run:
+    """One run: the columns of `runs.csv`, and its curve. None stands for what is unknown."""
+
+    run_id: str
+    optimizer: str
+    learning_rate: float | None
+    hyperparameters: dict[str, Any]
+    batch_size: int
+    seed: int
+    stopping_rule: str
+    status: str = "running"
+    steps: int = 0
+    sfo: int = 0
+    final_loss: float | None = None
+    train_accuracy: float | None = None
+    seconds: float | None = None
+    train_loss: float | None = None
+    validation_accuracy: float | None = None
+    epoch_mean_steps: int | None = None
+    examples_checked: int = 0
+    max_steps: int
+    # At each check: "steps", the watched "value", its standard "error", and the mean "batch_loss".
+    curve: dict[str, np.ndarray] = dataclasses.field(default_factory=dict, repr=False, compare=False)
+
+    @property
+    def label(self) -> str:
+        """The optimizer, its hyperparameters and its rate, in words."""
+        return describe(self.optimizer, self.hyperparameters, self.learning_rate)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The columns of `runs.csv`."""
+        return {name: getattr(self, name) for name in COLUMNS}
+
+
+COLUMNS = tuple(field.name for field in dataclasses.fields(Run) if field.repr)
+
+
+def describe(optimizer: str, hyperparameters: dict[str, Any], rate: float | None) -> str:
+    settings = [f"{key}={value}" for key, value in hyperparameters.items()]
+    settings += [] if rate is None else [f"lr={rate:g}"]
+    return f"{optimizer} ({', '.join(settings)})" if settings else optimizer
+
+
+def run_id(
+    optimizer: str, hyperparameters: dict[str, Any], rate: float | None, batch_size: int, seed: int
+) -> str:
+    """A name that is safe for a file, and the same in every scan that holds this run."""
+    name = re.sub(r"[^a-z0-9]+", "-", optimizer.lower()).strip("-")[:24] or "run"
+    return f"{name}-{digest([optimizer, hyperparameters, rate])}-b{batch_size}-s{seed}"
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(plain(value), sort_keys=True).encode()).hexdigest()[:8]
+
+
+def plain(value: Any) -> Any:
+    """`value` as strict JSON data, with None for NaN and the infinities."""
+    if isinstance(value, dict):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if isinstance(value, np.ndarray | np.generic):
+        return plain(value.tolist())
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if value is None or isinstance(value, str | int):
+        return value
+    return getattr(value, "__name__", None) or str(value)

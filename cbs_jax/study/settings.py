@@ -1,0 +1,106 @@
+"""A scan's options, checked, and the runs that they imply."""
+
+import dataclasses
+import itertools
+import math
+import numbers
+from collections.abc import Iterable, Sequence
+from fractions import Fraction
+from typing import Any
+
+from cbs_jax.engine.plan import LAYOUTS
+from cbs_jax.engine.stopping import MAX_STEPS
+from cbs_jax.errors import InputError, check_choice, check_count
+from cbs_jax.study.optimizers import Recipe, as_list
+from cbs_jax.study.records import Run, describe, plain, run_id
+
+DEFAULT_EPOCHS = 200
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings:
+    """The options of `scan`, which documents them."""
+
+    batch_sizes: tuple[int, ...]
+    seeds: tuple[int, ...]
+    target: float
+    max_epochs: float | None
+    max_steps: int | None
+    max_examples: int | None
+    stopping_rule: str
+    metric: str
+    eval_examples: int | None
+    sampling: str
+    layout: str
+    lanes: int | None
+    timing: bool
+
+    def budget(self, batch_size: int, n: int) -> int:
+        """The most steps that a run may take: the tightest of the budgets."""
+        limits = [self.max_steps or MAX_STEPS]
+        if self.max_epochs is not None:
+            epoch = -(-n // batch_size) if self.sampling == "epochs" else Fraction(n, batch_size)
+            limits.append(math.ceil(Fraction(str(self.max_epochs)) * epoch))
+        if self.max_examples is not None:
+            limits.append(self.max_examples // batch_size)
+        return min(limits)
+
+
+def make_settings(
+    n: int, *, batch_sizes: Iterable[int], seeds: int | Iterable[int], **options: Any
+) -> Settings:
+    """Checked settings for a problem of `n` examples."""
+    sizes = {check_count("a batch size", b, n, "the number of examples") for b in as_list(batch_sizes)}
+    if not sizes:
+        raise InputError("give at least one batch size")
+    for name in "max_steps", "max_examples", "eval_examples", "lanes":
+        if options[name] is not None:
+            options[name] = check_count(name, options[name], MAX_STEPS if name == "max_steps" else None)
+    if options["max_examples"] is not None and options["max_examples"] < max(sizes):
+        raise InputError(f"max_examples must cover one step of the largest batch size, {max(sizes)}")
+    epochs = options["max_epochs"]
+    if epochs is not None and not (isinstance(epochs, numbers.Real) and 0 < float(epochs) < math.inf):
+        raise InputError(f"max_epochs must be a finite number above 0, not {epochs!r}")
+    if epochs is None and options["max_steps"] is None and options["max_examples"] is None:
+        options["max_epochs"] = DEFAULT_EPOCHS
+    target = as_list(options.pop("target"))
+    if len(target) != 1 or not (isinstance(target[0], numbers.Real) and math.isfinite(target[0])):
+        raise InputError(f"target must be one finite number, not {', '.join(map(repr, target))}")
+    check_choice("layout", options["layout"], LAYOUTS)
+    return Settings(
+        batch_sizes=tuple(sorted(sizes)), seeds=_seeds(seeds), target=float(target[0]), **options
+    )
+
+
+def _seeds(seeds: int | Iterable[int]) -> tuple[int, ...]:
+    if isinstance(seeds, str) or not isinstance(seeds, Iterable):
+        return tuple(range(check_count("seeds", seeds)))
+    listed = as_list(seeds)
+    if not listed or not all(isinstance(seed, int) and 0 <= seed < 2**32 for seed in listed):
+        raise InputError(f"seeds must be a count, or a list of whole numbers from 0, not {listed}")
+    return tuple(dict.fromkeys(listed))
+
+
+def lay_out(recipes: Sequence[Recipe], settings: Settings, n: int) -> list[tuple[Recipe, Run]]:
+    """Every run of the scan, not yet started. Batch sizes vary fastest, so groups span them."""
+    runs: dict[str, tuple[Recipe, Run]] = {}
+    for recipe in recipes:
+        hyperparameters = plain(recipe.hyperparameters)
+        for rate, seed, size in itertools.product(recipe.rates, settings.seeds, settings.batch_sizes):
+            run = Run(
+                run_id=run_id(recipe.name, hyperparameters, rate, size, seed),
+                optimizer=recipe.name,
+                learning_rate=rate,
+                hyperparameters=hyperparameters,
+                batch_size=size,
+                seed=seed,
+                stopping_rule=settings.stopping_rule,
+                max_steps=settings.budget(size, n),
+            )
+            if run.run_id in runs:
+                raise InputError(
+                    f"two optimizers are both {describe(recipe.name, hyperparameters, rate)!r}; "
+                    "drop one, or name them in a dict"
+                )
+            runs[run.run_id] = recipe, run
+    return list(runs.values())
