@@ -35,7 +35,9 @@ class Bank:
         self._factories = factories
         self._layouts: list[tuple[Any, list[int]]] = []
         places: dict[tuple[Any, ...], int] = {}
-        choice = Choice(*(jax.ShapeDtypeStruct((), t) for t in ("i4", jnp.result_type(float), "i4", "i4")))
+        choice = Choice(
+            *(jax.ShapeDtypeStruct((), t) for t in ("i4", jnp.result_type(float), "i4", "i4"))
+        )
         for index in range(len(factories)):
             state = jax.eval_shape(functools.partial(self._init, index), choice, params)
             leaves, structure = jax.tree.flatten(state)

@@ -170,8 +170,12 @@ def pool_gradient(source: jax.Array, operand: jax.Array, **params: Any) -> jax.A
     blocks = jnp.zeros((), source.dtype)
     for shift in itertools.product(*map(range, reach)):
         where = [slice(s, s + n, 1) for s, n in zip(shift, source.shape, strict=True)]
-        won, share = (jnp.expand_dims(_place(x, coarse, 0, *where), inner) for x in (winner, source))
-        block = numbers[tuple(slice(i * s, (i + 1) * s) for i, s in zip(shift, strides, strict=True))]
+        won, share = (
+            jnp.expand_dims(_place(x, coarse, 0, *where), inner) for x in (winner, source)
+        )
+        block = numbers[
+            tuple(slice(i * s, (i + 1) * s) for i, s in zip(shift, strides, strict=True))
+        ]
         blocks += jnp.where(won == np.expand_dims(block, tuple(outer)), share, 0)
     inside = [slice(low, low + n, 1) for (low, _), n in zip(padding, operand.shape, strict=True)]
     return _cut(blocks.reshape(np.multiply(coarse, strides)), 0, *inside)

@@ -48,7 +48,9 @@ def adapt(
     elif callable(module) and not (isinstance(module, type) and issubclass(module, nn.Module)):
         init, apply = _nnx(module)
     else:
-        raise InputError("from_flax needs a Linen module instance, or a function rngs -> NNX module")
+        raise InputError(
+            "from_flax needs a Linen module instance, or a function rngs -> NNX module"
+        )
     score = _classification(data[1]) if loss is None else functools.partial(_custom, loss)
     checking = Mode.RUNNING if running_averages else Mode.FRESH
 
@@ -62,7 +64,10 @@ def adapt(
         return score(apply(params, state, batch[0], jax.random.key(0), None, checking)[0], batch[1])
 
     # A user's loss may compare examples, whatever the model.
-    return Model(init, train, evaluate, paddable=isinstance(module, Classifier) and loss is None)
+    if not isinstance(module, Classifier) or loss is not None:
+        return Model(init, train, evaluate, paddable=False)
+    name = module.description + (" with running averages" if running_averages else "")
+    return Model(init, train, evaluate, paddable=True, name=name)
 
 
 def _classification(labels: Any) -> Callable[[Any, Any], tuple[jax.Array, jax.Array | None]]:
@@ -95,7 +100,9 @@ def _custom(
 ) -> tuple[jax.Array, None]:
     values = loss(outputs, targets)
     if not isinstance(values, jax.Array):
-        raise InputError(f"loss(outputs, targets) must return an array, not {type(values).__name__}")
+        raise InputError(
+            f"loss(outputs, targets) must return an array, not {type(values).__name__}"
+        )
     has_examples = values.shape[:1] == (count_examples(targets),)
     return _by_example(values) if has_examples else values.mean(), None
 
@@ -187,7 +194,9 @@ def _nnx(make: Callable[..., nnx.Module]) -> tuple[Init, Apply]:
     ) -> tuple[Any, PyTree]:
         # The streams restart from the step's key, so a run's keys depend on nothing else.
         streams, structure = jax.tree.flatten(keys)
-        fresh = [jax.random.split(jax.random.fold_in(key, i), s.shape) for i, s in enumerate(streams)]
+        fresh = [
+            jax.random.split(jax.random.fold_in(key, i), s.shape) for i, s in enumerate(streams)
+        ]
         zeros = jax.tree.map(lambda count: jnp.zeros(count.shape, count.dtype), counts)
         module = nnx.merge(graph, params, structure.unflatten(fresh), zeros, state, copy=True)
         module.train() if mode is Mode.TRAIN else module.eval()

@@ -96,7 +96,9 @@ class Task:
         step = functools.partial(self._step, lane.choice, lane.draws, data.train, widths, which)
 
         def goes_on(training: Training) -> jax.Array:
-            return (training.step - first < steps) & (rehearse | (training.status == Status.RUNNING))
+            return (training.step - first < steps) & (
+                rehearse | (training.status == Status.RUNNING)
+            )
 
         def check(lane: Lane) -> Lane:
             now = lane.training

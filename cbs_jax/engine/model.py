@@ -19,6 +19,8 @@ class Model(NamedTuple):
     evaluate: Callable[[PyTree, PyTree, PyTree], tuple[jax.Array, jax.Array | None]]
     # Whether `train` gives a value an example that ignores the examples outside `mask`.
     paddable: bool
+    # A built-in model's full description.
+    name: str | None = None
 
 
 def count_examples(data: PyTree) -> int:

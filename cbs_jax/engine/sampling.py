@@ -31,7 +31,9 @@ class Sampler:
 
     def count(self, cursor: Cursor, batch_size: jax.Array) -> jax.Array:
         """The number of examples in the batch at `cursor`."""
-        return jnp.minimum(batch_size, self.n - cursor.offset) if self.mode == "epochs" else batch_size
+        return (
+            jnp.minimum(batch_size, self.n - cursor.offset) if self.mode == "epochs" else batch_size
+        )
 
     def move(self, cursor: Cursor, count: jax.Array) -> Cursor:
         """The cursor `count` ≤ n examples on."""
@@ -43,7 +45,9 @@ class Sampler:
 
         The rest repeat its last example, so padding brings in no value that the batch lacks.
         """
-        epoch, offset = self.move(cursor, jnp.minimum(jnp.arange(width, dtype=jnp.int32), count - 1))
+        epoch, offset = self.move(
+            cursor, jnp.minimum(jnp.arange(width, dtype=jnp.int32), count - 1)
+        )
         salt = _mix(salt + _mix(epoch.astype(jnp.uint32)))
         draw = _draw if self.mode == "independent" else permute
         return draw(offset.astype(jnp.uint32), self.n, salt)

@@ -72,7 +72,11 @@ class StoppingRule:
     eval_examples: int | None = None
 
     def start(self) -> tuple[Tally, Checks]:
-        none, zero, nan = jnp.zeros((), jnp.int32), jnp.zeros((), float), jnp.full((), np.nan, float)
+        none, zero, nan = (
+            jnp.zeros((), jnp.int32),
+            jnp.zeros((), float),
+            jnp.full((), np.nan, float),
+        )
         unknown = Measurement(nan, nan, nan, jnp.zeros((), bool), none)
         curve = jnp.full((len(GRID), 3), np.nan, float)
         return Tally(zero, zero, none, nan, none), Checks(none, none, zero, curve, unknown, unknown)
@@ -110,7 +114,9 @@ class StoppingRule:
         """Checks a run whose status so far is `status`; `last` says that its budget is spent."""
         score = on_fast_path(functools.partial(model.evaluate, params, state))
 
-        def over(part: PyTree, complete: jax.Array | bool, by_accuracy: bool = False) -> Measurement:
+        def over(
+            part: PyTree, complete: jax.Array | bool, by_accuracy: bool = False
+        ) -> Measurement:
             n = count_examples(part)
             return measure(
                 score,

@@ -27,6 +27,12 @@ def parameter_shapes(problem: Problem) -> tuple[PyTree, PyTree]:
     return params, state
 
 
+def batch_shapes(problem: Problem, size: int) -> PyTree:
+    return jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct((size, *x.shape[1:]), jnp.result_type(x)), problem.data
+    )
+
+
 def make_task(
     problem: Problem,
     factories: Sequence[Callable[..., optax.GradientTransformation]],
@@ -50,9 +56,7 @@ def make_task(
 
     params, state = parameter_shapes(problem)
     task = Task(model, Bank(factories, params), Sampler(problem.num_examples, sampling), rule)
-    batch = jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct((batch_size, *x.shape[1:]), jnp.result_type(x)), problem.data
-    )
+    batch = batch_shapes(problem, batch_size)
     key = jax.eval_shape(jax.random.key, 0)
     with blaming("the loss"):
         jax.eval_shape(task.gradient, params, state, batch, key, None)

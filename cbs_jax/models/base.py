@@ -1,8 +1,12 @@
 """What the built-in models have in common."""
 
+import dataclasses
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+
+from cbs_jax.errors import InputError
 
 
 class Classifier(nn.Module):
@@ -13,6 +17,18 @@ class Classifier(nn.Module):
     """
 
     num_classes: int = 10
+
+    @property
+    def description(self) -> str:
+        fields = (f.name for f in dataclasses.fields(self) if f.name not in ("parent", "name"))
+        return f"{type(self).__name__}({', '.join(f'{f}={getattr(self, f)}' for f in fields)})"
+
+
+def as_images(x: jax.Array) -> jax.Array:
+    """Features in the layout (examples, height, width, channels)."""
+    if x.ndim not in (3, 4):
+        raise InputError(f"this model needs images, not examples of shape {x.shape[1:]}; try mlp")
+    return as_features(x).reshape(*x.shape[:3], -1)
 
 
 def as_features(x: jax.Array) -> jax.Array:

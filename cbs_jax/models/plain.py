@@ -3,7 +3,7 @@
 import flax.linen as nn
 import jax
 
-from cbs_jax.models.base import Classifier, as_features
+from cbs_jax.models.base import Classifier, as_features, as_images
 
 
 class MLP(Classifier):
@@ -31,7 +31,7 @@ class CNN(Classifier):
     def __call__(
         self, x: jax.Array, train: bool = False, mask: jax.Array | None = None
     ) -> jax.Array:
-        x = as_features(x)
+        x = as_images(x)
         for width in self.channels:
             x = nn.Conv(width, (3, 3), param_dtype=x.dtype)(x)
             x = nn.relu(nn.max_pool(x, (2, 2), (2, 2), "SAME"))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import flax.linen as nn
 import jax
 
-from cbs_jax.models.base import Classifier, as_features
+from cbs_jax.models.base import Classifier, as_images
 from cbs_jax.models.norm import EPSILON, BatchNorm
 
 NORMS = ("batch", "ghost", "group")
@@ -51,7 +51,7 @@ class ResNet(Classifier):
             return BatchNorm(self.ghost_size if self.norm == "ghost" else None)(x, not train, mask)
 
         *first, pool = self.stem
-        x = nn.relu(layer(as_features(x), *first))
+        x = nn.relu(layer(as_images(x), *first))
         if pool:
             x = nn.max_pool(x, (3, 3), (2, 2), ((1, 1), (1, 1)))
         for stage, width in enumerate(self.widths):

@@ -22,6 +22,7 @@ from cbs_jax.study.settings import Settings, lay_out
 class Design:
     problem: Problem
     settings: Settings
+    recipes: tuple[Recipe, ...]
     task: Task
     runs: tuple[Run, ...]
     # For each run, the index of its factory in the task's bank.
@@ -82,10 +83,12 @@ def make_design(problem: Problem, recipes: Sequence[Recipe], settings: Settings)
     rule = StoppingRule(
         settings.stopping_rule, settings.target, settings.metric, settings.eval_examples
     )
-    task = make_task(problem, list(bank.values()), rule, settings.sampling, settings.batch_sizes[-1])
+    task = make_task(
+        problem, list(bank.values()), rule, settings.sampling, settings.batch_sizes[-1]
+    )
     index = {key: position for position, key in enumerate(bank)}
     runs = tuple(run for _, run in laid_out)
-    return Design(problem, settings, task, runs, tuple(index[key] for key in keys))
+    return Design(problem, settings, tuple(recipes), task, runs, tuple(index[key] for key in keys))
 
 
 def _fixed(recipe: Recipe, values: tuple[Any, ...], *_: Any) -> Any:

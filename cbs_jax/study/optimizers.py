@@ -32,21 +32,22 @@ class Recipe:
     rates: tuple[float | None, ...]
     # (learning_rate, batch_size, total_steps) -> transformation
     build: catalog.Factory
+    named: bool = False
+
+    def first_step(self, params: PyTree, *arguments: Any) -> Any:
+        """One update from a fresh state. It is only ever traced."""
+        optimizer = self.build(*arguments)
+        if not isinstance(optimizer, optax.GradientTransformation):
+            raise InputError(f"the factory {self.name!r} must return an optax transformation")
+        update = optax.with_extra_args_support(optimizer).update
+        return update(params, optimizer.init(params), params, value=jnp.zeros(()))
 
     def accepts_tracers(self, params: PyTree, run: tuple[float | None, int, int]) -> bool:
         """Tries a step on shapes alone: with the values of `run`, then with tracers for them."""
-
-        def step(params: PyTree, *arguments: Any) -> Any:
-            optimizer = self.build(*arguments)
-            if not isinstance(optimizer, optax.GradientTransformation):
-                raise InputError(f"the factory {self.name!r} must return an optax transformation")
-            update = optax.with_extra_args_support(optimizer).update
-            return update(params, optimizer.init(params), params, value=jnp.zeros(()))
-
         with blaming(f"the optimizer {self.name!r}"):
-            jax.eval_shape(lambda params: step(params, *run), params)
+            jax.eval_shape(lambda params: self.first_step(params, *run), params)
         try:
-            jax.eval_shape(step, params, 0.0, *run[1:])
+            jax.eval_shape(self.first_step, params, 0.0, *run[1:])
         except (TypeError, ValueError, AssertionError):
             return False
         return True
@@ -74,7 +75,9 @@ def make_recipes(
             recipes.append(_recipe(label, optimizer, rates, dict(zip(keys, values, strict=True))))
     for key in grid.keys() - known:
         if not known:
-            raise InputError(f"no optimizer takes the hyperparameter {key!r}; give a factory that does")
+            raise InputError(
+                f"no optimizer takes the hyperparameter {key!r}; give a factory that does"
+            )
         raise unknown_name("hyperparameter", key, sorted(known))
     return recipes
 
@@ -90,7 +93,9 @@ def as_list(values: Any) -> list[Any]:
 def _rates(values: Any) -> tuple[float, ...]:
     rates = as_list(values)
     for rate in rates or [[]]:
-        if isinstance(rate, bool) or not (isinstance(rate, numbers.Real) and 0 < float(rate) < math.inf):
+        if isinstance(rate, bool) or not (
+            isinstance(rate, numbers.Real) and 0 < float(rate) < math.inf
+        ):
             raise InputError(f"a learning rate must be a finite number above 0, not {rate!r}")
     return tuple(dict.fromkeys(map(float, rates)))
 
@@ -101,7 +106,9 @@ def _labelled(optimizers: Optimizers) -> list[tuple[str | None, Optimizer]]:
         labelled = [(None, spec) for spec in catalog.split_list(optimizers)]
     elif isinstance(optimizers, Mapping):
         labelled = [(str(name), optimizer) for name, optimizer in optimizers.items()]
-    elif isinstance(optimizers, optax.GradientTransformation) or not isinstance(optimizers, Sequence):
+    elif isinstance(optimizers, optax.GradientTransformation) or not isinstance(
+        optimizers, Sequence
+    ):
         labelled = [(None, optimizers)]
     else:
         labelled = [(None, optimizer) for optimizer in optimizers]
@@ -131,7 +138,9 @@ def _recipe(
         name, given = catalog.parse(optimizer)
         rates = _rates(given.pop("lr")) if "lr" in given else rates or (catalog.default_rate(name),)
         chosen |= given
-        return Recipe(label or name, chosen, rates, catalog.named_factory(name, **chosen))
+        return Recipe(
+            label or name, chosen, rates, catalog.named_factory(name, **chosen), named=True
+        )
     if isinstance(optimizer, optax.GradientTransformation):
         return _finished(label, optimizer, rates)
 
@@ -174,7 +183,9 @@ def _finished(
         for field in dataclasses.fields(rule)[1:]
         if getattr(rule, field.name) != field.default
     }
-    return Recipe(label or rule.name, changed, (None if callable(rate) else float(rate),), build)
+    if callable(rate):
+        return Recipe(label or rule.name, changed, (None,), build)
+    return _recipe(label, rule.name, (float(rate),), changed)
 
 
 def _constant(optimizer: optax.GradientTransformation, *_: Any) -> optax.GradientTransformation:

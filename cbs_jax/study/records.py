@@ -33,7 +33,9 @@ class Run:
     examples_checked: int = 0
     max_steps: int
     # At each check: "steps", the watched "value", its standard "error", and the mean "batch_loss".
-    curve: dict[str, np.ndarray] = dataclasses.field(default_factory=dict, repr=False, compare=False)
+    curve: dict[str, np.ndarray] = dataclasses.field(
+        default_factory=dict, repr=False, compare=False
+    )
 
     @property
     def label(self) -> str:
@@ -50,7 +52,7 @@ COLUMNS = tuple(field.name for field in dataclasses.fields(Run) if field.repr)
 
 def describe(optimizer: str, hyperparameters: dict[str, Any], rate: float | None) -> str:
     settings = [f"{key}={value}" for key, value in hyperparameters.items()]
-    settings += [] if rate is None else [f"lr={rate:g}"]
+    settings += [] if rate is None else [f"lr={rate:.10g}"]
     return f"{optimizer} ({', '.join(settings)})" if settings else optimizer
 
 
@@ -78,4 +80,4 @@ def plain(value: Any) -> Any:
         return value if math.isfinite(value) else None
     if value is None or isinstance(value, str | int):
         return value
-    return getattr(value, "__name__", None) or str(value)
+    return getattr(value, "__name__", None) or re.sub(r" at 0x[0-9a-f]+", "", str(value))

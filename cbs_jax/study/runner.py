@@ -75,7 +75,9 @@ class Runner:
             started = time.perf_counter()
             lanes = program.advance(lanes, group.width, steps)
             steps = int(steps * min(SLICE_SECONDS / (time.perf_counter() - started), 16)) + 1
-            light = lanes._replace(training=lanes.training._replace(params=(), model_state=(), pool=[]))
+            light = lanes._replace(
+                training=lanes.training._replace(params=(), model_state=(), pool=[])
+            )
             for place, index in list(running.items()):
                 seconds = self._step_seconds and self._step_seconds[index]
                 run = self._design.record(index, program.pick(light, place), seconds or None)
@@ -88,7 +90,7 @@ class Runner:
         runs = list(self.runs)
         done, left = work_left(runs, self._step_seconds or [run.batch_size for run in runs])
         return Progress(
-            "training",
+            "",
             len(runs),
             finished=[run for run in runs if run.status != "running"],
             active=[run for run in runs if run.status == "running" and run.steps],

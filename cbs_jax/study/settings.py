@@ -50,16 +50,24 @@ def make_settings(
     n: int, *, batch_sizes: Iterable[int], seeds: int | Iterable[int], **options: Any
 ) -> Settings:
     """Checked settings for a problem of `n` examples."""
-    sizes = {check_count("a batch size", b, n, "the number of examples") for b in as_list(batch_sizes)}
+    sizes = {
+        check_count("a batch size", b, n, "the number of examples") for b in as_list(batch_sizes)
+    }
     if not sizes:
         raise InputError("give at least one batch size")
     for name in "max_steps", "max_examples", "eval_examples", "lanes":
         if options[name] is not None:
-            options[name] = check_count(name, options[name], MAX_STEPS if name == "max_steps" else None)
+            options[name] = check_count(
+                name, options[name], MAX_STEPS if name == "max_steps" else None
+            )
     if options["max_examples"] is not None and options["max_examples"] < max(sizes):
-        raise InputError(f"max_examples must cover one step of the largest batch size, {max(sizes)}")
+        raise InputError(
+            f"max_examples must cover one step of the largest batch size, {max(sizes)}"
+        )
     epochs = options["max_epochs"]
-    if epochs is not None and not (isinstance(epochs, numbers.Real) and 0 < float(epochs) < math.inf):
+    if epochs is not None and not (
+        isinstance(epochs, numbers.Real) and 0 < float(epochs) < math.inf
+    ):
         raise InputError(f"max_epochs must be a finite number above 0, not {epochs!r}")
     if epochs is None and options["max_steps"] is None and options["max_examples"] is None:
         options["max_epochs"] = DEFAULT_EPOCHS
@@ -86,7 +94,9 @@ def lay_out(recipes: Sequence[Recipe], settings: Settings, n: int) -> list[tuple
     runs: dict[str, tuple[Recipe, Run]] = {}
     for recipe in recipes:
         hyperparameters = plain(recipe.hyperparameters)
-        for rate, seed, size in itertools.product(recipe.rates, settings.seeds, settings.batch_sizes):
+        for rate, seed, size in itertools.product(
+            recipe.rates, settings.seeds, settings.batch_sizes
+        ):
             run = Run(
                 run_id=run_id(recipe.name, hyperparameters, rate, size, seed),
                 optimizer=recipe.name,

@@ -1,0 +1,126 @@
+"""`cbs-jax scan`."""
+
+import contextlib
+import json
+import re
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from cbs_jax.cli.options import resolve
+from cbs_jax.errors import InputError
+
+DEFAULTS: dict[str, Any] = {"optimizer": "sgd,momentum,adam", "target": 0.1}
+DEFAULT_SIZES = [8, 16, 32, 64, 128, 256, 512, 1024]
+# On the default data and model, these rates put the least N inside the default grid.
+DEMONSTRATION = "sgd(lr=0.3),momentum(lr=0.3),adam(lr=0.01)"
+_RENAMED = {"optimizer": "optimizers", "lr": "learning_rates", "hyper": "hyperparameters"}
+
+
+def _option(metavar: str, text: str) -> Any:
+    return typer.Option(metavar=metavar, help=text, show_default=False)
+
+
+Text = str | None
+
+
+def scan(
+    study: Annotated[
+        Path | None,
+        typer.Argument(help="A TOML file whose keys are these flags. Flags override it."),
+    ] = None,
+    data: Annotated[
+        Text, _option("NAME|PATH", "mnist5k (default), mnist, fashion_mnist, cifar10, tfds:NAME.")
+    ] = None,
+    cache_dir: Annotated[Text, _option("DIR", "Where downloaded data is kept.")] = None,
+    train_examples: Annotated[Text, _option("N", "Train on a fixed random subset.")] = None,
+    model: Annotated[
+        Text, _option("NAME", "mlp (default), cnn, resnet20 (any 6n+2), resnet20-paper, resnet18.")
+    ] = None,
+    hidden: Annotated[Text, _option("N,…", "Dense widths of mlp and cnn (default 64).")] = None,
+    norm: Annotated[
+        Text, _option("NAME", "A ResNet's norm: batch (default), ghost, group.")
+    ] = None,
+    ghost_size: Annotated[Text, _option("N", "Examples in a ghost batch (default 32).")] = None,
+    running_averages: Annotated[
+        bool | None, _option("", "Check the loss with BatchNorm's running averages.")
+    ] = None,
+    problem: Annotated[Text, _option("FILE.py:FUNCTION", "Your own cbs_jax.Problem.")] = None,
+    optimizer: Annotated[
+        Text,
+        _option(
+            "NAME,…",
+            "sgd, momentum, heavy-ball, adam, adam-monotone, amsgrad, optax:NAME; with settings "
+            "as in 'adam(b1=0.8,lr=1e-3)'. Default: sgd,momentum,adam.",
+        ),
+    ] = None,
+    lr: Annotated[Text, _option("RATE,…", "Learning rates (default: by optimizer).")] = None,
+    hyper: Annotated[
+        list[str] | None,
+        _option("NAME=VALUE,…", "Values to try on each optimizer that takes NAME."),
+    ] = None,
+    schedule: Annotated[
+        Text, _option("NAME", "constant (default), inverse-sqrt, step-decay, cosine.")
+    ] = None,
+    warmup_examples: Annotated[Text, _option("N", "Ramp the rate up over N examples.")] = None,
+    batch_sizes: Annotated[Text, _option("N,…", "A list, or doublings (default 8..1024).")] = None,
+    seeds: Annotated[Text, _option("N", "How many seeds (default 1), or a list of them.")] = None,
+    target: Annotated[Text, _option("X", "The loss or accuracy to reach (default 0.1).")] = None,
+    stopping_rule: Annotated[
+        Text, _option("NAME", "full (default), epoch-mean, validation.")
+    ] = None,
+    metric: Annotated[Text, _option("NAME", "For validation: loss (default) or accuracy.")] = None,
+    eval_examples: Annotated[Text, _option("N", "Check the loss on a fixed sample.")] = None,
+    max_epochs: Annotated[Text, _option("X", "A run's budget (default 200, if no other).")] = None,
+    max_steps: Annotated[Text, _option("N", "A run's budget in steps.")] = None,
+    max_examples: Annotated[Text, _option("N", "A run's budget in examples.")] = None,
+    sampling: Annotated[Text, _option("NAME", "shuffle (default), independent, epochs.")] = None,
+    layout: Annotated[Text, _option("NAME", "auto (default), fused, split.")] = None,
+    lanes: Annotated[Text, _option("N", "The most runs to vmap together.")] = None,
+    timing: Annotated[bool | None, _option("", "Measure each run's seconds (default on).")] = None,
+    out: Annotated[Text, _option("DIR", "The results folder (default: in cbs-results).")] = None,
+    quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False,
+) -> None:
+    """Train at many batch sizes, and report the steps and examples that each needs."""
+    flags = {k: v for k, v in locals().items() if k not in ("study", "quiet", "as_json")}
+    options = resolve(study, flags)
+    # What a user's own code prints must not spoil the result.
+    with contextlib.redirect_stdout(sys.stderr):
+        result = _run(options, quiet)
+    if as_json:
+        print(json.dumps(result.to_dict(), indent=1, allow_nan=False))
+    else:
+        print(f"{result}\n\nResults are in {result.folder}")
+
+
+def _run(options: dict[str, Any], quiet: bool) -> Any:
+    from cbs_jax import api
+    from cbs_jax.cli import problems
+
+    if options.get("metric") == "accuracy" and "target" not in options:
+        raise InputError("--metric accuracy needs a --target, such as 0.95")
+    problem = problems.make_problem(options)
+    arguments = DEFAULTS | {k: v for k, v in options.items() if k not in problems.OPTIONS}
+    if not options.keys() & {"optimizer", "lr", "problem", "model", "data"}:
+        arguments["optimizer"] = DEMONSTRATION
+    n = problem.num_examples
+    arguments.setdefault("batch_sizes", [size for size in DEFAULT_SIZES if size <= n] or [n])
+    arguments.setdefault("out", _default_folder(options))
+    for name in arguments.keys() & {"schedule", "warmup_examples"}:
+        arguments["hyper"] = {name: arguments.pop(name)} | arguments.get("hyper", {})
+    arguments = {_RENAMED.get(name, name): value for name, value in arguments.items()}
+    return api.scan(problem, progress=not quiet, **arguments)
+
+
+def _default_folder(options: dict[str, Any]) -> Path:
+    """The same command always gets the same folder, and another command another."""
+    from cbs_jax.study.records import digest
+
+    parts = [options.get("data", "mnist5k"), options.get("model", "mlp")]
+    name = "-".join(
+        Path(part).stem for part in ([options["problem"]] if "problem" in options else parts)
+    )
+    return Path("cbs-results", f"{re.sub(r'[^A-Za-z0-9]+', '-', name)}-{digest(options)}")

@@ -1,0 +1,70 @@
+"""A scan's outcome, fresh or read from its folder. Nothing here needs JAX."""
+
+import dataclasses
+import html
+import os
+from pathlib import Path
+from typing import Any
+
+from cbs_jax.errors import InputError
+from cbs_jax.study.folder import Folder
+from cbs_jax.study.records import Run, plain
+from cbs_jax.study.summary import series_of, table_of
+from cbs_jax.text import align, printable
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class ScanResult:
+    """The runs of a scan, its resolved settings, and its folder if it has one."""
+
+    runs: list[Run]
+    settings: dict[str, Any]
+    folder: Path | None = None
+
+    @property
+    def finished(self) -> bool:
+        """Whether every run has ended."""
+        return all(run.status != "running" for run in self.runs)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The result as strict JSON data, without its curves."""
+        document = {
+            "finished": self.finished,
+            "folder": self.folder and str(self.folder),
+            "layout": self.settings["plan"]["layout"],
+            "runs": [run.to_dict() for run in self.runs],
+            "series": [series.to_dict() for series in series_of(self.runs)],
+        }
+        return dict(plain(document))
+
+    def __repr__(self) -> str:
+        table = align(table_of(series_of(self.runs)), right=range(1, 5))
+        return "\n".join([table, "", *map(printable, self._sentences())])
+
+    def _repr_html_(self) -> str:
+        header, *rows = table_of(series_of(self.runs))
+        cells = [[f"<th>{html.escape(x)}</th>" for x in header]]
+        cells += [[f"<td>{html.escape(x)}</td>" for x in row] for row in rows]
+        table = "".join(f"<tr>{''.join(row)}</tr>" for row in cells)
+        text = "".join(f"<p>{html.escape(sentence)}</p>" for sentence in self._sentences())
+        # These classes keep a notebook from reading dollar signs in a label as mathematics.
+        return f'<div class="tex2jax_ignore mathjax_ignore"><table>{table}</table>{text}</div>'
+
+    def _sentences(self) -> list[str]:
+        return [*map(str, series_of(self.runs)), *unfinished_notes(self)]
+
+
+def unfinished_notes(result: ScanResult) -> list[str]:
+    """A warning if the scan has runs to go; otherwise nothing."""
+    left = sum(run.status == "running" for run in result.runs)
+    note = f"This scan is unfinished: {left} of {len(result.runs)} runs have not ended."
+    return [note] if left else []
+
+
+def load(folder: str | os.PathLike[str]) -> ScanResult:
+    """Opens the folder of a scan, finished or not."""
+    opened = Folder(folder)
+    if not (opened.path / "settings.json").is_file() or not (settings := opened.read_settings()):
+        found = "holds no settings.json" if opened.path.is_dir() else "is not a folder"
+        raise InputError(f"{opened.path} {found}; name the folder that a scan wrote")
+    return ScanResult(opened.read_runs(settings), settings, opened.path)
