@@ -113,16 +113,16 @@ def _about_answers(group: GroupFit) -> Iterator[_Doubt]:
             yield "The recommended size is uncertain by over a factor of 2; add seeds.", nearby
         elif recommended.value > _reached(group)[-1]:
             yield "The recommended size is above any that reached the target; confirm it.", nearby
-    if group.b_crit.interval and group.b_crit.interval[1] is None:
+    residual = next((form.residual for form in group.forms if form.name == "mccandlish"), 0)
+    if residual > _POOR_RESIDUAL:
+        caveat = (
+            "b_crit and b_overhead rest on McCandlish's form, which fits these runs poorly "
+            f"(residual {residual:.2f})."
+        )
+        yield caveat, ()
+    elif group.b_crit.interval and group.b_crit.interval[1] is None:
         caveat = "K shows no clear sign of levelling off, so b_crit has no upper bound."
         yield caveat, _beyond(group, _reached(group)[-1], 2)
-    for form in group.forms:
-        if form.name == "mccandlish" and form.residual > _POOR_RESIDUAL:
-            caveat = (
-                "b_crit and b_overhead rest on McCandlish's form, which fits these runs poorly "
-                f"(residual {form.residual:.2f})."
-            )
-            yield caveat, ()
 
 
 def _about_rates(group: GroupFit, every_rate: Sequence[Observation]) -> Iterator[_Doubt]:

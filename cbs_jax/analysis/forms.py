@@ -55,7 +55,7 @@ class Form(abc.ABC):
 
     def _pole(self, log_gap: Floats) -> Floats:
         """A pole is placed by its distance below the smallest size that reached the target."""
-        return self.smallest * (1 - np.exp(log_gap))
+        return np.asarray(self.smallest * (1 - np.exp(log_gap)))
 
 
 class Paper(Form):
@@ -92,7 +92,7 @@ class McCandlish(Form):
         return np.asarray(1 + np.exp(shape[0]) / b)
 
     def b_star(self, shape: Floats) -> Floats:
-        return np.zeros_like(shape[0])
+        return np.zeros(shape.shape[1:])
 
     def parameters(self, shape: Floats, scale: float) -> dict[str, float]:
         return {"S_min": scale, "E_min": scale * math.exp(shape[0])}

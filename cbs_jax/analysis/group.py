@@ -48,7 +48,7 @@ def fit_group(runs: Sequence[Observation], overhead: float, reference_batch: int
         forms=tuple(c.summary for form in FORMS for c in ranked if c.summary.name == form.name),
         chosen=chosen,
         verdict=verdict(ranked, sample),
-        recommended=_whole(recommended),
+        recommended=_whole(recommended, proven=recommended_measured.value),
         recommended_measured=_whole(recommended_measured),
         b_star=b_star,
         b_star_measured=_whole(b_star_measured),
@@ -84,12 +84,13 @@ def _mark_edge(estimate: Estimate, batch_range: tuple[int, int]) -> Estimate:
     return dataclasses.replace(estimate, edge="lower" if is_lowest else "upper")
 
 
-def _whole(estimate: Estimate) -> Estimate:
-    """Rounds down to a size that one can train with."""
+def _whole(estimate: Estimate, proven: float | None = None) -> Estimate:
+    """Rounds down to a size that one can train with, or up if that size is `proven` by its runs."""
     if estimate.value is None:
         return estimate
+    value = (math.ceil if math.ceil(estimate.value) == proven else math.floor)(estimate.value)
     interval = None
     if estimate.interval:
         low, high = estimate.interval
-        interval = math.floor(low), high and math.floor(high)
-    return Estimate(math.floor(estimate.value), interval, estimate.edge)
+        interval = math.floor(low), high and max(math.floor(high), value)
+    return Estimate(value, interval, estimate.edge)

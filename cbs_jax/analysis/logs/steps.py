@@ -1,0 +1,176 @@
+"""A table with a row for each finished run, or a column for each seed or optimizer."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+
+from cbs_jax.analysis.logs import names, numerals
+from cbs_jax.analysis.logs.identity import identify
+from cbs_jax.analysis.logs.names import listed, quoted
+from cbs_jax.analysis.logs.options import Options
+from cbs_jax.analysis.logs.settings import (
+    Settings,
+    as_rate,
+    as_seed,
+    find_batch_column,
+    read_settings,
+)
+from cbs_jax.analysis.logs.table import Table
+from cbs_jax.analysis.logs.times import EPOCH_SECONDS, read_times
+from cbs_jax.analysis.observations import Floats, Observation
+
+_REACHED = {"reached", "converged", "success", "ok", "finished", "done", "completed"}
+_REACHED |= {"true", "yes", "y", "1"}
+_CENSORED = {"exhausted", "stopped", "running", "not reached", "timeout", "killed", "crashed"}
+_CENSORED |= {"failed", "censored", "false", "no", "n", "0"}
+_SEED_COLUMN = re.compile(r"(steps|k)?(seed|run|trial|rep)\d+(steps)?|(steps|k)\d+")
+_OPTIMIZER_COLUMN = re.compile(r"(steps)?(sgd|momentum|adam|amsgrad|rmsprop|lion|lamb|muon)\w*")
+# So many runs of one setting, each longer than the last, are a curve and not seeds.
+_LONGEST_RISE = 10
+
+
+def read_steps(table: Table, options: Options) -> list[Observation]:
+    """One observation for each row and column of steps."""
+    _turn_upright(table)
+    columns = _steps_columns(table, options)
+    settings = _settings(table, options)
+    statuses = _statuses(table)
+    times = read_times(table, options) if len(columns) == 1 else np.full(len(table), np.nan)
+    seconds = [time if 0 < time < EPOCH_SECONDS else None for time in times.tolist()]
+    rates = {rate: as_rate(rate) for rate in np.unique(settings.rates).tolist()}
+    seeds = {text: as_seed(text) for text in set(settings.seeds)}
+    labels = list(zip(*settings.labels.values(), strict=True)) or [()] * len(table)
+    first_rows = {label: row for row, label in enumerate(labels)}
+
+    observations: list[Observation] = []
+    for column in columns:
+        steps, is_bound = _steps(table, column)
+        _refuse_curves(table, options, settings, labels, steps)
+        reached = np.isfinite(steps) & ~is_bound & (statuses == "reached")
+        table.require(~reached | (steps > 0), column, "leave it empty if the run never got there")
+        is_seed = len(columns) > 1 and _SEED_COLUMN.fullmatch(names.simplified(column))
+        own = {"name": column} if len(columns) > 1 and not is_seed else {}
+        groups = {label: settings.group(row) | own for label, row in first_rows.items()}
+        observations += map(
+            Observation,
+            settings.batch_sizes.astype(int).tolist(),
+            [None if math.isnan(k) else k for k in (steps * options.updates_per_step).tolist()],
+            reached.tolist(),
+            map(groups.get, labels),
+            map(rates.get, settings.rates.tolist()),
+            [column] * len(table) if is_seed else map(seeds.get, settings.seeds),
+            seconds,
+            [None] * len(table),
+            (statuses == "diverged").tolist(),
+        )
+    if options.target is not None or options.smooth:
+        table.notes.append("There are no loss curves here, so no target or smoothing is applied.")
+    return observations
+
+
+def _turn_upright(table: Table) -> None:
+    """Turns a table whose header lists the batch sizes, as papers print them."""
+    first, *sizes = table.names
+    is_sizes = sizes and all(numerals.is_number(numerals.tidy(size)) for size in sizes)
+    if is_sizes and names.rank(first, "batch size") is not None:
+        rows = list(zip(*table.columns, strict=True))
+        table.names = [first, *(str(row[0]).strip() for row in rows)]
+        table.columns = [sizes, *(row[1:] for row in rows)]
+        table.lines = None
+        table.notes.append("The header lists the batch sizes, so each row is read as a column.")
+
+
+def _steps_columns(table: Table, options: Options) -> list[str]:
+    if options.steps_column:
+        return [table.named(name) for name in options.steps_column]
+    if name := table.find("steps", None, "--steps-column"):
+        return [name]
+    for pattern in (_SEED_COLUMN, _OPTIMIZER_COLUMN):
+        if wide := [name for name in table.names if pattern.fullmatch(names.simplified(name))]:
+            return wide
+    if all(numerals.is_number(numerals.tidy(name)) for name in table.names):
+        raise table.error("there is no header; add a first line such as batch_size,steps")
+    raise table.error(
+        f"found no column of steps among {listed(table.names)}; name it with --steps-column"
+    )
+
+
+def _settings(table: Table, options: Options) -> Settings:
+    if batch_column := find_batch_column(table, options):
+        settings = read_settings(table, options, options.by)
+        table.require(np.isfinite(settings.batch_sizes), batch_column, "give every row a size")
+        for name, cells in settings.labels.items():
+            if name in table.names and "" in cells and any(cells):
+                table.require(np.array(cells) != "", name, "give every row its label")
+        return settings
+    run_column = table.find("run", options.run_column)
+    if run_column is None:
+        raise table.error(
+            f"found no batch size among {listed(table.names)}; name its column with "
+            "--batch-column, or give --target if these are loss curves"
+        )
+    own = read_settings(table, options, [name for name in options.by if name in table.names])
+    return identify(table.labels(run_column, "run name"), own, table, options)
+
+
+def _steps(table: Table, name: str) -> tuple[Floats, np.ndarray]:
+    """The steps, and which were written as a bound: >5000."""
+    cells = table.cells(name)
+    is_bound = np.array([type(cell) is str and cell[:1] in (">", "≥") for cell in cells])
+    if is_bound.any():
+        cells = [c.lstrip(">≥=") if b else c for c, b in zip(cells, is_bound, strict=True)]
+    steps = table.parse(cells, name, counts=True)
+    table.used[name] = "steps"
+    table.require(~(steps < 0), name, "leave it empty if the run never got there")
+    return steps, is_bound
+
+
+def _statuses(table: Table) -> np.ndarray:
+    """`reached`, `censored` or `diverged` for each row."""
+    name = table.find("status")
+    if name is None:
+        return np.full(len(table), "reached")
+    words = dict.fromkeys(_REACHED, "reached") | dict.fromkeys(_CENSORED, "censored")
+    words["diverged"] = "diverged"
+    statuses = np.array([words.get(cell.lower(), "") for cell in table.labels(name, "status")])
+    table.require(statuses != "", name, "give reached, exhausted, stopped, running or diverged")
+    return statuses
+
+
+def _refuse_curves(
+    table: Table,
+    options: Options,
+    settings: Settings,
+    labels: Sequence[tuple[str, ...]],
+    steps: Floats,
+) -> None:
+    """Read as finished runs, the rows of a curve would give a plausible and wrong answer."""
+    if table.find("status"):
+        return
+    run_column = table.find("run", options.run_column)
+    runs = table.cells(run_column) if run_column else [""] * len(table)
+    loss = table.find("loss", options.loss_column)
+    rates = np.nan_to_num(settings.rates).tolist()
+    keys = zip(
+        settings.batch_sizes.tolist(), rates, settings.seeds, labels, map(str, runs), strict=True
+    )
+    same = defaultdict(list)
+    for key, count in zip(keys, steps.tolist(), strict=True):
+        same[key].append(count)
+    repeats = [counts for counts in same.values() if len(counts) > 1]
+    if loss and repeats:
+        raise table.error(
+            f"this looks like curves of {quoted(loss)}, so give --target; if each row is a "
+            "finished run, add a seed column or rename that column final_loss"
+        )
+    is_spread = (max(c) > 3 * min(c) and len(c) >= _LONGEST_RISE for c in repeats)
+    if any(is_spread) and any(np.all(np.diff(c) > 0) for c in repeats if len(c) >= _LONGEST_RISE):
+        raise table.error(
+            "the steps rise from row to row as in a loss curve; give --target and --loss-column, "
+            "or add a seed column if each row is a finished run"
+        )
+    if repeats:
+        table.notes.append("Rows with the same batch size, group and rate are taken as seeds.")

@@ -1,0 +1,96 @@
+"""`cbs-jax fit`."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+_COLUMNS = "Columns, where their names are not the usual ones"
+_LOGS = "Reading logs"
+
+
+def _column(what: str) -> Any:
+    return typer.Option(help=f"The column of {what}.", metavar="NAME", rich_help_panel=_COLUMNS)
+
+
+def _reading(description: str, metavar: str) -> Any:
+    return typer.Option(help=description, metavar=metavar, rich_help_panel=_LOGS)
+
+
+def fit(
+    source: Annotated[
+        Path,
+        typer.Argument(
+            metavar="FILE|DIR",
+            help="A scan's folder, a table of batch size and steps, or loss curves.",
+        ),
+    ],
+    target: Annotated[float | None, typer.Option(help="The loss that a run has to reach.")] = None,
+    overhead: Annotated[float, typer.Option(help="The share of extra examples to accept.")] = 0.2,
+    reference_batch: Annotated[int, typer.Option(help="B_ref in b_overhead.")] = 256,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False,
+    by: Annotated[
+        list[str] | None,
+        _reading("Columns to group by, in place of optimizer, model and dataset.", "NAME,..."),
+    ] = None,
+    runs: Annotated[
+        Path | None, _reading("A table with each run's name and batch size.", "FILE")
+    ] = None,
+    pattern: Annotated[
+        str | None, _reading(r"Finds the batch size in a run's name, as 'bs(\d+)' does.", "REGEX")
+    ] = None,
+    updates_per_step: Annotated[
+        float | None, _reading("Optimizer updates in one logged step.", "N")
+    ] = None,
+    devices: Annotated[
+        str | None,
+        _reading("The batch is per device: multiply by this number or column.", "N|NAME"),
+    ] = None,
+    smooth: Annotated[
+        float | None,
+        _reading("Below 1, TensorBoard's smoothing weight; from 1, values to average.", "X"),
+    ] = None,
+    higher_is_better: Annotated[
+        bool | None,
+        typer.Option(
+            "--higher-is-better/--lower-is-better",
+            help="Which way the metric improves. By default its name decides.",
+            rich_help_panel=_LOGS,
+        ),
+    ] = None,
+    decimal: Annotated[
+        str | None, _reading("The decimal mark, if the file leaves it in doubt.", ".|,")
+    ] = None,
+    batch_column: Annotated[str | None, _column("batch sizes")] = None,
+    steps_column: Annotated[list[str] | None, _column("steps; repeat it for several")] = None,
+    loss_column: Annotated[str | None, _column("losses, or the metric or tag")] = None,
+    run_column: Annotated[str | None, _column("run names")] = None,
+    lr_column: Annotated[str | None, _column("learning rates")] = None,
+    time_column: Annotated[str | None, _column("seconds")] = None,
+) -> None:
+    """Say which batch size to train with, from a scan or from your own logs."""
+    from cbs_jax import api
+
+    reading: dict[str, Any] = {
+        "by": [name.strip() for names in by for name in names.split(",")] if by else None,
+        "runs": runs,
+        "pattern": pattern,
+        "updates_per_step": updates_per_step,
+        "devices": int(devices) if devices and devices.isdecimal() else devices,
+        "smooth": smooth,
+        "higher_is_better": higher_is_better,
+        "decimal": decimal,
+        "batch_column": batch_column,
+        "steps_column": steps_column or None,
+        "loss_column": loss_column,
+        "run_column": run_column,
+        "lr_column": lr_column,
+        "time_column": time_column,
+    }
+    # Only what the user gave is passed on, since a scan's folder takes none of these.
+    given = {name: value for name, value in reading.items() if value is not None}
+    result = api.fit(
+        source, target=target, overhead=overhead, reference_batch=reference_batch, **given
+    )
+    typer.echo(json.dumps(result.to_dict(), indent=2, allow_nan=False) if as_json else str(result))
