@@ -15,7 +15,7 @@ from cbs_jax.analysis.logs.options import Options
 from cbs_jax.analysis.logs.table import Table
 from cbs_jax.analysis.observations import Floats
 
-_GROUP_ROLES = ("optimizer", "model", "dataset")
+GROUP_ROLES = ("optimizer", "model", "dataset")
 _MAX_BATCH_SIZE = 1e15
 
 
@@ -49,7 +49,7 @@ def read_settings(table: Table, options: Options, by: Sequence[str]) -> Settings
     if by:
         columns = {name: name for name in map(table.named, by) if name != rate_column}
     else:
-        columns = {role: name for role in _GROUP_ROLES if (name := table.find(role))}
+        columns = {role: name for role in GROUP_ROLES if (name := table.find(role))}
     labels: dict[str, Sequence[str]] = {
         label: _one_spelling(table.labels(name, "group"), table) for label, name in columns.items()
     }

@@ -12,6 +12,7 @@ from cbs_jax.analysis.logs.identity import identify
 from cbs_jax.analysis.logs.names import listed, quoted
 from cbs_jax.analysis.logs.options import Options
 from cbs_jax.analysis.logs.settings import (
+    GROUP_ROLES,
     Settings,
     as_rate,
     as_seed,
@@ -102,9 +103,10 @@ def _settings(table: Table, options: Options) -> Settings:
     if batch_column := find_batch_column(table, options):
         settings = read_settings(table, options, options.by)
         table.require(np.isfinite(settings.batch_sizes), batch_column, "give every row a size")
-        for name, cells in settings.labels.items():
-            if name in table.names and "" in cells and any(cells):
-                table.require(np.array(cells) != "", name, "give every row its label")
+        # Merged cells leave the label on the first row alone, and the rest would be pooled.
+        for role in () if options.by else GROUP_ROLES:
+            if (name := table.find(role)) and any(cells := settings.labels[role]):
+                table.require(list(map(bool, cells)), name, "give every row its label")
         return settings
     run_column = table.find("run", options.run_column)
     if run_column is None:

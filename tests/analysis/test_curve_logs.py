@@ -1,0 +1,160 @@
+"""Loss curves in each layout. The run at batch size b has loss CROSSINGS[b] / step."""
+
+import json
+
+import pytest
+
+from cbs_jax.analysis import fit_logs, read_logs
+from cbs_jax.errors import InputError
+
+CROSSINGS = {16: 180, 32: 100, 64: 60, 128: 40}
+STEPS = range(10, 201, 10)
+ROWS = [(size, step, k / step) for size, k in CROSSINGS.items() for step in STEPS]
+
+
+def write(path, header, rows):
+    path.write_text("".join(",".join(map(str, row)) + "\n" for row in [header, *rows]))
+    return path
+
+
+def long(**columns):
+    return [{"bs": b, "step": step, "loss": loss, **columns} for b, step, loss in ROWS]
+
+
+def wide(name):
+    return {"Step": STEPS} | {name(b): [k / step for step in STEPS] for b, k in CROSSINGS.items()}
+
+
+def crossings(source, target=1, **options):
+    runs = read_logs(source, target=target, **options).observations
+    assert len(runs) == len(CROSSINGS)
+    return {run.batch_size: run.steps for run in runs if run.reached}
+
+
+def test_long_files(tmp_path):
+    lines = tmp_path / "log.jsonl"
+    lines.write_text("\n".join(map(json.dumps, long())))
+    table = write(tmp_path / "log.csv", ["bs", "step", "train/loss"], ROWS[::-1])
+    german = tmp_path / "german.csv"
+    german.write_text(table.read_text().replace(",", ";").replace(".", ","))
+    assert crossings(lines) == crossings(table) == crossings(german) == CROSSINGS
+    assert fit_logs(table, target=1).groups[0].b_crit.value == pytest.approx(128, rel=1e-3)
+
+
+def test_a_run_that_falls_short_is_censored_at_its_last_value():
+    run = read_logs(long(), target=0.6).observations[0]
+    assert (run.steps, run.reached) == (200, False)
+
+
+def test_a_wandb_export_ignores_the_twins_and_other_metrics():
+    export = wide(lambda b: f"adam-bs{b} - loss")
+    for b in CROSSINGS:
+        for metric in ("loss__MIN", "loss__MAX", "_step", "grad_norm"):
+            export[f"adam-bs{b} - {metric}"] = [0] * len(STEPS)
+    assert crossings(export) == CROSSINGS
+
+
+def test_batch_sizes_come_from_a_table_of_runs(tmp_path):
+    export = wide(lambda b: f"brisk-sun-{b + 1} - loss")
+    rows = [(f"brisk-sun-{b + 1}", "finished", b, "lion") for b in CROSSINGS]
+    runs = write(tmp_path / "runs.csv", ["Name", "State", "batch_size", "optimizer"], rows)
+    assert crossings(export, runs=runs) == CROSSINGS
+    assert fit_logs(export, target=1, runs=runs).groups[0].label == "lion"
+    with pytest.raises(InputError, match="--runs"):
+        crossings(export)
+    with pytest.raises(InputError, match="no row for 'brisk-sun-129"):
+        crossings(export, runs=write(runs, ["Name", "State", "bs", "optimizer"], rows[:-1]))
+
+
+@pytest.mark.parametrize(
+    ("name", "pattern"),
+    [("{}", None), ("b1=0.9_bs={}", None), ("x3-n{}", r"n(\d+)"), ("7x{}", r"(7)x(?P<bs>\d+)")],
+)
+def test_batch_sizes_come_from_names(name, pattern):
+    assert crossings(wide(name.format), pattern=pattern) == CROSSINGS
+
+
+def test_names_also_give_groups_rates_and_seeds():
+    export = wide("adam_lr1e-3_bs{}_seed1".format) | wide("sgd_lr0.1_bs{}_seed2".format)
+    runs = read_logs(export, target=1).observations
+    found = {(run.group["name"], run.learning_rate, run.seed) for run in runs}
+    assert found == {("adam", 0.001, 1), ("sgd", 0.1, 2)}
+
+
+@pytest.mark.parametrize("name", ["bs{}k", "bs{},024", "bs2^{}"])
+def test_a_name_is_not_read_in_part(name):
+    with pytest.raises(InputError, match="found no batch size"):
+        crossings(wide(name.format))
+
+
+def test_a_folder_of_tensorboard_downloads(tmp_path):
+    for size in CROSSINGS:
+        rows = [(1.7e9 + step / 2, step, loss) for b, step, loss in ROWS if b == size]
+        write(tmp_path / f"run-bs{size}-tag-loss.csv", ["Wall time", "Step", "Value"], rows)
+    assert crossings(tmp_path) == CROSSINGS
+    assert all(r.seconds == r.steps / 2 for r in read_logs(tmp_path, target=1).observations)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_tensorboard_events_even_if_cut_short(tmp_path):
+    events = pytest.importorskip("tensorboard.compat.proto.event_pb2")
+    from tensorboard.summary.writer.record_writer import RecordWriter
+    from tensorboard.util.tensor_util import make_tensor_proto
+
+    for size, k in CROSSINGS.items():
+        (tmp_path / f"bs{size}").mkdir()
+        with (tmp_path / f"bs{size}" / "events.out.tfevents.1").open("wb") as file:
+            for step in STEPS:
+                event = events.Event(step=step)
+                event.summary.value.add(tag="lr", simple_value=0.1)
+                if size < 64:
+                    event.summary.value.add(tag="Loss/train", simple_value=k / step)
+                else:
+                    event.summary.value.add(tag="Loss/train", tensor=make_tensor_proto(k / step))
+                RecordWriter(file).write(event.SerializeToString())
+            file.write(b"\x40\0\0")
+    assert crossings(tmp_path) == CROSSINGS
+    with pytest.raises(InputError, match="--target"):
+        read_logs(tmp_path)
+
+
+def test_rates_tell_runs_apart_but_a_schedule_does_not():
+    runs = read_logs(long(lr=0.1) + long(lr=0.2), target=1).observations
+    assert sorted(run.learning_rate for run in runs) == [0.1] * 4 + [0.2] * 4
+    assert crossings([row | {"lr": 0.1 ** (row["step"] // 80)} for row in long()]) == CROSSINGS
+
+
+def test_runs_that_nothing_tells_apart_are_refused():
+    twins = long() + [row | {"loss": row["loss"] + 0.1} for row in long()]
+    with pytest.raises(InputError, match="several values at step 10"):
+        crossings(twins)
+
+
+def test_a_resumed_run_keeps_its_later_values():
+    assert crossings([{"bs": 16, "step": 50, "loss": 0.1}, *long()]) == CROSSINGS
+
+
+def test_a_batch_size_that_grows_during_a_run_is_refused():
+    ramp = [{"run": "a", "bs": 8 if k < 99 else 16, "step": k, "loss": 50 / k} for k in STEPS]
+    with pytest.raises(InputError, match="changes from 8 to 16"):
+        read_logs(ramp, target=1)
+
+
+def test_accuracy_rises_to_its_target():
+    rows = [{"bs": b, "step": step, "val_acc": 2 - loss} for b, step, loss in ROWS]
+    assert crossings(rows, loss_column="val_acc") == CROSSINGS
+    with pytest.raises(InputError, match="--higher-is-better"):
+        crossings(rows, loss_column="val_acc", higher_is_better=False)
+
+
+def test_updates_per_step_and_devices_scale_the_curves():
+    scaled = crossings(long(), updates_per_step=5, devices=2)
+    assert scaled == {2 * b: 5 * k for b, k in CROSSINGS.items()}
+
+
+@pytest.mark.parametrize("smooth", [0.6, 5])
+def test_smoothing_agrees_with_pandas(smooth):
+    loss = pytest.importorskip("pandas").Series([180 / step for step in STEPS])
+    window = loss.ewm(alpha=1 - smooth) if smooth < 1 else loss.rolling(smooth, center=True)
+    curve = read_logs(long(), target=1, smooth=smooth).observations[0].curve
+    assert curve.loss[2:-2] == pytest.approx(window.mean().to_numpy()[2:-2])

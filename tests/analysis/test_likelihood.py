@@ -1,0 +1,53 @@
+"""The likelihood and its intervals, against SciPy on the runs themselves."""
+
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pytest
+from scipy import optimize, stats
+
+from cbs_jax.analysis import Observation, fit_observations
+from cbs_jax.analysis.likelihood import NOISE_FLOOR
+
+SIZES = np.repeat(2.0 ** np.arange(2, 12), 3)
+
+
+def noisy_steps(seed):
+    return 1000 * (1 + 100 / SIZES) * np.random.default_rng(seed).lognormal(0, 0.15, SIZES.size)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_censored_fit_is_the_maximum_likelihood(seed):
+    steps = noisy_steps(seed)
+    budget = np.minimum(13_000, 1.1e6 / SIZES)
+    reached, taken = steps <= budget, np.minimum(steps, budget)
+
+    def cost(logs):
+        s_min, e_min, noise = np.exp(logs)
+        law = stats.norm(np.log(s_min + e_min / SIZES), noise)
+        return -np.where(reached, law.logpdf(np.log(taken)), law.logsf(np.log(taken))).sum()
+
+    expected = np.exp(optimize.minimize(cost, np.log([1000, 1e5, 0.15])).x[:2])
+    (group,) = fit_observations(map(Observation, SIZES, taken, reached)).groups
+    assert list(group.forms[1].parameters.values()) == pytest.approx(expected, rel=1e-3)
+
+
+def test_the_interval_of_b_crit_inverts_the_f_test():
+    steps = noisy_steps(0)
+    (group,) = fit_observations(map(Observation, SIZES, steps, [True] * SIZES.size)).groups
+
+    def variance(b_crit):
+        return np.var(np.log(steps / (1 + b_crit / SIZES))) + NOISE_FLOOR**2
+
+    freedom = SIZES.size - 2
+    for end in group.b_crit.interval:
+        statistic = freedom * (variance(end) / variance(group.b_crit.value) - 1)
+        assert stats.f.cdf(statistic, 1, freedom) == pytest.approx(0.9, abs=0.005)
+
+
+def test_intervals_cover_the_truth_in_a_short_simulation():
+    script = runpy.run_path(Path(__file__).parents[2] / "experiments" / "coverage.py")
+    outcomes = script["simulate"](trials=25, seed=0)
+    # Three standard errors of 100 trials either side of 90%.
+    assert 0.81 <= np.mean(outcomes["all", "recommended"]) <= 0.99
