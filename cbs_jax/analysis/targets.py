@@ -60,7 +60,8 @@ def _records(run: Observation, sign: int) -> tuple[Floats, Floats]:
 
 def _at_target(run: Observation, level: float, steps: Floats, best: Floats) -> Observation:
     if not steps.size:
-        return dataclasses.replace(run, steps=None, reached=False, seconds=None)
+        untried = run.steps == 0
+        return dataclasses.replace(run, steps=0 if untried else None, reached=False, seconds=None)
     reached = bool(best[-1] <= level)
     taken = float(steps[np.argmax(best <= level) if reached else -1])
     return dataclasses.replace(

@@ -44,6 +44,8 @@ SAVED = {
     "empty rows": CLEAN.replace("\n", "\n\n,\n"),
     "comment": CLEAN.replace("512", "# rerun, twice, on Monday\n512"),
     "header again": CLEAN.replace("1024", "batch_size,steps\n1024"),
+    "total": CLEAN + "Total,21122\n",
+    "fenced": f"```csv\n{CLEAN}```\n",
     "nan": CLEAN.replace("256,", "256,NaN"),
     "names": CLEAN.replace("batch_size,steps", " Batch Size , Iterations"),
     "thousands": 'bs,K\n256,\n512,"13,282"\n"1,024","7,000"\n"2,048",840\n',
@@ -54,6 +56,7 @@ SAVED = {
     "global batch": "bs,global_batch_size,K\n1,256,\n2,512,13282\n4,1024,7000\n8,2048,840\n",
     "on its side": "b,256,512,1024,2048\nsteps,,13282,7000,840\n",
     "json lines": "\n".join(map(json.dumps, RECORDS)),
+    "commented json": "# runs\n" + "\n".join(map(json.dumps, RECORDS)),
     "nested json": json.dumps([{"config": {"bs": b}, "steps": k} for b, k in EXPECTED], indent=1),
 }
 
@@ -79,7 +82,8 @@ def test_a_saved_file_reads_as_the_clean_one(read, name):
         ("bs,steps\n256,13.282\n", "line 2: '13.282'.*--decimal"),
         ("bs,steps\n256,900\n512,46k\n", "line 3: '46k'"),
         ("bs,steps\n2¹⁰,900\n", "not a number"),
-        ("bs,steps\n256,900\nTotal,900\n", "line 3: 'Total'"),
+        ("bs,steps\n256,900\nsee above,900\n", "line 3: 'see above'"),
+        ("batch,steps\n" + "".join(f"{b},9\n" for b in range(1, 99)), "counts up"),
         ("bs,steps\n256,900\n,800\n", "line 3.*give every row a size"),
         ("bs,steps\n0.5,900\n", "whole number"),
         ("bs,steps\n256,-1\n", "leave it empty"),

@@ -12,6 +12,7 @@ from cbs_jax.errors import InputError
 
 _DELIMITERS = {"\t": "tabs", ";": "semicolons", ",": "commas", "|": "bars", " ": "spaces"}
 _LINES_TO_SEARCH = 50
+_SUMMARIES = ("total", "totals", "grandtotal", "sum", "mean", "average", "avg", "median")
 
 
 def read_delimited(text: str, source: str, given_names: Collection[str]) -> tuple[Table, str]:
@@ -39,15 +40,17 @@ def read_delimited(text: str, source: str, given_names: Collection[str]) -> tupl
                 if len(row) < width:
                     short.append(line)
                 row = (row + [""] * width)[:width]
-            rows.append(tuple(row))  # The garbage collector need not keep visiting a tuple of text.
+            rows.append(row)
             lines.append(line)
     except csv.Error as error:
         place = f"{source}, line {start + reader.line_num}"
         raise InputError(f"{place}: {error}; check that every quote is closed") from None
 
+    summaries = _drop_summaries(rows, lines)
     header = [" ".join(name.lstrip("#").split()) for name in header]
     table = Table(source, header, [list(map(itemgetter(i), rows)) for i in range(width)], lines)
     table.delimiter = delimiter
+    table.notes += summaries
     _check_quotes(table, start)
     if short:
         table.notes.append(
@@ -61,10 +64,21 @@ def _is_filler(row: list[str], header: list[str]) -> bool:
     """Blank rows, comments, rules, and the header again where files were joined."""
     if row and row[0][:1].isalnum():
         return row == header
-    if not any(cell.strip(" \t\xa0-:=\x1a") for cell in row) or row == header:
+    if not any(cell.strip(" \t\xa0-:=`\x1a") for cell in row) or row == header:
         return True
     # A run may be named "#1", so a comment is also too short or has no number of its own.
     return row[0].startswith("#") and (len(row) < len(header) or not _has_number(row))
+
+
+def _drop_summaries(rows: list[list[str]], lines: list[int]) -> list[str]:
+    """Removes a spreadsheet's closing totals, which would pass for a run, and says so."""
+    notes = []
+    while rows and names.simplified(label := next(filter(None, rows[-1]))) in _SUMMARIES:
+        if any(label in row for row in rows[:-1]):
+            break  # It is the name of a group.
+        rows.pop()
+        notes.append(f"Line {lines.pop()} is skipped: {names.quoted(label)} is no run.")
+    return notes
 
 
 def _has_number(row: list[str]) -> bool:

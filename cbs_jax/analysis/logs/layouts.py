@@ -18,7 +18,7 @@ from cbs_jax.analysis.observations import Floats
 
 MAX_RUNS = 20_000
 _MAX_RATES = 100
-_EXPORTED = re.compile(r"(?P<run>.+) [-–] (?P<metric>.+?)(?P<twin>__MIN|__MAX)?")
+_EXPORTED = re.compile(r"(?P<run>.+) [-–] (?P<metric>.+?)(?P<twin>__MIN|__MAX)?", re.IGNORECASE)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -51,7 +51,12 @@ def read_wide(table: Table, options: Options) -> Logged:
         columns = {m["run"]: m[0] for m in exported if m["metric"] == metric and not m["twin"]}
         table.used |= {match[0]: "" for match in exported if match["twin"]}
     else:
-        metric, columns = "loss", {name: name for name in others if not names.is_known(name)}
+        simple = set(map(names.simplified, others))
+        twins = {name + end for name in simple for end in ("min", "max")}
+        metric = "loss"
+        columns = {
+            n: n for n in others if not names.is_known(n) and names.simplified(n) not in twins
+        }
     if not columns:
         raise table.error(f"found no loss among {listed(table.names)}; name it with --loss-column")
     series = [(steps, table.numbers(name, ""), times) for name in columns.values()]

@@ -1,6 +1,9 @@
 """Decides what kind of log a source is, and reads it."""
 
+import contextlib
 import dataclasses
+import gc
+from collections.abc import Iterator
 from typing import Any
 
 from cbs_jax.analysis.logs.curves import read_curves
@@ -26,6 +29,19 @@ class Logs:
     higher_is_better: bool = False
 
 
+@contextlib.contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """Reading makes millions of objects and no cycles, so searching them only costs time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_no_garbage_collection()
 def read_logs(source: Any, **options: Any) -> Logs:
     """Reads a table of steps, or loss curves. The arguments are those of `fit_logs`."""
     settings = Options(**options)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -11,6 +12,8 @@ from cbs_jax.analysis.logs import names, numerals
 from cbs_jax.analysis.logs.table import Table
 from cbs_jax.errors import InputError
 
+# No line of JSON can start with one of these.
+_COMMENT = re.compile(r"^(?:#|//|```).*", re.MULTILINE)
 _PAIR = ["batch_size", "steps"]
 _TENSORBOARD_JSON = ["Wall time", "Step", "Value"]
 
@@ -49,6 +52,7 @@ def from_values(data: Any, source: str) -> Table:
 
 def read_json(text: str, source: str) -> tuple[Table, str]:
     """The table in a JSON document or in JSON Lines, and which it was."""
+    text = _COMMENT.sub("", text)
     try:
         document = json.loads(text)
     except (ValueError, RecursionError) as error:

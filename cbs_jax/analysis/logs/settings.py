@@ -4,6 +4,7 @@ import dataclasses
 import json
 import math
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -17,6 +18,7 @@ from cbs_jax.analysis.observations import Floats
 
 GROUP_ROLES = ("optimizer", "model", "dataset")
 _MAX_BATCH_SIZE = 1e15
+_LONGEST_COUNT = 32
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -44,6 +46,8 @@ def read_settings(table: Table, options: Options, by: Sequence[str]) -> Settings
     rate_column = table.find("learning rate", options.lr_column, "--lr-column")
     if rate_column:
         rates = table.numbers(rate_column, "learning rate")
+        if 0 < (blank := np.count_nonzero(np.isnan(rates))) < len(table):
+            table.notes.append(f"There is no learning rate in {blank:,} of the rows.")
     seed_column = table.find("seed")
     seeds = table.labels(seed_column, "seed") if seed_column else [""] * len(table)
     if by:
@@ -60,7 +64,8 @@ def read_settings(table: Table, options: Options, by: Sequence[str]) -> Settings
 
 def as_seed(text: str) -> int | str | None:
     """A seed as it was most likely written."""
-    return int(text) if text.isdecimal() and len(text) < 40 else text or None
+    digits = text.removesuffix(".0")
+    return int(digits) if digits.isdecimal() and len(digits) < 40 else text or None
 
 
 def _batch_sizes(table: Table, options: Options) -> Floats:
@@ -68,6 +73,11 @@ def _batch_sizes(table: Table, options: Options) -> Floats:
     if name is None:
         return np.full(len(table), np.nan)
     sizes = _counts(table, name, "batch size")
+    if options.batch_column is None and np.sum(np.diff(np.unique(sizes)) == 1) > _LONGEST_COUNT:
+        raise table.error(
+            f"{quoted(name)} counts up one by one, like a batch's number and not its size; "
+            "name the column of sizes with --batch-column, or rename this one"
+        )
     if isinstance(options.devices, str):
         devices = table.named(options.devices)
         counts = _counts(table, devices, "devices")
@@ -96,7 +106,10 @@ def _counts(table: Table, name: str, role: str) -> Floats:
 def _one_spelling(cells: list[str], table: Table) -> list[str]:
     """Takes `adam` and `Adam` for one label."""
     first: dict[str, str] = {}
-    spelling = {cell: first.setdefault(cell.casefold(), cell) for cell in dict.fromkeys(cells)}
+    spelling = {
+        cell: first.setdefault(unicodedata.normalize("NFKC", cell).casefold().rstrip("."), cell)
+        for cell in dict.fromkeys(cells)
+    }
     for cell, kept in spelling.items():
         if cell != kept:
             table.notes.append(f"The label {quoted(cell)} is taken to be {quoted(kept)}.")

@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF16_LE: "UTF-16",
     codecs.BOM_UTF16_BE: "UTF-16",
 }
+_JSON_START = re.compile(r"\s*(?:(?:#|//|```)[^\n]*\n\s*)*(?:\{|\[\s*[\[\]{])")
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a spreadsheet or zip archive; save the table as CSV",
     b"\xd0\xcf\x11\xe0": "a spreadsheet; save the table as CSV",
@@ -84,7 +86,7 @@ def _from_file(path: Path, given: Collection[str]) -> tuple[Table, str]:
     text, encoding = _decode(data, path)
     if not text.strip():
         raise InputError(f"{path} is empty; give a table of batch size and steps, or loss curves")
-    is_json = text.lstrip()[0] == "{" or "".join(text[:200].split()).startswith(("[{", "[[", "[]"))
+    is_json = _JSON_START.match(text) is not None
     table, layout = (
         read_json(text, str(path)) if is_json else read_delimited(text, str(path), given)
     )
@@ -96,7 +98,7 @@ def _decode(data: bytes, path: Path) -> tuple[str, str]:
         if data.startswith(signature):
             raise InputError(f"{path} is {problem}")
     encodings = [name for mark, name in _BYTE_ORDER_MARKS.items() if data.startswith(mark)]
-    if not encodings and b"\0" in data[:100]:
+    if not encodings and data[:100].count(0) > len(data[:100]) / 4:
         encodings = ["UTF-16-BE" if data[0] == 0 else "UTF-16-LE"]
     for encoding in encodings[:1] or ["UTF-8", "Windows-1252"]:
         try:
@@ -106,7 +108,7 @@ def _decode(data: bytes, path: Path) -> tuple[str, str]:
         if "\0" not in text:
             # Files that were joined keep a mark each, and pasted text brings invisible spaces.
             return text.replace("\ufeff", "").replace("\u200b", ""), encoding
-    raise InputError(f"{path} is not text in a known encoding; save it as CSV in UTF-8")
+    raise InputError(f"{path} is not text, or has NUL bytes in it; save it as CSV in UTF-8")
 
 
 def _join(folder: Path, files: Sequence[Path], given: Collection[str]) -> Table:

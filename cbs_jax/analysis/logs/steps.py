@@ -29,8 +29,8 @@ _CENSORED = {"exhausted", "stopped", "running", "not reached", "timeout", "kille
 _CENSORED |= {"failed", "censored", "false", "no", "n", "0"}
 _SEED_COLUMN = re.compile(r"(steps|k)?(seed|run|trial|rep)\d+(steps)?|(steps|k)\d+")
 _OPTIMIZER_COLUMN = re.compile(r"(steps)?(sgd|momentum|adam|amsgrad|rmsprop|lion|lamb|muon)\w*")
-# So many runs of one setting, each longer than the last, are a curve and not seeds.
-_LONGEST_RISE = 10
+_FEWEST_IN_A_CURVE = 4
+_ROWS_TO_INSPECT = 100_000
 
 
 def read_steps(table: Table, options: Options) -> list[Observation]:
@@ -38,7 +38,7 @@ def read_steps(table: Table, options: Options) -> list[Observation]:
     _turn_upright(table)
     columns = _steps_columns(table, options)
     settings = _settings(table, options)
-    statuses = _statuses(table)
+    succeeded, diverged = _statuses(table)
     times = read_times(table, options) if len(columns) == 1 else np.full(len(table), np.nan)
     seconds = [time if 0 < time < EPOCH_SECONDS else None for time in times.tolist()]
     rates = {rate: as_rate(rate) for rate in np.unique(settings.rates).tolist()}
@@ -50,7 +50,7 @@ def read_steps(table: Table, options: Options) -> list[Observation]:
     for column in columns:
         steps, is_bound = _steps(table, column)
         _refuse_curves(table, options, settings, labels, steps)
-        reached = np.isfinite(steps) & ~is_bound & (statuses == "reached")
+        reached = np.isfinite(steps) & ~is_bound & succeeded
         table.require(~reached | (steps > 0), column, "leave it empty if the run never got there")
         is_seed = len(columns) > 1 and _SEED_COLUMN.fullmatch(names.simplified(column))
         own = {"name": column} if len(columns) > 1 and not is_seed else {}
@@ -65,7 +65,7 @@ def read_steps(table: Table, options: Options) -> list[Observation]:
             [column] * len(table) if is_seed else map(seeds.get, settings.seeds),
             seconds,
             [None] * len(table),
-            (statuses == "diverged").tolist(),
+            diverged.tolist(),
         )
     if options.target is not None or options.smooth:
         table.notes.append("There are no loss curves here, so no target or smoothing is applied.")
@@ -130,16 +130,16 @@ def _steps(table: Table, name: str) -> tuple[Floats, np.ndarray]:
     return steps, is_bound
 
 
-def _statuses(table: Table) -> np.ndarray:
-    """`reached`, `censored` or `diverged` for each row."""
+def _statuses(table: Table) -> tuple[np.ndarray, np.ndarray]:
+    """Which rows reached the target, if they have steps, and which diverged."""
     name = table.find("status")
     if name is None:
-        return np.full(len(table), "reached")
+        return np.full(len(table), True), np.full(len(table), False)
     words = dict.fromkeys(_REACHED, "reached") | dict.fromkeys(_CENSORED, "censored")
     words["diverged"] = "diverged"
     statuses = np.array([words.get(cell.lower(), "") for cell in table.labels(name, "status")])
     table.require(statuses != "", name, "give reached, exhausted, stopped, running or diverged")
-    return statuses
+    return statuses == "reached", statuses == "diverged"
 
 
 def _refuse_curves(
@@ -160,7 +160,7 @@ def _refuse_curves(
         settings.batch_sizes.tolist(), rates, settings.seeds, labels, map(str, runs), strict=True
     )
     same = defaultdict(list)
-    for key, count in zip(keys, steps.tolist(), strict=True):
+    for count, key in zip(steps[:_ROWS_TO_INSPECT].tolist(), keys, strict=False):
         same[key].append(count)
     repeats = [counts for counts in same.values() if len(counts) > 1]
     if loss and repeats:
@@ -168,11 +168,17 @@ def _refuse_curves(
             f"this looks like curves of {quoted(loss)}, so give --target; if each row is a "
             "finished run, add a seed column or rename that column final_loss"
         )
-    is_spread = (max(c) > 3 * min(c) and len(c) >= _LONGEST_RISE for c in repeats)
-    if any(is_spread) and any(np.all(np.diff(c) > 0) for c in repeats if len(c) >= _LONGEST_RISE):
+    fewest = _FEWEST_IN_A_CURVE if options.target is None else 2
+    if 2 * sum(len(counts) >= fewest and _is_curve(counts) for counts in repeats) > len(repeats):
         raise table.error(
-            "the steps rise from row to row as in a loss curve; give --target and --loss-column, "
+            "the steps run on from row to row as in a loss curve; give --target and --loss-column, "
             "or add a seed column if each row is a finished run"
         )
     if repeats:
         table.notes.append("Rows with the same batch size, group and rate are taken as seeds.")
+
+
+def _is_curve(steps: Sequence[float]) -> bool:
+    """Seeds may be sorted, but they do not also differ threefold."""
+    changes = np.diff(steps)
+    return bool(np.all(changes >= 0) or np.all(changes <= 0)) and max(steps) >= 3 * min(steps)

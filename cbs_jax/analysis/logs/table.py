@@ -75,7 +75,7 @@ class Table:
         if set(map(type, cells)) != {str}:
             cells = [_label(cell) for cell in cells]
         clean = {cell: " ".join(cell.split()) for cell in set(cells)}
-        return [clean[cell] for cell in cells]
+        return list(map(clean.__getitem__, cells))
 
     def numbers(self, name: str, role: str, *, counts: bool = False) -> Floats:
         """A column as numbers, NaN where there is none. `counts` are whole as a rule."""
@@ -134,7 +134,7 @@ class Table:
             if kinds == {str}:
                 point_is_safe = not counts and self.decimal != "," and self._usual_mark != ","
                 if point_is_safe or "." not in "".join(cells):
-                    return np.array([float(cell) if cell else math.nan for cell in cells])
+                    return np.fromiter(map(float, _fill_blanks(cells)), np.float64, len(cells))
         except (ValueError, OverflowError):
             pass
         return None
@@ -174,6 +174,10 @@ class Table:
         if separator == ",":
             return "." if self._usual_mark != "," else None
         return "," if usual == "," else None
+
+
+def _fill_blanks(cells: Sequence[str]) -> Sequence[str]:
+    return [cell or "nan" for cell in cells] if "" in cells else cells
 
 
 def _number(cell: Any) -> float | None:
