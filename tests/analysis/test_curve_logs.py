@@ -68,7 +68,13 @@ def test_batch_sizes_come_from_a_table_of_runs(tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "pattern"),
-    [("{}", None), ("b1=0.9_bs={}", None), ("x3-n{}", r"n(\d+)"), ("7x{}", r"(7)x(?P<bs>\d+)")],
+    [
+        ("{}", None),
+        ("adam - bs{}", None),
+        ("b1=0.9_bs={}", None),
+        ("x3-n{}", r"n(\d+)"),
+        ("7x{}", r"(7)x(?P<bs>\d+)"),
+    ],
 )
 def test_batch_sizes_come_from_names(name, pattern):
     assert crossings(wide(name.format), pattern=pattern) == CROSSINGS

@@ -123,6 +123,11 @@ def test_a_bound_is_a_censored_run(read):
     assert (run.steps, run.reached) == (5000, False)
 
 
+def test_a_crashed_run_has_not_reached_the_target(read):
+    runs = read("Name,State,bs,_step\na,finished,8,90\nb,crashed,16,20\n").observations
+    assert [run.reached for run in runs] == [True, False]
+
+
 def test_groups_are_the_usual_columns_or_those_named(read):
     text = "optimizer,model,width,bs,steps\nsgd,cnn,2,8,90\n"
     assert read(text).observations[0].group == {"optimizer": "sgd", "model": "cnn"}
@@ -165,6 +170,7 @@ def test_a_scan_s_table_keeps_statuses_and_hyperparameters_apart(read):
         (np.array(SIZES), np.array(STEPS, dtype=float)),
         np.array(EXPECTED, dtype=float),
         EXPECTED,
+        (SIZES, [[steps] for steps in STEPS]),
         dict(EXPECTED),
         {"Batch Size": SIZES, "K": STEPS, "optimizer": "adam"},
         RECORDS,

@@ -55,6 +55,11 @@ def identify(runs: Sequence[str], own: Settings, table: Table, options: Options)
     )
 
 
+def states_a_size(name: str) -> bool:
+    """Whether a name holds a batch size in one of the usual spellings."""
+    return re.search(_USUAL["batch size"], name, re.IGNORECASE) is not None
+
+
 def _look_up(runs: Sequence[str], about: Table, options: Options) -> dict[str, int]:
     """Each run's row in the table of runs."""
     column = about.find("run", options.run_column if options.run_column in about.names else None)

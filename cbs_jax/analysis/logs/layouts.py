@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from cbs_jax.analysis.logs import names
-from cbs_jax.analysis.logs.identity import identify
+from cbs_jax.analysis.logs.identity import identify, states_a_size
 from cbs_jax.analysis.logs.names import listed, quoted
 from cbs_jax.analysis.logs.options import Options
 from cbs_jax.analysis.logs.settings import Settings, find_batch_column, read_settings
@@ -46,7 +46,8 @@ def read_wide(table: Table, options: Options) -> Logged:
     times = np.full(len(table), np.nan)  # A shared column cannot time each run.
     others = [name for name in table.names if name and name != steps_column]
     exported = [match for name in others if (match := _EXPORTED.fullmatch(name))]
-    if exported:
+    # In "adam - bs64" the dash is part of the run's name.
+    if not all(states_a_size(match["metric"]) for match in exported):
         metric = _choose_metric(table, [match["metric"] for match in exported], options)
         columns = {m["run"]: m[0] for m in exported if m["metric"] == metric and not m["twin"]}
         table.used |= {match[0]: "" for match in exported if match["twin"]}

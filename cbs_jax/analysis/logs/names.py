@@ -8,7 +8,7 @@ from collections.abc import Sequence
 ROLES = {
     "batch size": (
         r"(global|effective|total)(train)?(batch(size)?|bsz?)|gbs",
-        r"(train|mini)?batchsizes?b?|bs|bsz",
+        r"(train|mini)?batchsizes?(b|samples|examples)?|bs|bsz",
         r"per(device|gpu|replica)(train)?batch(size)?|(micro|local|device)batch(size)?"
         r"|batchsizeper(device|gpu|replica)",
         r"b|batch",
@@ -32,7 +32,7 @@ ROLES = {
         r"wall(clock)?(time)?(s|sec|seconds)?",
     ),
     "seed": (r"(random)?seed|trial|repeat|replicate",),
-    "status": (r"status", r"reached(target)?|converged"),
+    "status": (r"status", r"reached(target)?|converged", r"state"),
     "metric": (r"tag|metric",),
     "optimizer": (r"optimi[sz]er(name)?|optim|opt",),
     "model": (r"model(name)?|arch(itecture)?",),

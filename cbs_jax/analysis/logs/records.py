@@ -41,9 +41,11 @@ def from_values(data: Any, source: str) -> Table:
     widths = set(map(len, rows))
     # Two pairs could be either: a tuple is (batch_sizes, steps), and a list is of rows.
     if len(rows) == 2 and (widths != {2} or isinstance(data, tuple)):
-        return _from_columns(dict(zip(_PAIR, rows, strict=True)), source)
+        if len(widths) > 1:
+            raise InputError(f"{source}: give as many steps as batch sizes")
+        return _from_pairs(zip(*rows, strict=True), source)
     if widths == {2}:
-        return Table(source, list(_PAIR), list(zip(*rows, strict=True)))
+        return _from_pairs(rows, source)
     raise InputError(
         f"{source}: columns without names must be batch size and steps alone; "
         "name them, as in {'batch_size': ..., 'steps': ..., 'optimizer': ...}"
@@ -99,10 +101,14 @@ def _from_frame(frame: Any, source: str) -> Table:
 
 def _from_mapping(data: Mapping[Any, Any], source: str) -> Table:
     if data and all(numerals.is_number(numerals.tidy(str(key))) for key in data):
-        seeds = {size: _as_list(k) if _is_many(k) else [k] for size, k in data.items()}
-        sizes = [size for size, steps in seeds.items() for _ in steps]
-        return Table(source, list(_PAIR), [sizes, [k for steps in seeds.values() for k in steps]])
+        return _from_pairs(data.items(), source)
     return _from_columns(data, source)
+
+
+def _from_pairs(pairs: Iterable[Sequence[Any]], source: str) -> Table:
+    """Each batch size has its steps, or those of several seeds."""
+    rows = [(b, k) for b, steps in pairs for k in (_as_list(steps) if _is_many(steps) else [steps])]
+    return Table(source, list(_PAIR), list(zip(*rows, strict=True)))
 
 
 def _from_columns(data: Mapping[Any, Any], source: str) -> Table:

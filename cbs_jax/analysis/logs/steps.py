@@ -150,8 +150,6 @@ def _refuse_curves(
     steps: Floats,
 ) -> None:
     """Read as finished runs, the rows of a curve would give a plausible and wrong answer."""
-    if table.find("status"):
-        return
     run_column = table.find("run", options.run_column)
     runs = table.cells(run_column) if run_column else [""] * len(table)
     loss = table.find("loss", options.loss_column)
