@@ -2,6 +2,7 @@
 
 import contextlib
 import difflib
+import math
 import sysconfig
 import traceback
 from collections.abc import Collection, Iterator
@@ -41,6 +42,18 @@ def check_count(name: str, value: Any, most: int | None = None, limit: str = "")
         span = "from 1" if most is None else f"from 1 to {most}" + (limit and f" ({limit})")
         raise InputError(f"{name} must be a whole number {span}, not {value!r}")
     return count
+
+
+def check_number(name: str, value: Any, *, above: float = -math.inf) -> float:
+    """`value` as a float, if it is a finite number greater than `above`."""
+    try:
+        number = math.nan if isinstance(value, str | bool) else float(value)
+    except (TypeError, ValueError):
+        number = math.nan
+    if not above < number < math.inf:
+        limit = f" above {above:g}" if math.isfinite(above) else ""
+        raise InputError(f"{name} must be a finite number{limit}, not {value!r}")
+    return number
 
 
 @contextlib.contextmanager

@@ -173,7 +173,8 @@ def _force_mode(mode: Mode, method: Any, args: Any, kwargs: Any, context: Any) -
 def _nnx(make: Callable[..., nnx.Module]) -> tuple[Init, Apply]:
     def build(key: jax.Array) -> nnx.Module:
         rngs = nnx.Rngs(key)
-        module = make(rngs=rngs) if "rngs" in inspect.signature(make).parameters else make(rngs)
+        by_name = isinstance(make, type) or "rngs" in inspect.signature(make).parameters
+        module = make(rngs=rngs) if by_name else make(rngs)
         if not isinstance(module, nnx.Module):
             raise InputError(f"the function must return an NNX module, not {type(module).__name__}")
         return module

@@ -36,6 +36,13 @@ class Draws(NamedTuple):
     key: jax.Array
 
 
+def draws_of(key: jax.Array, batch_size: jax.Array) -> Draws:
+    """All batch sizes of a seed cut their batches from one stream, which steadies comparisons."""
+    noise = jax.random.fold_in(jax.random.fold_in(key, _NOISE), batch_size)
+    salt = jax.random.bits(jax.random.fold_in(key, _EXAMPLES), dtype=jnp.uint32)
+    return Draws(salt, jax.random.key_data(noise))
+
+
 class Training(NamedTuple):
     """What every step changes."""
 
@@ -70,14 +77,12 @@ class Task:
         """A run before its first step. One with no budget is a filler, and is already stopped."""
         variables = self.model.init(key)
         params, model_state = cast_like(variables, variables)
-        noise = jax.random.fold_in(jax.random.fold_in(key, _NOISE), choice.batch_size)
-        salt = jax.random.bits(jax.random.fold_in(key, _EXAMPLES), dtype=jnp.uint32)
         zero = jnp.zeros((), jnp.int32)
         status = jnp.where(choice.total_steps > 0, zero, np.int32(Status.STOPPED))
         tally, checks = self.rule.start()
         pool = self.bank.init(choice, params)
         training = Training(params, model_state, pool, Cursor(zero, zero), zero, status, tally)
-        return Lane(choice, Draws(salt, jax.random.key_data(noise)), training, checks)
+        return Lane(choice, draws_of(key, choice.batch_size), training, checks)
 
     def advance(
         self,

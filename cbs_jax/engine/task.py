@@ -1,6 +1,5 @@
 """Builds a `Task` from a user's parts, and finds their faults before anything compiles."""
 
-import math
 import numbers
 from collections.abc import Callable, Sequence
 
@@ -14,7 +13,7 @@ from cbs_jax.engine.model import PyTree
 from cbs_jax.engine.problem import Problem, model_of
 from cbs_jax.engine.sampling import SAMPLINGS, Sampler
 from cbs_jax.engine.stopping import METRICS, STOPPING_RULES, Data, StoppingRule
-from cbs_jax.errors import InputError, blaming, check_choice
+from cbs_jax.errors import InputError, blaming, check_choice, check_number
 
 
 def parameter_shapes(problem: Problem) -> tuple[PyTree, PyTree]:
@@ -45,10 +44,8 @@ def make_task(
     check_choice("stopping rule", rule.name, STOPPING_RULES)
     check_choice("metric", rule.metric, METRICS)
     check_choice("sampling", sampling, SAMPLINGS)
-    if not isinstance(rule.target, jax.Array) and not (
-        isinstance(rule.target, numbers.Real) and math.isfinite(rule.target)
-    ):
-        raise InputError(f"target must be a finite number, not {rule.target!r}")
+    if not isinstance(rule.target, jax.core.Tracer):
+        check_number("target", rule.target)
     if rule.name == "validation" and problem.eval_data is None:
         raise InputError("the stopping rule 'validation' needs a problem with eval_data")
     if sampling == "epochs" and not model.paddable:

@@ -11,6 +11,7 @@ import optax
 
 from cbs_jax.errors import InputError, check_choice, unknown_name
 from cbs_jax.optim import alias, schedules
+from cbs_jax.optim.rules import Rule
 
 Factory = Callable[..., optax.GradientTransformation]
 
@@ -20,7 +21,11 @@ RATE_OPTIONS = ("lr", "schedule", "stages", "gamma", "warmup_examples")
 
 
 def _heavy_ball(learning_rate: Any, b1: float = 0.9) -> optax.GradientTransformation:
-    return optax.sgd(learning_rate, momentum=b1)
+    """PyTorch's momentum sums the gradients that the paper's averages."""
+    Rule("momentum", b1=b1)  # Refuses a b1 of 1 before it divides.
+    if callable(learning_rate):
+        return alias.momentum(lambda count: learning_rate(count) / (1 - b1), b1)
+    return alias.momentum(learning_rate / (1 - b1), b1)
 
 
 BUILT_IN: dict[str, Factory] = {

@@ -4,8 +4,6 @@ import dataclasses
 import functools
 import inspect
 import itertools
-import math
-import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -14,7 +12,7 @@ import jax.numpy as jnp
 import optax
 
 from cbs_jax.engine.model import PyTree
-from cbs_jax.errors import InputError, blaming, unknown_name
+from cbs_jax.errors import InputError, blaming, check_number, unknown_name
 from cbs_jax.optim import catalog
 from cbs_jax.optim.alias import RuleTransformation
 
@@ -91,13 +89,8 @@ def as_list(values: Any) -> list[Any]:
 
 
 def _rates(values: Any) -> tuple[float, ...]:
-    rates = as_list(values)
-    for rate in rates or [[]]:
-        if isinstance(rate, bool) or not (
-            isinstance(rate, numbers.Real) and 0 < float(rate) < math.inf
-        ):
-            raise InputError(f"a learning rate must be a finite number above 0, not {rate!r}")
-    return tuple(dict.fromkeys(map(float, rates)))
+    rates = (check_number("a learning rate", rate, above=0) for rate in as_list(values) or [[]])
+    return tuple(dict.fromkeys(rates))
 
 
 def _labelled(optimizers: Optimizers) -> list[tuple[str | None, Optimizer]]:

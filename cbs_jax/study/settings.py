@@ -3,18 +3,18 @@
 import dataclasses
 import itertools
 import math
-import numbers
 from collections.abc import Iterable, Sequence
 from fractions import Fraction
 from typing import Any
 
 from cbs_jax.engine.plan import LAYOUTS
 from cbs_jax.engine.stopping import MAX_STEPS
-from cbs_jax.errors import InputError, check_choice, check_count
+from cbs_jax.errors import InputError, check_choice, check_count, check_number
 from cbs_jax.study.optimizers import Recipe, as_list
 from cbs_jax.study.records import Run, describe, plain, run_id
 
 DEFAULT_EPOCHS = 200
+_COUNTS = ("max_steps", "max_examples", "eval_examples", "lanes")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -24,16 +24,16 @@ class Settings:
     batch_sizes: tuple[int, ...]
     seeds: tuple[int, ...]
     target: float
-    max_epochs: float | None
-    max_steps: int | None
-    max_examples: int | None
-    stopping_rule: str
-    metric: str
-    eval_examples: int | None
-    sampling: str
-    layout: str
-    lanes: int | None
-    timing: bool
+    max_epochs: float | None = None
+    max_steps: int | None = None
+    max_examples: int | None = None
+    stopping_rule: str = "full"
+    metric: str = "loss"
+    eval_examples: int | None = None
+    sampling: str = "shuffle"
+    layout: str = "auto"
+    lanes: int | None = None
+    timing: bool = True
 
     def budget(self, batch_size: int, n: int) -> int:
         """The most steps that a run may take: the tightest of the budgets."""
@@ -47,36 +47,34 @@ class Settings:
 
 
 def make_settings(
-    n: int, *, batch_sizes: Iterable[int], seeds: int | Iterable[int], **options: Any
+    n: int,
+    *,
+    batch_sizes: Iterable[int],
+    target: Any,
+    seeds: int | Iterable[int] = 1,
+    **options: Any,
 ) -> Settings:
     """Checked settings for a problem of `n` examples."""
+    options = {name: value for name, value in options.items() if value is not None}
     sizes = {
         check_count("a batch size", b, n, "the number of examples") for b in as_list(batch_sizes)
     }
     if not sizes:
         raise InputError("give at least one batch size")
-    for name in "max_steps", "max_examples", "eval_examples", "lanes":
-        if options[name] is not None:
-            options[name] = check_count(
-                name, options[name], MAX_STEPS if name == "max_steps" else None
-            )
-    if options["max_examples"] is not None and options["max_examples"] < max(sizes):
-        raise InputError(
-            f"max_examples must cover one step of the largest batch size, {max(sizes)}"
-        )
-    epochs = options["max_epochs"]
-    if epochs is not None and not (
-        isinstance(epochs, numbers.Real) and 0 < float(epochs) < math.inf
-    ):
-        raise InputError(f"max_epochs must be a finite number above 0, not {epochs!r}")
-    if epochs is None and options["max_steps"] is None and options["max_examples"] is None:
+    for name in options.keys() & _COUNTS:
+        options[name] = check_count(name, options[name], MAX_STEPS if name == "max_steps" else None)
+    if options.get("max_examples", math.inf) < max(sizes):
+        raise InputError(f"max_examples must cover one step of the largest batch, {max(sizes)}")
+    if not options.keys() & {"max_epochs", "max_steps", "max_examples"}:
         options["max_epochs"] = DEFAULT_EPOCHS
-    target = as_list(options.pop("target"))
-    if len(target) != 1 or not (isinstance(target[0], numbers.Real) and math.isfinite(target[0])):
-        raise InputError(f"target must be one finite number, not {', '.join(map(repr, target))}")
-    check_choice("layout", options["layout"], LAYOUTS)
+    if "max_epochs" in options:
+        options["max_epochs"] = check_number("max_epochs", options["max_epochs"], above=0)
+    check_choice("layout", options.get("layout", "auto"), LAYOUTS)
     return Settings(
-        batch_sizes=tuple(sorted(sizes)), seeds=_seeds(seeds), target=float(target[0]), **options
+        batch_sizes=tuple(sorted(sizes)),
+        seeds=_seeds(seeds),
+        target=check_number("target", target),
+        **options,
     )
 
 

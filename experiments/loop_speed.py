@@ -1,0 +1,131 @@
+"""Is a step inside the compiled scan as fast as a hand-written loop around one jitted step?
+
+python experiments/loop_speed.py [--models NAME,…] [--batch-sizes N,…]
+"""
+
+import argparse
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import flax.linen as nn
+import jax
+import numpy as np
+import optax
+
+import cbs_jax as cbs
+from cbs_jax.engine.lane import Width
+from cbs_jax.engine.plan import Shape
+from cbs_jax.engine.program import Program
+from cbs_jax.engine.task import data_of
+from cbs_jax.study.design import make_design
+from cbs_jax.study.optimizers import make_recipes
+from cbs_jax.study.settings import make_settings
+
+ROUNDS, ROUND_SECONDS, EXAMPLES = 7, 0.5, 4096
+Steps = Callable[[int], None]
+
+
+class PlainConvNet(nn.Module):
+    """A user's model, built from Flax's own layers."""
+
+    @nn.compact
+    def __call__(self, x: jax.Array, train: bool) -> jax.Array:
+        x = x / 255
+        for features in 16, 32, 64:
+            x = nn.BatchNorm(use_running_average=not train)(nn.Conv(features, (3, 3))(x))
+            x = nn.max_pool(nn.relu(x), (2, 2), (2, 2))
+        return nn.Dense(10)(x.mean((1, 2)))
+
+
+def by_hand(model: nn.Module, data: tuple[np.ndarray, np.ndarray], batch_size: int) -> Steps:
+    optimizer, (images, labels) = optax.adam(1e-3), data
+    variables = jax.jit(model.init, static_argnums=2)(jax.random.key(0), images[:2], True)
+    state = variables["params"], variables["batch_stats"], optimizer.init(variables["params"])
+
+    def train(state: Any, x: jax.Array, y: jax.Array) -> Any:
+        def loss(params: Any) -> Any:
+            variables = {"params": params, "batch_stats": state[1]}
+            logits, new = model.apply(variables, x, True, mutable=["batch_stats"])
+            return optax.softmax_cross_entropy_with_integer_labels(logits, y).mean(), new
+
+        grads, new = jax.grad(loss, has_aux=True)(state[0])
+        updates, opt_state = optimizer.update(grads, state[2])
+        return optax.apply_updates(state[0], updates), new["batch_stats"], opt_state
+
+    step, rng = jax.jit(train, donate_argnums=0), np.random.default_rng(0)
+
+    def steps(count: int) -> None:
+        nonlocal state
+        for batch in rng.integers(len(labels), size=(count, batch_size)):
+            state = step(state, images[batch], labels[batch])
+        jax.block_until_ready(state)
+
+    return steps
+
+
+def compiled(model: nn.Module, data: Any, batch_size: int, **options: Any) -> Steps:
+    """The program that a scan under `auto` runs on a CPU, with its checks left out."""
+    problem = cbs.Problem.from_flax(model, data=data)
+    settings = make_settings(problem.num_examples, batch_sizes=[batch_size], target=0.0, **options)
+    design = make_design(problem, make_recipes("adam", 1e-3, None), settings)
+    width = Width(batch_size, padded=False)
+    arrays = jax.device_put(data_of(problem, design.task.rule))
+    program = Program(design.task, Shape((width,), lanes=1), arrays)
+    lanes = program.start([design.arguments(0)])
+
+    def steps(count: int) -> None:
+        nonlocal lanes
+        lanes = program.advance(lanes, width, count, rehearse=True)
+
+    return steps
+
+
+def race(*contenders: Steps) -> list[list[float]]:
+    """Seconds a step for each contender, in rounds that alternate between them."""
+
+    def seconds(steps: Steps, count: int) -> float:
+        started = time.perf_counter()
+        steps(count)
+        return (time.perf_counter() - started) / count
+
+    for steps in contenders:
+        steps(1)
+    count = max(4, round(ROUND_SECONDS / min(seconds(steps, 2) for steps in contenders)))
+    rounds = [[seconds(steps, count) for steps in contenders] for _ in range(ROUNDS)]
+    return [list(times) for times in zip(*rounds, strict=True)]
+
+
+def spread(numerators: list[float], denominators: list[float]) -> str:
+    ratios = [a / b for a, b in zip(numerators, denominators, strict=True)]
+    return f"{statistics.median(ratios):.2f} ({min(ratios):.2f}–{max(ratios):.2f})"
+
+
+def workload(name: str) -> tuple[nn.Module, tuple[np.ndarray, np.ndarray]]:
+    """A model, and random images of its data set's shape: speed does not depend on the pixels."""
+    rng = np.random.default_rng(0)
+    shape = (28, 28, 1) if name == "resnet18" else (32, 32, 3)
+    data = (
+        rng.integers(256, size=(EXAMPLES, *shape), dtype=np.uint8),
+        rng.integers(10, size=EXAMPLES),
+    )
+    return PlainConvNet() if name == "plain-conv" else cbs.make_model(name), data
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", default="plain-conv,resnet20-paper,resnet20,resnet18")
+    parser.add_argument("--batch-sizes", default="32,256")
+    arguments = parser.parse_args()
+    print("| Model | b | By hand, ms | Scan, ms | Scan ÷ by hand |\n|---|---|---|---|---|")
+    for name in arguments.models.split(","):
+        model, data = workload(name)
+        for size in map(int, arguments.batch_sizes.split(",")):
+            hand, scan = race(by_hand(model, data, size), compiled(model, data, size))
+            times = " | ".join(f"{statistics.median(t) * 1e3:.1f}" for t in (hand, scan))
+            print(f"| `{name}` | {size} | {times} | {spread(scan, hand)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,102 @@
+import csv
+import json
+from pathlib import Path
+
+import pytest
+
+import cbs_jax as cbs
+from cbs_jax.cli.options import resolve
+
+PROBLEM = """
+from tests.problems import regression
+
+def make():
+    print("chatter")
+    return regression()
+
+def broken():
+    return 1 / 0
+"""
+
+
+def test_a_study_file_scans_the_embedded_data(cli):
+    Path("study.toml").write_text(
+        'optimizer = ["adam"]\nlr = 0.01\nbatch-sizes = [32, 128]\ntarget = 9.0\nhidden = [8]\n'
+        'train_examples = 500\nout = "results"\n[hyper]\nb1 = 0.8\n'
+    )
+    code, out, err = cli("scan", "study.toml", "--target", "0.8")
+    assert code == 0
+    assert "adam (b1=0.8, lr=0.01): N is least at b⋆ = 32" in out
+    assert "edge of the grid" in out
+    assert "fused: one compiled program" in err
+    assert "2 of 2 runs done" in err
+    assert "\x1b" not in err
+    rows = list(csv.DictReader(Path("results/runs.csv").read_text().splitlines()))
+    assert [row["batch_size"] for row in rows] == ["32", "128"]
+    for row in rows:
+        assert int(row["sfo"]) == int(row["steps"]) * int(row["batch_size"])
+        assert float(row["final_loss"]) <= 0.8
+        assert float(row["train_accuracy"]) > 0.6
+        assert json.loads(row["hyperparameters"]) == {"b1": 0.8}
+    settings = cbs.load("results").settings
+    assert (settings["problem"]["examples"], settings["options"]["target"]) == (500, 0.8)
+    assert settings["versions"]["jax"]
+    assert Path("results/scaling.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_json_is_one_strict_document_even_when_a_run_diverges(cli):
+    Path("mine.py").write_text(PROBLEM)
+    flags = "--optimizer sgd --lr 0.1,100 --batch-sizes 8 --target 0.01 --json"
+    code, out, _ = cli("scan", "--problem", "mine.py:make", *flags.split())
+    good, bad = json.loads(out, parse_constant=pytest.fail)["runs"]
+    assert (code, good["status"], bad["status"], bad["final_loss"]) == (
+        0,
+        "reached",
+        "diverged",
+        None,
+    )
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--model resnet20-papr", "did you mean 'resnet20-paper'"),
+        ("--model resnet21", "6n+2"),
+        ("--norm group", "mlp has no normalisation"),
+        ("--data mnits", "did you mean 'mnist'"),
+        ("--optimizer optax:adamww", "did you mean 'optax:adamw'"),
+        ("--batch-sizes 0,8", "from 1 to 5000"),
+        ("--batch-sizes 8,x", "--batch-sizes takes whole numbers"),
+        ("--lr nan", "finite"),
+        ("--target inf", "finite"),
+        ("--hyper b1", "--hyper takes NAME=VALUE"),
+        ("--batch-size 8", "--batch-sizes"),
+        ("missing.toml", "cannot read the study file"),
+        ("typo.toml", "did you mean 'max_epochs'"),
+        ("mine.py", "is not TOML"),
+        ("--problem mine.py", "file.py:function"),
+        ("--problem mine.py:mkae", "did you mean 'make'"),
+        ("--problem mine.py:broken", "mine.py:9 with ZeroDivisionError"),
+        ("--problem mine.py:make --model cnn", "drop --model"),
+        ("--out .", "holds other work"),
+        ("--out mine.py", "is a file"),
+    ],
+)
+def test_bad_input_gets_one_line_and_changes_nothing(cli, flags, message, compilations):
+    Path("typo.toml").write_text("max_epoch = 3")
+    Path("mine.py").write_text(PROBLEM)
+    code, out, err = cli("scan", *flags.split())
+    assert (code, out, err.count("\n")) == (2, "", 1)
+    assert message in err
+    assert not compilations
+    assert {path.name for path in Path().iterdir()} - {"__pycache__"} == {"typo.toml", "mine.py"}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_study_file_as_windows_saves_it(tmp_path, encoding):
+    study = tmp_path / "study.toml"
+    study.write_bytes('batch_sizes = "4..20,100"\r\nout = "here"\r\n'.encode(encoding))
+    assert resolve(study, {"batch_sizes": None, "out": None}) == {
+        "batch_sizes": [4, 8, 16, 100],
+        "out": str(tmp_path / "here"),
+    }

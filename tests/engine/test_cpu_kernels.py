@@ -1,0 +1,74 @@
+import re
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+from cbs_jax.engine.cpu_kernels import on_fast_path
+
+
+def assert_same_gradients(fun, *arrays):
+    def gradients(*arrays):
+        y, pull_back = jax.vjp(fun, *arrays)
+        return y, *pull_back(jnp.cos(jnp.arange(y.size, dtype=y.dtype)).reshape(y.shape))
+
+    found, expected = jax.jit(on_fast_path(gradients))(*arrays), jax.jit(gradients)(*arrays)
+    for a, b in zip(found, expected, strict=True):
+        np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_convolutions_match_autodiff(seed):
+    rng = np.random.default_rng(seed)
+    rank, groups = rng.choice([1, 2, 2, 2, 2, 3]), int(rng.choice([1, 1, 1, 2]))
+    image, kernel = rng.integers(1, 7, rank), rng.integers(1, 4, rank)
+    strides, spread, dilation = (tuple(rng.integers(1, 3, rank).tolist()) for _ in range(3))
+    padding = [
+        (int(k * d // 2 + rng.integers(2)), int(k)) for k, d in zip(kernel, dilation, strict=True)
+    ]
+    axes = "DHW"[-rank:]
+    layout, x, w = None, (3, 2 * groups, *image), (4, 2, *kernel)
+    if seed % 3:
+        layout, x, w = (
+            (f"N{axes}C", f"{axes}IO", f"N{axes}C"),
+            (3, *image, 2 * groups),
+            (*kernel, 2, 4),
+        )
+    assert_same_gradients(
+        lambda x, w: lax.conv_general_dilated(
+            x, w, strides, padding, spread, dilation, layout, groups
+        ),
+        *(rng.normal(size=shape).astype(np.float32) for shape in (x, w)),
+    )
+
+
+@pytest.mark.parametrize(
+    ("window", "stride", "padding"),
+    [(2, 2, "VALID"), (3, 2, ((1, 1), (1, 1))), (3, 1, "SAME"), (2, 3, "SAME"), (6, 1, "VALID")],
+)
+def test_pooling_matches_autodiff_ties_included(window, stride, padding):
+    x = np.random.default_rng(0).integers(3, size=(2, 7, 8, 3)).astype(np.float32)
+    assert_same_gradients(lambda x: nn.max_pool(x, (window,) * 2, (stride,) * 2, padding), x)
+
+
+def test_every_convolution_in_nested_code_is_channels_last_and_ungrouped():
+    def loss(w, x):
+        layer = jax.checkpoint(jax.jit(lambda x: lax.conv(x, w, (1, 1), "SAME")))
+        body = lambda x, _: (lax.cond(x.sum() > 0, layer, jnp.sin, x), None)  # noqa: E731
+        return lax.scan(body, x, length=2)[0].sum()
+
+    def layouts(fun):
+        text = (
+            jax.jit(jax.vmap(fun))
+            .lower(jnp.ones((2, 4, 4, 3, 3)), jnp.ones((2, 2, 4, 8, 8)))
+            .as_text()
+        )
+        return set(re.findall(r"dim_numbers = (.*?), window.*?feature_group_count = (\d+)", text))
+
+    assert layouts(on_fast_path(jax.grad(loss))) == {
+        ("[b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f]", "1")
+    }
+    assert len(layouts(jax.grad(loss))) > 1

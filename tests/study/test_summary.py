@@ -1,0 +1,29 @@
+import pytest
+
+from cbs_jax.study.summary import series_of
+from tests.problems import run_record
+
+
+@pytest.mark.parametrize(
+    ("steps", "words"),
+    [
+        ({4: 100, 8: 40, 16: 30}, "least at b⋆ = 8 (N = 320)."),
+        (
+            {4: 50, 8: 40},
+            "b⋆ = 4 (N = 200), at the edge of the grid; the true minimum may lie at a smaller",
+        ),
+        ({4: 100, 8: 40}, "at the edge of the grid; the true minimum may lie at a larger"),
+        ({4: -10, 8: 40, 16: 30}, "b = 4 ended too early to rule out"),
+        ({4: -10, 8: -10}, "no batch size reached the target"),
+        ({4: 1, 8: 1}, "one step met the target"),
+    ],
+)
+def test_the_sentence(steps, words):
+    runs = (run_record(b, abs(k), "reached" if k > 0 else "exhausted") for b, k in steps.items())
+    (series,) = series_of(runs)
+    assert words in str(series)
+
+
+def test_one_lucky_seed_does_not_make_the_minimum():
+    runs = [run_record(4, 10), run_record(4, 999, "exhausted", seed=1), run_record(8, 40)]
+    assert series_of(runs)[0].best.batch_size == 8
