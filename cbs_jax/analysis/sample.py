@@ -101,16 +101,13 @@ def hazard(z: Floats) -> Floats:
 
 def _log_steps(runs: Sequence[Observation]) -> tuple[Floats, Floats]:
     """Log steps of one size's runs that reached the target, and lower bounds for the others."""
-    if 2 * sum(run.diverged for run in runs) > len(runs):
+    short = [run for run in runs if not run.reached]
+    if 2 * sum(run.diverged for run in short) > len(runs):
         return np.empty(0), np.empty(0)  # A lucky seed does not make this size usable.
-    reached = [max(run.steps or 0, 1) for run in runs if run.reached]
+    reached = np.maximum([run.steps or 0 for run in runs if run.reached], 1)
     # Seeds share a budget, so one whose length is unknown outlasted those that finished.
-    longest = max(reached, default=0)
-    bounds = [
-        longest if run.steps is None else run.steps
-        for run in runs
-        if not (run.reached or run.diverged)
-    ]
+    longest = reached.max(initial=0)
+    bounds = [longest if run.steps is None else run.steps for run in short if not run.diverged]
     return np.sort(np.log(reached)), np.sort(np.log([bound for bound in bounds if bound >= 1]))
 
 
@@ -138,17 +135,18 @@ def _point(runs: Sequence[Observation], reached: Floats, bounds: Floats, noise: 
         paces = [
             run.seconds / run.steps
             for run in runs
-            if run.reached and run.steps and run.seconds and 0 < run.seconds < math.inf
+            if run.seconds and run.reached and run.steps and 0 < run.seconds < math.inf
         ]
         seconds = _exp(np.log(paces).mean() + math.log(steps)) if paces else None
     elif bounds.size:
         at_least = _exp(bounds.max())
     rate = runs[0].learning_rate
+    short = [run for run in runs if not run.reached]
     return Point(
         batch_size=int(runs[0].batch_size),
         runs=len(runs),
-        reached=sum(bool(run.reached) for run in runs),
-        diverged=sum(bool(run.diverged) for run in runs),
+        reached=len(runs) - len(short),
+        diverged=sum(bool(run.diverged) for run in short),
         steps=steps,
         at_least=at_least,
         seconds=seconds,

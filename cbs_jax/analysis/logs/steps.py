@@ -1,6 +1,5 @@
 """A table with a row for each finished run, or a column for each seed or optimizer."""
 
-import math
 import re
 from collections import defaultdict
 from collections.abc import Sequence
@@ -29,8 +28,9 @@ _CENSORED = {"exhausted", "stopped", "running", "not reached", "timeout", "kille
 _CENSORED |= {"failed", "censored", "false", "no", "n", "0"}
 _SEED_COLUMN = re.compile(r"(steps|k)?(seed|run|trial|rep)\d+(steps)?|(steps|k)\d+")
 _OPTIMIZER_COLUMN = re.compile(r"(steps)?(sgd|momentum|adam|amsgrad|rmsprop|lion|lamb|muon)\w*")
+_BOUND = (">", "≥")
 _FEWEST_IN_A_CURVE = 4
-_ROWS_TO_INSPECT = 100_000
+_ROWS_TO_INSPECT = 50_000
 
 
 def read_steps(table: Table, options: Options) -> list[Observation]:
@@ -40,7 +40,7 @@ def read_steps(table: Table, options: Options) -> list[Observation]:
     settings = _settings(table, options)
     succeeded, diverged = _statuses(table)
     times = read_times(table, options) if len(columns) == 1 else np.full(len(table), np.nan)
-    seconds = [time if 0 < time < EPOCH_SECONDS else None for time in times.tolist()]
+    seconds = _or_none(times, (times > 0) & (times < EPOCH_SECONDS))
     rates = {rate: as_rate(rate) for rate in np.unique(settings.rates).tolist()}
     seeds = {text: as_seed(text) for text in set(settings.seeds)}
     labels = list(zip(*settings.labels.values(), strict=True)) or [()] * len(table)
@@ -58,7 +58,7 @@ def read_steps(table: Table, options: Options) -> list[Observation]:
         observations += map(
             Observation,
             settings.batch_sizes.astype(int).tolist(),
-            [None if math.isnan(k) else k for k in (steps * options.updates_per_step).tolist()],
+            _or_none(steps * options.updates_per_step, np.isfinite(steps)),
             reached.tolist(),
             map(groups.get, labels),
             map(rates.get, settings.rates.tolist()),
@@ -70,6 +70,12 @@ def read_steps(table: Table, options: Options) -> list[Observation]:
     if options.target is not None or options.smooth:
         table.notes.append("There are no loss curves here, so no target or smoothing is applied.")
     return observations
+
+
+def _or_none(values: Floats, known: np.ndarray) -> list[float | None]:
+    objects = np.full(len(values), None)
+    objects[known] = values[known]
+    return list(objects)
 
 
 def _turn_upright(table: Table) -> None:
@@ -121,8 +127,9 @@ def _settings(table: Table, options: Options) -> Settings:
 def _steps(table: Table, name: str) -> tuple[Floats, np.ndarray]:
     """The steps, and which were written as a bound: >5000."""
     cells = table.cells(name)
-    is_bound = np.array([type(cell) is str and cell[:1] in (">", "≥") for cell in cells])
-    if is_bound.any():
+    is_bound = np.zeros(len(cells), dtype=bool)
+    if any(text.startswith(_BOUND) for text in set(map(str, cells))):
+        is_bound = np.array([str(cell).startswith(_BOUND) for cell in cells])
         cells = [c.lstrip(">≥=") if b else c for c, b in zip(cells, is_bound, strict=True)]
     steps = table.parse(cells, name, counts=True)
     table.used[name] = "steps"
@@ -153,10 +160,8 @@ def _refuse_curves(
     run_column = table.find("run", options.run_column)
     runs = table.cells(run_column) if run_column else [""] * len(table)
     loss = table.find("loss", options.loss_column)
-    rates = np.nan_to_num(settings.rates).tolist()
-    keys = zip(
-        settings.batch_sizes.tolist(), rates, settings.seeds, labels, map(str, runs), strict=True
-    )
+    rates = np.nan_to_num(settings.rates)
+    keys = zip(settings.batch_sizes, rates, settings.seeds, labels, map(str, runs), strict=True)
     same = defaultdict(list)
     for count, key in zip(steps[:_ROWS_TO_INSPECT].tolist(), keys, strict=False):
         same[key].append(count)

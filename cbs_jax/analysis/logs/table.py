@@ -75,7 +75,7 @@ class Table:
         if set(map(type, cells)) != {str}:
             cells = [_label(cell) for cell in cells]
         clean = {cell: " ".join(cell.split()) for cell in set(cells)}
-        return list(map(clean.__getitem__, cells))
+        return list(cells if list(clean) == list(clean.values()) else map(clean.__getitem__, cells))
 
     def numbers(self, name: str, role: str, *, counts: bool = False) -> Floats:
         """A column as numbers, NaN where there is none. `counts` are whole as a rule."""
