@@ -4,33 +4,78 @@ Each loads on first use, so that reading logs or asking for help never imports J
 """
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+__all__ = [
+    "Dataset",
+    "Fit",
+    "InputError",
+    "Problem",
+    "Rule",
+    "Run",
+    "ScanResult",
+    "Statistics",
+    "adam",
+    "amsgrad",
+    "fit",
+    "get_statistics",
+    "inverse_sqrt_schedule",
+    "load",
+    "load_data",
+    "make_model",
+    "momentum",
+    "scan",
+    "sgd",
+    "step_decay_schedule",
+    "steps_to_target",
+    "theory",
+    "track_statistics",
+    "value_and_grad",
+]
 
 if TYPE_CHECKING:
-    from cbs_jax.api import scan
+    from cbs_jax import theory
+    from cbs_jax.analysis import Fit
+    from cbs_jax.api import fit, scan
+    from cbs_jax.data import Dataset, load_data
+    from cbs_jax.engine.problem import Problem
+    from cbs_jax.engine.single import steps_to_target
+    from cbs_jax.errors import InputError
+    from cbs_jax.models import make_model
+    from cbs_jax.optim.alias import adam, amsgrad, momentum, sgd
+    from cbs_jax.optim.rules import Rule
+    from cbs_jax.optim.schedules import inverse_sqrt_schedule, step_decay_schedule
+    from cbs_jax.stats.gradients import value_and_grad
+    from cbs_jax.stats.record import Statistics
+    from cbs_jax.stats.transform import get_statistics, track_statistics
+    from cbs_jax.study.records import Run
+    from cbs_jax.study.result import ScanResult, load
+else:
+    _HOMES = {
+        "analysis": ("Fit",),
+        "api": ("fit", "scan"),
+        "data": ("Dataset", "load_data"),
+        "engine.problem": ("Problem",),
+        "engine.single": ("steps_to_target",),
+        "errors": ("InputError",),
+        "models": ("make_model",),
+        "optim.alias": ("adam", "amsgrad", "momentum", "sgd"),
+        "optim.rules": ("Rule",),
+        "optim.schedules": ("inverse_sqrt_schedule", "step_decay_schedule"),
+        "stats.gradients": ("value_and_grad",),
+        "stats.record": ("Statistics",),
+        "stats.transform": ("get_statistics", "track_statistics"),
+        "study.records": ("Run",),
+        "study.result": ("ScanResult", "load"),
+    }
 
-_EXPORTS = {
-    "api": ("scan",),
-    "data": ("Dataset", "load_data"),
-    "engine.problem": ("Problem",),
-    "engine.single": ("steps_to_target",),
-    "errors": ("InputError",),
-    "models": ("make_model",),
-    "optim.alias": ("adam", "amsgrad", "momentum", "sgd"),
-    "optim.rules": ("Rule",),
-    "optim.schedules": ("inverse_sqrt_schedule", "step_decay_schedule"),
-    "study.records": ("Run",),
-    "study.result": ("ScanResult", "load"),
-}
-__all__ = sorted(name for names in _EXPORTS.values() for name in names)
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        for home, names in _HOMES.items():
+            if name in names:
+                return getattr(importlib.import_module(f"{__name__}.{home}"), name)
+        return importlib.import_module(f"{__name__}.{name}")
 
-
-def __getattr__(name: str) -> Any:
-    for module, names in _EXPORTS.items():
-        if name in names:
-            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-
-
-def __dir__() -> list[str]:
-    return __all__
+    def __dir__() -> list[str]:
+        return __all__

@@ -7,8 +7,10 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
+from cbs_jax.analysis import Fit, fit_logs
+from cbs_jax.errors import InputError
 from cbs_jax.study.folder import Folder
-from cbs_jax.study.result import ScanResult
+from cbs_jax.study.result import ScanResult, load
 
 if TYPE_CHECKING:
     from cbs_jax.engine.problem import Problem
@@ -34,6 +36,8 @@ def scan(
     layout: str = "auto",
     lanes: int | None = None,
     timing: bool = True,
+    statistics: bool = True,
+    reference: Any = "last",
     out: str | os.PathLike[str] | None = None,
     progress: bool = False,
 ) -> ScanResult:
@@ -61,10 +65,39 @@ def scan(
         layout=layout,
         lanes=lanes,
         timing=timing,
+        statistics=statistics,
     )
-    design = make_design(
-        problem, make_recipes(optimizers, learning_rates, hyperparameters), settings
-    )
+    recipes = make_recipes(optimizers, learning_rates, hyperparameters)
+    design = make_design(problem, recipes, settings, reference)
     shown = display(settings.target, metric) if progress else contextlib.nullcontext(lambda _: None)
     with shown as report:
         return run_scan(design, None if out is None else Folder(out), report)
+
+
+def fit(
+    source: Any,
+    *,
+    target: float | None = None,
+    overhead: float = 0.2,
+    reference_batch: int = 256,
+    **reading: Any,
+) -> Fit:
+    """The batch size to train with, from a scan or from anyone's logs.
+
+    Args:
+      source: a `ScanResult` or its folder; a file or folder of logs; a data frame; or arrays.
+      target: the loss that curves have to reach. For a scan, its own target or a looser one.
+      overhead: the share of extra examples that `recommended` and `b_overhead` accept.
+      reference_batch: B_ref in `b_overhead`.
+      **reading: how to read logs, as `docs/logs.md` lists.
+    """
+    settings: dict[str, Any] = {"overhead": overhead, "reference_batch": reference_batch}
+    if isinstance(source, str | os.PathLike) and Folder(source).holds_a_scan():
+        source = load(source)
+    if not isinstance(source, ScanResult):
+        return fit_logs(source, target=target, **settings, **reading)
+    if reading:
+        raise InputError(
+            f"{min(reading)} is for reading logs; drop it, or name the scan's runs.csv"
+        )
+    return source.fit(target=target, **settings)

@@ -73,7 +73,7 @@ def compiled(model: nn.Module, data: Any, batch_size: int, **options: Any) -> St
     width = Width(batch_size, padded=False)
     arrays = jax.device_put(data_of(problem, design.task.rule))
     program = Program(design.task, Shape((width,), lanes=1), arrays)
-    lanes = program.start([design.arguments(0)])
+    lanes = program.start([design.start(0)])
 
     def steps(count: int) -> None:
         nonlocal lanes

@@ -4,6 +4,7 @@ import textwrap
 from collections.abc import Iterator, Sequence
 
 from cbs_jax.analysis.results import CONFIDENCE, Estimate, Fit, GroupFit
+from cbs_jax.text import printable
 
 _WIDTH = 100
 
@@ -21,11 +22,6 @@ def describe(fit: Fit) -> str:
         label = f"{group.label}: " if len(headlines) > 1 else ""
         lines.append(_paragraph(label + group.recommendation))
     return "\n".join(lines)
-
-
-def printable(text: str) -> str:
-    """Spells out control characters, so that a label cannot steer the terminal."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def number(value: float | None) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import typer
 
-from cbs_jax.cli import scan
+from cbs_jax.cli import fit, scan, theory
 from cbs_jax.errors import InputError
 from cbs_jax.text import printable
 
@@ -16,12 +16,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command()(scan.scan)
-
-
-@app.callback()
-def _commands() -> None:
-    """Keeps `scan` a subcommand."""
+for command in scan.scan, fit.fit, theory.theory:
+    app.command()(command)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -12,6 +12,9 @@ from jax import lax
 
 from cbs_jax.engine.control import cast_like
 from cbs_jax.engine.model import PyTree
+from cbs_jax.engine.packing import Packing
+from cbs_jax.optim.alias import RuleTransformation
+from cbs_jax.stats.view import Leaves, View, view_of
 
 T = TypeVar("T")
 Pool = list[jax.Array]
@@ -20,10 +23,34 @@ Pool = list[jax.Array]
 class Choice(NamedTuple):
     """A run's optimizer, by its index in the bank, and the arguments of its factory."""
 
-    optimizer: jax.Array
-    learning_rate: jax.Array
-    batch_size: jax.Array
-    total_steps: jax.Array
+    optimizer: Any
+    learning_rate: Any
+    batch_size: Any
+    total_steps: Any
+
+
+class PackedOptimizer:
+    """A transformation, applied to packed arrays."""
+
+    def __init__(self, transformation: optax.GradientTransformation, packing: Packing) -> None:
+        self.transformation = transformation
+        # The paper's rules treat each coordinate alone. Any other may need the tree.
+        elementwise = isinstance(transformation, RuleTransformation)
+        self._unpack: Callable[[Leaves], PyTree] = list if elementwise else packing.unpack
+        self._pack: Callable[[PyTree], Leaves] = list if elementwise else packing.pack
+
+    def init(self, params: Leaves) -> optax.OptState:
+        state = self.transformation.init(self._unpack(params))
+        return cast_like(state, state)
+
+    def update(
+        self, grads: Leaves, state: optax.OptState, params: Leaves, loss: jax.Array
+    ) -> tuple[Leaves, optax.OptState, View]:
+        update = optax.with_extra_args_support(self.transformation).update
+        tree = self._unpack(cast_like(grads, params))
+        updates, new = update(tree, state, self._unpack(params), value=loss)
+        view = view_of(self.transformation, new, tree, self._pack)
+        return self._pack(updates), cast_like(new, state), view
 
 
 class Bank:
@@ -32,14 +59,14 @@ class Bank:
     def __init__(
         self, factories: Sequence[Callable[..., optax.GradientTransformation]], params: PyTree
     ) -> None:
-        self._factories = factories
+        self.packing, self._factories = Packing(params), factories
         self._layouts: list[tuple[Any, list[int]]] = []
         places: dict[tuple[Any, ...], int] = {}
-        choice = Choice(
-            *(jax.ShapeDtypeStruct((), t) for t in ("i4", jnp.result_type(float), "i4", "i4"))
-        )
+        packed = jax.eval_shape(self.packing.pack, params)
         for index in range(len(factories)):
-            state = jax.eval_shape(functools.partial(self._init, index), choice, params)
+            state = jax.eval_shape(
+                functools.partial(self._init, index), Choice(0, 0.0, 1, 1), packed
+            )
             leaves, structure = jax.tree.flatten(state)
             taken: collections.Counter[Any] = collections.Counter()
             slots = []
@@ -49,10 +76,10 @@ class Bank:
             self._layouts.append((structure, slots))
         self._kinds = list(places)
 
-    def init(self, choice: Choice, params: PyTree) -> Pool:
+    def init(self, choice: Choice, params: Leaves) -> Pool:
         def start(index: int) -> Pool:
             pool = [jnp.zeros(shape, dtype) for shape, dtype, _ in self._kinds]
-            return self._store(index, self._init(index, choice, params), pool)
+            return self.store(index, self._init(index, choice, params), pool)
 
         branches = [functools.partial(start, index) for index in range(len(self._factories))]
         pool: Pool = lax.switch(choice.optimizer, branches)
@@ -62,24 +89,28 @@ class Bank:
         self,
         choice: Choice,
         pool: Pool,
-        fun: Callable[[optax.GradientTransformation, optax.OptState], tuple[optax.OptState, T]],
+        fun: Callable[[PackedOptimizer, optax.OptState], tuple[optax.OptState, T]],
     ) -> tuple[Pool, T]:
-        """Calls `fun(transformation, state) -> (state, result)` for the chosen optimizer."""
+        """Calls `fun(optimizer, state) -> (state, result)` for the chosen optimizer."""
 
         def run(index: int, pool: Pool) -> tuple[Pool, T]:
-            structure, slots = self._layouts[index]
-            state = structure.unflatten([pool[slot] for slot in slots])
-            new, result = fun(self._factories[index](*choice[1:]), state)
-            return self._store(index, cast_like(new, state), pool), result
+            new, result = fun(self._optimizer(index, choice), self.state(index, pool))
+            return self.store(index, new, pool), result
 
         branches = [functools.partial(run, index) for index in range(len(self._factories))]
         outcome: tuple[Pool, T] = lax.switch(choice.optimizer, branches, pool)
         return outcome
 
-    def _init(self, index: int, choice: Choice, params: PyTree) -> optax.OptState:
-        state = self._factories[index](*choice[1:]).init(params)
-        return cast_like(state, state)
+    def state(self, index: int, pool: Pool) -> optax.OptState:
+        structure, slots = self._layouts[index]
+        return structure.unflatten([pool[slot] for slot in slots])
 
-    def _store(self, index: int, state: optax.OptState, pool: Pool) -> Pool:
+    def store(self, index: int, state: optax.OptState, pool: Pool) -> Pool:
         stored = dict(zip(self._layouts[index][1], jax.tree.leaves(state), strict=True))
         return [stored.get(slot, old) for slot, old in enumerate(pool)]
+
+    def _optimizer(self, index: int, choice: Choice) -> PackedOptimizer:
+        return PackedOptimizer(self._factories[index](*choice[1:]), self.packing)
+
+    def _init(self, index: int, choice: Choice, params: Leaves) -> optax.OptState:
+        return self._optimizer(index, choice).init(params)

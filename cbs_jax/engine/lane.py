@@ -3,23 +3,27 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import lax
+from jax.typing import ArrayLike
 
-from cbs_jax.engine.bank import Bank, Choice, Pool
+from cbs_jax.engine import probes
+from cbs_jax.engine.bank import Bank, Choice, PackedOptimizer, Pool
 from cbs_jax.engine.control import cast_like, when
 from cbs_jax.engine.cpu_kernels import on_fast_path
 from cbs_jax.engine.model import Model, PyTree, take
 from cbs_jax.engine.sampling import Cursor, Sampler
 from cbs_jax.engine.stopping import GRID, Checks, Data, Status, StoppingRule, Tally
+from cbs_jax.stats.trajectory import Trajectory, observe_step, widen
+from cbs_jax.stats.view import Leaves, View
 
 # `init` gets the run's key itself. These tags are far from anything that it would fold in.
-_EXAMPLES, _NOISE = 0xE0000000, 0xE0000001
+TRAINING, PROBING, TWIN = np.uint32(0xE0000000), np.uint32(0xE0000001), np.uint32(0xE0000002)
 
 
 class Width(NamedTuple):
@@ -36,23 +40,24 @@ class Draws(NamedTuple):
     key: jax.Array
 
 
-def draws_of(key: jax.Array, batch_size: jax.Array) -> Draws:
+def draws_of(key: jax.Array, stream: ArrayLike, batch_size: ArrayLike) -> Draws:
     """All batch sizes of a seed cut their batches from one stream, which steadies comparisons."""
-    noise = jax.random.fold_in(jax.random.fold_in(key, _NOISE), batch_size)
-    salt = jax.random.bits(jax.random.fold_in(key, _EXAMPLES), dtype=jnp.uint32)
-    return Draws(salt, jax.random.key_data(noise))
+    key = jax.random.fold_in(key, stream)
+    noise = jax.random.fold_in(key, batch_size)
+    return Draws(jax.random.bits(key, dtype=jnp.uint32), jax.random.key_data(noise))
 
 
 class Training(NamedTuple):
     """What every step changes."""
 
-    params: PyTree
+    params: Leaves  # Packed.
     model_state: PyTree
     pool: Pool
     cursor: Cursor
     step: jax.Array
     status: jax.Array
     tally: Tally
+    trajectory: Trajectory | None
 
 
 class Lane(NamedTuple):
@@ -60,7 +65,9 @@ class Lane(NamedTuple):
 
     choice: Choice
     draws: Draws
+    probe_draws: Draws
     training: Training
+    probes: probes.Probes | None
     checks: Checks
 
 
@@ -72,17 +79,21 @@ class Task:
     bank: Bank
     sampler: Sampler
     rule: StoppingRule
+    statistics: bool = False
 
-    def start(self, key: jax.Array, choice: Choice) -> Lane:
+    def start(self, key: jax.Array, choice: Choice, stream: ArrayLike = TRAINING) -> Lane:
         """A run before its first step. One with no budget is a filler, and is already stopped."""
         variables = self.model.init(key)
-        params, model_state = cast_like(variables, variables)
+        tree, model_state = cast_like(variables, variables)
+        params = self.bank.packing.pack(tree)
         zero = jnp.zeros((), jnp.int32)
         status = jnp.where(choice.total_steps > 0, zero, np.int32(Status.STOPPED))
         tally, checks = self.rule.start()
-        pool = self.bank.init(choice, params)
-        training = Training(params, model_state, pool, Cursor(zero, zero), zero, status, tally)
-        return Lane(choice, draws_of(key, choice.batch_size), training, checks)
+        trajectory, probed = probes.start_statistics(params) if self.statistics else (None, None)
+        pool, cursor = self.bank.init(choice, params), Cursor(zero, zero)
+        training = Training(params, model_state, pool, cursor, zero, status, tally, trajectory)
+        draws = (draws_of(key, tag, choice.batch_size) for tag in (stream, PROBING))
+        return Lane(choice, next(draws), next(draws), training, probed, checks)
 
     def advance(
         self,
@@ -98,7 +109,7 @@ class Task:
         A rehearsal, which is for timing, takes exactly `steps` steps and checks nothing.
         """
         first, budget = lane.training.step, lane.choice.total_steps
-        step = functools.partial(self._step, lane.choice, lane.draws, data.train, widths, which)
+        step = functools.partial(self._step, data.train, widths, which)
 
         def goes_on(training: Training) -> jax.Array:
             return (training.step - first < steps) & (
@@ -109,7 +120,7 @@ class Task:
             now = lane.training
             tally, checks, status = self.rule.check(
                 self.model,
-                now.params,
+                self.bank.packing.unpack(now.params),
                 now.model_state,
                 data,
                 now.tally,
@@ -124,46 +135,97 @@ class Task:
             due = jnp.minimum(jnp.asarray(GRID)[lane.checks.done], budget)
             # Under vmap this also runs for lanes that have ended, which must ask for no check.
             wanted = goes_on(lane.training) & jnp.logical_not(rehearse)
-            now = lax.while_loop(
-                lambda t: goes_on(t) & (rehearse | (t.step < due)), step, lane.training
+            now, probed = lax.while_loop(
+                lambda state: goes_on(state[0]) & (rehearse | (state[0].step < due)),
+                lambda state: step(lane._replace(training=state[0], probes=state[1]), rehearse),
+                (lane.training, lane.probes),
             )
             arrived = (now.step == due) | (now.status != Status.RUNNING)
-            return when(wanted & arrived, check, lane._replace(training=now))
+            return when(wanted & arrived, check, lane._replace(training=now, probes=probed))
 
         return lax.while_loop(lambda lane: goes_on(lane.training), train_and_check, lane)
 
     def _step(
         self,
-        choice: Choice,
-        draws: Draws,
         data: PyTree,
         widths: Sequence[Width],
         which: jax.Array | int,
-        now: Training,
-    ) -> Training:
-        count = self.sampler.count(now.cursor, choice.batch_size)
-        key = jax.random.fold_in(jax.random.wrap_key_data(draws.key), now.step)
+        lane: Lane,
+        rehearse: jax.Array | bool,
+    ) -> tuple[Training, probes.Probes | None]:
+        """Takes one gradient, for a step or for a probe, so that the model is compiled once."""
+        now, probed, size = lane.training, lane.probes, lane.choice.batch_size
+        count = self.sampler.count(now.cursor, size)
+        source = lane.draws, now.cursor, count, now.step
+        probing = None
+        if probed is not None:
+            probing = probes.is_due(probed, now.step) & jnp.logical_not(rehearse)
+            number = probes.gradients_taken(probed)
+            other = lane.probe_draws, Cursor(number, jnp.int32(0)), size, number
+            source = optax.tree.where(probing, other, source)
+        draws, cursor, examples, number = source
+        key = jax.random.fold_in(jax.random.wrap_key_data(draws.key), number)
 
-        def at(width: Width) -> tuple[tuple[jax.Array, PyTree], PyTree]:
-            batch = take(data, self.sampler.indices(draws.salt, now.cursor, count, width.size))
-            mask = jnp.arange(width.size) < count if width.padded else None
-            return on_fast_path(self.gradient)(now.params, now.model_state, batch, key, mask)
+        def at(width: Width) -> tuple[tuple[jax.Array, PyTree], Leaves]:
+            indices = self.sampler.indices(draws.salt, cursor, examples, width.size, probing)
+            mask = jnp.arange(width.size) < examples if width.padded else None
+            params, batch = self.bank.packing.unpack(now.params), take(data, indices)
+            outputs, grads = on_fast_path(self.gradient)(params, now.model_state, batch, key, mask)
+            return outputs, self.bank.packing.pack(grads)
 
         # Only the gradient depends on the width, so the rest of the program is compiled once.
         (loss, model_state), grads = lax.switch(which, [functools.partial(at, w) for w in widths])
+        train = functools.partial(self._train, lane.choice, loss, model_state, grads, count)
+        if probed is None or probing is None:
+            return train(now), None
+        probed = when(probing, functools.partial(self._probe, lane, loss, grads), probed)
+        return when(~probing, train, now), probed
 
-        def update(
-            optimizer: optax.GradientTransformation, state: optax.OptState
-        ) -> tuple[optax.OptState, PyTree]:
-            updates, state = optax.with_extra_args_support(optimizer).update(
-                grads, state, now.params, value=loss
-            )
-            return state, optax.apply_updates(now.params, updates)
+    def _train(
+        self,
+        choice: Choice,
+        loss: jax.Array,
+        model_state: PyTree,
+        grads: Leaves,
+        count: jax.Array,
+        now: Training,
+    ) -> Training:
+        def update(optimizer: PackedOptimizer, state: optax.OptState) -> tuple[Any, Any]:
+            updates, state, view = optimizer.update(grads, state, now.params, loss)
+            trajectory = now.trajectory
+            if trajectory is not None:
+                trajectory, _ = observe_step(trajectory, grads, now.params, updates, view)
+            return state, (optax.apply_updates(now.params, updates), trajectory)
 
-        pool, params = self.bank.apply(choice, now.pool, update)
+        pool, (params, trajectory) = self.bank.apply(choice, now.pool, update)
         cursor, step = self.sampler.move(now.cursor, count), now.step + 1
         tally, status = self.rule.count(now.tally, loss, step, cursor.epoch > now.cursor.epoch)
-        return Training(params, model_state, pool, cursor, step, status, tally)
+        return Training(params, model_state, pool, cursor, step, status, tally, trajectory)
+
+    def _probe(
+        self, lane: Lane, loss: jax.Array, grads: Leaves, probed: probes.Probes
+    ) -> probes.Probes:
+        now = lane.training
+        assert now.trajectory is not None
+        start = now.trajectory.start
+
+        def conclude(probed: probes.Probes) -> probes.Probes:
+            typical = probes.typical_gradient(probed)
+
+            # H as it would be after a step on these batches. Without them it is 0 wherever no
+            # gradient has come yet.
+            def preconditioner(optimizer: PackedOptimizer, state: optax.OptState) -> Any:
+                view = optimizer.update(typical, state, now.params, loss)[2]
+                squares = view.h_squared or [jnp.ones_like(x) for x in typical]
+                eps = jnp.asarray(view.eps if view.h_squared else 0, float)
+                return state, View(h_squared=cast_like(squares, typical), eps=eps)
+
+            _, view = self.bank.apply(lane.choice, now.pool, preconditioner)
+            travelled = [widen(x) - first for x, first in zip(now.params, start, strict=True)]
+            return probes.conclude(probed, travelled, view, lane.choice.batch_size)
+
+        probed = probes.add_gradient(probed, grads)
+        return when(probes.is_complete(probed), conclude, probed)
 
     def gradient(
         self, params: PyTree, state: PyTree, batch: PyTree, key: jax.Array, mask: jax.Array | None

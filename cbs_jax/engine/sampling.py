@@ -40,17 +40,27 @@ class Sampler:
         wraps = count >= self.n - cursor.offset
         return Cursor(cursor.epoch + wraps, cursor.offset + jnp.where(wraps, count - self.n, count))
 
-    def indices(self, salt: jax.Array, cursor: Cursor, count: jax.Array, width: int) -> jax.Array:
+    def indices(
+        self,
+        salt: jax.Array,
+        cursor: Cursor,
+        count: jax.Array,
+        width: int,
+        independent: jax.Array | None = None,
+    ) -> jax.Array:
         """`width` indices, of which the first `count` are the batch at `cursor`.
 
         The rest repeat its last example, so padding brings in no value that the batch lacks.
+        Where `independent` is true, the draw is with replacement whatever the mode.
         """
-        epoch, offset = self.move(
-            cursor, jnp.minimum(jnp.arange(width, dtype=jnp.int32), count - 1)
-        )
-        salt = _mix(salt + _mix(epoch.astype(jnp.uint32)))
-        draw = _draw if self.mode == "independent" else permute
-        return draw(offset.astype(jnp.uint32), self.n, salt)
+        places = jnp.minimum(jnp.arange(width, dtype=jnp.int32), count - 1)
+        epoch, offset = (x.astype(jnp.uint32) for x in self.move(cursor, places))
+        salt = _mix(salt + _mix(epoch))
+        drawn = _draw(offset, self.n, salt)
+        if self.mode == "independent":
+            return drawn
+        shuffled = permute(offset, self.n, salt)
+        return shuffled if independent is None else jnp.where(independent, drawn, shuffled)
 
 
 def permute(index: jax.Array, n: int, salt: jax.Array) -> jax.Array:

@@ -84,5 +84,5 @@ def steps_to_target(
         reached=end.status == Status.REACHED,
         diverged=end.status == Status.DIVERGED,
         final_loss=rule.final_loss(end.tally, lane.checks),
-        params=end.params,
+        params=task.bank.packing.unpack(end.params),
     )

@@ -5,14 +5,22 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
+from cbs_jax.engine import probes
 from cbs_jax.engine.bank import Choice
 from cbs_jax.engine.lane import Lane, Task
+from cbs_jax.engine.model import PyTree
 from cbs_jax.engine.problem import Problem
+from cbs_jax.engine.program import Start
 from cbs_jax.engine.stopping import GRID, Status, StoppingRule
 from cbs_jax.engine.task import make_task, parameter_shapes
+from cbs_jax.errors import InputError, check_choice
 from cbs_jax.optim.catalog import Factory
+from cbs_jax.stats.record import Statistics
+from cbs_jax.stats.summary import summarise
+from cbs_jax.stats.view import Leaves, find_moment
 from cbs_jax.study.optimizers import Recipe
 from cbs_jax.study.records import Run, plain
 from cbs_jax.study.settings import Settings, lay_out
@@ -27,12 +35,35 @@ class Design:
     runs: tuple[Run, ...]
     # For each run, the index of its factory in the task's bank.
     factories: tuple[int, ...]
+    # For each run, its optimizer as `rule_numbers` gives it.
+    rules: tuple[Any, ...]
+    # The theorem's θ: "last", "twin", or packed parameters.
+    reference: str | Leaves
 
-    def arguments(self, index: int) -> tuple[int, Choice]:
-        """The seed and the choice that start a run."""
+    def start(self, index: int) -> Start:
         run = self.runs[index]
-        values: Any = self.factories[index], run.learning_rate or 0.0, run.batch_size, run.max_steps
-        return run.seed, Choice(*values)
+        rate = run.learning_rate or 0.0
+        return Start(run.seed, Choice(self.factories[index], rate, run.batch_size, run.max_steps))
+
+    def statistics(self, index: int, lane: Lane, twin: Lane | None) -> Statistics | None:
+        """The statistics of a run that has ended, from its whole lane on the host."""
+        now = lane.training
+        if now.trajectory is None or lane.probes is None:
+            return None
+        noise, sums = probes.ended_at(lane.probes, int(now.step))
+        reference = None if isinstance(self.reference, str) else self.reference
+        state = self.task.bank.state(self.factories[index], now.pool)
+        with np.errstate(all="ignore"):  # A run may have diverged.
+            return summarise(
+                now.trajectory,
+                noise,
+                rule=self.rules[index],
+                batch_size=self.runs[index].batch_size,
+                params=now.params,
+                reference=twin.training.params if twin else reference,
+                m=jax.tree.leaves(find_moment(state, now.params, ("m",))),
+                probed=sums,
+            )
 
     def record(self, index: int, lane: Lane, step_seconds: float | None) -> Run:
         """The record of a run, from its lane on the host."""
@@ -65,13 +96,15 @@ class Design:
         )
 
 
-def make_design(problem: Problem, recipes: Sequence[Recipe], settings: Settings) -> Design:
+def make_design(
+    problem: Problem, recipes: Sequence[Recipe], settings: Settings, reference: Any = "last"
+) -> Design:
     """Checks everything that can be checked without compiling."""
     params, _ = parameter_shapes(problem)
     laid_out = lay_out(recipes, settings, problem.num_examples)
     traceable: dict[Recipe, bool] = {}
     bank: dict[Any, Factory] = {}
-    keys = []
+    keys, rules = [], []
     for recipe, run in laid_out:
         values = run.learning_rate, run.batch_size, run.max_steps
         if recipe not in traceable:
@@ -80,15 +113,38 @@ def make_design(problem: Problem, recipes: Sequence[Recipe], settings: Settings)
         key = recipe if traceable[recipe] else (recipe, values)
         bank[key] = recipe.build if traceable[recipe] else functools.partial(_fixed, recipe, values)
         keys.append(key)
+        rules.append(recipe.rule(values))
     rule = StoppingRule(
         settings.stopping_rule, settings.target, settings.metric, settings.eval_examples
     )
     task = make_task(
         problem, list(bank.values()), rule, settings.sampling, settings.batch_sizes[-1]
     )
+    task = dataclasses.replace(task, statistics=settings.statistics)
     index = {key: position for position, key in enumerate(bank)}
-    runs = tuple(run for _, run in laid_out)
-    return Design(problem, settings, tuple(recipes), task, runs, tuple(index[key] for key in keys))
+    return Design(
+        problem,
+        settings,
+        tuple(recipes),
+        task,
+        runs=tuple(run for _, run in laid_out),
+        factories=tuple(index[key] for key in keys),
+        rules=tuple(rules),
+        reference=_reference(reference, params, task),
+    )
+
+
+def _reference(reference: Any, params: PyTree, task: Task) -> str | Leaves:
+    if not task.statistics and not (isinstance(reference, str) and reference == "last"):
+        raise InputError("a reference point is for the statistics; switch them on, or drop it")
+    if isinstance(reference, str):
+        check_choice("reference", reference, ("last", "twin"))
+        return reference
+    leaves = [np.asarray(leaf) for leaf in jax.tree.leaves(reference)]
+    shapes = [leaf.shape for leaf in jax.tree.leaves(params)]
+    if [leaf.shape for leaf in leaves] != shapes or not all(np.isfinite(x).all() for x in leaves):
+        raise InputError(f"reference must be finite parameters with the shapes {shapes}")
+    return task.bank.packing.pack(leaves)
 
 
 def _fixed(recipe: Recipe, values: tuple[Any, ...], *_: Any) -> Any:

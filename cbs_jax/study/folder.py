@@ -13,15 +13,23 @@ import filelock
 import numpy as np
 
 from cbs_jax.errors import InputError
+from cbs_jax.stats.record import statistics_from_json
 from cbs_jax.study.records import COLUMNS, Run, plain
 
 FORMAT = 1
+_KIND = "cbs_jax scan"
 _LOCK, _DRAFT = ".lock", ".draft"
 
 
 class Folder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser()
+
+    def holds_a_scan(self) -> bool:
+        """Whether it looks so. Other programs' logs may have a `settings.json` too."""
+        with contextlib.suppress(OSError), (self.path / "settings.json").open("rb") as file:
+            return _KIND.encode() in file.read(256)
+        return False
 
     def read_settings(self) -> dict[str, Any] | None:
         """The scan's settings, or None if the folder is new. Other people's files are refused."""
@@ -36,7 +44,7 @@ class Folder:
                 )
             return None
         settings = _read_json(file)
-        if settings.get("kind") != "cbs_jax scan" or not isinstance(settings.get("format"), int):
+        if settings.get("kind") != _KIND or not isinstance(settings.get("format"), int):
             raise InputError(f"{file} was not written by cbs_jax; name another folder")
         if settings["format"] > FORMAT:
             raise InputError(
@@ -60,7 +68,7 @@ class Folder:
             yield
 
     def write_settings(self, settings: dict[str, Any]) -> None:
-        document = {"kind": "cbs_jax scan", "format": FORMAT} | settings
+        document = {"kind": _KIND, "format": FORMAT} | settings
         write_atomically(self.path / "settings.json", json.dumps(plain(document), indent=1))
 
     def read_runs(self, settings: dict[str, Any]) -> list[Run]:
@@ -71,13 +79,14 @@ class Folder:
             record = _read_json(file) if file.exists() else listed
             try:
                 curve = {key: np.array(x, float) for key, x in record.get("curve", {}).items()}
-                runs.append(Run(**record | {"curve": curve}))
-            except (TypeError, ValueError, AttributeError):
+                statistics = record.get("statistics") and statistics_from_json(record["statistics"])
+                runs.append(Run(**record | {"curve": curve, "statistics": statistics}))
+            except (KeyError, TypeError, ValueError, AttributeError):
                 raise _damaged(file) from None
         return runs
 
     def write_run(self, run: Run) -> None:
-        write_atomically(self.path / "runs" / f"{run.run_id}.json", json.dumps(plain(vars(run))))
+        write_atomically(self.path / "runs" / f"{run.run_id}.json", json.dumps(plain(run)))
 
     def write_table(self, runs: Sequence[Run]) -> None:
         rows = (run.to_dict().values() for run in runs)

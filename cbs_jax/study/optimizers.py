@@ -15,6 +15,7 @@ from cbs_jax.engine.model import PyTree
 from cbs_jax.errors import InputError, blaming, check_number, unknown_name
 from cbs_jax.optim import catalog
 from cbs_jax.optim.alias import RuleTransformation
+from cbs_jax.stats.view import rule_numbers
 
 Optimizer = optax.GradientTransformation | catalog.Factory | str
 Optimizers = Optimizer | Sequence[Optimizer] | Mapping[str, Optimizer]
@@ -39,6 +40,10 @@ class Recipe:
             raise InputError(f"the factory {self.name!r} must return an optax transformation")
         update = optax.with_extra_args_support(optimizer).update
         return update(params, optimizer.init(params), params, value=jnp.zeros(()))
+
+    def rule(self, run: tuple[float | None, int, int]) -> list[Any]:
+        """Which of the paper's rules this is in `run`, as `rule_numbers` gives it."""
+        return rule_numbers(self.build(*run))
 
     def accepts_tracers(self, params: PyTree, run: tuple[float | None, int, int]) -> bool:
         """Tries a step on shapes alone: with the values of `run`, then with tracers for them."""

@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from cbs_jax.stats.record import Statistics
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Run:
@@ -36,6 +38,7 @@ class Run:
     curve: dict[str, np.ndarray] = dataclasses.field(
         default_factory=dict, repr=False, compare=False
     )
+    statistics: Statistics | None = dataclasses.field(default=None, repr=False, compare=False)
 
     @property
     def label(self) -> str:
@@ -70,6 +73,8 @@ def digest(value: Any) -> str:
 
 def plain(value: Any) -> Any:
     """`value` as strict JSON data, with None for NaN and the infinities."""
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return plain(vars(value))
     if isinstance(value, dict):
         return {str(key): plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -6,11 +6,14 @@ import os
 from pathlib import Path
 from typing import Any
 
+from cbs_jax.analysis import Fit
 from cbs_jax.errors import InputError
+from cbs_jax.study import readings
 from cbs_jax.study.folder import Folder
 from cbs_jax.study.records import Run, plain
 from cbs_jax.study.summary import series_of, table_of
 from cbs_jax.text import align, printable
+from cbs_jax.theory import Assessment
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -25,6 +28,23 @@ class ScanResult:
     def finished(self) -> bool:
         """Whether every run has ended."""
         return all(run.status != "running" for run in self.runs)
+
+    def fit(
+        self, *, target: float | None = None, overhead: float = 0.2, reference_batch: int = 256
+    ) -> Fit:
+        """The batch size to train with, and how sure that is. `target` may be a looser one."""
+        return readings.fit_runs(
+            self.runs,
+            self.settings["options"],
+            target,
+            overhead=overhead,
+            reference_batch=reference_batch,
+            notes=unfinished_notes(self),
+        )
+
+    def theory(self, *, epsilon: float | None = None) -> list[Assessment]:
+        """Theorem 3.1 on each of `runs`, in their order. ε defaults to each run's measured VI."""
+        return readings.assess_runs(self.runs, epsilon)
 
     def to_dict(self) -> dict[str, Any]:
         """The result as strict JSON data, without its curves."""

@@ -69,22 +69,31 @@ class Runner:
 
     def _train(self, group: Group, on_finish: Callable[[Run], None]) -> None:
         program = self._program(group.shape)
-        lanes = program.start([self._design.arguments(index) for index in group.runs])
+        lanes = program.start([self._design.start(index) for index in group.runs])
         running, steps = dict(enumerate(group.runs)), 1
         while running and not self._stop.is_set():
             started = time.perf_counter()
             lanes = program.advance(lanes, group.width, steps)
             steps = int(steps * min(SLICE_SECONDS / (time.perf_counter() - started), 16)) + 1
             light = lanes._replace(
-                training=lanes.training._replace(params=(), model_state=(), pool=[])
+                training=lanes.training._replace(
+                    params=[], model_state=(), pool=[], trajectory=None
+                ),
+                probes=None,
             )
             for place, index in list(running.items()):
                 seconds = self._step_seconds and self._step_seconds[index]
                 run = self._design.record(index, program.pick(light, place), seconds or None)
-                self.runs[index] = run
                 if run.status != "running":
+                    import dataclasses
+
+                    run = dataclasses.replace(
+                        run,
+                        statistics=self._design.statistics(index, program.pick(lanes, place), None),
+                    )
                     on_finish(run)
                     del running[place]
+                self.runs[index] = run
 
     def _progress(self, elapsed: float) -> Progress:
         runs = list(self.runs)

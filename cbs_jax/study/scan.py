@@ -1,15 +1,11 @@
 """Runs a design, keeping its folder up to date."""
 
-import contextlib
-import dataclasses
-import threading
 from collections.abc import Callable
 
 from cbs_jax.study.design import Design
 from cbs_jax.study.folder import Folder
 from cbs_jax.study.identity import describe_scan, merge
 from cbs_jax.study.progress import Progress
-from cbs_jax.study.records import Run
 from cbs_jax.study.result import ScanResult
 from cbs_jax.study.runner import Runner
 

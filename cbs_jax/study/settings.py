@@ -34,6 +34,7 @@ class Settings:
     layout: str = "auto"
     lanes: int | None = None
     timing: bool = True
+    statistics: bool = True
 
     def budget(self, batch_size: int, n: int) -> int:
         """The most steps that a run may take: the tightest of the budgets."""

@@ -20,7 +20,7 @@ def time_steps(design: Design, solo: Plan, program_of: Callable[[Shape], Program
         key = run.optimizer, str(run.hyperparameters), width
         if key not in measured:
             program = program_of(shape)
-            lane, steps, trials = program.start([design.arguments(index)]), 1, []
+            lane, steps, trials = program.start([design.start(index)]), 1, []
             while len(trials) < 2:
                 started = time.perf_counter()
                 lane = program.advance(lane, width, steps, rehearse=True)

@@ -8,7 +8,7 @@ import optax
 import pytest
 
 import cbs_jax as cbs
-from cbs_jax.engine.lane import draws_of
+from cbs_jax.engine.lane import TRAINING, draws_of
 from cbs_jax.engine.sampling import Cursor, Sampler
 from cbs_jax.engine.stopping import GRID
 from cbs_jax.models.resnet import ResNet
@@ -18,7 +18,7 @@ KEY = jax.random.key(3)
 
 
 def example_stream(n, epochs):
-    salt = draws_of(KEY, 1).salt
+    salt = draws_of(KEY, TRAINING, 1).salt
 
     def epoch(number):
         return Sampler(n, "shuffle").indices(salt, Cursor(number, jnp.int32(0)), jnp.int32(n), n)

@@ -1,0 +1,102 @@
+"""A run's statistics, with probes: extra batches, drawn independently, that take no step.
+
+The steps are cut into stretches. Halfway through each, a probe takes several gradients at one θ.
+They have the run's own batch size, because under BatchNorm the loss itself depends on it.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from cbs_jax.stats.history import History
+from cbs_jax.stats.noise import NOISE_COLUMNS, Spread, observe_noise
+from cbs_jax.stats.summary import GradientSums
+from cbs_jax.stats.trajectory import Trajectory, start_trajectory
+from cbs_jax.stats.view import Leaves, View
+
+# A long run takes one probe gradient for this many steps.
+STEPS_PER_GRADIENT = 24
+
+
+def _edges() -> np.ndarray:
+    edges = [1]
+    while edges[-1] < 2**31:
+        edges.append(edges[-1] + max(min(edges[-1], 32), edges[-1] // 4))
+    return np.array(edges)
+
+
+EDGES = _edges()
+LENGTHS = np.diff(EDGES).astype(np.int32)
+MIDDLES = np.minimum((EDGES[:-1] + EDGES[1:] - 1) // 2, 2**31 - 1).astype(np.int32)
+GRADIENTS = np.maximum(LENGTHS // STEPS_PER_GRADIENT, 2)
+
+
+class Probes(NamedTuple):
+    done: jax.Array
+    taken: jax.Array  # Gradients of the probe in hand.
+    spread: Spread
+    noise: History
+    sums: GradientSums
+    product: jax.Array  # The latest probe's ∇f(θ_k)ᵀ(θ_k − θ_1).
+
+
+def start_statistics(params: Leaves) -> tuple[Trajectory, Probes]:
+    spread, none, zero = Spread.empty(params), jnp.zeros((), jnp.int32), jnp.zeros((), float)
+    noise, sums = History.empty(len(NOISE_COLUMNS)), GradientSums(spread.mean, zero)
+    return start_trajectory(params, with_m=True), Probes(none, none, spread, noise, sums, zero)
+
+
+def is_due(probes: Probes, steps_taken: jax.Array) -> jax.Array:
+    """Whether the next gradient belongs to a probe."""
+    return jnp.asarray(MIDDLES)[probes.done] - 1 == steps_taken
+
+
+def gradients_taken(probes: Probes) -> jax.Array:
+    return jnp.asarray(np.cumsum(GRADIENTS) - GRADIENTS, jnp.int32)[probes.done] + probes.taken
+
+
+def add_gradient(probes: Probes, grads: Leaves) -> Probes:
+    spread = probes.spread.add(grads, restart=probes.taken == 0)
+    return probes._replace(taken=probes.taken + 1, spread=spread)
+
+
+def is_complete(probes: Probes) -> jax.Array:
+    return probes.taken == jnp.asarray(GRADIENTS)[probes.done]
+
+
+def typical_gradient(probes: Probes) -> Leaves:
+    """The root mean square of the probe's gradients, which is what v would take in."""
+    spread = probes.spread
+    pairs = zip(spread.mean, spread.squares, strict=True)
+    return [jnp.sqrt(mean**2 + squares / spread.parts) for mean, squares in pairs]
+
+
+def conclude(probes: Probes, travelled: Leaves, view: View, batch_size: jax.Array) -> Probes:
+    """Ends a complete probe, taken at θ_1 + `travelled`."""
+    step, length = jnp.asarray(MIDDLES)[probes.done], jnp.asarray(LENGTHS)[probes.done]
+    mean = probes.spread.mean
+    noise, _ = observe_noise(
+        probes.noise, step, mean, probes.spread.noise(batch_size), view, length
+    )
+    product = sum((g * x).sum().astype(float) for g, x in zip(mean, travelled, strict=True))
+    sums = GradientSums(
+        [total + length * g for total, g in zip(probes.sums.gradient, mean, strict=True)],
+        probes.sums.product + length * product,
+    )
+    done, taken = probes.done + 1, jnp.zeros_like(probes.taken)
+    return Probes(done, taken, probes.spread, noise, sums, jnp.asarray(product))
+
+
+def ended_at(probes: Probes, steps: int) -> tuple[History, GradientSums]:
+    """On the host: the sums, with the last probe standing for the steps up to the run's end."""
+    extra = steps - int(EDGES[int(probes.done)] - 1)
+    weights = np.array(probes.noise.weights, float)
+    if weights.any():
+        weights[np.flatnonzero(weights)[-1]] += extra
+    pairs = zip(probes.sums.gradient, probes.spread.mean, strict=True)
+    sums = GradientSums(
+        [total + extra * g for total, g in pairs], probes.sums.product + extra * probes.product
+    )
+    return probes.noise._replace(weights=weights), sums  # type: ignore[arg-type]

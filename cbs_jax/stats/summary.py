@@ -1,0 +1,199 @@
+"""Turns the running sums into a `Statistics` record, on the host and in float64."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cbs_jax.errors import InputError
+from cbs_jax.optim.rules import RULES
+from cbs_jax.stats.history import FIRST_STEPS, History
+from cbs_jax.stats.noise import NOISE_COLUMNS
+from cbs_jax.stats.record import Statistics
+from cbs_jax.stats.smoothing import summarise_noise
+from cbs_jax.stats.trajectory import COLUMNS, Trajectory
+from cbs_jax.stats.view import Leaves
+
+NO_NOISE = (
+    "σ² and ‖∇f‖² are unknown, because one mean gradient a step cannot tell them apart. Pass "
+    "noise= from cbs_jax.value_and_grad, or wrap optax.MultiSteps and give batch_size=."
+)
+
+
+class GradientSums(NamedTuple):
+    """Σ_k ∇f(θ_k) and Σ_k ∇f(θ_k)ᵀ(θ_k − θ_1), estimated from batches that took no step."""
+
+    gradient: Leaves
+    product: Any
+
+
+def summarise(
+    trajectory: Trajectory,
+    noise: History,
+    *,
+    rule: Any,
+    batch_size: int | None,
+    params: Leaves | None,
+    reference: Leaves | None,
+    m: Leaves,
+    probed: GradientSums | None = None,
+    layers: dict[str, dict[str, float | None]] | None = None,
+) -> Statistics:
+    """`params` and `m` are the latest; θ is `reference`, or else `params`."""
+    steps, skipped = int(trajectory.steps), int(trajectory.skipped)
+    sizes: dict[str, Any] = {
+        "steps": steps,
+        "skipped": skipped,
+        "d": sum(x.size for x in trajectory.start),
+    }
+    notes = [f"Steps skipped for a NaN or an infinity: {skipped}."] if skipped else []
+    if not steps:
+        return Statistics(**sizes, notes=(*notes, "No step has been recorded."))
+
+    weights = np.asarray(trajectory.history.weights, float)
+    rows = _named(np.asarray(trajectory.history.means)[weights > 0], trajectory)
+    mean = {name: values @ weights[weights > 0] / steps for name, values in rows.items()}
+    latest, extreme = _named(trajectory.latest, trajectory), _named(trajectory.extremes, trajectory)
+    fields = _readable(latest) | {f"max_{name}": x for name, x in _readable(extreme).items()}
+    fields = {name: x for name, x in fields.items() if name.endswith(("norm", "distance"))}
+    fields |= {
+        "M": extreme["max |g|"] ** 2,
+        "v_star": extreme["min v"],
+        "v_star_positive": _readable(extreme)["v_min_positive"],
+        "v_max": extreme["max v"],
+        "breach_share": mean["breaches"],
+        "path_length": mean["|u|"] * steps,
+    }
+    means = {"g2": mean["g·g"], "m2": mean["m·m"], "m_update": mean["m·u"]}
+    # Under a schedule the bounds need a rate that never rises, its mean and its last value.
+    if (np.diff(rows["rate"]) <= 1e-6 * extreme["rate"]).all():
+        means |= {"rate": mean["rate"], "last_rate": latest["rate"]}
+    if (rows["rate"] == extreme["rate"]).all():
+        fields["learning_rate"] = float(f"{extreme['rate']:.7g}")
+    number, *complements, eps = (float(f"{x:.7g}") for x in np.asarray(rule))
+    name = RULES[int(number) - 1] if number else None
+    if name:
+        b1, b2 = (round(1 - x, 15) for x in complements)
+        fields["b1"] = 0.0 if name == "sgd" else b1
+        fields |= {"b2": b2, "eps": eps} if name not in ("sgd", "momentum") else {}
+
+    noise_history: dict[str, np.ndarray] = {}
+    shares = np.asarray(noise.weights, float)
+    if shares.any():
+        columns = dict(
+            zip(NOISE_COLUMNS, np.asarray(noise.means, float)[shares > 0].T, strict=True)
+        )
+        shares = shares[shares > 0]
+        # A probe is one estimate that stands for many steps.
+        found, noise_history = summarise_noise(
+            columns, shares, shares if probed is None else shares**0
+        )
+        fields |= found
+        if math.isnan(found["noise_scale"]):
+            notes.append("The noise scale is unknown: ‖∇f‖² is within two standard errors of 0.")
+    else:
+        notes.append(NO_NOISE)
+
+    if math.isnan(latest["x·x"]):
+        notes.append("Distances are unknown, because update() was not given params.")
+    elif params is None:
+        notes.append("Dist and D need a point θ: pass the current params to get_statistics.")
+    else:
+        about = _about(trajectory, params, params if reference is None else reference, m, probed)
+        means["m_midpoint"] = mean["m·x"] + mean["m·u"] / 2 - about.pop("m_sum") / steps
+        means["m_boundary"] = about.pop("m_last") / steps
+        fields |= about
+
+    last_steps = np.minimum(np.append(FIRST_STEPS[1:] - 1, steps), steps)[weights > 0]
+    return Statistics(
+        **sizes,
+        **{key: _number(value) for key, value in fields.items()},  # type: ignore[arg-type]
+        batch_size=batch_size,
+        rule=name,
+        means={key: float(value) for key, value in means.items() if math.isfinite(value)},
+        history={"steps": last_steps}
+        | {k: x for k, x in _readable(rows).items() if np.isfinite(x).any()},
+        noise_history=noise_history,
+        layers=layers or {},
+        notes=tuple(notes),
+    )
+
+
+def summarise_layer(
+    row: Any, trajectory: Trajectory, size: int, estimates: float
+) -> dict[str, float | None]:
+    """One array's values at the latest step, and its parts of σ² and ‖∇f‖² over the run."""
+    sigma2, signal = np.asarray(row[-2:], float) / (estimates or math.nan)
+    values = _readable(_named(row, trajectory)) | {"sigma2": sigma2, "full_grad_norm2": signal}
+    values["breach_share"] /= max(size, 1)
+    del values["learning_rate"]
+    return {name: _number(value) for name, value in values.items()}
+
+
+def _about(
+    trajectory: Trajectory,
+    params: Leaves,
+    reference: Leaves,
+    m: Leaves,
+    probed: GradientSums | None,
+) -> dict[str, float]:
+    """All that depends on θ. Arrays are widened one at a time, to spare memory."""
+    shapes = [x.shape for x in trajectory.start]
+    if [np.shape(x) for x in params] != shapes or [np.shape(x) for x in reference] != shapes:
+        raise InputError(
+            "params and reference must have the shapes of the parameters being trained"
+        )
+    initial = box = widest = m_sum = m_last = gradient = 0.0
+    for i, leaf in enumerate(reference):
+        theta = np.asarray(leaf, float)
+        start, low, high, last = (
+            np.asarray(x[i], float) - theta
+            for x in (trajectory.start, trajectory.low, trajectory.high, params)
+        )
+        farthest = np.maximum(low**2, high**2)
+        initial, box = initial + _dot(start, start), box + farthest.sum()
+        widest = max(widest, farthest.max(initial=0))
+        m_sum -= _dot(trajectory.m_sum[i], start) if trajectory.m_sum else 0
+        m_last += _dot(m[i], last) if m else 0
+        gradient += _dot(probed.gradient[i], start) if probed else 0
+    initial = math.sqrt(initial)
+    # Two upper bounds on Dist: the far corner of the box that holds the path, and the triangle.
+    triangle = initial + math.sqrt(_named(trajectory.extremes, trajectory)["x·x"])
+    return {
+        "initial_distance": initial,
+        "Dist": min(math.sqrt(box), triangle),
+        "D": widest,
+        "vi": (float(probed.product) + gradient) / int(trajectory.steps) if probed else math.nan,
+        "m_sum": m_sum,
+        "m_last": m_last,
+    }
+
+
+def _dot(a: Any, b: np.ndarray) -> float:
+    return float((np.asarray(a, float) * b).sum())
+
+
+def _named(values: Any, trajectory: Trajectory) -> dict[str, Any]:
+    """Values by column, with NaN for the columns that were not measured."""
+    masked = np.where(np.asarray(trajectory.known), np.asarray(values, float), np.nan)
+    return dict(zip(COLUMNS, masked.T, strict=True))
+
+
+def _readable(columns: dict[str, Any]) -> dict[str, Any]:
+    positive = columns["min positive v"]
+    return {
+        "grad_norm": np.sqrt(columns["g·g"]),
+        "largest_squared_entry": columns["max |g|"] ** 2,
+        "m_norm": np.sqrt(columns["m·m"]),
+        "update_norm": np.sqrt(columns["u·u"]),
+        "v_min": columns["min v"],
+        "v_min_positive": np.where(positive <= columns["max v"], positive, np.nan),
+        "v_max": columns["max v"],
+        "breach_share": columns["breaches"],
+        "distance": np.sqrt(columns["x·x"]),
+        "learning_rate": columns["rate"],
+    }
+
+
+def _number(value: Any) -> float | None:
+    return float(value) if math.isfinite(value) else None

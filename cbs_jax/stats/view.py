@@ -1,0 +1,91 @@
+"""Finds m, v and the preconditioner H inside an optimizer's state."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from cbs_jax.optim.alias import RuleTransformation
+from cbs_jax.optim.rules import RULES, Moments, PyTree, debias, precondition
+
+Leaves = list[jax.Array]
+_OPTAX_EPS = 1e-8
+
+
+class View(NamedTuple):
+    """An optimizer after a step. Each list has one array for each array of the parameters.
+
+    None stands for what the optimizer lacks, or hides.
+    """
+
+    m: Leaves | None = None
+    v: Leaves | None = None
+    # H = √h_squared + eps.
+    h_squared: Leaves | None = None
+    eps: Any = _OPTAX_EPS
+    # Condition (2) holds by construction (True), can be measured (False), or is unknown.
+    monotone: bool | None = None
+    rate: Any = None
+
+    def weigh(self, squares: Leaves) -> Leaves:
+        """H⁻¹ times `squares`, where an optimizer with no v counts as H = 1."""
+        if self.h_squared is None:
+            return squares
+        return [precondition(x, h, self.eps) for x, h in zip(squares, self.h_squared, strict=True)]
+
+
+def view_of(
+    optimizer: optax.GradientTransformation | None,
+    state: optax.OptState,
+    grads: PyTree,
+    leaves: Callable[[PyTree], Leaves] = jax.tree.leaves,
+) -> View:
+    """The view of `optimizer`, whose `state` already includes `grads`."""
+    if not isinstance(optimizer, RuleTransformation):
+        m, v = (find_moment(state, grads, names) for names in (("m", "mu", "trace"), ("v", "nu")))
+        m, v = (None if tree is None else leaves(tree) for tree in (m, v))
+        return View(m, v, h_squared=v)
+
+    rule, moments, rate = optimizer.rule, state[0], optimizer.learning_rate
+    view = View(
+        m=leaves(grads if rule.name == "sgd" else moments.m),
+        rate=rate(moments.step - 1) if callable(rate) else rate,
+    )
+    if not rule.adaptive:
+        return view
+    monotone = moments.v_max is not None
+    return view._replace(
+        v=leaves(moments.v_max if rule.name == "amsgrad" else moments.v),
+        h_squared=leaves(moments.v_max if monotone else debias(moments.v, rule.b2, moments.step)),
+        eps=rule.eps,
+        monotone=monotone,
+    )
+
+
+def find_moment(state: optax.OptState, like: PyTree, names: tuple[str, ...]) -> PyTree:
+    """The field with one of `names` and the shapes of `like`, if `state` has exactly one."""
+    shapes = [jnp.shape(leaf) for leaf in jax.tree.leaves(like)]
+
+    def fields(node: Any) -> list[PyTree]:
+        own = isinstance(node, Moments) or type(node).__module__.startswith("optax")
+        return [
+            getattr(node, name) for name in names if own and name in getattr(node, "_fields", ())
+        ]
+
+    found = [
+        tree
+        for node in jax.tree.leaves(state, is_leaf=lambda node: bool(fields(node)))
+        for tree in fields(node)
+        if [jnp.shape(leaf) for leaf in jax.tree.leaves(tree)] == shapes
+    ]
+    return found[0] if len(found) == 1 else None
+
+
+def rule_numbers(optimizer: optax.GradientTransformation | None) -> list[Any]:
+    """(1 + index in `RULES`, 1−β1, 1−β2, eps), or zeros. The complements survive float32."""
+    if not isinstance(optimizer, RuleTransformation):
+        return [0, 0, 0, 0]
+    rule = optimizer.rule
+    return [1 + RULES.index(rule.name), 1 - rule.b1, 1 - rule.b2, rule.eps]

@@ -1,0 +1,29 @@
+"""Theorem 3.1 of Iiduka (2022) and its appendix, on plain numbers. Equation numbers are the paper's."""
+
+from cbs_jax.theory.appendix import (
+    adam_bound,
+    adam_decreasing_bound,
+    adam_inverse_sqrt_bound,
+    adam_step_decay_bound,
+    b_star_estimate,
+    sgd_decreasing_bound,
+    sgd_lower_bound,
+)
+from cbs_jax.theory.assessment import Assessment, assess
+from cbs_jax.theory.theorem import Constants, Inputs, constants, h
+
+__all__ = [
+    "Assessment",
+    "Constants",
+    "Inputs",
+    "adam_bound",
+    "adam_decreasing_bound",
+    "adam_inverse_sqrt_bound",
+    "adam_step_decay_bound",
+    "assess",
+    "b_star_estimate",
+    "constants",
+    "h",
+    "sgd_decreasing_bound",
+    "sgd_lower_bound",
+]

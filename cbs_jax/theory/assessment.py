@@ -1,0 +1,201 @@
+"""The theorem applied to a measured run, with what goes wrong said in words."""
+
+import dataclasses
+import math
+from typing import Any
+
+from cbs_jax.errors import InputError, check_choice, check_number
+from cbs_jax.stats.record import Statistics
+from cbs_jax.theory import appendix, tight
+from cbs_jax.theory.theorem import COVERED, Constants, Inputs, constants, h
+
+_NEEDS = {
+    "sgd": ("sigma2", "G", "initial_distance"),
+    "momentum": ("sigma2", "G", "initial_distance", "Dist"),
+}
+_ADAPTIVE_NEEDS = ("sigma2", "G", "Dist", "D", "M", "v_star")
+NOT_COVERED = (
+    "The theorem does not cover this optimizer as given. It covers cbs_jax's own sgd, momentum, "
+    "adam and amsgrad, with nothing chained to them; other transformations hide their rule."
+)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Assessment:
+    """Theorem 3.1 on one run. None stands for what does not exist, and `notes` says why."""
+
+    inputs: Inputs
+    vi: float | None = None
+    epsilon: float | None = None
+    C1: float | None = None
+    C2: float | None = None
+    C3: float | None = None
+    h: float | None = None
+    bound: float | None = None
+    b_star: float | None = None
+    b_star_floor: float | None = None
+    # Ours, not the paper's; estimates, not bounds.
+    tight_estimate: float | None = None
+    tight_constants: Constants | None = None
+    tight_b_star: float | None = None
+    slack: dict[str, float] = dataclasses.field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+
+
+def assess(
+    source: Any,
+    params: Any = None,
+    *,
+    epsilon: float | None = None,
+    rule: str | None = None,
+    **hyperparameters: float,
+) -> Assessment:
+    """The theorem's constants, bound and b⋆ for a run.
+
+    Args:
+      source: a `Statistics`, or an optimizer state that holds `track_statistics`.
+      params: with an optimizer state, the current parameters, which serve as θ.
+      epsilon: the precision; by default the measured VI, or failing that the tight estimate.
+      rule: vouches that a foreign optimizer follows this rule, as `optax.adam` does `adam`.
+      **hyperparameters: with `rule`: its `learning_rate`, and `b1`, `b2`, `eps` unless the usual.
+    """
+    if not isinstance(source, Statistics):
+        from cbs_jax.stats.transform import get_statistics
+
+        source = get_statistics(source, params)
+    run: Statistics = (
+        source if rule is None and not hyperparameters else _vouched(source, rule, hyperparameters)
+    )
+    inputs = Inputs(
+        sigma2=run.max_sigma2,
+        **{f.name: getattr(run, f.name) for f in dataclasses.fields(Inputs) if f.name != "sigma2"},
+    )
+    terms = tight.tight_terms(run) if rule is None else None
+    estimate = terms and sum(terms)
+    notes = list(run.notes)
+    if epsilon is not None:
+        epsilon = check_number("epsilon", epsilon, above=0)
+    elif (measured := estimate if run.vi is None else run.vi) is not None and measured > 0:
+        epsilon = measured
+    elif run.rule:
+        notes.append("No positive VI was measured to serve as ε, so there is no b⋆; give epsilon.")
+
+    found: dict[str, Any] = {"vi": run.vi, "epsilon": epsilon, "tight_estimate": estimate or None}
+    if terms and (ours := tight.tight_constants(run, terms)):
+        found["tight_constants"] = ours
+        found["tight_b_star"] = epsilon and tight.tight_b_star(run, ours, epsilon)
+    try:
+        found |= _literal(run, inputs, epsilon, terms, notes)
+    except OverflowError:
+        notes.append("The run's statistics are too large for the constants to be computed.")
+    return Assessment(inputs=inputs, notes=tuple(notes), **found)
+
+
+def _vouched(run: Statistics, rule: str | None, given: dict[str, float]) -> Statistics:
+    for name in given:
+        check_choice("hyperparameter", name, ("learning_rate", "b1", "b2", "eps"))
+    if rule is None or "learning_rate" not in given:
+        raise InputError("to describe a foreign optimizer, give both rule= and learning_rate=")
+    check_choice("rule", rule, COVERED)
+    values: dict[str, Any] = {"b1": 0.9, "b2": 0.999, "eps": 1e-8} | given
+    return dataclasses.replace(run, rule=rule, **values)
+
+
+def _literal(
+    run: Statistics,
+    inputs: Inputs,
+    epsilon: float | None,
+    terms: tight.Tight | None,
+    notes: list[str],
+) -> dict[str, Any]:
+    """The paper's own figures. Appends to `notes` the reason for any that are missing."""
+    if not run.steps:
+        return {}
+    if run.rule is None:
+        notes.append(NOT_COVERED)
+        return {}
+    rule, b1 = "sgd" if run.rule == "momentum" and not run.b1 else run.rule, run.b1 or 0.0
+    if missing := [x for x in _NEEDS.get(rule, _ADAPTIVE_NEEDS) if getattr(inputs, x) is None]:
+        notes.append(f"The constants need {', '.join(missing)}, which this run did not measure.")
+        return {}
+    if rule != "sgd" and not b1:
+        notes.append(
+            "The theorem divides by β1, so it does not cover an adaptive rule with β1 = 0."
+        )
+        return {}
+    if rule not in _NEEDS:
+        inputs = dataclasses.replace(inputs, v_star=_usable_floor(run, notes))
+        if not (inputs.v_star or run.eps):
+            notes.append(
+                "With v* = 0 and eps = 0, C2 and C3 are infinite: the theorem says nothing."
+            )
+            return {}
+        if run.breach_share:
+            notes.append(
+                f"Condition (2) fails: v̂ fell in {100 * run.breach_share:.3g}% of the coordinates at "
+                "an average step, so C1 and the bound are not guaranteed. adam-monotone enforces it."
+            )
+        elif run.breach_share is None and rule == "adam":
+            notes.append(
+                "Condition (2), on which C1 rests, was not measured; plain Adam breaks it."
+            )
+    options = {"b1": b1, "b2": run.b2 or 0.0, "eps": run.eps or 0.0}
+    if run.learning_rate is None:
+        return _scheduled(run, rule, inputs, options, notes)
+    if not run.learning_rate:
+        notes.append("The learning rate is 0, so C1 is infinite.")
+        return {}
+
+    literal = constants(rule, inputs, learning_rate=run.learning_rate, **options)
+    offset = 0.0 if rule == "sgd" else h(inputs, b1=b1)
+    found = dataclasses.asdict(literal) | {"h": offset}
+    if run.batch_size:
+        found["bound"] = literal.bound(run.steps, run.batch_size)
+        if terms:
+            unit = dataclasses.replace(inputs, sigma2=1.0)
+            gain = constants(rule, unit, learning_rate=run.learning_rate, **options).C2
+            found["slack"] = tight.slack(run, terms, literal, gain, offset)
+    if epsilon is not None:
+        found |= {"b_star": literal.b_star(epsilon), "b_star_floor": literal.b_star_floor(epsilon)}
+        if found["b_star"] is None:
+            notes.append(_blame(rule, literal, offset, epsilon))
+    return found
+
+
+def _usable_floor(run: Statistics, notes: list[str]) -> float:
+    """A coordinate with v = 0 has m = 0 too, and adds nothing to the proof's Lemma A.3."""
+    if run.v_star or not (run.b2 and run.v_star_positive):
+        return run.v_star or 0.0
+    notes.append(
+        "v* = 0, because some weights had no gradient, so the paper's C2 and C3 are infinite. "
+        "These use the least positive v instead, and add eps to its root."
+    )
+    return run.v_star_positive
+
+
+def _scheduled(
+    run: Statistics, rule: str, inputs: Inputs, options: dict[str, float], notes: list[str]
+) -> dict[str, float]:
+    opening = "The rate follows a schedule, so there are no constants and no b⋆"
+    reach, size = run.means.get("last_rate", 0) * run.steps, run.batch_size
+    if not (reach > 0 and size) or rule in ("momentum", "amsgrad"):
+        notes.append(
+            f"{opening}. The paper bounds only SGD and Adam at positive, decreasing rates."
+        )
+        return {}
+    notes.append(f"{opening}. The bound is that of Appendix {'A.6' if rule == 'sgd' else 'A.4'}.")
+    if rule == "sgd":
+        return {"bound": appendix.sgd_at(inputs, reach, run.means["rate"], size)}
+    return {"bound": appendix.adam_at(inputs, reach, run.means["rate"], size, **options)}
+
+
+def _blame(rule: str, literal: Constants, offset: float, epsilon: float) -> str:
+    if offset >= literal.C3 / 2:
+        cause = "its term h, which no learning rate shrinks"
+    elif rule in _NEEDS:
+        cause = "its term G²α/2, which a smaller rate would shrink"
+    else:
+        cause = "its term in G²α/√v*, since v* is tiny"
+    times = literal.C3 / epsilon
+    excess = f"{times:.3g} times ε" if math.isfinite(times) else "far above ε"
+    return f"ε ≤ C3, so the theorem gives no b⋆: C3 is {excess}, mostly through {cause}."

@@ -1,0 +1,133 @@
+"""Theorem 3.1: VI(K, θ) ≤ C1/K + C2/b + C3, and the steps and batch size that follow from it."""
+
+import dataclasses
+import math
+
+from cbs_jax.errors import InputError, check_choice, check_number
+
+COVERED = ("sgd", "momentum", "adam", "adam-monotone", "amsgrad")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Inputs:
+    """What the theorem assumes about a run. Give those that your rule's constants use."""
+
+    sigma2: float | None = None  # Bounds E‖one example's gradient − ∇f‖².
+    G: float | None = None  # sup ‖∇f(θ_k)‖.
+    M: float | None = None  # sup g_{k,i}².
+    v_star: float | None = None  # inf v_{k,i}; for AMSGrad, inf ṽ_{k,i}.
+    Dist: float | None = None  # sup ‖θ_k − θ‖.
+    D: float | None = None  # sup (θ_{k,i} − θ_i)².
+    d: int | None = None  # The number of parameters.
+    initial_distance: float | None = None  # ‖θ_1 − θ‖.
+
+
+@dataclasses.dataclass(frozen=True)
+class Constants:
+    """A bound C1/K + C2/b + C3. A method gives None where its quantity does not exist.
+
+    `machines` is the P of Theorem A.1, for SGD averaged over P machines with a batch of b on each.
+    """
+
+    C1: float
+    C2: float
+    C3: float
+
+    def bound(self, steps: float, batch_size: float, *, machines: int = 1) -> float:
+        steps = check_number("steps", steps, above=0)
+        return self.C1 / steps + self.C2 / _total(batch_size, machines) + self.C3
+
+    def steps(self, batch_size: float, epsilon: float, *, machines: int = 1) -> float | None:
+        """K(b), equations (3) and (38): the steps at which the bound falls to ε."""
+        room = _precision(epsilon) - self.C3 - self.C2 / _total(batch_size, machines)
+        return self.C1 / room if room > 0 else None
+
+    def sfo(self, batch_size: float, epsilon: float, *, machines: int = 1) -> float | None:
+        """N(b) = b K(b), equations (4) and (39). It counts one machine's gradients."""
+        steps = self.steps(batch_size, epsilon, machines=machines)
+        return None if steps is None else steps * batch_size
+
+    def b_star(self, epsilon: float, *, machines: int = 1) -> float | None:
+        """The batch size where N is least, equations (5) and (9)."""
+        room = _precision(epsilon) - self.C3
+        return 2 * self.C2 / room / _total(1, machines) if room > 0 else None
+
+    def least_sfo(self, epsilon: float, *, machines: int = 1) -> float | None:
+        """N⋆ = N(b⋆), equation (40)."""
+        size = self.b_star(epsilon, machines=machines)
+        return None if size is None else 2 * self.C1 * size / (epsilon - self.C3)
+
+    def b_star_floor(self, epsilon: float) -> float:
+        """2 C2/ε, equation (10), which b⋆ exceeds."""
+        return 2 * self.C2 / _precision(epsilon)
+
+
+def constants(
+    rule: str,
+    inputs: Inputs,
+    *,
+    learning_rate: float,
+    b1: float = 0.9,
+    b2: float = 0.999,
+    eps: float = 0.0,
+) -> Constants:
+    """C1, C2 and C3 for `sgd`, `momentum`, `adam` (under condition (2)) or `amsgrad`.
+
+    The paper has eps = 0. Otherwise H lies between √v* + eps and √(largest v̂) + eps, and the same
+    proof goes through with those. With v* = 0 and eps = 0, C2 and C3 are infinite.
+    """
+    check_choice("rule", rule, COVERED)
+    rate = check_number("learning_rate", learning_rate, above=0)
+    sigma2, gradient = need(inputs, "sigma2", "G")
+    if rule == "sgd":
+        (distance,) = need(inputs, "initial_distance")
+        return Constants(distance**2 / (2 * rate), sigma2 * rate / 2, gradient**2 * rate / 2)
+    offset = h(inputs, b1=b1)
+    if rule == "momentum":
+        travel, gain = need(inputs, "initial_distance")[0] ** 2 / (2 * b1), 1 / (2 * b1)
+    else:
+        travel, gain = adaptive_factors(inputs, b1, b2, eps, corrected=rule != "amsgrad")
+    if math.isinf(gain):
+        return Constants(travel / rate, math.inf, math.inf)
+    return Constants(travel / rate, sigma2 * rate * gain, gradient**2 * rate * gain + offset)
+
+
+def h(inputs: Inputs, *, b1: float) -> float:
+    """The part of C3 that no learning rate shrinks, equation (8)."""
+    if not 0 < b1 < 1:
+        raise InputError(f"the theorem needs 0 < b1 < 1, not {b1!r}; for b1 = 0 see the rule 'sgd'")
+    sigma2, gradient, distance = need(inputs, "sigma2", "G", "Dist")
+    spread = 2 * math.sqrt(sigma2 + gradient**2) * (1 / b1 + 2 * (1 - b1))
+    return distance * (gradient * (1 - b1) / b1 + spread)
+
+
+def adaptive_factors(
+    inputs: Inputs, b1: float, b2: float, eps: float, *, corrected: bool = True
+) -> tuple[float, float]:
+    """α·C1 and C2/(ασ²), for Adam or, without bias correction, AMSGrad."""
+    if not (0 <= b2 < 1 and 0 <= eps < math.inf):
+        raise InputError(f"the theorem needs 0 ≤ b2 < 1 and eps ≥ 0, not {b2!r} and {eps!r}")
+    d, widest, largest, least = need(inputs, "d", "D", "M", "v_star")
+    ceiling = math.sqrt(largest / (1 - b2) if corrected else largest) + eps
+    floor = (math.sqrt(least) + eps) * (1 - b1 if corrected else 1)
+    return d * widest * ceiling / (2 * b1), 1 / (2 * b1 * floor) if floor else math.inf
+
+
+def need(inputs: Inputs, *names: str) -> list[float]:
+    values = [getattr(inputs, name) for name in names]
+    for name, value in zip(names, values, strict=True):
+        if value is None or not 0 <= value < math.inf:
+            raise InputError(f"this formula needs {name}, a finite number ≥ 0, not {value!r}")
+    return [float(value) for value in values]
+
+
+def _total(batch_size: float, machines: int) -> float:
+    if not (batch_size > 0 and machines >= 1):
+        raise InputError(
+            f"the batch size and machines must be positive, not {batch_size} and {machines}"
+        )
+    return batch_size * machines
+
+
+def _precision(epsilon: float) -> float:
+    return check_number("epsilon", epsilon, above=0)
