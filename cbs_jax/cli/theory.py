@@ -51,7 +51,13 @@ def _section(label: str, rows: list[dict[str, Any]]) -> str:
         return f"{title}\n{textwrap.indent(align(text, range(len(text[0]))), '  ')}"
 
     inputs = {"sigma2": "σ²", "G": "G", "M": "M", "v_star": "v*", "v_star_positive": "least v>0"}
-    inputs |= {"Dist": "Dist", "D": "D", "d": "d", "initial_distance": "‖θ1−θ‖"}
+    inputs |= {
+        "Dist": "Dist",
+        "D": "D",
+        "d": "d",
+        "initial_distance": "‖θ1−θ‖",
+        "breach_share": "breaks (2)",
+    }
     results = {"steps": "K", "C1": "C1", "C2": "C2", "C3": "C3", "vi": "VI", "bound": "bound"}
     results |= {"tight_estimate": "tight VI", "epsilon": "ε", "b_star": "b⋆"}
     results |= {"tight_b_star": "tight b⋆", "b_star_measured": "measured b⋆"}

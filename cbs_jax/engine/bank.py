@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from cbs_jax.engine.control import cast_like
+from cbs_jax.engine.control import cast_like, when
 from cbs_jax.engine.model import PyTree
 from cbs_jax.engine.packing import Packing
 from cbs_jax.optim.alias import RuleTransformation
@@ -45,12 +45,14 @@ class PackedOptimizer:
 
     def update(
         self, grads: Leaves, state: optax.OptState, params: Leaves, loss: jax.Array
-    ) -> tuple[Leaves, optax.OptState, View]:
+    ) -> tuple[Leaves, optax.OptState]:
         update = optax.with_extra_args_support(self.transformation).update
         tree = self._unpack(cast_like(grads, params))
         updates, new = update(tree, state, self._unpack(params), value=loss)
-        view = view_of(self.transformation, new, tree, self._pack)
-        return self._pack(updates), cast_like(new, state), view
+        return self._pack(updates), cast_like(new, state)
+
+    def view(self, grads: Leaves, state: optax.OptState) -> View:
+        return view_of(self.transformation, state, self._unpack(grads), self._pack)
 
 
 class Bank:
@@ -85,21 +87,39 @@ class Bank:
         pool: Pool = lax.switch(choice.optimizer, branches)
         return pool
 
-    def apply(
+    def step(
         self,
         choice: Choice,
+        fun: Callable[[PackedOptimizer, optax.OptState, T], tuple[optax.OptState, T]],
         pool: Pool,
-        fun: Callable[[PackedOptimizer, optax.OptState], tuple[optax.OptState, T]],
+        value: T,
+        wanted: jax.Array | None = None,
     ) -> tuple[Pool, T]:
-        """Calls `fun(optimizer, state) -> (state, result)` for the chosen optimizer."""
+        """If `wanted`, applies `fun(optimizer, state, value)` to the chosen optimizer's state."""
 
-        def run(index: int, pool: Pool) -> tuple[Pool, T]:
-            new, result = fun(self._optimizer(index, choice), self.state(index, pool))
-            return self.store(index, new, pool), result
+        def run(index: int, carry: tuple[Pool, T]) -> tuple[Pool, T]:
+            new, value = fun(self._optimizer(index, choice), self.state(index, carry[0]), carry[1])
+            return self.store(index, new, carry[0]), value
+
+        if wanted is None and len(self._factories) == 1:
+            return run(0, (pool, value))
+        # A switch would copy every array that the chosen branch passes through.
+        for index in range(len(self._factories)):
+            chosen = (choice.optimizer == index) & (True if wanted is None else wanted)
+            pool, value = when(chosen, functools.partial(run, index), (pool, value))
+        return pool, value
+
+    def read(
+        self, choice: Choice, fun: Callable[[PackedOptimizer, optax.OptState], T], pool: Pool
+    ) -> T:
+        """`fun(optimizer, state)` of the chosen optimizer."""
+
+        def run(index: int) -> T:
+            return fun(self._optimizer(index, choice), self.state(index, pool))
 
         branches = [functools.partial(run, index) for index in range(len(self._factories))]
-        outcome: tuple[Pool, T] = lax.switch(choice.optimizer, branches, pool)
-        return outcome
+        result: T = lax.switch(choice.optimizer, branches)
+        return result
 
     def state(self, index: int, pool: Pool) -> optax.OptState:
         structure, slots = self._layouts[index]

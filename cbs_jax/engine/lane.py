@@ -19,8 +19,8 @@ from cbs_jax.engine.cpu_kernels import on_fast_path
 from cbs_jax.engine.model import Model, PyTree, take
 from cbs_jax.engine.sampling import Cursor, Sampler
 from cbs_jax.engine.stopping import GRID, Checks, Data, Status, StoppingRule, Tally
-from cbs_jax.stats.trajectory import Trajectory, observe_step, widen
-from cbs_jax.stats.view import Leaves, View
+from cbs_jax.stats.trajectory import Trajectory, observe_step
+from cbs_jax.stats.view import Leaves, View, widen
 
 # `init` gets the run's key itself. These tags are far from anything that it would fold in.
 TRAINING, PROBING, TWIN = np.uint32(0xE0000000), np.uint32(0xE0000001), np.uint32(0xE0000002)
@@ -175,32 +175,24 @@ class Task:
 
         # Only the gradient depends on the width, so the rest of the program is compiled once.
         (loss, model_state), grads = lax.switch(which, [functools.partial(at, w) for w in widths])
-        train = functools.partial(self._train, lane.choice, loss, model_state, grads, count)
-        if probed is None or probing is None:
-            return train(now), None
-        probed = when(probing, functools.partial(self._probe, lane, loss, grads), probed)
-        return when(~probing, train, now), probed
-
-    def _train(
-        self,
-        choice: Choice,
-        loss: jax.Array,
-        model_state: PyTree,
-        grads: Leaves,
-        count: jax.Array,
-        now: Training,
-    ) -> Training:
-        def update(optimizer: PackedOptimizer, state: optax.OptState) -> tuple[Any, Any]:
-            updates, state, view = optimizer.update(grads, state, now.params, loss)
-            trajectory = now.trajectory
-            if trajectory is not None:
-                trajectory, _ = observe_step(trajectory, grads, now.params, updates, view)
-            return state, (optax.apply_updates(now.params, updates), trajectory)
-
-        pool, (params, trajectory) = self.bank.apply(choice, now.pool, update)
+        params, trajectory = now.params, now.trajectory
+        update = functools.partial(_update, grads, loss)
+        trains = None if probing is None else ~probing
+        pool, (params, trajectory) = self.bank.step(
+            lane.choice, update, now.pool, (params, trajectory), trains
+        )
         cursor, step = self.sampler.move(now.cursor, count), now.step + 1
         tally, status = self.rule.count(now.tally, loss, step, cursor.epoch > now.cursor.epoch)
-        return Training(params, model_state, pool, cursor, step, status, tally, trajectory)
+        moved = Training([], model_state, [], cursor, step, status, tally, None)
+        if probing is not None:
+            moved = optax.tree.where(
+                probing, now._replace(params=[], pool=[], trajectory=None), moved
+            )
+        now = moved._replace(params=params, pool=pool, trajectory=trajectory)
+        if probed is None or probing is None:
+            return now, None
+        probe = functools.partial(self._probe, lane._replace(training=now), loss, grads)
+        return now, when(probing, probe, probed)
 
     def _probe(
         self, lane: Lane, loss: jax.Array, grads: Leaves, probed: probes.Probes
@@ -215,12 +207,14 @@ class Task:
             # H as it would be after a step on these batches. Without them it is 0 wherever no
             # gradient has come yet.
             def preconditioner(optimizer: PackedOptimizer, state: optax.OptState) -> Any:
-                view = optimizer.update(typical, state, now.params, loss)[2]
+                view = optimizer.view(
+                    typical, optimizer.update(typical, state, now.params, loss)[1]
+                )
                 squares = view.h_squared or [jnp.ones_like(x) for x in typical]
                 eps = jnp.asarray(view.eps if view.h_squared else 0, float)
-                return state, View(h_squared=cast_like(squares, typical), eps=eps)
+                return View(h_squared=cast_like(squares, typical), eps=eps)
 
-            _, view = self.bank.apply(lane.choice, now.pool, preconditioner)
+            view = self.bank.read(lane.choice, preconditioner, now.pool)
             travelled = [widen(x) - first for x, first in zip(now.params, start, strict=True)]
             return probes.conclude(probed, travelled, view, lane.choice.batch_size)
 
@@ -239,3 +233,21 @@ class Task:
         result: tuple[tuple[jax.Array, PyTree], PyTree]
         result = jax.value_and_grad(mean_loss, has_aux=True)(params)
         return result
+
+
+def _update(
+    grads: Leaves,
+    loss: jax.Array,
+    optimizer: PackedOptimizer,
+    state: optax.OptState,
+    carry: tuple[Leaves, Trajectory | None],
+) -> tuple[optax.OptState, tuple[Leaves, Trajectory | None]]:
+    params, trajectory = carry
+    updates, state = optimizer.update(grads, state, params, loss)
+    params = optax.apply_updates(params, updates)
+    if trajectory is not None:
+        # The statistics read only what the step wrote, so the step can stay in place.
+        params, state = lax.optimization_barrier((params, state))
+        view = optimizer.view(grads, state)
+        trajectory, _ = observe_step(trajectory, grads, params, view.updates or updates, view)
+    return state, (params, trajectory)

@@ -81,8 +81,8 @@ def _transformation(rule: Rule, learning_rate: optax.ScalarOrSchedule) -> RuleTr
     def update(
         grads: PyTree, state: tuple[Moments, optax.OptState], params: PyTree = None, **_: object
     ) -> tuple[PyTree, tuple[Moments, optax.OptState]]:
-        direction, moments = rule.direction(grads, state[0])
-        updates, scale_state = scale.update(direction, state[1])
+        moments = rule.accumulate(grads, state[0])
+        updates, scale_state = scale.update(rule.direction(grads, moments), state[1])
         # A float32 rate must not promote bfloat16 updates.
         return optax.tree.cast_like(updates, grads), (moments, scale_state)
 

@@ -12,6 +12,7 @@ from cbs_jax.errors import InputError, check_choice
 
 PyTree = Any
 RULES = ("sgd", "momentum", "adam", "adam-monotone", "amsgrad")
+_MONOTONE = ("adam-monotone", "amsgrad")
 
 
 class Moments(NamedTuple):
@@ -71,30 +72,37 @@ class Rule:
             step=jnp.zeros((), jnp.int32),
             m=zeros(self.name != "sgd"),
             v=zeros(self.adaptive),
-            v_max=zeros(self.name in ("adam-monotone", "amsgrad")),
+            v_max=zeros(self.name in _MONOTONE),
         )
 
-    def direction(self, grads: PyTree, moments: Moments) -> tuple[PyTree, Moments]:
-        """H⁻¹ m / c in the dtypes of `grads`, and the new moments."""
+    def accumulate(self, grads: PyTree, moments: Moments) -> Moments:
+        """The moments after one more gradient."""
         step = jnp.minimum(moments.step, jnp.iinfo(jnp.int32).max - 1) + 1
-        if self.name == "sgd":
-            return grads, moments._replace(step=step)
-
-        m = jax.tree.map(lambda m, g: _average(m, g.astype(m.dtype), self.b1), moments.m, grads)
-        v = v_max = None
-        direction = m
+        m = v = v_max = None
+        if self.name != "sgd":
+            m = jax.tree.map(lambda m, g: _average(m, g.astype(m.dtype), self.b1), moments.m, grads)
         if self.adaptive:
             v = jax.tree.map(
                 lambda v, g: _average(v, jnp.square(g.astype(v.dtype)), self.b2), moments.v, grads
             )
-            m_hat, v_hat = m, v
-            if self.name != "amsgrad":
-                m_hat, v_hat = debias(m, self.b1, step), debias(v, self.b2, step)
-            if self.name != "adam":
-                v_hat = v_max = jax.tree.map(jnp.maximum, moments.v_max, v_hat)
-            direction = jax.tree.map(lambda m, v: precondition(m, v, self.eps), m_hat, v_hat)
-        direction = jax.tree.map(lambda d, g: d.astype(g.dtype), direction, grads)
-        return direction, Moments(step, m, v, v_max)
+        if self.name in _MONOTONE:
+            latest = v if self.name == "amsgrad" else debias(v, self.b2, step)
+            v_max = jax.tree.map(jnp.maximum, moments.v_max, latest)
+        return Moments(step, m, v, v_max)
+
+    def h_squared(self, moments: Moments) -> PyTree:
+        """(H − eps)² of an adaptive rule."""
+        return moments.v_max if self.name in _MONOTONE else debias(moments.v, self.b2, moments.step)
+
+    def direction(self, grads: PyTree, moments: Moments) -> PyTree:
+        """H⁻¹ m / c in the dtypes of `grads`, which `moments` must already include."""
+        direction = grads if self.name == "sgd" else moments.m
+        if self.name in ("adam", "adam-monotone"):
+            direction = debias(direction, self.b1, moments.step)
+        if self.adaptive:
+            squares = self.h_squared(moments)
+            direction = jax.tree.map(lambda m, v: precondition(m, v, self.eps), direction, squares)
+        return jax.tree.map(lambda d, g: d.astype(g.dtype), direction, grads)
 
 
 def debias(average: PyTree, decay: ArrayLike, step: jax.Array) -> PyTree:

@@ -10,7 +10,7 @@ from jax import lax
 
 from cbs_jax.errors import InputError, check_count
 from cbs_jax.stats.noise import Noise
-from cbs_jax.stats.trajectory import widen
+from cbs_jax.stats.view import widen
 
 
 @jax.tree_util.register_pytree_node_class

@@ -6,8 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from cbs_jax.stats.history import History
-from cbs_jax.stats.trajectory import widen
-from cbs_jax.stats.view import Leaves, View
+from cbs_jax.stats.view import Leaves, View, widen
 
 # The second pair is the first under H⁻¹. "doubt" bounds the variance of one estimate of ‖∇f‖².
 NOISE_COLUMNS = ("sigma2", "signal", "sigma2_h", "signal_h", "doubt", "batch_size", "step")

@@ -45,6 +45,9 @@ def summarise_noise(
 ) -> tuple[dict[str, float], dict[str, np.ndarray]]:
     """Fields of `Statistics`, and the smoothed history. Each row holds `counts` estimates."""
     names = "sigma2", "signal", "sigma2_h", "signal_h"
+    if columns["step"][0] == 1 and len(weights) > 1:
+        # The first H is |g| itself, whose inverse has no finite mean.
+        columns = columns | {x: np.append(columns[x][1], columns[x][1:]) for x in names[2:]}
     whole = {name: mean_and_error(columns[name], weights) for name in names}
     local = {name: smooth(columns[name], weights) for name in names}
     # A lone estimate is a candidate too: smoothing would flatten a large gradient at the start.

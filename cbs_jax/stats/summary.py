@@ -100,7 +100,7 @@ def summarise(
         notes.append("Dist and D need a point θ: pass the current params to get_statistics.")
     else:
         about = _about(trajectory, params, params if reference is None else reference, m, probed)
-        means["m_midpoint"] = mean["m·x"] + mean["m·u"] / 2 - about.pop("m_sum") / steps
+        means["m_midpoint"] = mean["m·x"] - mean["m·u"] / 2 - about.pop("m_sum") / steps
         means["m_boundary"] = about.pop("m_last") / steps
         fields |= about
 

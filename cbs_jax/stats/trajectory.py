@@ -9,16 +9,18 @@ import numpy as np
 from jax import lax
 
 from cbs_jax.stats.history import History
-from cbs_jax.stats.view import Leaves, View
+from cbs_jax.stats.view import Leaves, View, widen
 
-# Sums over coordinates, where x = θ_k − θ_1 and u = θ_{k+1} − θ_k.
+# Sums over coordinates, where u = θ_{k+1} − θ_k and x = θ_{k+1} − θ_1.
 SUMS = ("g·g", "m·m", "u·u", "x·x", "m·x", "m·u", "breaches")
 LARGEST = ("max |g|", "max v")
 LEAST = ("min v", "min positive v")
 COLUMNS = (*SUMS, *LARGEST, *LEAST, "|u|", "rate")
 _IS_LEAST = np.isin(COLUMNS, LEAST)
-# No running sum is longer than this, which keeps float32 accurate and lets cores share the rest.
+# No running sum is longer than this, which keeps float32 accurate.
 _STRETCH = 2**16
+# On a CPU, XLA vectorises a float sum only if it is short and runs across rows.
+_ROWS, _ROW = 8, 64
 
 
 class Trajectory(NamedTuple):
@@ -34,10 +36,6 @@ class Trajectory(NamedTuple):
     low: Leaves
     high: Leaves
     m_sum: Leaves
-
-
-def widen(x: jax.Array) -> jax.Array:
-    return jnp.asarray(x, jnp.promote_types(jnp.result_type(x), jnp.float32))
 
 
 def start_trajectory(params: Leaves, *, with_m: bool) -> Trajectory:
@@ -66,7 +64,7 @@ def observe_step(
     view: View,
     counts: jax.Array | bool = True,
 ) -> tuple[Trajectory, jax.Array]:
-    """Adds one step if `counts`, unless it holds a NaN or an infinity.
+    """Adds one step if `counts`, unless it holds a NaN or an infinity. `params` are after it.
 
     Also returns a row for each array, with its values of `SUMS`, `LARGEST` and `LEAST`.
     """
@@ -118,7 +116,13 @@ def observe_step(
 def _reduce(g: jax.Array, *others: jax.Array | None) -> dict[str, jax.Array]:
     """Every reduction of one array in a single pass: memory traffic is what statistics cost."""
     g = widen(g)
-    m, u, params, start, v, v_hat = (x if x is None else x.astype(g.dtype) for x in others)
+    blocked = jax.default_backend() == "cpu" and g.size and g.size % (_ROWS * _ROW) == 0
+    blocked = blocked and not any(jax.typeof(g).sharding.spec)
+    if blocked:
+        g = g.reshape(-1, _ROWS, _ROW)
+    m, u, params, start, v, v_hat = (
+        x if x is None else x.astype(g.dtype).reshape(g.shape) for x in others
+    )
     x = None if params is None or start is None else params - start
     factors = {"g": g, "m": m, "u": u, "x": x}
     pairs = {name: [factors[part] for part in name.split("·")] for name in SUMS[:-1]}
@@ -138,11 +142,15 @@ def _reduce(g: jax.Array, *others: jax.Array | None) -> dict[str, jax.Array]:
     def combine(a: tuple[jax.Array, ...], b: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         return tuple((lax.add if i < len(sums) else lax.max)(a[i], b[i]) for i in range(len(a)))
 
-    axes = [i for i in range(g.ndim) if i == g.ndim - 1 or math.prod(g.shape[i:]) <= _STRETCH]
     identities = [np.zeros((), g.dtype)] * len(sums) + [integer.type(-np.iinfo(integer).max)] * len(
         peaks
     )
-    parts = lax.reduce((*sums.values(), *peaks.values()), tuple(identities), combine, axes)
+    parts = (*sums.values(), *peaks.values())
+    if blocked:
+        parts = lax.reduce(parts, tuple(identities), combine, [1])
+    shape = parts[0].shape
+    axes = [i for i in range(len(shape)) if i == len(shape) - 1 or math.prod(shape[i:]) <= _STRETCH]
+    parts = lax.reduce(parts, tuple(identities), combine, axes)
     return {
         name: part.sum()
         if name in sums

@@ -96,11 +96,15 @@ def track_statistics(
             gradient, examples, weight = spread.mean, examples * spread.parts, stepped
 
         view = view_of(core, core_state, gradient)
+        moves = None if inner is None else jax.tree.leaves(updates)
+        position = None if params is None else jax.tree.leaves(params)
+        if position and moves:
+            position = optax.apply_updates(position, moves)
         trajectory, latest = observe_step(
             state.trajectory,
             gradient,
-            None if params is None else jax.tree.leaves(params),
-            None if inner is None else jax.tree.leaves(updates),
+            position,
+            moves,
             view,
             stepped,
         )

@@ -8,10 +8,14 @@ import jax.numpy as jnp
 import optax
 
 from cbs_jax.optim.alias import RuleTransformation
-from cbs_jax.optim.rules import RULES, Moments, PyTree, debias, precondition
+from cbs_jax.optim.rules import RULES, Moments, PyTree, precondition
 
 Leaves = list[jax.Array]
 _OPTAX_EPS = 1e-8
+
+
+def widen(x: jax.Array) -> jax.Array:
+    return jnp.asarray(x, jnp.promote_types(jnp.result_type(x), jnp.float32))
 
 
 class View(NamedTuple):
@@ -28,6 +32,8 @@ class View(NamedTuple):
     # Condition (2) holds by construction (True), can be measured (False), or is unknown.
     monotone: bool | None = None
     rate: Any = None
+    # Where the state implies them. Computing them again is cheaper than storing them.
+    updates: Leaves | None = None
 
     def weigh(self, squares: Leaves) -> Leaves:
         """H⁻¹ times `squares`, where an optimizer with no v counts as H = 1."""
@@ -49,16 +55,18 @@ def view_of(
         return View(m, v, h_squared=v)
 
     rule, moments, rate = optimizer.rule, state[0], optimizer.learning_rate
+    rate = rate(moments.step - 1) if callable(rate) else rate
     view = View(
+        updates=[-rate * widen(d) for d in leaves(rule.direction(grads, moments))],
         m=leaves(grads if rule.name == "sgd" else moments.m),
-        rate=rate(moments.step - 1) if callable(rate) else rate,
+        rate=rate,
     )
     if not rule.adaptive:
         return view
     monotone = moments.v_max is not None
     return view._replace(
         v=leaves(moments.v_max if rule.name == "amsgrad" else moments.v),
-        h_squared=leaves(moments.v_max if monotone else debias(moments.v, rule.b2, moments.step)),
+        h_squared=leaves(rule.h_squared(moments)),
         eps=rule.eps,
         monotone=monotone,
     )

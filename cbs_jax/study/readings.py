@@ -81,7 +81,8 @@ def theory_rows(
     for run, assessment in zip(runs, assessments, strict=True):
         best = series[run.label].best
         row = {name: getattr(run, name) for name in named} | dataclasses.asdict(assessment)
-        row["inputs"]["v_star_positive"] = run.statistics and run.statistics.v_star_positive
+        for name in "v_star_positive", "eps", "breach_share":
+            row["inputs"][name] = getattr(run.statistics, name, None)
         row["b_star_measured"] = best and best.batch_size
         row["b_star_measured_at_edge"] = series[run.label].at_edge
         row["statistics"] = run.statistics and {

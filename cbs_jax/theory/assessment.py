@@ -1,7 +1,6 @@
 """The theorem applied to a measured run, with what goes wrong said in words."""
 
 import dataclasses
-import math
 from typing import Any
 
 from cbs_jax.errors import InputError, check_choice, check_number
@@ -132,8 +131,8 @@ def _literal(
             return {}
         if run.breach_share:
             notes.append(
-                f"Condition (2) fails: v̂ fell in {100 * run.breach_share:.3g}% of the coordinates at "
-                "an average step, so C1 and the bound are not guaranteed. adam-monotone enforces it."
+                "Condition (2) fails: v̂ falls in some coordinates (breach_share), so C1 and the "
+                "bound are not guaranteed. adam-monotone enforces it."
             )
         elif run.breach_share is None and rule == "adam":
             notes.append(
@@ -158,7 +157,7 @@ def _literal(
     if epsilon is not None:
         found |= {"b_star": literal.b_star(epsilon), "b_star_floor": literal.b_star_floor(epsilon)}
         if found["b_star"] is None:
-            notes.append(_blame(rule, literal, offset, epsilon))
+            notes.append(_blame(rule, literal, offset))
     return found
 
 
@@ -189,13 +188,11 @@ def _scheduled(
     return {"bound": appendix.adam_at(inputs, reach, run.means["rate"], size, **options)}
 
 
-def _blame(rule: str, literal: Constants, offset: float, epsilon: float) -> str:
+def _blame(rule: str, literal: Constants, offset: float) -> str:
     if offset >= literal.C3 / 2:
         cause = "its term h, which no learning rate shrinks"
     elif rule in _NEEDS:
         cause = "its term G²α/2, which a smaller rate would shrink"
     else:
         cause = "its term in G²α/√v*, since v* is tiny"
-    times = literal.C3 / epsilon
-    excess = f"{times:.3g} times ε" if math.isfinite(times) else "far above ε"
-    return f"ε ≤ C3, so the theorem gives no b⋆: C3 is {excess}, mostly through {cause}."
+    return f"ε ≤ C3, so the theorem gives no b⋆. C3 comes mostly from {cause}."

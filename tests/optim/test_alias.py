@@ -135,7 +135,7 @@ def test_zero_over_zero_is_zero(make):
 def test_a_rule_is_a_pure_function_of_traced_hyperparameters():
     def direction(b1):
         rule = cbs.Rule("momentum", b1=b1)
-        return rule.direction(jnp.ones(()), rule.init(jnp.zeros(())))[0]
+        return rule.direction(jnp.ones(()), rule.accumulate(jnp.ones(()), rule.init(jnp.zeros(()))))
 
     np.testing.assert_allclose(jax.jit(jax.vmap(direction))(jnp.array([0, 0.75])), [1, 0.25])
 
