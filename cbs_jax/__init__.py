@@ -24,6 +24,8 @@ __all__ = [
     "load_data",
     "make_model",
     "momentum",
+    "parallel_sgd",
+    "report",
     "scan",
     "sgd",
     "step_decay_schedule",
@@ -34,7 +36,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from cbs_jax import theory
+    from cbs_jax import report, theory
     from cbs_jax.analysis import Fit
     from cbs_jax.api import fit, scan
     from cbs_jax.data import Dataset, load_data
@@ -42,7 +44,7 @@ if TYPE_CHECKING:
     from cbs_jax.engine.single import steps_to_target
     from cbs_jax.errors import InputError
     from cbs_jax.models import make_model
-    from cbs_jax.optim.alias import adam, amsgrad, momentum, sgd
+    from cbs_jax.optim.alias import adam, amsgrad, momentum, parallel_sgd, sgd
     from cbs_jax.optim.rules import Rule
     from cbs_jax.optim.schedules import inverse_sqrt_schedule, step_decay_schedule
     from cbs_jax.stats.gradients import value_and_grad
@@ -59,7 +61,7 @@ else:
         "engine.single": ("steps_to_target",),
         "errors": ("InputError",),
         "models": ("make_model",),
-        "optim.alias": ("adam", "amsgrad", "momentum", "sgd"),
+        "optim.alias": ("adam", "amsgrad", "momentum", "parallel_sgd", "sgd"),
         "optim.rules": ("Rule",),
         "optim.schedules": ("inverse_sqrt_schedule", "step_decay_schedule"),
         "stats.gradients": ("value_and_grad",),

@@ -38,15 +38,48 @@ def scan(
     timing: bool = True,
     statistics: bool = True,
     reference: Any = "last",
+    memory: int | None = None,
     out: str | os.PathLike[str] | None = None,
+    time_limit: float | None = None,
+    checkpoint_seconds: float = 60,
+    dry_run: bool = False,
     progress: bool = False,
 ) -> ScanResult:
-    """Trains every optimizer, rate, batch size and seed until the loss reaches `target`."""
+    """Trains every optimizer, rate, batch size and seed until the loss reaches `target`.
+
+    Args:
+      problem: what to train.
+      optimizers: one, a list, or a dict by label. Each is an optax transformation, a name such as
+        `"optax:adamw(weight_decay=0.1)"`, or a factory. A factory gets whichever of
+        `learning_rate`, `batch_size` and `total_steps` it names.
+      batch_sizes: any whole numbers from 1 to the number of examples.
+      target: the loss, or accuracy, that ends a run.
+      learning_rates: the rates to try with each name or factory.
+      hyperparameters: a value or a list by name, tried with each optimizer that takes that name.
+      seeds: how many, or which.
+      max_epochs, max_steps, max_examples: a run's budget is the tightest; 200 epochs if none.
+      stopping_rule: `full` (the training loss), `epoch-mean` or `validation`.
+      metric: what `validation` watches: `loss` or `accuracy`.
+      eval_examples: check on a fixed sample of this size instead of all the data.
+      sampling: `shuffle`, `independent`, or `epochs`, which keeps each epoch's short last batch.
+      layout: `auto`, `fused` (one program of vmapped lanes) or `split` (a program a width).
+      lanes: the most runs to vmap together.
+      timing: measure each run's `seconds`.
+      statistics: record each run's `statistics`.
+      reference: the theorem's θ: `"last"`, `"twin"`, or a tree of parameters.
+      memory: the bytes that the scan may use on each device.
+      out: a folder for results and checkpoints. Repeating the call resumes, and can add runs.
+      time_limit: seconds after which to save and return an unfinished result.
+      checkpoint_seconds: the longest time between checkpoints.
+      dry_run: only plan and time the runs; see `result.settings["plan"]`.
+      progress: show progress on standard error.
+    """
     from cbs_jax.engine.problem import model_of
     from cbs_jax.study.design import make_design
-    from cbs_jax.study.display import display
+    from cbs_jax.study.display import Display
     from cbs_jax.study.optimizers import make_recipes
-    from cbs_jax.study.scan import run_scan
+    from cbs_jax.study.progress import Watcher
+    from cbs_jax.study.scan import Scan
     from cbs_jax.study.settings import make_settings
 
     model_of(problem)
@@ -66,12 +99,23 @@ def scan(
         lanes=lanes,
         timing=timing,
         statistics=statistics,
+        memory=memory,
+        time_limit=time_limit,
+        checkpoint_seconds=checkpoint_seconds,
     )
     recipes = make_recipes(optimizers, learning_rates, hyperparameters)
     design = make_design(problem, recipes, settings, reference)
-    shown = display(settings.target, metric) if progress else contextlib.nullcontext(lambda _: None)
-    with shown as report:
-        return run_scan(design, None if out is None else Folder(out), report)
+    watcher = Display(settings.target, metric) if progress else contextlib.nullcontext(Watcher())
+    with watcher as watching:
+        prepared = Scan(design, None if out is None else Folder(out), watching)
+        return prepared.rehearse() if dry_run else prepared.run(_write_page)
+
+
+def _write_page(result: ScanResult) -> None:
+    if result.folder is not None:
+        from cbs_jax.report import write_report
+
+        write_report(result, result.folder, complete=False)
 
 
 def fit(

@@ -1,4 +1,4 @@
-"""The one error that bad input raises, and the wording that its messages share."""
+"""The errors, and the checks of input that several parts share."""
 
 import contextlib
 import difflib
@@ -14,6 +14,10 @@ _PACKAGE = str(Path(__file__).parent)
 
 class InputError(ValueError):
     """Bad input. The message is one line that names the cause and the cure."""
+
+
+class HostLost(RuntimeError):
+    """Another process of a scan has died."""
 
 
 def unknown_name(kind: str, name: object, choices: Collection[str]) -> InputError:

@@ -1,5 +1,7 @@
 """Plain text for a terminal."""
 
+import datetime
+import math
 from collections.abc import Container, Sequence
 
 
@@ -19,3 +21,12 @@ def align(rows: Sequence[Sequence[str]], right: Container[int] = ()) -> str:
         ).rstrip()
         for row in cells
     )
+
+
+def in_bytes(count: float) -> str:
+    power = min(max(int(count).bit_length() - 1, 0) // 10, 4)
+    return f"{count / 1024**power:.4g} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
+
+
+def in_time(seconds: float) -> str:
+    return str(datetime.timedelta(seconds=math.ceil(min(seconds, 1e13))))

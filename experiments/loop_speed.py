@@ -15,11 +15,8 @@ import numpy as np
 import optax
 
 import cbs_jax as cbs
-from cbs_jax.engine.lane import Width
-from cbs_jax.engine.plan import Shape
-from cbs_jax.engine.program import Program
-from cbs_jax.engine.task import data_of
 from cbs_jax.study.design import make_design
+from cbs_jax.study.memory import Planner, device_memory
 from cbs_jax.study.optimizers import make_recipes
 from cbs_jax.study.settings import make_settings
 
@@ -70,14 +67,14 @@ def compiled(model: nn.Module, data: Any, batch_size: int, **options: Any) -> St
     problem = cbs.Problem.from_flax(model, data=data)
     settings = make_settings(problem.num_examples, batch_sizes=[batch_size], target=0.0, **options)
     design = make_design(problem, make_recipes("adam", 1e-3, None), settings)
-    width = Width(batch_size, padded=False)
-    arrays = jax.device_put(data_of(problem, design.task.rule))
-    program = Program(design.task, Shape((width,), lanes=1), arrays)
-    lanes = program.start([design.start(0)])
+    planner = Planner(design, device_memory())
+    ((shape, width, _),) = planner.plan().groups
+    program = planner.program(shape)
+    rows = [program.put([program.start(design.start(0))], 0)]
 
     def steps(count: int) -> None:
-        nonlocal lanes
-        lanes = program.advance(lanes, width, count, rehearse=True)
+        nonlocal rows
+        rows = program.advance(planner.data(program), rows, [(width, count)], rehearse=True)
 
     return steps
 

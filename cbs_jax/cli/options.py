@@ -9,7 +9,7 @@ from typing import Any
 from cbs_jax.errors import InputError, unknown_name
 
 _ALIASES = {"optimizers": "optimizer", "learning_rates": "lr", "learning_rate": "lr"}
-_PATHS = ("data", "problem", "out", "cache_dir")
+_PATHS = ("data", "problem", "out", "cache_dir", "reference")
 
 
 def resolve(study: Path | None, flags: dict[str, Any]) -> dict[str, Any]:
@@ -46,8 +46,8 @@ def _read_study(file: Path, names: list[str]) -> dict[str, Any]:
             raise InputError(f"{file} sets {name} twice; keep one")
         if name in _PATHS and isinstance(value, str):
             beside = file.parent / Path(value).expanduser()
-            # A data set's name is not a path.
-            value = str(beside) if name != "data" or beside.exists() else value
+            may_be_a_name = name in ("data", "reference")
+            value = value if may_be_a_name and not beside.exists() else str(beside)
         study[name] = value
     return study
 
@@ -112,6 +112,21 @@ def _grid(value: Any) -> dict[str, Any]:
     return {key.strip(): [parse_value(x) for x in split_list(values)] for key, values in pairs}
 
 
+def _bytes(value: Any) -> int:
+    if not (size := re.fullmatch(r"([\d.e+]+) *(?:([kmgt])(i?))?b?", str(value).lower())):
+        raise ValueError
+    return int(float(size[1]) * (1024 if size[3] else 1000) ** " kmgt".index(size[2] or " "))
+
+
+def _seconds(value: Any) -> float:
+    text, units = str(value).strip(), {"s": 1, "m": 60, "h": 3600, "d": 86400}
+    if text[-1:] in units:
+        return float(text[:-1]) * units[text[-1]]
+    if text.count(":") not in (0, 2):  # 1:30 could be minutes or hours.
+        raise ValueError
+    return sum(float(part) * 60.0**power for power, part in enumerate(reversed(text.split(":"))))
+
+
 _WHOLE = _whole, "a whole number"
 _NUMBER = _number, "a number"
 _SWITCH = _switch, "true or false"
@@ -120,6 +135,9 @@ _PARSERS: dict[str, tuple[Callable[[Any], Any], str]] = {
         lambda value: [size for span in _each(_doublings)(value) for size in span],
         "whole numbers such as 16,64,256, or doublings such as 4..1024",
     ),
+    "checkpoint_seconds": _NUMBER,
+    "distributed": _SWITCH,
+    "dry_run": _SWITCH,
     "eval_examples": _WHOLE,
     "ghost_size": _WHOLE,
     "hidden": (_each(_whole), "widths such as 256,64"),
@@ -129,10 +147,15 @@ _PARSERS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "max_epochs": _NUMBER,
     "max_examples": _WHOLE,
     "max_steps": _WHOLE,
+    "memory": (_bytes, "a size such as 8GiB or 500MB"),
     "optimizer": (_optimizers, "names such as sgd,adam"),
+    "process_id": _WHOLE,
+    "processes": _WHOLE,
     "running_averages": _SWITCH,
     "seeds": (_seeds, "a count, or a list such as 0,1,7"),
+    "statistics": _SWITCH,
     "target": _NUMBER,
+    "time_limit": (_seconds, "a time such as 90s, 30m, 2h or 1:30:00"),
     "timing": _SWITCH,
     "train_examples": _WHOLE,
     "warmup_examples": _WHOLE,

@@ -2,6 +2,7 @@
 
 import importlib.util
 import sys
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -78,3 +79,12 @@ def _from_file(reference: str) -> Problem:
     if not isinstance(problem, Problem):
         raise InputError(f"{name}() must return a cbs_jax.Problem, not {type(problem).__name__}")
     return problem
+
+
+def read_reference(path: str) -> list[np.ndarray]:
+    """The arrays of `np.savez(path, *jax.tree.leaves(params))`."""
+    try:
+        with np.load(Path(path).expanduser()) as arrays:
+            return list(arrays.values())
+    except (OSError, ValueError, EOFError, TypeError, zipfile.BadZipFile) as error:
+        raise InputError(f"cannot read {path} as arrays ({error}); save it with np.savez") from None

@@ -1,5 +1,6 @@
 """`cbs-jax scan`."""
 
+import collections
 import contextlib
 import json
 import re
@@ -9,14 +10,19 @@ from typing import Annotated, Any
 
 import typer
 
+from cbs_jax.cli import hosts
 from cbs_jax.cli.options import resolve
+from cbs_jax.cli.stopping import how_to_resume, leaving_promptly
 from cbs_jax.errors import InputError
+from cbs_jax.text import align, in_bytes, in_time, printable
 
 DEFAULTS: dict[str, Any] = {"optimizer": "sgd,momentum,adam", "target": 0.1}
 DEFAULT_SIZES = [8, 16, 32, 64, 128, 256, 512, 1024]
 # On the default data and model, these rates put the least N inside the default grid.
 DEMONSTRATION = "sgd(lr=0.3),momentum(lr=0.3),adam(lr=0.01)"
 _RENAMED = {"optimizer": "optimizers", "lr": "learning_rates", "hyper": "hyperparameters"}
+# These say how to run a scan, not what it is.
+_OPERATIONAL = ("memory", "time_limit", "checkpoint_seconds", "dry_run", *hosts.OPTIONS)
 
 
 def _option(metavar: str, text: str) -> Any:
@@ -80,6 +86,22 @@ def scan(
     layout: Annotated[Text, _option("NAME", "auto (default), fused, split.")] = None,
     lanes: Annotated[Text, _option("N", "The most runs to vmap together.")] = None,
     timing: Annotated[bool | None, _option("", "Measure each run's seconds (default on).")] = None,
+    statistics: Annotated[bool | None, _option("", "Record statistics (default on).")] = None,
+    reference: Annotated[
+        Text, _option("θ", "For the theorem: last (default), twin, or FILE.npz.")
+    ] = None,
+    memory: Annotated[Text, _option("SIZE", "The limit on each device, such as 8GiB.")] = None,
+    time_limit: Annotated[
+        Text, _option("TIME", "Save and stop after 90s, 30m, 2h or 1:30:00.")
+    ] = None,
+    checkpoint_seconds: Annotated[Text, _option("X", "Time between saves (default 60).")] = None,
+    dry_run: Annotated[bool | None, typer.Option("--dry-run", help="Only plan and time.")] = None,
+    distributed: Annotated[
+        bool | None, typer.Option("--distributed", help="Join the hosts that JAX detects.")
+    ] = None,
+    coordinator: Annotated[Text, _option("HOST:PORT", "Join hosts at process 0's address.")] = None,
+    processes: Annotated[Text, _option("N", "With --coordinator: how many there are.")] = None,
+    process_id: Annotated[Text, _option("N", "With --coordinator: this one, from 0.")] = None,
     out: Annotated[Text, _option("DIR", "The results folder (default: in cbs-results).")] = None,
     quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False,
@@ -87,16 +109,47 @@ def scan(
     """Train at many batch sizes, and report the steps and examples that each needs."""
     flags = {k: v for k, v in locals().items() if k not in ("study", "quiet", "as_json")}
     options = resolve(study, flags)
-    # What a user's own code prints must not spoil the result.
-    with contextlib.redirect_stdout(sys.stderr):
-        result = _run(options, quiet)
+    options.setdefault("out", _default_folder(options))
+    with leaving_promptly():
+        leads = hosts.join(options)
+        # What a user's own code prints must not spoil the result.
+        with contextlib.redirect_stdout(sys.stderr):
+            result = _run(
+                {k: v for k, v in options.items() if k not in hosts.OPTIONS}, leads and not quiet
+            )
+        if leads:
+            _show(result, as_json, options.get("dry_run", False))
+
+
+def _show(result: Any, as_json: bool, dry_run: bool) -> None:
+    plan = result.settings["plan"]
     if as_json:
         print(json.dumps(result.to_dict(), indent=1, allow_nan=False))
+    elif dry_run and not plan["worst_case_seconds"]:
+        print("Every run has ended; there is nothing to plan.")
+    elif dry_run:
+        rows = [["width", "padded", "pieces", "lanes", "runs"]]
+        counts: collections.Counter[tuple[Any, ...]] = collections.Counter()
+        for group in plan["groups"]:
+            counts[*group["width"].values(), group["lanes"]] += len(group["runs"])
+        rows += [[*map(str, kind), str(count)] for kind, count in counts.items()]
+        print(f"Layout {plan['summary']}, on {plan['devices']} × {plan['device']}.")
+        print(align(rows, range(5)))
+        print(f"Memory: {in_bytes(plan['memory'])} a device, of {in_bytes(plan['memory_limit'])}.")
+        print(
+            f"Worst case: {in_time(plan['worst_case_seconds'])} of steps, if no run reaches the target."
+        )
     else:
-        print(f"{result}\n\nResults are in {result.folder}")
+        print(f"{result}\n")
+        for group in result.fit().groups if result.finished else ():
+            if group.is_headline:
+                print(printable(f"{group.label}: {group.recommendation}"))
+        print(f"\nResults are in {printable(str(result.folder))}; open report.html there.")
+        if not result.finished:
+            print(how_to_resume(), file=sys.stderr)
 
 
-def _run(options: dict[str, Any], quiet: bool) -> Any:
+def _run(options: dict[str, Any], progress: bool) -> Any:
     from cbs_jax import api
     from cbs_jax.cli import problems
 
@@ -108,19 +161,21 @@ def _run(options: dict[str, Any], quiet: bool) -> Any:
         arguments["optimizer"] = DEMONSTRATION
     n = problem.num_examples
     arguments.setdefault("batch_sizes", [size for size in DEFAULT_SIZES if size <= n] or [n])
-    arguments.setdefault("out", _default_folder(options))
+    if arguments.get("reference", "").endswith(".npz"):
+        arguments["reference"] = problems.read_reference(arguments["reference"])
     for name in arguments.keys() & {"schedule", "warmup_examples"}:
         arguments["hyper"] = {name: arguments.pop(name)} | arguments.get("hyper", {})
     arguments = {_RENAMED.get(name, name): value for name, value in arguments.items()}
-    return api.scan(problem, progress=not quiet, **arguments)
+    return api.scan(problem, progress=progress, **arguments)
 
 
 def _default_folder(options: dict[str, Any]) -> Path:
     """The same command always gets the same folder, and another command another."""
     from cbs_jax.study.records import digest
 
+    study = {name: value for name, value in options.items() if name not in _OPERATIONAL}
     parts = [options.get("data", "mnist5k"), options.get("model", "mlp")]
     name = "-".join(
         Path(part).stem for part in ([options["problem"]] if "problem" in options else parts)
     )
-    return Path("cbs-results", f"{re.sub(r'[^A-Za-z0-9]+', '-', name)}-{digest(options)}")
+    return Path("cbs-results", f"{re.sub(r'[^A-Za-z0-9]+', '-', name)}-{digest(study)}")

@@ -10,7 +10,8 @@ from jax import lax
 from scipy.special import stdtrit
 
 from cbs_jax.engine.control import when
-from cbs_jax.engine.model import PyTree, count_examples, take
+from cbs_jax.engine.feed import count_examples, take
+from cbs_jax.engine.model import PyTree
 from cbs_jax.engine.sampling import permute
 
 CHUNK = 128

@@ -13,7 +13,8 @@ import numpy as np
 import optax
 from flax import nnx
 
-from cbs_jax.engine.model import Model, PyTree, count_examples
+from cbs_jax.engine.feed import count_examples
+from cbs_jax.engine.model import Model, PyTree
 from cbs_jax.errors import InputError
 from cbs_jax.models import norm
 from cbs_jax.models.base import Classifier
@@ -67,7 +68,9 @@ def adapt(
     if not isinstance(module, Classifier) or loss is not None:
         return Model(init, train, evaluate, paddable=False)
     name = module.description + (" with running averages" if running_averages else "")
-    return Model(init, train, evaluate, paddable=True, name=name)
+    # Running averages would be updated once for each piece.
+    grain = 0 if running_averages else module.grain
+    return Model(init, train, evaluate, paddable=True, grain=grain, name=name)
 
 
 def _classification(labels: Any) -> Callable[[Any, Any], tuple[jax.Array, jax.Array | None]]:

@@ -15,8 +15,8 @@ from jax.typing import ArrayLike
 from cbs_jax.engine import probes
 from cbs_jax.engine.bank import Bank, Choice, PackedOptimizer, Pool
 from cbs_jax.engine.control import cast_like, when
-from cbs_jax.engine.cpu_kernels import on_fast_path
-from cbs_jax.engine.model import Model, PyTree, take
+from cbs_jax.engine.gradient import Width, batch_gradient
+from cbs_jax.engine.model import Model, PyTree
 from cbs_jax.engine.sampling import Cursor, Sampler
 from cbs_jax.engine.stopping import GRID, Checks, Data, Status, StoppingRule, Tally
 from cbs_jax.stats.trajectory import Trajectory, observe_step
@@ -24,13 +24,6 @@ from cbs_jax.stats.view import Leaves, View, widen
 
 # `init` gets the run's key itself. These tags are far from anything that it would fold in.
 TRAINING, PROBING, TWIN = np.uint32(0xE0000000), np.uint32(0xE0000001), np.uint32(0xE0000002)
-
-
-class Width(NamedTuple):
-    """The size of the arrays that hold a batch, and whether a batch may be smaller."""
-
-    size: int
-    padded: bool
 
 
 class Draws(NamedTuple):
@@ -80,6 +73,7 @@ class Task:
     sampler: Sampler
     rule: StoppingRule
     statistics: bool = False
+    batch_sharding: jax.NamedSharding | None = None
 
     def start(self, key: jax.Array, choice: Choice, stream: ArrayLike = TRAINING) -> Lane:
         """A run before its first step. One with no budget is a filler, and is already stopped."""
@@ -101,20 +95,19 @@ class Task:
         data: Data,
         widths: Sequence[Width],
         which: jax.Array | int,
-        steps: jax.Array | int,
+        gradients: jax.Array | int,
         rehearse: jax.Array | bool = False,
     ) -> Lane:
-        """Takes up to `steps` steps at `widths[which]`. How a run is sliced changes no bit of it.
+        """Takes up to so many `gradients` at `widths[which]`. Slicing a run changes no bit of it.
 
-        A rehearsal, which is for timing, takes exactly `steps` steps and checks nothing.
+        A rehearsal, which is for timing, takes exactly that many steps and checks nothing.
         """
-        first, budget = lane.training.step, lane.choice.total_steps
+        first, budget = _gradients_taken(lane.training, lane.probes), lane.choice.total_steps
         step = functools.partial(self._step, data.train, widths, which)
 
-        def goes_on(training: Training) -> jax.Array:
-            return (training.step - first < steps) & (
-                rehearse | (training.status == Status.RUNNING)
-            )
+        def goes_on(now: Training, probed: probes.Probes | None) -> jax.Array:
+            running = rehearse | (now.status == Status.RUNNING)
+            return running & (_gradients_taken(now, probed) - first < gradients)
 
         def check(lane: Lane) -> Lane:
             now = lane.training
@@ -134,16 +127,18 @@ class Task:
         def train_and_check(lane: Lane) -> Lane:
             due = jnp.minimum(jnp.asarray(GRID)[lane.checks.done], budget)
             # Under vmap this also runs for lanes that have ended, which must ask for no check.
-            wanted = goes_on(lane.training) & jnp.logical_not(rehearse)
+            wanted = goes_on(lane.training, lane.probes) & jnp.logical_not(rehearse)
             now, probed = lax.while_loop(
-                lambda state: goes_on(state[0]) & (rehearse | (state[0].step < due)),
+                lambda state: goes_on(*state) & (rehearse | (state[0].step < due)),
                 lambda state: step(lane._replace(training=state[0], probes=state[1]), rehearse),
                 (lane.training, lane.probes),
             )
             arrived = (now.step == due) | (now.status != Status.RUNNING)
             return when(wanted & arrived, check, lane._replace(training=now, probes=probed))
 
-        return lax.while_loop(lambda lane: goes_on(lane.training), train_and_check, lane)
+        return lax.while_loop(
+            lambda lane: goes_on(lane.training, lane.probes), train_and_check, lane
+        )
 
     def _step(
         self,
@@ -168,9 +163,9 @@ class Task:
 
         def at(width: Width) -> tuple[tuple[jax.Array, PyTree], Leaves]:
             indices = self.sampler.indices(draws.salt, cursor, examples, width.size, probing)
-            mask = jnp.arange(width.size) < examples if width.padded else None
-            params, batch = self.bank.packing.unpack(now.params), take(data, indices)
-            outputs, grads = on_fast_path(self.gradient)(params, now.model_state, batch, key, mask)
+            params = self.bank.packing.unpack(now.params)
+            batch = data, indices, examples, width, self.batch_sharding
+            outputs, grads = batch_gradient(self.model, params, now.model_state, key, *batch)
             return outputs, self.bank.packing.pack(grads)
 
         # Only the gradient depends on the width, so the rest of the program is compiled once.
@@ -221,18 +216,9 @@ class Task:
         probed = probes.add_gradient(probed, grads)
         return when(probes.is_complete(probed), conclude, probed)
 
-    def gradient(
-        self, params: PyTree, state: PyTree, batch: PyTree, key: jax.Array, mask: jax.Array | None
-    ) -> tuple[tuple[jax.Array, PyTree], PyTree]:
-        """The mean loss of the examples that `mask` keeps, the new state, and the gradient."""
 
-        def mean_loss(params: PyTree) -> tuple[jax.Array, PyTree]:
-            losses, new = self.model.train(params, state, batch, key, mask)
-            return losses.astype(float).mean(where=mask), cast_like(new, state)
-
-        result: tuple[tuple[jax.Array, PyTree], PyTree]
-        result = jax.value_and_grad(mean_loss, has_aux=True)(params)
-        return result
+def _gradients_taken(now: Training, probed: probes.Probes | None) -> jax.Array:
+    return now.step if probed is None else now.step + probes.gradients_taken(probed)
 
 
 def _update(

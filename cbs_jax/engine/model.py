@@ -19,14 +19,7 @@ class Model(NamedTuple):
     evaluate: Callable[[PyTree, PyTree, PyTree], tuple[jax.Array, jax.Array | None]]
     # Whether `train` gives a value an example that ignores the examples outside `mask`.
     paddable: bool
+    # A batch can be cut at multiples of this without changing its gradient; 0 if nowhere.
+    grain: int = 0
     # A built-in model's full description.
     name: str | None = None
-
-
-def count_examples(data: PyTree) -> int:
-    return int(jax.tree.leaves(data)[0].shape[0])
-
-
-def take(data: PyTree, indices: jax.Array) -> PyTree:
-    """The examples at `indices`, which must be in range."""
-    return jax.tree.map(lambda x: x.at[indices].get(mode="promise_in_bounds"), data)

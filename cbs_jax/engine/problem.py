@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from cbs_jax.engine import flax_adapters
-from cbs_jax.engine.model import Model, PyTree, count_examples
+from cbs_jax.engine.feed import count_examples
+from cbs_jax.engine.model import Model, PyTree
 from cbs_jax.errors import InputError
 
 
@@ -51,6 +52,7 @@ class Problem:
                 accuracy(params, batch) if accuracy else None,
             ),
             paddable=example_loss is not None,
+            grain=int(example_loss is not None),
         )
         self._set(model, data, eval_data)
 

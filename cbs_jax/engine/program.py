@@ -1,6 +1,6 @@
-"""A task, compiled for one shape of the plan."""
+"""A task, compiled for one shape of the plan and placed on devices."""
 
-import functools
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -9,8 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from cbs_jax.engine.bank import Choice
-from cbs_jax.engine.lane import TRAINING, Lane, Task, Width
+from cbs_jax.engine.gradient import Width
+from cbs_jax.engine.lane import TRAINING, Lane, Task
 from cbs_jax.engine.model import PyTree
+from cbs_jax.engine.placement import Rows
 from cbs_jax.engine.plan import Shape
 from cbs_jax.engine.stopping import Data
 
@@ -23,53 +25,132 @@ class Start(NamedTuple):
     stream: Any = TRAINING
 
 
-class Program:
-    """Starts and advances `shape.lanes` runs at a time. A lone run has no lane axis."""
+_FILLER = Start(0, Choice(0, 0.0, 1, 0))
 
-    def __init__(self, task: Task, shape: Shape, data: Data) -> None:
-        self.shape, self._data = shape, data
+
+class Program:
+    """Advances rows of `shape.lanes` runs. On the host, a lane is a tree of NumPy arrays."""
+
+    def __init__(self, task: Task, shape: Shape, place: Rows, data: Data) -> None:
+        """`data` may be shapes alone."""
+        self.shape, self.place = shape, place
+        task = dataclasses.replace(task, batch_sharding=place.batch_sharding)
 
         def start(seed: jax.Array, choice: Choice, stream: jax.Array) -> Lane:
-            return task.start(jax.random.key(seed), choice, stream)
+            nonlocal like
+            lane = task.start(jax.random.key(seed), choice, stream)
+            like = jax.tree.map(jax.typeof, lane)
+            return _without_keys(lane)
 
-        def advance(lanes: Lane, data: Data, *how: jax.Array) -> Lane:
-            return self._each(lambda lane: task.advance(lane, data, shape.widths, *how))(lanes)
+        def advance(data: Data, lanes: Lane, how: jax.Array) -> Lane:
+            def one(lane: Lane) -> Lane:
+                lane = jax.tree.map(_as_key, lane, like)
+                which, work, rehearse = how[0]
+                return _without_keys(
+                    task.advance(lane, data, shape.widths, which, work, rehearse > 0)
+                )
 
-        arguments = self._stack([Start(0, Choice(0, 0.0, 1, 0))])
-        self.traced_start = jax.jit(self._each(start)).trace(*arguments)
-        lanes = self.traced_start.out_info
-        how = np.int32(0), np.int32(0), np.False_
-        self.traced = jax.jit(advance, donate_argnums=0).trace(lanes, data, *how)
+            return _each(one, shape.lanes)(lanes)
 
-    @functools.cached_property
-    def compiled(self) -> tuple[jax.stages.Compiled, jax.stages.Compiled]:
-        """The executables that start lanes and advance them."""
-        return self.traced_start.lower().compile(), self.traced.lower().compile()
+        def joined(row: Any) -> jax.ShapeDtypeStruct:
+            sizes = (place.count * shape.lanes, *row.shape[1:])
+            return jax.ShapeDtypeStruct(sizes, row.dtype, sharding=place.sharding(row))
 
-    def start(self, runs: Sequence[Start]) -> Lane:
-        """Fresh lanes for these seeds and choices. Spare lanes are stopped from the start."""
-        lanes: Lane = self.compiled[0](*self._stack(runs))
-        return lanes
-
-    def advance(self, lanes: Lane, width: Width, steps: int, *, rehearse: bool = False) -> Lane:
-        """Consumes `lanes`, and returns them up to `steps` steps on."""
-        how = np.int32(self.shape.widths.index(width)), np.int32(steps), np.bool_(rehearse)
-        lanes = self.compiled[1](lanes, self._data, *how)
-        lanes.training.step.block_until_ready()
-        return lanes
-
-    def pick(self, tree: PyTree, lane: int) -> PyTree:
-        """One lane's part of `tree`, copied to the host."""
-        return jax.tree.map(lambda x: np.array(x)[lane if self.shape.lanes > 1 else ...], tree)
-
-    def _each(self, fun: Callable[..., Lane]) -> Callable[..., Lane]:
-        return jax.vmap(fun) if self.shape.lanes > 1 else fun
-
-    def _stack(self, runs: Sequence[Start]) -> Any:
-        filler = runs[0]._replace(choice=runs[0].choice._replace(total_steps=0))
-        runs = [*runs, *[filler] * (self.shape.lanes - len(runs))]
-        dtypes = Start(
-            np.uint32, Choice(np.int32, jnp.result_type(float), np.int32, np.int32), np.uint32
+        like: PyTree = None
+        starter, arguments = jax.jit(_each(start, 1)), _as_arrays(_FILLER)
+        self._start = starter.trace(*arguments)
+        lanes = jax.tree.map(joined, self._start.out_info)
+        shardings = jax.tree.map(lambda x: x.sharding, lanes)
+        if shape.split:
+            self._start = jax.jit(starter, out_shardings=shardings).trace(*arguments)
+        self._how = place.sharding(jax.ShapeDtypeStruct((1, 3), np.int32))
+        how = jax.ShapeDtypeStruct((place.count, 3), np.int32, sharding=self._how)
+        data = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, jnp.result_type(x), sharding=place.everywhere),
+            data,
         )
-        lanes = (self.shape.lanes,) if self.shape.lanes > 1 else ()
-        return jax.tree.map(lambda dtype, *xs: np.array(xs, dtype).reshape(lanes), dtypes, *runs)
+        step = jax.jit(place.spread(advance), donate_argnums=1, out_shardings=shardings)
+        self.traced = step.trace(data, lanes, how)
+        self.lane_bytes = sum(
+            x.size * x.dtype.itemsize for x in jax.tree.leaves(self._start.out_info)
+        )
+
+    def compile(self) -> None:
+        self._starter = self._start.lower().compile()
+        self.executable = self.traced.lower().compile()
+
+    @property
+    def bytes_needed(self) -> int:
+        """On each device, data included, by XLA's own account."""
+        memory: Any = self.executable.memory_analysis()
+        if memory is None:
+            return 0
+        results = memory.output_size_in_bytes - memory.alias_size_in_bytes
+        return int(memory.argument_size_in_bytes + memory.temp_size_in_bytes + results)
+
+    def start(self, start: Start = _FILLER) -> Lane:
+        """A fresh lane on the host. The default one is a filler, which never takes a step."""
+        (lane,) = self.get(self._starter(*_as_arrays(start)))
+        return lane
+
+    def put(self, lanes: Sequence[Lane], row: int) -> Lane:
+        """A row on its device. Spare lanes get fillers."""
+        lanes = [*lanes, *([self.start()] if len(lanes) < self.shape.lanes else [])]
+        lanes += lanes[-1:] * (self.shape.lanes - len(lanes))
+        result: Lane = jax.tree.map(lambda *xs: self.place.put(np.stack(xs), row), *lanes)
+        return result
+
+    def get(self, row: Lane) -> list[Lane]:
+        """A row's lanes, copied to the host."""
+        leaves, structure = jax.tree.flatten(jax.tree.map(self.place.get, row))
+        return [
+            structure.unflatten([x[lane, ...] for x in leaves]) for lane in range(len(leaves[0]))
+        ]
+
+    def advance(
+        self,
+        data: Data,
+        rows: Sequence[Lane],
+        work: Sequence[tuple[Width, int]],
+        *,
+        rehearse: bool = False,
+    ) -> list[Lane]:
+        """Consumes `rows`, and returns each after up to so many gradients at its width."""
+        how = np.array([(self.shape.widths.index(w), n, rehearse) for w, n in work], np.int32)
+        placed = jax.make_array_from_callback(how.shape, self._how, how.__getitem__)
+        lanes = self.executable(data, jax.tree.map(self.place.join, *rows), placed)
+        lanes.training.step.block_until_ready()
+        return [
+            jax.tree.map(lambda x, row=row: self.place.part(x, row), lanes)
+            for row in range(len(rows))
+        ]
+
+
+def _each(fun: Callable[..., Lane], lanes: int) -> Callable[..., Lane]:
+    """Maps over the leading axis. A lone lane skips vmap, and so keeps its real branches."""
+
+    def alone(*args: Any) -> Lane:
+        lane: Lane = jax.tree.map(lambda x: x[None], fun(*jax.tree.map(lambda x: x[0], args)))
+        return lane
+
+    return jax.vmap(fun) if lanes > 1 else alone
+
+
+def _as_arrays(start: Start) -> Any:
+    rate = jnp.result_type(float)
+    dtypes = Start(np.uint32, Choice(np.int32, rate, np.int32, np.int32), np.uint32)
+    return jax.tree.map(lambda dtype, value: np.array([value], dtype), dtypes, start)
+
+
+def _is_key(x: Any) -> bool:
+    return bool(jnp.issubdtype(x.dtype, jax.dtypes.prng_key))
+
+
+def _without_keys(lane: Lane) -> Lane:
+    """A model's or optimizer's state may hold random keys, which NumPy cannot."""
+    raw: Lane = jax.tree.map(lambda x: jax.random.key_data(x) if _is_key(x) else x, lane)
+    return raw
+
+
+def _as_key(x: jax.Array, like: Any) -> jax.Array:
+    return jax.random.wrap_key_data(x, dtype=like.dtype) if _is_key(like) else x

@@ -8,7 +8,7 @@ import optax
 from jax.typing import ArrayLike
 
 from cbs_jax.engine.bank import Choice
-from cbs_jax.engine.lane import Width
+from cbs_jax.engine.gradient import Width
 from cbs_jax.engine.model import PyTree
 from cbs_jax.engine.problem import Problem, model_of
 from cbs_jax.engine.stopping import MAX_STEPS, Status, StoppingRule

@@ -1,5 +1,6 @@
 """Builds a `Task` from a user's parts, and finds their faults before anything compiles."""
 
+import functools
 import numbers
 from collections.abc import Callable, Sequence
 
@@ -8,6 +9,8 @@ import jax.numpy as jnp
 import optax
 
 from cbs_jax.engine.bank import Bank
+from cbs_jax.engine.feed import batch_shapes
+from cbs_jax.engine.gradient import loss_and_gradient
 from cbs_jax.engine.lane import Task
 from cbs_jax.engine.model import PyTree
 from cbs_jax.engine.problem import Problem, model_of
@@ -24,12 +27,6 @@ def parameter_shapes(problem: Problem) -> tuple[PyTree, PyTree]:
     if not leaves or not all(jnp.issubdtype(leaf.dtype, jnp.floating) for leaf in leaves):
         raise InputError("init must return parameters that are all real floating-point arrays")
     return params, state
-
-
-def batch_shapes(problem: Problem, size: int) -> PyTree:
-    return jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct((size, *x.shape[1:]), jnp.result_type(x)), problem.data
-    )
 
 
 def make_task(
@@ -53,10 +50,10 @@ def make_task(
 
     params, state = parameter_shapes(problem)
     task = Task(model, Bank(factories, params), Sampler(problem.num_examples, sampling), rule)
-    batch = batch_shapes(problem, batch_size)
+    batch = batch_shapes(problem.data, batch_size)
     key = jax.eval_shape(jax.random.key, 0)
     with blaming("the loss"):
-        jax.eval_shape(task.gradient, params, state, batch, key, None)
+        jax.eval_shape(functools.partial(loss_and_gradient, model), params, state, batch, key, None)
         _, accuracy = jax.eval_shape(model.evaluate, params, state, batch)
     if accuracy is not None and getattr(accuracy, "shape", None) not in ((), (batch_size,)):
         raise InputError("accuracy must return a mean, or one value an example")

@@ -19,6 +19,11 @@ class Classifier(nn.Module):
     num_classes: int = 10
 
     @property
+    def grain(self) -> int:
+        """Stretches of this many examples do not affect each other; 0 if all examples do."""
+        return 1
+
+    @property
     def description(self) -> str:
         fields = (f.name for f in dataclasses.fields(self) if f.name not in ("parent", "name"))
         return f"{type(self).__name__}({', '.join(f'{f}={getattr(self, f)}' for f in fields)})"

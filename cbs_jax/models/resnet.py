@@ -32,6 +32,10 @@ class ResNet(Classifier):
     norm: str = "batch"
     ghost_size: int = 32
 
+    @property
+    def grain(self) -> int:
+        return {"batch": 0, "ghost": self.ghost_size, "group": 1}[self.norm]
+
     @nn.compact
     def __call__(
         self, x: jax.Array, train: bool = False, mask: jax.Array | None = None

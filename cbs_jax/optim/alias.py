@@ -2,6 +2,7 @@
 
 import math
 import numbers
+from collections.abc import Hashable
 
 import jax
 import optax
@@ -62,6 +63,17 @@ def amsgrad(
     Unlike `optax.amsgrad`, it has no bias correction.
     """
     return _transformation(Rule("amsgrad", b1=b1, b2=b2, eps=eps), learning_rate)
+
+
+def parallel_sgd(
+    learning_rate: optax.ScalarOrSchedule, *, axis_name: Hashable
+) -> optax.GradientTransformationExtraArgs:
+    """Parallelizing SGD (Appendix A.8): each member of an axis steps, and the results are averaged.
+
+    Give it each member's own gradient, under `shard_map`, `pmap` or `vmap`.
+    """
+    average = optax.stateless(lambda updates, _: jax.lax.pmean(updates, axis_name))
+    return optax.chain(sgd(learning_rate), average)
 
 
 def _transformation(rule: Rule, learning_rate: optax.ScalarOrSchedule) -> RuleTransformation:

@@ -10,7 +10,7 @@ import numpy as np
 
 from cbs_jax.engine import probes
 from cbs_jax.engine.bank import Choice
-from cbs_jax.engine.lane import Lane, Task
+from cbs_jax.engine.lane import TRAINING, TWIN, Lane, Task
 from cbs_jax.engine.model import PyTree
 from cbs_jax.engine.problem import Problem
 from cbs_jax.engine.program import Start
@@ -40,12 +40,13 @@ class Design:
     # The theorem's θ: "last", "twin", or packed parameters.
     reference: str | Leaves
 
-    def start(self, index: int) -> Start:
+    def start(self, index: int, *, twin: bool = False) -> Start:
         run = self.runs[index]
         rate = run.learning_rate or 0.0
-        return Start(run.seed, Choice(self.factories[index], rate, run.batch_size, run.max_steps))
+        choice = Choice(self.factories[index], rate, run.batch_size, run.max_steps)
+        return Start(run.seed, choice, TWIN if twin else TRAINING)
 
-    def statistics(self, index: int, lane: Lane, twin: Lane | None) -> Statistics | None:
+    def statistics(self, index: int, lane: Lane, twin: Leaves | None) -> Statistics | None:
         """The statistics of a run that has ended, from its whole lane on the host."""
         now = lane.training
         if now.trajectory is None or lane.probes is None:
@@ -60,7 +61,7 @@ class Design:
                 rule=self.rules[index],
                 batch_size=self.runs[index].batch_size,
                 params=now.params,
-                reference=twin.training.params if twin else reference,
+                reference=twin or reference,
                 m=jax.tree.leaves(find_moment(state, now.params, ("m",))),
                 probed=sums,
             )

@@ -1,55 +1,60 @@
 """Shows progress on standard error: live on a terminal, and otherwise as plain lines."""
 
-import contextlib
-import datetime
 import math
 import time
-from collections.abc import Callable, Iterator
+from typing import Self
 
 from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from cbs_jax.study.progress import Progress
+from cbs_jax.study.progress import Progress, Watcher
 from cbs_jax.study.records import Run
-from cbs_jax.text import printable
+from cbs_jax.text import in_time, printable
 
 LINE_SECONDS = 10
 SHOWN_RUNS = 8
 
 
-@contextlib.contextmanager
-def display(target: float, metric: str) -> Iterator[Callable[[Progress], None]]:
-    console = Console(stderr=True, soft_wrap=True)
-    stage, last_line = "", -math.inf
+class Display(Watcher):
+    def __init__(self, target: float, metric: str) -> None:
+        self._target, self._metric, self._last_line = target, metric, -math.inf
+        self._console = Console(stderr=True, soft_wrap=True)
+        self._live = Live(
+            console=self._console, auto_refresh=False, transient=True, redirect_stdout=False
+        )
 
-    def describe(run: Run) -> str:
+    def __enter__(self) -> Self:
+        if self._console.is_terminal:
+            self._live.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._live.stop()
+
+    def say(self, text: str) -> None:
+        self._console.print(Text(printable(text)))
+
+    def warn(self, text: str) -> None:
+        self.say(f"warning: {text}")
+
+    def show(self, progress: Progress) -> None:
+        left = [run for run in progress.runs if run.status == "running"]
+        headline = f"{len(progress.runs) - len(left)} of {len(progress.runs)} runs done"
+        if left and progress.seconds_left is not None:
+            how = "about" if len(left) < len(progress.runs) else "up to"
+            headline += f", {how} {in_time(progress.seconds_left)} left"
+        active = [self._describe(run) for run in [run for run in left if run.steps][:SHOWN_RUNS]]
+        if self._console.is_terminal:
+            self._live.update(Text("\n  ".join([headline, *active])), refresh=True)
+        elif not left or (active and time.monotonic() > self._last_line + LINE_SECONDS):
+            self._last_line = time.monotonic()
+            self.say("; ".join([headline, *active[:1]]))
+
+    def _describe(self, run: Run) -> str:
         values = run.curve.get("value", [])
         latest = f"{values[-1]:.4g}" if len(values) and math.isfinite(values[-1]) else "unknown"
         return printable(
             f"{run.label} b={run.batch_size} seed {run.seed}: step {run.steps:,} of at most "
-            f"{run.max_steps:,}, {metric} {latest}, target {target:g}"
+            f"{run.max_steps:,}, {self._metric} {latest}, target {self._target:g}"
         )
-
-    def show(progress: Progress) -> None:
-        nonlocal stage, last_line
-        if progress.stage and progress.stage != stage:
-            stage = progress.stage
-            console.print(Text(printable(stage)))
-        if progress.stage:
-            return
-        headline = f"{len(progress.finished)} of {progress.total} runs done"
-        done = len(progress.finished) == progress.total
-        if progress.seconds_left is not None and not done:
-            left = datetime.timedelta(seconds=math.ceil(progress.seconds_left))
-            headline += f", about {left} left"
-        lines = [headline, *map(describe, progress.active[:SHOWN_RUNS])]
-        if console.is_terminal:
-            live.update(Text("\n  ".join(lines)), refresh=True)
-        elif done or (progress.active and time.monotonic() > last_line + LINE_SECONDS):
-            last_line = time.monotonic()
-            console.print(Text("; ".join(lines[:2])))
-
-    live = Live(console=console, auto_refresh=False, transient=True, redirect_stdout=False)
-    with live if console.is_terminal else contextlib.nullcontext():
-        yield show

@@ -80,7 +80,10 @@ class Folder:
             try:
                 curve = {key: np.array(x, float) for key, x in record.get("curve", {}).items()}
                 statistics = record.get("statistics") and statistics_from_json(record["statistics"])
-                runs.append(Run(**record | {"curve": curve, "statistics": statistics}))
+                record = record | {"curve": curve, "statistics": statistics}
+                if record.get("status") == "exhausted" and record["steps"] < listed["max_steps"]:
+                    record |= {"status": "running", "statistics": None}  # Its budget was raised.
+                runs.append(Run(**record | {"max_steps": listed["max_steps"]}))
             except (KeyError, TypeError, ValueError, AttributeError):
                 raise _damaged(file) from None
         return runs

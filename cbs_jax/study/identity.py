@@ -13,8 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from cbs_jax.engine.evaluate import chunk_size
+from cbs_jax.engine.feed import batch_shapes
 from cbs_jax.engine.model import PyTree
-from cbs_jax.engine.task import batch_shapes, parameter_shapes
+from cbs_jax.engine.task import parameter_shapes
 from cbs_jax.errors import InputError
 from cbs_jax.study.design import Design
 from cbs_jax.study.optimizers import Recipe
@@ -22,7 +23,15 @@ from cbs_jax.study.records import Run, describe, digest, plain
 
 LIBRARIES = ("cbs-jax", "jax", "jaxlib", "flax", "optax", "numpy", "orbax-checkpoint")
 # The options that decide what a run is. All others may change as a study grows.
-FIXED_OPTIONS = ("target", "stopping_rule", "metric", "eval_examples", "sampling")
+FIXED_OPTIONS = (
+    "target",
+    "stopping_rule",
+    "metric",
+    "eval_examples",
+    "sampling",
+    "statistics",
+    "reference",
+)
 # Larger arrays are recognised by evenly spaced rows.
 HASHED_BYTES = 2**28
 
@@ -31,12 +40,18 @@ def describe_scan(design: Design) -> dict[str, Any]:
     """The resolved settings of a scan, as JSON data."""
     problem, model = design.problem, design.task.model
     params, state = parameter_shapes(problem)
-    batch = batch_shapes(problem, chunk_size(problem.num_examples))
+    batch = batch_shapes(problem.data, chunk_size(problem.num_examples))
 
     def behaviour(key: jax.Array, batch: PyTree) -> Any:
         params, state = model.init(key)
         return model.train(params, state, batch, key, None), model.evaluate(params, state, batch)
 
+    reference = design.reference
+    reference = (
+        reference
+        if isinstance(reference, str)
+        else f"fixed ({_data_digest([np.ravel(x) for x in reference])})"
+    )
     validated = design.settings.stopping_rule == "validation"
     description = {
         "problem": {
@@ -53,7 +68,7 @@ def describe_scan(design: Design) -> dict[str, Any]:
         "optimizers": {
             _name(recipe): _describe_optimizer(recipe, params) for recipe in design.recipes
         },
-        "options": dataclasses.asdict(design.settings),
+        "options": dataclasses.asdict(design.settings) | {"reference": reference},
         "versions": {"python": platform.python_version()} | {x: _version(x) for x in LIBRARIES},
         "runs": [_listing(run) for run in design.runs],
     }
@@ -65,7 +80,15 @@ def merge(old: dict[str, Any], new: dict[str, Any], where: object) -> dict[str, 
     if difference := _difference(old, new):
         raise InputError(f"{where} holds a different scan: {difference}; name another folder")
     runs = {run["run_id"]: run for run in old["runs"]} | {run["run_id"]: run for run in new["runs"]}
-    return new | {"optimizers": old["optimizers"] | new["optimizers"], "runs": list(runs.values())}
+    grid = {
+        key: sorted({*old["options"][key], *new["options"][key]})
+        for key in ("batch_sizes", "seeds")
+    }
+    return new | {
+        "optimizers": old["optimizers"] | new["optimizers"],
+        "options": new["options"] | grid,
+        "runs": list(runs.values()),
+    }
 
 
 def _difference(old: dict[str, Any], new: dict[str, Any]) -> str | None:

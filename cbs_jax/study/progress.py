@@ -1,40 +1,55 @@
 """What a scan tells its caller while it runs."""
 
-import dataclasses
 import math
-from collections.abc import Sequence
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from cbs_jax.study.records import Run
 
 
-@dataclasses.dataclass(frozen=True)
-class Progress:
-    """A scan's state. `seconds_left` is a rough estimate, or None while there is none."""
-
-    stage: str
-    total: int
-    finished: Sequence[Run] = ()
-    active: Sequence[Run] = ()
-    seconds_left: float | None = None
+class Progress(NamedTuple):
+    runs: Sequence[Run]
+    seconds_left: float | None
 
 
-def work_left(runs: Sequence[Run], step_seconds: Sequence[float]) -> tuple[float, float]:
-    """Seconds of training done, and expected still to do.
+class Watcher:
+    """Hears of a scan's progress. This one passes on only its warnings."""
 
-    An unfinished run is expected to need as many examples as the finished one of its optimizer
-    that is nearest in batch size, or else its whole budget.
+    def say(self, text: str) -> None:
+        pass
+
+    def warn(self, text: str) -> None:
+        warnings.warn(text, RuntimeWarning, stacklevel=2)
+
+    def show(self, progress: Progress) -> None:
+        pass
+
+
+def estimate(
+    before: Sequence[Run], runs: Sequence[Run], paces: Mapping[int, float], elapsed: float
+) -> float | None:
+    """The seconds left, given that it took `elapsed` to get from `before` to `runs`.
+
+    A run is expected to need as many examples as the ended run nearest in batch size, of its own
+    optimizer if there is one. Until any has ended, it is expected to use up its budget.
     """
-    ended: dict[str, list[Run]] = {}
-    for run in runs:
-        if run.status in ("reached", "exhausted"):
-            ended.setdefault(run.label, []).append(run)
+    ended = {
+        (run.label, run.batch_size): run.sfo
+        for run in runs
+        if run.status in ("reached", "exhausted")
+    }
+    expected: dict[tuple[str, int], float] = {}
     done = left = 0.0
-    for run, seconds in zip(runs, step_seconds, strict=True):
-        done += run.steps * seconds
+    for index, (old, run) in enumerate(zip(before, runs, strict=True)):
+        pace = paces.get(index, 0.0) if paces else run.batch_size
+        done += (run.steps - old.steps) * pace
         if run.status == "running":
-            steps = float(run.max_steps)
-            if peers := ended.get(run.label):
-                _, sfo = min((abs(math.log(p.batch_size / run.batch_size)), p.sfo) for p in peers)
-                steps = min(steps, max(sfo / run.batch_size, 1.2 * run.steps))
-            left += (steps - run.steps) * seconds
-    return done, left
+            key = label, size = run.label, run.batch_size
+            if key not in expected:
+                peers = (
+                    (other != label, abs(math.log(b / size)), n) for (other, b), n in ended.items()
+                )
+                expected[key] = min(peers, default=(math.inf,))[-1] / size
+            left += (min(run.max_steps, max(expected[key], 1.2 * run.steps)) - run.steps) * pace
+    return elapsed * left / done if done > 0 else None

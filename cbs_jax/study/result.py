@@ -51,7 +51,7 @@ class ScanResult:
         document = {
             "finished": self.finished,
             "folder": self.folder and str(self.folder),
-            "layout": self.settings["plan"]["layout"],
+            "plan": self.settings["plan"],
             "runs": [run.to_dict() for run in self.runs],
             "series": [series.to_dict() for series in series_of(self.runs)],
         }

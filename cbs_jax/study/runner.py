@@ -1,113 +1,166 @@
-"""Drives a plan's groups through their programs, a slice at a time."""
+"""Drives groups of runs through a program, a slice at a time.
 
-import functools
-import os
+A board is the set of rows that one call advances, over all processes. When a row's runs have ended,
+the next group in the queue takes its place.
+"""
+
+import dataclasses
+import itertools
+import math
+import queue
 import threading
 import time
-from collections.abc import Callable
-from concurrent import futures
+from collections.abc import Iterator, Mapping
 
 import jax
 
-from cbs_jax.engine.plan import Group, Plan, Shape, make_plan
+from cbs_jax.engine.lane import Lane
+from cbs_jax.engine.plan import Group
 from cbs_jax.engine.program import Program
-from cbs_jax.engine.task import data_of
+from cbs_jax.engine.stopping import MAX_STEPS, Data, Status
+from cbs_jax.stats.view import Leaves
+from cbs_jax.study import cluster
 from cbs_jax.study.design import Design
-from cbs_jax.study.progress import Progress, work_left
-from cbs_jax.study.records import Run
-from cbs_jax.study.timing import time_steps
+from cbs_jax.study.ledger import Entry, Ledger, twin_name
+from cbs_jax.study.snapshots import restore, snapshot, without_weights
 
 SLICE_SECONDS = 1.0
 
 
-class Runner:
-    def __init__(self, design: Design, report: Callable[[Progress], None]) -> None:
-        self._design, self._report = design, report
-        settings = design.settings
-        planner = functools.partial(
-            make_plan,
-            [run.batch_size for run in design.runs],
-            paddable=design.task.model.paddable,
-            short_batches=settings.sampling == "epochs",
-            on_cpu=jax.default_backend() == "cpu",
-        )
-        self.plan = planner(layout=settings.layout, lanes=settings.lanes)
-        alone = all(shape.lanes == 1 for shape in self.plan.shapes)
-        self._solo: Plan = self.plan if alone else planner(layout="fused", lanes=1)
-        self.runs = list(design.runs)
-        self._programs: dict[Shape, Program] = {}
-        self._step_seconds: list[float] | None = None
-        self._stop = threading.Event()
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """What all the boards of a scan share."""
 
-    def run(self, on_finish: Callable[[Run], None]) -> list[Run]:
-        self._data = jax.device_put(data_of(self._design.problem, self._design.task.rule))
-        self._report(Progress(f"compiling; layout {self.plan}", len(self.runs)))
-        for shape in self.plan.shapes:
-            self._program(shape)
-        if self._design.settings.timing:
-            self._report(Progress("timing a step at each batch size", len(self.runs)))
-            self._step_seconds = time_steps(self._design, self._solo, self._program)
+    design: Design
+    ledger: Ledger
+    stop: threading.Event
+    # Seconds a step for each run: alone, and as its group goes. Either may be empty.
+    alone: Mapping[int, float]
+    paces: Mapping[int, float]
+
+
+@dataclasses.dataclass
+class _Slot:
+    """A group in a row. If θ comes from twins, they run first."""
+
+    group: Group
+    twin: bool
+    running: dict[int, int] = dataclasses.field(default_factory=dict)  # lane -> run
+    twins: dict[int, Leaves] = dataclasses.field(default_factory=dict)
+    # Gradients in the next slice, if the pace is unknown.
+    work: float = 1
+
+
+class Board:
+    def __init__(
+        self, job: Job, program: Program, data: Data, waiting: "queue.SimpleQueue[Group]"
+    ) -> None:
+        self._job, self._program, self._data, self._waiting = job, program, data, waiting
+        counts = [1] if program.shape.split else cluster.gather(program.place.count)
+        first = 0 if program.shape.split else sum(counts[: jax.process_index()])
+        self._own = range(first, first + program.place.count)
+        self._slots: list[_Slot | None] = [None] * sum(counts)
+        self._rows: dict[int, Lane] = {}
+
+    def run(self) -> None:
+        """Returns when the queue is done, or has saved and stopped on request."""
+        interval, saved, stopping = (
+            self._job.design.settings.checkpoint_seconds,
+            time.monotonic(),
+            False,
+        )
+        while not stopping and self._fill():
+            started = time.monotonic()
+            self._advance(min(SLICE_SECONDS, interval / 2))
+            now = time.monotonic()
+            # Save now if the next slice could overrun the interval.
+            due = now + 2 * (now - started) >= saved + interval
+            votes = cluster.gather((self._job.stop.is_set(), due))
+            stopping, due = map(any, zip(*votes, strict=True))
+            saved = now if due else saved
+            self._report(save=(due or stopping) and self._job.ledger.folder is not None)
+
+    def _fill(self) -> bool:
+        """Gives each idle row its next work. Returns whether any row has some."""
+        for row, slot in enumerate(self._slots):
+            if slot and slot.running:
+                continue
+            if slot and slot.twin:
+                slot = dataclasses.replace(slot, twin=False, work=1)
+            else:
+                try:
+                    slot = _Slot(self._waiting.get_nowait(), self._job.design.reference == "twin")
+                except queue.Empty:
+                    slot = None
+            self._slots[row] = slot
+            if slot:
+                self._load(row, slot)
+        return any(self._slots)
+
+    def _load(self, row: int, slot: _Slot) -> None:
+        design, ledger, lanes = self._job.design, self._job.ledger, []
+        # A run keeps its lane when its neighbours have ended, so that it keeps its rounding too.
+        for place, index in enumerate(slot.group.runs):
+            if ledger.runs[design.runs[index].run_id].status != "running":
+                lanes.append(self._program.start())
+                continue
+            lane = self._program.start(design.start(index, twin=slot.twin))
+            saved = ledger.load(self._name(index, slot), snapshot(design.task.bank, lane))
+            lanes.append(restore(design.task.bank, lane, saved) if saved else lane)
+            slot.running[place] = index
+        if row in self._own:
+            self._rows[row] = self._program.put(lanes, row - self._own.start)
+
+    def _advance(self, seconds: float) -> None:
+        program, work = self._program, []
+        for row in self._own:
+            if row not in self._rows:
+                self._rows[row] = program.put([], row - self._own.start)
+            if slot := self._slots[row]:
+                pace = self._job.paces.get(slot.group.runs[0])
+                gradients = math.ceil(seconds / pace if pace else slot.work)
+                work.append((slot.group.width, min(gradients, MAX_STEPS)))
+            else:
+                work.append((program.shape.widths[0], 0))
         started = time.perf_counter()
-        with futures.ThreadPoolExecutor(_workers()) as pool:
-            pending = {pool.submit(self._train, group, on_finish) for group in self.plan.groups}
-            try:
-                while pending:
-                    done, pending = futures.wait(pending, 0.25, futures.FIRST_EXCEPTION)
-                    for future in done:
-                        future.result()
-                    self._report(self._progress(time.perf_counter() - started))
-            finally:
-                self._stop.set()
-                pool.shutdown(cancel_futures=True)
-        return self.runs
+        rows = program.advance(self._data, [self._rows[row] for row in self._own], work)
+        self._rows = dict(zip(self._own, rows, strict=True))
+        for slot in filter(None, self._slots):
+            slot.work *= min(seconds / (time.perf_counter() - started), 16)
 
-    def _program(self, shape: Shape) -> Program:
-        if shape not in self._programs:
-            self._programs[shape] = Program(self._design.task, shape, self._data)
-            _ = self._programs[shape].compiled
-        return self._programs[shape]
+    def _report(self, save: bool) -> None:
+        news = [(row, *item) for row in self._own for item in self._read(row, save)]
+        # Every process holds a shared row, and one account of it is enough.
+        speaks = cluster.is_leader() or not self._program.shape.split
+        news = list(itertools.chain(*cluster.gather(news if speaks else [])))
+        for row, place, ended, _ in news:
+            if ended and (slot := self._slots[row]):
+                del slot.running[place]
+        self._job.ledger.enter([entry for *_, entry in news])
 
-    def _train(self, group: Group, on_finish: Callable[[Run], None]) -> None:
-        program = self._program(group.shape)
-        lanes = program.start([self._design.start(index) for index in group.runs])
-        running, steps = dict(enumerate(group.runs)), 1
-        while running and not self._stop.is_set():
-            started = time.perf_counter()
-            lanes = program.advance(lanes, group.width, steps)
-            steps = int(steps * min(SLICE_SECONDS / (time.perf_counter() - started), 16)) + 1
-            light = lanes._replace(
-                training=lanes.training._replace(
-                    params=[], model_state=(), pool=[], trajectory=None
-                ),
-                probes=None,
-            )
-            for place, index in list(running.items()):
-                seconds = self._step_seconds and self._step_seconds[index]
-                run = self._design.record(index, program.pick(light, place), seconds or None)
-                if run.status != "running":
-                    import dataclasses
+    def _read(self, row: int, save: bool) -> Iterator[tuple[int, bool, Entry]]:
+        """For each running lane of a row: its place, whether it has ended, and its news."""
+        if not (slot := self._slots[row]):
+            return
+        design = self._job.design
+        lanes = self._program.get(without_weights(self._rows[row]))
+        if save or any(lanes[place].training.status for place in slot.running):
+            lanes = self._program.get(self._rows[row])
+        for place, index in slot.running.items():
+            lane, run = lanes[place], None
+            status = Status(int(lane.training.status))
+            ended = status != Status.RUNNING
+            if slot.twin and ended:
+                slot.twins[index] = lane.training.params
+            elif not slot.twin:
+                run = design.record(index, lane, self._job.alone.get(index))
+                if ended:
+                    statistics = design.statistics(index, lane, slot.twins.get(index))
+                    run = dataclasses.replace(run, statistics=statistics)
+            keep = (slot.twin or status == Status.EXHAUSTED) if ended else save
+            state = snapshot(design.task.bank, lane) if keep and self._job.ledger.folder else None
+            yield place, ended, Entry(self._name(index, slot), run, state)
 
-                    run = dataclasses.replace(
-                        run,
-                        statistics=self._design.statistics(index, program.pick(lanes, place), None),
-                    )
-                    on_finish(run)
-                    del running[place]
-                self.runs[index] = run
-
-    def _progress(self, elapsed: float) -> Progress:
-        runs = list(self.runs)
-        done, left = work_left(runs, self._step_seconds or [run.batch_size for run in runs])
-        return Progress(
-            "",
-            len(runs),
-            finished=[run for run in runs if run.status != "running"],
-            active=[run for run in runs if run.status == "running" and run.steps],
-            seconds_left=elapsed * left / done if done else None,
-        )
-
-
-def _workers() -> int:
-    if jax.default_backend() != "cpu":
-        return 1
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    def _name(self, index: int, slot: _Slot) -> str:
+        run_id = self._job.design.runs[index].run_id
+        return twin_name(run_id) if slot.twin else run_id

@@ -14,7 +14,7 @@ from cbs_jax.study.optimizers import Recipe, as_list
 from cbs_jax.study.records import Run, describe, plain, run_id
 
 DEFAULT_EPOCHS = 200
-_COUNTS = ("max_steps", "max_examples", "eval_examples", "lanes")
+_COUNTS = ("max_steps", "max_examples", "eval_examples", "lanes", "memory")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -35,6 +35,9 @@ class Settings:
     lanes: int | None = None
     timing: bool = True
     statistics: bool = True
+    memory: int | None = None
+    time_limit: float | None = None
+    checkpoint_seconds: float = 60.0
 
     def budget(self, batch_size: int, n: int) -> int:
         """The most steps that a run may take: the tightest of the budgets."""
@@ -68,8 +71,8 @@ def make_settings(
         raise InputError(f"max_examples must cover one step of the largest batch, {max(sizes)}")
     if not options.keys() & {"max_epochs", "max_steps", "max_examples"}:
         options["max_epochs"] = DEFAULT_EPOCHS
-    if "max_epochs" in options:
-        options["max_epochs"] = check_number("max_epochs", options["max_epochs"], above=0)
+    for name in options.keys() & {"max_epochs", "time_limit", "checkpoint_seconds"}:
+        options[name] = check_number(name, options[name], above=0)
     check_choice("layout", options.get("layout", "auto"), LAYOUTS)
     return Settings(
         batch_sizes=tuple(sorted(sizes)),

@@ -1,0 +1,38 @@
+"""How the command ends when a scan is cut short."""
+
+import contextlib
+import os
+import shlex
+import signal
+import sys
+from collections.abc import Iterator
+from typing import NoReturn
+
+from cbs_jax.errors import HostLost
+
+
+def how_to_resume() -> str:
+    program = (
+        [sys.executable, "-m", "cbs_jax"] if sys.argv[0].endswith("__main__.py") else sys.argv[:1]
+    )
+    return f"To resume, repeat the command: {shlex.join([*program, *sys.argv[1:]])}"
+
+
+@contextlib.contextmanager
+def leaving_promptly() -> Iterator[None]:
+    """After a signal or a lost host, exits without waiting for a compiler or for other hosts."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        _leave(128 + signal.SIGINT, f"Interrupted. {how_to_resume()}")
+    except SystemExit as request:
+        if request.code != 128 + signal.SIGTERM:
+            raise
+        _leave(128 + signal.SIGTERM, f"Terminated. {how_to_resume()}")
+    except HostLost as error:
+        _leave(1, f"error: {error}")
+
+
+def _leave(code: int, message: str) -> NoReturn:
+    print(message, file=sys.stderr, flush=True)
+    os._exit(code)

@@ -1,0 +1,92 @@
+"""Saves an unfinished run with Orbax, and finds its last good state again."""
+
+import functools
+import shutil
+import zlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cbs_jax.errors import InputError
+
+KEPT = 2
+Arrays = Sequence[np.ndarray]
+
+
+class Checkpoints:
+    """A numbered folder for each save of each run. Orbax gives it its name only once it is whole."""
+
+    def __init__(self, path: Path, warn: Callable[[str], None]) -> None:
+        self._path, self._warn = path, warn
+
+    def save(self, name: str, arrays: Arrays) -> None:
+        older = self._saves(name)
+        path = self._path / name / str(int(older[0].name) + 1 if older else 1)
+        # One buffer, because Orbax spends a millisecond on each array.
+        payload = np.concatenate(
+            [np.ascontiguousarray(x).reshape(-1).view(np.uint8) for x in arrays]
+        )
+        try:
+            _checkpointer().save(
+                path.absolute(), {"bytes": payload, "check": _check(payload, arrays)}
+            )
+        except (OSError, ValueError) as error:
+            self._prune(name, older)
+            cause = "No space left on device" if "o space left" in str(error) else str(error)
+            raise InputError(
+                f"cannot write the checkpoint {path}: {cause.splitlines()[0][:200]}; finished runs "
+                "and earlier checkpoints are intact, so mend that and repeat the command"
+            ) from error
+        self._prune(name, [path, *older][:KEPT])
+
+    def load(self, name: str, like: Arrays) -> Arrays | None:
+        """The newest state that is intact and has the shapes and dtypes of `like`."""
+        saves = self._saves(name)
+        for path in saves:
+            try:
+                stored = _checkpointer().restore(path.absolute())
+                payload = np.asarray(stored["bytes"])
+                intact = np.array_equal(stored["check"], _check(payload, like))
+            except Exception:  # Orbax reports damage in many ways.
+                intact = False
+            if intact:
+                parts = np.split(payload, np.cumsum([x.nbytes for x in like])[:-1])
+                return [
+                    part.view(x.dtype).reshape(x.shape) for part, x in zip(parts, like, strict=True)
+                ]
+            instead = "starting this run again" if path == saves[-1] else "using the one before"
+            self._warn(f"the checkpoint {path} is damaged, or from another version; {instead}")
+            shutil.rmtree(path, ignore_errors=True)
+        return None
+
+    def drop(self, name: str) -> None:
+        shutil.rmtree(self._path / name, ignore_errors=True)
+
+    def _saves(self, name: str) -> list[Path]:
+        """Newest first."""
+        whole = (path for path in (self._path / name).glob("*") if path.name.isdecimal())
+        return sorted(whole, key=lambda path: -int(path.name))
+
+    def _prune(self, name: str, kept: Sequence[Path]) -> None:
+        for path in set((self._path / name).glob("*")) - set(kept):
+            # Renamed first, so that a kill cannot leave half a checkpoint under a good name.
+            doomed = (
+                path.rename(path.with_name(f"{path.name}.old")) if path.name.isdecimal() else path
+            )
+            shutil.rmtree(doomed, ignore_errors=True)
+
+
+def _check(payload: np.ndarray, arrays: Arrays) -> np.ndarray:
+    layout = str([(x.shape, x.dtype.name) for x in arrays])
+    return np.array([zlib.crc32(payload.data), zlib.crc32(layout.encode())], np.uint32)
+
+
+@functools.cache
+def _checkpointer() -> Any:
+    import orbax.checkpoint as ocp  # It takes a second to load, and a short scan never needs it.
+
+    alone = ocp.options.MultiprocessingOptions(primary_host=0, active_processes={0})
+    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone, use_compression=False)
+    return ocp.Checkpointer(handler, multiprocessing_options=alone)

@@ -1,0 +1,106 @@
+"""The runs of a study as they stand, mirrored in its folder if it has one."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from cbs_jax.study import cluster
+from cbs_jax.study.checkpoints import Arrays, Checkpoints
+from cbs_jax.study.folder import Folder
+from cbs_jax.study.identity import merge
+from cbs_jax.study.records import Run
+
+TABLE_SECONDS = 5
+
+
+class Entry(NamedTuple):
+    """News of one lane. A twin has no record."""
+
+    name: str
+    run: Run | None
+    state: Arrays | None
+
+
+def twin_name(run_id: str) -> str:
+    return f"{run_id}-twin"
+
+
+class Ledger:
+    """Its methods are collective: every process calls them together, and the leader writes."""
+
+    def __init__(
+        self, folder: Folder | None, settings: dict[str, Any], warn: Callable[[str], None]
+    ) -> None:
+        self.folder, self._lock, self._tabled = folder, threading.Lock(), time.monotonic()
+        self._checkpoints = folder and Checkpoints(folder.path / "checkpoints", warn)
+        self._asked = settings
+        self._read()
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[None]:
+        """Takes the folder for this scan."""
+        with contextlib.ExitStack() as stack:
+            if folder := self.folder:
+                cluster.decide(lambda: stack.enter_context(folder.locked()))
+                self._read()  # Another scan may have ended since the first look.
+            yield
+
+    def begin(self, plan: dict[str, Any] | None) -> None:
+        """Writes the settings, once it is clear that the scan can run."""
+        self.settings["plan"] = plan or self.settings["plan"]
+        if folder := self.folder:
+            cluster.decide(lambda: folder.write_settings(self.settings))
+            cluster.decide(self._tidy)
+            self.write_table()
+
+    def load(self, name: str, like: Arrays) -> Arrays | None:
+        if not (checkpoints := self._checkpoints):
+            return None
+        with self._lock:
+            return cluster.decide(lambda: checkpoints.load(name, like))
+
+    def enter(self, entries: Sequence[Entry]) -> None:
+        with self._lock:
+            self.runs |= {entry.run.run_id: entry.run for entry in entries if entry.run}
+            if due := [e for e in entries if e.state or (e.run and e.run.status != "running")]:
+                cluster.decide(lambda: self._write(due))
+
+    def write_table(self) -> None:
+        if folder := self.folder:
+            cluster.decide(lambda: folder.write_table(list(self.runs.values())))
+
+    def _read(self) -> None:
+        def read() -> tuple[dict[str, Any], list[Run]]:
+            if self.folder and (old := self.folder.read_settings()):
+                settings = merge(old, self._asked, self.folder.path) | {"plan": old["plan"]}
+                return settings, self.folder.read_runs(settings)
+            return dict(self._asked), [Run(**listed) for listed in self._asked["runs"]]
+
+        self.settings, runs = cluster.decide(read)
+        self.runs = {run.run_id: run for run in runs}
+
+    def _write(self, entries: Sequence[Entry]) -> None:
+        if not (self.folder and self._checkpoints):
+            return
+        # Records go first: they are small, and a full disk must not cost a finished run.
+        for run in (entry.run for entry in entries if entry.run):
+            self.folder.write_run(run)
+            self._drop_if_final(run)
+        for name, _, state in entries:
+            if state:
+                self._checkpoints.save(name, state)
+        if time.monotonic() > self._tabled + TABLE_SECONDS:
+            self.folder.write_table(list(self.runs.values()))
+            self._tabled = time.monotonic()
+
+    def _tidy(self) -> None:
+        for run in self.runs.values():
+            self._drop_if_final(run)
+
+    def _drop_if_final(self, run: Run) -> None:
+        """An exhausted run keeps its checkpoint, in case the budget is raised."""
+        if self._checkpoints and run.status not in ("running", "exhausted"):
+            self._checkpoints.drop(run.run_id)
+            self._checkpoints.drop(twin_name(run.run_id))

@@ -1,0 +1,128 @@
+"""Finds a plan whose programs fit in a device's memory, by compiling them and asking XLA."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import psutil
+
+from cbs_jax.engine.feed import HostData
+from cbs_jax.engine.placement import Rows, SharedRow
+from cbs_jax.engine.plan import Concessions, Plan, Shape, make_plan
+from cbs_jax.engine.program import Program
+from cbs_jax.engine.stopping import Data
+from cbs_jax.engine.task import data_of
+from cbs_jax.errors import InputError
+from cbs_jax.study.design import Design
+from cbs_jax.text import in_bytes
+
+# Of a CPU's memory, the rest is left to the compiler and the host's own copies.
+HOST_SHARE = 0.6
+
+
+def device_memory() -> int:
+    """Bytes on one device. It ignores what is free just now, so that a repeated scan plans alike."""
+    if limit := (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"):
+        return int(limit)
+    total = psutil.virtual_memory().total
+    with contextlib.suppress(OSError, ValueError):
+        total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return int(HOST_SHARE * total / jax.local_device_count())
+
+
+class Planner:
+    """Plans a design within `limit` bytes a device, and keeps the programs that it compiles."""
+
+    def __init__(self, design: Design, limit: int) -> None:
+        self._design, self.limit = design, limit
+        self._data = data_of(design.problem, design.task.rule)
+        self.data_bytes = sum(
+            x.size * jnp.result_type(x).itemsize for x in jax.tree.leaves(self._data)
+        )
+        self.streams = self.data_bytes > limit / 2
+        if self.streams:
+            self._data = Data(*(part if part is None else HostData(part) for part in self._data))
+            self.data_bytes = 0
+        self._programs: dict[Shape, Program] = {}
+        self._placed: dict[Any, Data] = {}
+        self._concessions = Concessions()
+
+    def plan(self, *, alone: bool = False) -> Plan:
+        """A plan that fits. `alone` asks for one lane a call, for timing."""
+        settings, model = self._design.settings, self._design.task.model
+        draft = functools.partial(
+            make_plan,
+            [run.batch_size for run in self._design.runs],
+            paddable=model.paddable,
+            short_batches=settings.sampling == "epochs",
+            on_cpu=jax.default_backend() == "cpu",
+            layout="fused" if alone else settings.layout,
+            lanes=1 if alone else settings.lanes,
+            rows=jax.device_count(),
+        )
+        while True:
+            plan = draft(concessions=self._concessions)
+            programs = (self.program(shape) for shape in reversed(plan.shapes))
+            if not (large := next((p for p in programs if p.bytes_needed > self.limit), None)):
+                return plan
+            self._concessions = self._concede(large)
+
+    def program(self, shape: Shape) -> Program:
+        if shape not in self._programs:
+            shared = SharedRow(jax.devices(), model=shape.split == "model") if shape.split else None
+            place = shared or Rows(jax.local_devices())
+            program = Program(self._design.task, shape, place, self._data)
+            program.compile()
+            self._programs[shape] = program
+        return self._programs[shape]
+
+    def data(self, program: Program) -> Data:
+        """The data as `program` takes it."""
+        sharding = program.place.everywhere
+        if sharding not in self._placed:
+            self._placed[sharding] = jax.tree.map(functools.partial(_place, sharding), self._data)
+        return self._placed[sharding]
+
+    def _concede(self, program: Program) -> Concessions:
+        """The next thing to give up: lanes, then whole batches, then a device to each run."""
+        shape, now, grain = program.shape, self._concessions, self._design.task.model.grain
+        room, needed = self.limit - self.data_bytes, program.bytes_needed - self.data_bytes
+        if shape.lanes > 1:
+            return dataclasses.replace(now, lanes=max(shape.lanes * room // needed, 1))
+
+        # Beyond the lane's own state, memory is taken to grow in step with the batch.
+        state = program.lane_bytes // (jax.device_count() if shape.split == "model" else 1)
+        widest = max(width.size // width.pieces for width in shape.widths)
+        fitting = max(int(widest * (room - state) / max(needed - state, 1)), 0)
+        fitting = min(fitting, widest - 1)
+        if grain and grain <= fitting:
+            return dataclasses.replace(now, piece=grain << ((fitting // grain).bit_length() - 1))
+        if jax.device_count() > 1 and not shape.split:
+            return dataclasses.replace(now, alone=fitting, model=now.model or 2 * state > room)
+        if shape.split == "batch":
+            return dataclasses.replace(now, model=True)
+        raise InputError(self._refusal(program, fitting))
+
+    def _refusal(self, program: Program, fitting: int) -> str:
+        sizes: Sequence[int] = self._design.settings.batch_sizes
+        ways = (
+            [f"keep to batch sizes up to about {fitting}"] if fitting else ["use a smaller model"]
+        )
+        if fitting and not self._design.task.model.grain:
+            ways.append("allow accumulation (a ResNet with norm ghost or group, or example_loss=)")
+        ways += ["switch statistics off"] * self._design.settings.statistics
+        return (
+            f"batch size {sizes[-1]} needs {in_bytes(program.bytes_needed)} on a device, and the "
+            f"limit is {in_bytes(self.limit)}; {', '.join(ways)}, or give it more memory or devices"
+        )
+
+
+def _place(sharding: jax.NamedSharding, array: Any) -> jax.Array:
+    host = np.asarray(array, jnp.result_type(array))
+    return jax.make_array_from_callback(host.shape, sharding, host.__getitem__)
