@@ -1,0 +1,40 @@
+"""`cbs-jax report`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from cbs_jax.text import printable
+
+
+def report(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A scan's folder.")],
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Where to write (default: the same folder).")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False,
+) -> None:
+    """Write a scan's figures, tables and HTML page."""
+    from cbs_jax.study.result import load
+
+    result = load(folder)
+
+    from cbs_jax.report.write import fit_for_report, write_files
+
+    fit = fit_for_report(result, complete=True)
+    *files, page = write_files(result, fit, out or folder, complete=True)
+    if as_json:
+        document = {"page": str(page), "files": [str(file) for file in (*files, page)]}
+        document |= {"finished": result.finished, "notes": list(fit.notes)}
+        print(json.dumps(document, indent=1))
+        return
+    lines = [*fit.notes, *(f"{g.label}: {g.recommendation}" for g in fit.groups if g.is_headline)]
+    lines += [
+        "",
+        f"Figures, as PNG and PDF: {page.with_name('figures')}",
+        f"Tables, as CSV and LaTeX: {page.with_name('tables')}",
+        f"The page: {page}",
+    ]
+    print("\n".join(map(printable, lines)))

@@ -1,0 +1,228 @@
+"""Steps, examples and time against batch size, from a scan or from a fit of anyone's logs."""
+
+import dataclasses
+from collections.abc import Callable, Iterable
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from cbs_jax.analysis import Estimate, Fit, GroupFit
+from cbs_jax.analysis.observations import Floats
+from cbs_jax.analysis.results import CONFIDENCE
+from cbs_jax.analysis.sample import by_batch_size
+from cbs_jax.errors import InputError
+from cbs_jax.report import style
+from cbs_jax.report.labels import literal
+from cbs_jax.report.style import Pen, axes_or_new, explain, finish, floats, positive, use_log
+from cbs_jax.study.result import ScanResult
+
+_SIZE, _STEPS, _EXAMPLES = "batch size b", "steps K", "examples N = bK"
+_NOTHING = "No run reached the target"
+_STAR = {"marker": "*", "markersize": 13, "markeredgewidth": 0.7, "ls": ""}
+_DIAMOND = {"marker": "D", "markersize": 6, "markeredgewidth": 0.7, "ls": ""}
+
+
+def plot_steps(source: ScanResult | Fit, ax: Axes | None = None, *, rates: bool = False) -> Axes:
+    """K(b) on log₂ axes, with the seeds' range, the fit and the dashed line of perfect scaling.
+
+    Args:
+      source: a scan, or a fit of a scan or of logs.
+      ax: where to draw.
+      rates: also draw each learning rate, beside the envelope of the best ones.
+    """
+    curves, ax = _curves(source, rates), axes_or_new(ax)
+    _draw_costs(ax, curves, lambda sizes, steps: steps)
+    for group, pen in curves:
+        sizes, steps = _measured(group)
+        if group.is_headline and np.isfinite(steps).sum() > 1:
+            # Through the cheapest size, and only a little below the fewest steps.
+            least = np.nanmin(sizes * steps)
+            ends = np.array([sizes[0], min(sizes[-1], 2 * least / np.nanmin(steps))])
+            ax.plot(ends, least / ends, color=pen.color, ls="--", lw=1, gid="perfect scaling")
+            explain(ax, "perfect scaling", ls="--", lw=1)
+    use_log(ax, x=2, y=2)
+    return finish(ax, _SIZE, _STEPS, if_empty=_NOTHING)
+
+
+def plot_sfo(source: ScanResult | Fit, ax: Axes | None = None, *, rates: bool = False) -> Axes:
+    """N(b) = b K(b), with b⋆ and the recommended size marked. Arguments as for `plot_steps`."""
+    curves, ax = _curves(source, rates), axes_or_new(ax)
+    _draw_costs(ax, curves, lambda sizes, steps: sizes * steps)
+    for group, pen in curves:
+        if group.is_headline:
+            _mark_answers(ax, group, pen)
+    use_log(ax, x=2, y=2)
+    return finish(ax, _SIZE, _EXAMPLES, if_empty=_NOTHING)
+
+
+def plot_tradeoff(source: ScanResult | Fit, ax: Axes | None = None, *, rates: bool = False) -> Axes:
+    """Steps against examples: what fewer steps cost. Arguments as for `plot_steps`."""
+    curves, ax = _curves(source, rates), axes_or_new(ax)
+    for group, pen in curves:
+        sizes, steps = _measured(group)
+        _draw_points(ax, sizes * steps, steps, group, pen, joined=group.chosen is None)
+        grid, fitted = _fitted(group)
+        ax.plot(grid * fitted, fitted, color=pen.color, gid="fit")
+    for group, pen in curves:
+        if size := group.recommended.value:
+            there = _steps_at(group, size)
+            ax.plot(size * there, there, color=pen.color, mec="black", zorder=4, **_DIAMOND)
+            explain(ax, "recommended", **_DIAMOND)
+    use_log(ax, x=2, y=2)
+    return finish(ax, _EXAMPLES, _STEPS, if_empty=_NOTHING)
+
+
+def plot_time(source: ScanResult | Fit, ax: Axes | None = None, *, rates: bool = False) -> Axes:
+    """Wall-clock time to the target against batch size. Arguments as for `plot_steps`."""
+    curves, ax = _curves(source, rates), axes_or_new(ax)
+    for group, pen in curves:
+        seconds = positive(floats(point.seconds for point in group.points))
+        _draw_points(ax, _measured(group)[0], seconds, group, pen, joined=True)
+    use_log(ax, x=2, y=10)
+    return finish(ax, _SIZE, "seconds to the target", if_empty="No times are known")
+
+
+def plot_targets(source: ScanResult | Fit, ax: Axes | None = None, *, rates: bool = False) -> Axes:
+    """b⋆ and the recommended size at looser targets. Arguments as for `plot_steps`."""
+    curves, ax = _curves(source, rates, looser_targets=True), axes_or_new(ax)
+    curves = [(group, pen) for group, pen in curves if group.looser_targets]
+    for group, pen in curves:
+        rungs = group.looser_targets
+        targets = [rung.target for rung in rungs]
+        _draw_points(ax, targets, floats(r.b_star.value for r in rungs), group, pen, joined=True)
+        low, high = (floats((r.b_star.interval or (None,) * 2)[i] for r in rungs) for i in (0, 1))
+        ax.fill_between(targets, low, high, color=pen.color, alpha=0.15, lw=0)
+        ax.plot(targets, floats(r.recommended.value for r in rungs), color=pen.color, ls=":")
+    if curves:
+        explain(ax, f"b⋆, with {CONFIDENCE:.0%} interval", marker="o", markersize=4)
+        explain(ax, "recommended", ls=":")
+    low, high = ax.dataLim.intervalx
+    use_log(ax, x=10 if 0 < 4 * low < high else None, y=2)
+    return finish(ax, "target", _SIZE, if_empty="The curves resolve no looser target")
+
+
+def fit_at_target(result: ScanResult) -> Fit:
+    """`result.fit()` without the looser targets, which take most of its time."""
+    runs = [dataclasses.replace(run, curve={}) for run in result.runs]
+    return dataclasses.replace(result, runs=runs).fit()
+
+
+def _curves(
+    source: ScanResult | Fit, rates: bool, *, looser_targets: bool = False
+) -> list[tuple[GroupFit, Pen]]:
+    if isinstance(source, ScanResult):
+        source = source.fit() if looser_targets else fit_at_target(source)
+    if not isinstance(source, Fit):
+        raise InputError(
+            f"cannot plot a {type(source).__name__}; give what cbs_jax.scan, load or fit returns"
+        )
+    groups = [group for group in source.groups if rates or group.is_headline]
+    lone_envelope = rates and sum(group.is_envelope for group in groups) == 1
+    return [
+        (group, Pen("black", ".") if lone_envelope and group.is_envelope else Pen.number(index))
+        for index, group in enumerate(groups)
+    ]
+
+
+def _measured(group: GroupFit) -> tuple[Floats, Floats]:
+    return floats(p.batch_size for p in group.points), floats(p.steps for p in group.points)
+
+
+def _fitted(group: GroupFit) -> tuple[Floats, Floats]:
+    """The chosen form over the sizes that it speaks for, cut short of any pole."""
+    if group.chosen is None or group.batch_range is None:
+        return np.empty(0), np.empty(0)
+    grid = np.geomspace(*group.batch_range, 200)
+    steps = positive(group.chosen(grid))
+    return grid, np.where(steps < 4 * np.nanmax(_measured(group)[1]), steps, np.nan)
+
+
+def _steps_at(group: GroupFit, size: float) -> float:
+    if group.chosen is not None:
+        return float(group.chosen([size])[0])
+    sizes, steps = np.log([(p.batch_size, p.steps) for p in group.points if p.steps]).T
+    return float(np.exp(np.interp(np.log(size), sizes, steps)))
+
+
+def _draw_points(
+    ax: Axes, x: Iterable[float], y: Floats, group: GroupFit, pen: Pen, *, joined: bool
+) -> None:
+    look = {"color": pen.color, "marker": pen.marker, "markersize": 4, "zorder": 3}
+    ax.plot(list(x), y, ls="-" if joined else "", lw=0.8, label=literal(group.label), **look)
+
+
+def _draw_costs(
+    ax: Axes, curves: list[tuple[GroupFit, Pen]], cost: Callable[[Floats, Floats], Floats]
+) -> None:
+    """Each group's points, seed band, fit and failed runs, as `cost(batch sizes, steps)`."""
+    for group, pen in curves:
+        sizes, steps = _measured(group)
+        _draw_points(ax, sizes, cost(sizes, steps), group, pen, joined=group.chosen is None)
+        grid, fitted = _fitted(group)
+        ax.plot(grid, cost(grid, fitted), color=pen.color, gid="fit")
+    for group, pen in curves:
+        sizes, steps = _measured(group)
+        fewest, most, short = _spread(group)
+        low, high = (cost(sizes, np.where(np.isnan(steps), np.nan, x)) for x in (fewest, most))
+        ax.fill_between(sizes, low, high, color=pen.color, alpha=0.18, lw=0, gid="seeds")
+        # A band has no width at a size whose neighbours failed.
+        ax.vlines(sizes, low, high, color=pen.color, lw=0.8)
+        if np.isfinite(short).any():
+            ax.plot(sizes, cost(sizes, short), color=pen.color, gid="short", **style.SHORT)
+            explain(ax, "fell short: needs more", **style.SHORT)
+    _mark_unplaced(ax, curves)
+
+
+def _spread(group: GroupFit) -> Floats:
+    """At each size: the fewest and the most steps that reached the target, and the most in vain."""
+    rows = []
+    for runs in by_batch_size(group.observations).values():
+        reached = [max(run.steps or 0, 1) for run in runs if run.reached]
+        short = [run.steps for run in runs if run.steps and not (run.reached or run.diverged)]
+        ends = min(reached, default=None), max(reached, default=None), max(short, default=None)
+        rows.append(floats(ends))
+    return np.array(rows).T
+
+
+def _mark_unplaced(ax: Axes, curves: list[tuple[GroupFit, Pen]]) -> None:
+    """Runs that have no height go in rows along the top, above all the data."""
+    unknown = {"marker": "o", "markersize": 5, "markerfacecolor": "none", "ls": ""}
+    rows = 0
+    for group, pen in curves:
+        diverged = {run.batch_size for run in group.observations if run.diverged}
+        blank = {
+            r.batch_size for r in group.observations if not (r.steps or r.reached or r.diverged)
+        }
+        for name, sizes, look in (
+            ("diverged", diverged, style.DIVERGED),
+            ("no result", blank, unknown),
+        ):
+            if sizes:
+                x, y = sorted(sizes), [0.965 - 0.04 * (rows % 6)] * len(sizes)
+                ax.plot(x, y, color=pen.color, transform=ax.get_xaxis_transform(), gid=name, **look)
+                explain(ax, name, **look)
+        rows += bool(diverged or blank)
+    low, high = ax.dataLim.intervaly
+    if rows and 0 < low <= high:
+        headroom = max(high / low, 4) ** (0.06 * min(rows, 6) + 0.03)
+        ax.update_datalim([(1, high * headroom)], updatex=False)
+
+
+def _mark_answers(ax: Axes, group: GroupFit, pen: Pen) -> None:
+    def mark(answer: Estimate, name: str, look: dict[str, object]) -> float | None:
+        if answer.value is None:
+            return None
+        examples = answer.value * _steps_at(group, answer.value)
+        face = {"markerfacecolor": "white" if answer.edge else None}
+        edge = pen.color if answer.edge else "black"
+        ax.plot(
+            answer.value, examples, color=pen.color, mec=edge, zorder=4, gid=name, **look | face
+        )
+        explain(ax, f"{name}, at the edge" if answer.edge else name, **look | face)
+        return examples
+
+    mark(group.b_star, "b⋆", _STAR)
+    height, interval = mark(group.recommended, "recommended", _DIAMOND), group.recommended.interval
+    if height and interval:
+        ends = interval[0], interval[1] or group.points[-1].batch_size
+        ax.plot(ends, [height] * 2, color=pen.color, lw=1, marker="|", gid="interval")

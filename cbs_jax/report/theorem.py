@@ -1,0 +1,109 @@
+"""The theorem's bound: beside what was measured, and against Adam's hyperparameters."""
+
+import dataclasses
+import math
+from typing import Any
+
+import numpy as np
+from matplotlib import ticker
+from matplotlib.axes import Axes
+
+from cbs_jax import theory
+from cbs_jax.analysis.observations import Floats
+from cbs_jax.errors import InputError, check_choice
+from cbs_jax.report import style
+from cbs_jax.report.labels import literal
+from cbs_jax.report.style import Pen, axes_or_new, finish, floats, positive, use_log
+from cbs_jax.report.training import choose
+from cbs_jax.study.readings import assess_runs
+from cbs_jax.study.result import ScanResult
+
+HYPERPARAMETERS = {"learning_rate": "learning rate α", "b1": "β₁", "b2": "β₂"}
+_MEASURES = {"bound": "Theorem 3.1's bound", "tight_estimate": "tight estimate", "vi": "measured"}
+# Each term of equation (7) is the whole bound with the other two's factors set to 0.
+_TERMS: dict[str, dict[str, Any]] = {
+    "distance term, ∝ 1/(αK)": {"sigma2": 0.0, "G": 0.0},
+    "noise term, ∝ α(σ²/b + G²)": {"D": 0.0, "Dist": 0.0},
+}
+_POINTS = 61
+
+
+def plot_theory(
+    result: ScanResult,
+    ax: Axes | None = None,
+    *,
+    optimizer: str | None = None,
+    learning_rate: float | None = None,
+) -> Axes:
+    """Each run's measured VI beside the theorem's bound and the tight estimate, by batch size.
+
+    `optimizer` and `learning_rate` choose the runs, as for `plot_loss`.
+    """
+    series, ax = choose(result, optimizer, learning_rate), axes_or_new(ax)
+    assessments = assess_runs(series.runs, None)
+    sizes = floats(run.batch_size for run in series.runs)
+    for index, (name, label) in enumerate(_MEASURES.items()):
+        values = positive(floats(getattr(each, name) for each in assessments))
+        if (known := np.isfinite(values)).any():
+            pen, grid = Pen.number(index), np.unique(sizes[known])
+            ax.plot(sizes, values, color=pen.color, marker=pen.marker, ms=4, ls="", label=label)
+            medians = [np.median(values[known & (sizes == size)]) for size in grid]
+            ax.plot(grid, medians, color=pen.color, lw=0.8)
+    use_log(ax, x=2, y=10)
+    ax.set_title(literal(series.label), fontsize="medium")
+    return finish(ax, "batch size b", "VI(K, θ)", if_empty="Not measured")
+
+
+def plot_bound(
+    inputs: theory.Inputs,
+    ax: Axes | None = None,
+    *,
+    learning_rate: float,
+    steps: int,
+    batch_size: float,
+    b1: float = 0.9,
+    b2: float = 0.999,
+    eps: float = 0.0,
+    against: str = "learning_rate",
+) -> Axes:
+    """Adam's bound, equation (7), and its three terms, as one hyperparameter varies.
+
+    The arguments are those of `theory.adam_bound`. `against` names the one that varies:
+    "learning_rate", "b1" or "b2". The inputs stay fixed, though a real run's would move with it.
+    """
+    check_choice("hyperparameter", against, HYPERPARAMETERS)
+    given: dict[str, Any] = {"learning_rate": learning_rate, "b1": b1, "b2": b2}
+    given |= {"steps": steps, "batch_size": batch_size, "eps": eps}
+    if not math.isfinite(bound := theory.adam_bound(inputs, **given)):
+        raise InputError("the bound is infinite, as it is when v_star = 0; give a positive eps")
+    grid = _around(against, given[against])
+    settings = [given | {against: float(value)} for value in grid]
+    terms = {
+        name: floats(theory.adam_bound(dataclasses.replace(inputs, **zeros), **s) for s in settings)
+        for name, zeros in _TERMS.items()
+    }
+    terms["h(β₁)"] = floats(theory.h(inputs, b1=s["b1"]) for s in settings)
+
+    ax = axes_or_new(ax)
+    ax.plot(grid, positive(np.sum([*terms.values()], 0)), color="#bbbbbb", lw=4, label="bound (7)")
+    for colour, dashes, (name, values) in zip(style.COLOURS, ("--", "-.", ":"), terms.items()):  # noqa: B905
+        ax.plot(grid, positive(values), color=colour, ls=dashes, label=name)
+    if given[against] and bound:
+        ax.plot(given[against], bound, "o", color="black", ms=5, label="the given setting")
+    use_log(ax, x=10 if against == "learning_rate" else None, y=10)
+    if against != "learning_rate":
+        ax.set_xscale("logit")
+        ticks = [0.1, 0.5, 0.9, 0.99, 0.999, 0.9999]
+        ax.xaxis.set_major_locator(ticker.FixedLocator(ticks))
+        ax.xaxis.set_major_formatter(ticker.StrMethodFormatter("{x:g}"))
+        ax.xaxis.set_minor_locator(ticker.NullLocator())
+    return finish(ax, HYPERPARAMETERS[against], "bound on VI(K, θ)", if_empty="The bound is 0")
+
+
+def _around(name: str, value: float) -> Floats:
+    """Three decades either side of a rate; for a β, even steps in its log odds."""
+    if name == "learning_rate":
+        return value * np.logspace(-3, 3, _POINTS)
+    ends = np.array([min(0.1, value or 1), max(0.9999, value)])
+    odds = np.geomspace(*(ends / (1 - ends)), num=_POINTS)
+    return np.asarray(odds / (1 + odds))

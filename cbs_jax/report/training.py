@@ -1,0 +1,159 @@
+"""One optimizer's runs over the course of training, a colour for each batch size."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+
+from cbs_jax.analysis.observations import Floats
+from cbs_jax.errors import InputError, check_choice, unknown_name
+from cbs_jax.report import style
+from cbs_jax.report.labels import literal
+from cbs_jax.report.style import axes_or_new, explain, finish, positive, use_log
+from cbs_jax.study.records import Run
+from cbs_jax.study.result import ScanResult
+from cbs_jax.study.summary import Series, series_of
+
+STATISTICS = {
+    "grad_norm": "batch gradient norm ‖g‖",
+    "sigma2": "gradient variance σ²",
+    "full_grad_norm2": "full gradient ‖∇f‖²",
+    "noise_scale": "noise scale σ² / ‖∇f‖²",
+    "update_norm": "update norm",
+    "distance": "distance from the start",
+    "preconditioned_noise_scale": "preconditioned noise scale",
+    "largest_squared_entry": "largest squared entry of g",
+    "m_norm": "momentum norm ‖m‖",
+    "v_min_positive": "least positive entry of v",
+    "v_max": "largest entry of v",
+    "breach_share": "share that breaks condition (2)",
+    "learning_rate": "learning rate",
+}
+_MOST_SIZES_NAMED = 16
+
+
+def plot_loss(
+    result: ScanResult,
+    ax: Axes | None = None,
+    *,
+    optimizer: str | None = None,
+    learning_rate: float | None = None,
+    against: str = "steps",
+) -> Axes:
+    """The loss or accuracy that the stopping rule watched, a line for each run, and the target.
+
+    Args:
+      result: a scan.
+      ax: where to draw.
+      optimizer: an optimizer's name, or a run's whole `label`.
+      learning_rate: one of its rates. Of all that match, the one with the least N is drawn.
+      against: "steps" or "examples".
+    """
+    check_choice("axis", against, ("steps", "examples"))
+    series, ax = choose(result, optimizer, learning_rate), axes_or_new(ax)
+    options = result.settings["options"]
+    target, is_loss = options["target"], options["metric"] == "loss"
+    curves = [(run, *_watched(run)) for run in series.runs if run.curve]
+    is_log = is_loss and target > 0 and all((values > 0).all() for *_, values in curves)
+    # A diverging run would squash all the others into a line.
+    starts = [values[0] for *_, values in curves if values.size]
+    usual = min(starts, default=0) + 10 * max(min(np.abs(starts), default=0), abs(target), 1e-12)
+    calm = [values.max() for run, _, values in curves if values.size and run.status != "diverged"]
+    ceiling = max([usual, *calm])
+    lines = [(run, steps, np.minimum(values, ceiling)) for run, steps, values in curves]
+    if _draw_runs(ax, result, lines, against):
+        ax.axhline(target, color=style.INK, ls="--", lw=1, label=f"target {target:g}")
+    use_log(ax, x=10, y=10 if is_log else None)
+    ax.set_title(literal(series.label), fontsize="medium")
+    split = "validation" if options["stopping_rule"] == "validation" else "training"
+    return finish(ax, against, f"{split} {options['metric']}", if_empty="No curve was recorded")
+
+
+def plot_statistic(
+    result: ScanResult,
+    name: str = "noise_scale",
+    ax: Axes | None = None,
+    *,
+    optimizer: str | None = None,
+    learning_rate: float | None = None,
+    against: str = "steps",
+) -> Axes:
+    """The statistic `name` over training, a line for each run. The rest is as for `plot_loss`."""
+    check_choice("statistic", name, STATISTICS)
+    check_choice("axis", against, ("steps", "examples"))
+    series, ax = choose(result, optimizer, learning_rate), axes_or_new(ax)
+    is_share = name == "breach_share"
+    lines = [
+        (run, history["steps"], history[name] if is_share else positive(history[name]))
+        # A diverged run's last values dwarf all the others; its loss curve shows what happened.
+        for run in series.runs
+        if run.statistics and run.status != "diverged"
+        for history in (run.statistics.history, run.statistics.noise_history)
+        if name in history
+    ]
+    _draw_runs(ax, result, lines, against)
+    use_log(ax, x=10, y=None if is_share else 10)
+    ax.set_title(literal(series.label), fontsize="medium")
+    return finish(ax, against, STATISTICS[name], if_empty="Not measured")
+
+
+def choose(result: ScanResult, optimizer: str | None, learning_rate: float | None) -> Series:
+    """The best of the optimizers and rates that match."""
+    if not isinstance(result, ScanResult):
+        raise InputError(
+            f"cannot plot a {type(result).__name__}; give what cbs_jax.scan or load returns"
+        )
+    runs = [run for run in result.runs if optimizer in (None, run.optimizer)]
+    if not (runs := runs or [run for run in result.runs if optimizer == run.label]):
+        raise unknown_name("optimizer", optimizer, {run.optimizer: 0 for run in result.runs})
+    if learning_rate is not None:
+        rates = {f"{run.learning_rate}": 0 for run in runs}
+        if not (runs := [r for r in runs if math.isclose(r.learning_rate or 0, learning_rate)]):
+            raise unknown_name("learning rate", learning_rate, rates)
+    return best_of(series_of(runs))
+
+
+def best_of(candidates: Iterable[Series]) -> Series:
+    """The one with the least N, or failing that, with the fewest diverged runs."""
+
+    def cost(series: Series) -> tuple[float, int]:
+        least = series.best and series.best.mean("sfo")
+        return least or math.inf, sum(run.status == "diverged" for run in series.runs)
+
+    return min(candidates, key=cost)
+
+
+def _watched(run: Run) -> tuple[Floats, Floats]:
+    steps, values = run.curve["steps"], run.curve["value"]
+    known = np.isfinite(values) & (steps > 0)
+    return steps[known], values[known]
+
+
+def _draw_runs(
+    ax: Axes, result: ScanResult, lines: Sequence[tuple[Run, Floats, Floats]], against: str
+) -> bool:
+    """Draws them, marks the ends of those that failed, and says whether there was any."""
+    sizes = sorted({run.batch_size for run in result.runs})
+    shades = matplotlib.colormaps["viridis"](np.linspace(0, 0.9, len(sizes)))
+    colours = dict(zip(sizes, map(tuple, shades), strict=True))
+    unnamed = {*sizes[:: math.ceil(len(sizes) / _MOST_SIZES_NAMED)], sizes[-1]}
+    failures = {}
+    for run, steps, values in lines:
+        if not (known := np.flatnonzero(np.isfinite(values))).size:
+            continue
+        size, colour = run.batch_size, colours[run.batch_size]
+        x = steps * (size if against == "examples" else 1)
+        label = f"b = {size}" if size in unnamed else None
+        unnamed.discard(size)
+        # A value between two gaps would not show without a marker.
+        marker = "." if known.size == 1 or (np.diff(known) > 1).any() else ""
+        ax.plot(x, values, color=colour, lw=0.9, marker=marker, ms=2, label=label, gid=run.run_id)
+        if run.status != "reached":
+            name = "diverged" if run.status == "diverged" else "fell short"
+            failures[name] = style.DIVERGED if name == "diverged" else style.SHORT
+            ax.plot(x[known[-1]], values[known[-1]], color=colour, zorder=3, **failures[name])
+    for name, look in failures.items():
+        explain(ax, name, **look)
+    return any(np.isfinite(values).any() for *_, values in lines)
