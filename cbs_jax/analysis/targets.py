@@ -54,7 +54,7 @@ def _records(run: Observation, sign: int) -> tuple[Floats, Floats]:
     """The steps of a run's curve, and the least `sign * loss` up to each."""
     if run.curve is None:
         return np.empty(0), np.empty(0)
-    steps, loss = _denoise(run.curve)
+    steps, loss = denoise(run.curve)
     return steps, np.minimum.accumulate(sign * loss)
 
 
@@ -73,7 +73,7 @@ def _at_target(run: Observation, level: float, steps: Floats, best: Floats) -> O
     )
 
 
-def _denoise(curve: Curve) -> tuple[Floats, Floats]:
+def denoise(curve: Curve) -> tuple[Floats, Floats]:
     """Drops gaps, and replaces noisy values by a local straight line in log steps.
 
     A noisy curve first crosses a level too early. A line, unlike a running mean, does not lag.

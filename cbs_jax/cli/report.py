@@ -26,8 +26,12 @@ def report(
     fit = fit_for_report(result, complete=True)
     *files, page = write_files(result, fit, out or folder, complete=True)
     if as_json:
-        document = {"page": str(page), "files": [str(file) for file in (*files, page)]}
-        document |= {"finished": result.finished, "notes": list(fit.notes)}
+        document = {
+            "page": str(page),
+            "files": [str(file) for file in (*files, page)],
+            "finished": result.finished,
+            "notes": list(fit.notes),
+        }
         print(json.dumps(document, indent=1))
         return
     lines = [*fit.notes, *(f"{g.label}: {g.recommendation}" for g in fit.groups if g.is_headline)]

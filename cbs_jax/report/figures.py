@@ -50,7 +50,9 @@ def further_sheets(result: ScanResult, fit: Fit) -> Iterator[Sheet]:
     shown, everything = _featured(result), series_of(result.runs)
     which = ""
     if len(shown) < len(everything):
-        which = f" Shown: {len(shown)} of {len(everything)} settings, each at its best rate."
+        which = (
+            f" Shown: {len(shown)} of {len(everything)} settings, each optimizer at its best rate."
+        )
     yield from _training(result, shown, which)
     yield from _theory(result, shown, which)
 
@@ -58,7 +60,7 @@ def further_sheets(result: ScanResult, fit: Fit) -> Iterator[Sheet]:
 def _costs(fit: Fit) -> Iterator[Sheet]:
     points = [point for group in fit.groups for point in group.points]
     if any(point.steps for point in points):
-        caption = "What fewer steps cost in examples. The batch size grows from left to right."
+        caption = "What fewer steps cost in examples. The batch size grows towards the lower right."
         yield Sheet("tradeoff", "costs", [partial(plot_tradeoff, fit)], caption)
     if any(point.seconds for point in points):
         caption = "The time that each run would take alone, on the machine that ran the scan."
@@ -80,7 +82,7 @@ def _training(result: ScanResult, shown: Sequence[Series], which: str) -> Iterat
     if curved := [series for series in shown if any(run.curve for run in series.runs)]:
         for against in "steps", "examples":
             panels = [partial(plot_loss, _only(result, s), against=against) for s in curved]
-            caption = f"What the stopping rule watched, against {against}; a line is a run.{which}"
+            caption = f"What the stopping rule watched, smoothed, against {against}.{which}"
             yield Sheet(f"loss-{against}", "training", panels, caption)
     for series in shown:
         if any(run.statistics and run.status != "diverged" for run in series.runs):
@@ -121,6 +123,8 @@ def _theory(result: ScanResult, shown: Sequence[Series], which: str) -> Iterator
             f"b = {run.batch_size}, seed {run.seed}, K = {measured.steps:,}. That run's measured "
             "constants are held fixed."
         )
+        if math.sqrt(floor) < (measured.eps or 0):
+            caption += " The noise term hardly moves with β₂ here, because eps exceeds √v*."
         yield Sheet("bound", "theory", [partial(plot, against=x) for x in HYPERPARAMETERS], caption)
 
 

@@ -46,5 +46,5 @@ def font_families() -> list[str]:
 
 @functools.cache
 def _has_glyph(character: str, families: tuple[str, ...]) -> bool:
-    files = (font_manager.findfont(font_manager.FontProperties([name])) for name in families)
+    files = (font_manager.findfont(font_manager.FontProperties(family=[name])) for name in families)
     return any(font_manager.get_font(file).get_char_index(ord(character)) for file in files)

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -18,8 +19,8 @@ from cbs_jax.study.result import ScanResult
 
 _SIZE, _STEPS, _EXAMPLES = "batch size b", "steps K", "examples N = bK"
 _NOTHING = "No run reached the target"
-_STAR = {"marker": "*", "markersize": 13, "markeredgewidth": 0.7, "ls": ""}
-_DIAMOND = {"marker": "D", "markersize": 6, "markeredgewidth": 0.7, "ls": ""}
+_STAR: dict[str, Any] = {"marker": "*", "markersize": 13, "markeredgewidth": 0.7, "ls": ""}
+_DIAMOND: dict[str, Any] = {"marker": "D", "markersize": 6, "markeredgewidth": 0.7, "ls": ""}
 
 
 def plot_steps(source: ScanResult | Fit, ax: Axes | None = None, *, rates: bool = False) -> Axes:
@@ -147,7 +148,7 @@ def _steps_at(group: GroupFit, size: float) -> float:
 def _draw_points(
     ax: Axes, x: Iterable[float], y: Floats, group: GroupFit, pen: Pen, *, joined: bool
 ) -> None:
-    look = {"color": pen.color, "marker": pen.marker, "markersize": 4, "zorder": 3}
+    look: dict[str, Any] = {"color": pen.color, "marker": pen.marker, "markersize": 4, "zorder": 3}
     ax.plot(list(x), y, ls="-" if joined else "", lw=0.8, label=literal(group.label), **look)
 
 
@@ -209,7 +210,7 @@ def _mark_unplaced(ax: Axes, curves: list[tuple[GroupFit, Pen]]) -> None:
 
 
 def _mark_answers(ax: Axes, group: GroupFit, pen: Pen) -> None:
-    def mark(answer: Estimate, name: str, look: dict[str, object]) -> float | None:
+    def mark(answer: Estimate, name: str, look: dict[str, Any]) -> float | None:
         if answer.value is None:
             return None
         examples = answer.value * _steps_at(group, answer.value)

@@ -111,7 +111,7 @@ def _of_statistics(all_series: Sequence[Series]) -> Iterator[Table]:
     measured: list[list[Value]] = []
     predicted: list[list[Value]] = []
     for series in all_series:
-        best = series.best and series.best.batch_size
+        best = series.best.batch_size if series.best else None
         for cell in series.cells:
             start: list[Value] = [series.label, cell.batch_size]
             if any(values := _medians(_records(cell), _STATISTICS)):

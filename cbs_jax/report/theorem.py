@@ -25,6 +25,7 @@ _TERMS: dict[str, dict[str, Any]] = {
     "distance term, ∝ 1/(αK)": {"sigma2": 0.0, "G": 0.0},
     "noise term, ∝ α(σ²/b + G²)": {"D": 0.0, "Dist": 0.0},
 }
+_DASHES = "--", "-.", ":"
 _POINTS = 61
 
 
@@ -77,7 +78,7 @@ def plot_bound(
     if not math.isfinite(bound := theory.adam_bound(inputs, **given)):
         raise InputError("the bound is infinite, as it is when v_star = 0; give a positive eps")
     grid = _around(against, given[against])
-    settings = [given | {against: float(value)} for value in grid]
+    settings: list[dict[str, Any]] = [given | {against: float(value)} for value in grid]
     terms = {
         name: floats(theory.adam_bound(dataclasses.replace(inputs, **zeros), **s) for s in settings)
         for name, zeros in _TERMS.items()
@@ -86,8 +87,8 @@ def plot_bound(
 
     ax = axes_or_new(ax)
     ax.plot(grid, positive(np.sum([*terms.values()], 0)), color="#bbbbbb", lw=4, label="bound (7)")
-    for colour, dashes, (name, values) in zip(style.COLOURS, ("--", "-.", ":"), terms.items()):  # noqa: B905
-        ax.plot(grid, positive(values), color=colour, ls=dashes, label=name)
+    for index, (name, values) in enumerate(terms.items()):
+        ax.plot(grid, positive(values), color=style.COLOURS[index], ls=_DASHES[index], label=name)
     if given[against] and bound:
         ax.plot(given[against], bound, "o", color="black", ms=5, label="the given setting")
     use_log(ax, x=10 if against == "learning_rate" else None, y=10)
@@ -104,6 +105,6 @@ def _around(name: str, value: float) -> Floats:
     """Three decades either side of a rate; for a β, even steps in its log odds."""
     if name == "learning_rate":
         return value * np.logspace(-3, 3, _POINTS)
-    ends = np.array([min(0.1, value or 1), max(0.9999, value)])
-    odds = np.geomspace(*(ends / (1 - ends)), num=_POINTS)
+    low, high = min(0.1, value or 1), max(0.9999, value)
+    odds = np.geomspace(low / (1 - low), high / (1 - high), _POINTS)
     return np.asarray(odds / (1 + odds))

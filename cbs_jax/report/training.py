@@ -7,7 +7,8 @@ import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 
-from cbs_jax.analysis.observations import Floats
+from cbs_jax.analysis.observations import Curve, Floats
+from cbs_jax.analysis.targets import denoise
 from cbs_jax.errors import InputError, check_choice, unknown_name
 from cbs_jax.report import style
 from cbs_jax.report.labels import literal
@@ -42,7 +43,7 @@ def plot_loss(
     learning_rate: float | None = None,
     against: str = "steps",
 ) -> Axes:
-    """The loss or accuracy that the stopping rule watched, a line for each run, and the target.
+    """The loss or accuracy that the stopping rule watched, smoothed, a line for each run.
 
     Args:
       result: a scan.
@@ -126,9 +127,13 @@ def best_of(candidates: Iterable[Series]) -> Series:
 
 
 def _watched(run: Run) -> tuple[Floats, Floats]:
-    steps, values = run.curve["steps"], run.curve["value"]
-    known = np.isfinite(values) & (steps > 0)
-    return steps[known], values[known]
+    """Smoothed as for the looser targets, since most checks see only a sample of the data."""
+    curve = Curve(run.curve["steps"], run.curve["value"], run.curve["error"])
+    steps, values = denoise(Curve(curve.steps, curve.loss))
+    if steps.size and run.status != "diverged":
+        # Next to a spike, a local line can overshoot every value that was seen.
+        values = np.clip(denoise(curve)[1], values.min(), values.max())
+    return steps[steps > 0], values[steps > 0]
 
 
 def _draw_runs(

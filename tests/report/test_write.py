@@ -1,0 +1,131 @@
+import csv
+import html
+import io
+import re
+import subprocess
+import sys
+
+import matplotlib
+import pytest
+from PIL import Image
+
+from cbs_jax import report
+from cbs_jax.analysis import fitting
+from cbs_jax.report import figures, sheet
+from cbs_jax.report.table import Table
+from cbs_jax.report.tables import make_tables
+from tests.report import scans
+
+
+def text_of(page):
+    body = page.read_text(encoding="utf-8").partition("<body>")[2]
+    return html.unescape(re.sub(r"<[^>]*>", " ", body))
+
+
+def test_the_public_names_are_pinned():
+    plots = "bound", "loss", "sfo", "statistic", "steps", "targets", "theory", "time", "tradeoff"
+    assert report.__all__ == [*(f"plot_{name}" for name in plots), "write_report"]
+
+
+def test_the_quick_page_leads_with_the_answer_and_needs_no_other_file(tmp_path):
+    scan = scans.make_scan()
+    with matplotlib.rc_context({"text.usetex": True, "figure.facecolor": "black"}):
+        page = report.write_report(scan, tmp_path, complete=False)
+        assert matplotlib.rcParams["text.usetex"]
+    assert sorted(file.name for file in tmp_path.iterdir()) == ["report.html", "scaling.png"]
+    with Image.open(tmp_path / "scaling.png") as image:
+        assert image.width > 1.5 * image.height
+        assert image.getpixel((0, 0)) == (255, 255, 255)
+    source = page.read_text(encoding="utf-8")
+    answer = html.escape(scan.fit().groups[0].recommendation)
+    assert source.index(answer) < source.index("<img") < source.index("<table")
+    assert {link[:15] for link in re.findall(r'(?:src|href)="(.*?)"', source)} == {
+        "data:image/png;"
+    }
+    assert not re.search(r"<script|<link|url\(|@import", source)
+    assert "unfinished" not in source
+
+
+def test_writing_loads_neither_jax_nor_pyplot(tmp_path):
+    code = (
+        "import sys, cbs_jax; from cbs_jax.report import write_report;"
+        "write_report(cbs_jax.load(sys.argv[1]), sys.argv[1], complete=False);"
+        "assert not {'jax', 'matplotlib.pyplot'} & set(sys.modules)"
+    )
+    folder = scans.save(scans.make_scan([scans.make_run()]), tmp_path)
+    subprocess.run([sys.executable, "-c", code, folder], check=True)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("case", "words", "absent"),
+    [
+        ("diverged", "No recommendation", {"tradeoff", "time", "theory", "bound"}),
+        ("exhausted", "0 of 12 runs reached", {"tradeoff", "time"}),
+        ("waiting", "unfinished: 12 of 12 runs", {"loss-steps", "theory"}),
+        ("mixed", "unfinished: 2 of 12 runs", set()),
+        ("one run", "only b = 16 reached", set()),
+        ("bare", "statistics switched off", {"time", "theory", "bound"}),
+        ("accuracy", "training accuracy of 0.95", set()),
+        ("negative", "training loss of -0.9", set()),
+        ("rates", "at a learning rate near 0.03", set()),
+    ],
+)
+def test_awkward_scans_get_a_report(tmp_path, ax, case, words, absent):
+    scan = scans.AWKWARD[case]()
+    assert words in text_of(report.write_report(scan, tmp_path, complete=False))
+    sheets = list(figures.further_sheets(scan, scan.fit()))
+    assert not absent & {each.name for each in sheets}
+    # Rendering them all would take minutes; placing the ticks is what could fail.
+    for each in sheets:
+        ax.clear()
+        each.panels[-1](ax)
+        assert ax.get_xticklabels() or ax.texts
+        assert ax.get_yticklabels() or ax.texts
+
+
+def test_a_scan_too_large_to_fit_still_gets_its_tables(tmp_path, monkeypatch):
+    monkeypatch.setattr(fitting, "MAX_GROUPS", 0)
+    text = text_of(report.write_report(scans.make_scan(), tmp_path, complete=False))
+    assert "There is no fit" in text
+    assert "96.75" in text
+
+
+@pytest.mark.filterwarnings("error")
+def test_labels_stay_text_on_the_page(tmp_path):
+    page = report.write_report(scans.AWKWARD["labels"](), tmp_path, complete=False)
+    assert "<b>" not in page.read_text(encoding="utf-8")
+    assert all(label in text_of(page) for label in scans.LABELS)
+
+
+def test_a_large_key_lies_inside_the_figure_and_clear_of_the_axes():
+    drawing = sheet.draw(figures.scaling_sheet(scans.AWKWARD["labels"]().fit()).panels)
+    key = drawing.figure.legends[0].get_window_extent()
+    assert 0 <= key.x0 < key.x1 <= drawing.whole.width
+    assert 0 <= key.y0 < key.y1 < drawing.figure.axes[0].xaxis.label.get_window_extent().y0
+
+
+def test_labels_stay_text_in_csv_and_latex():
+    rows = [["=1+1", -1.5], ["$x_1$ <b>&%\\", 1234.56], ["[a]--b", 2.5e-7], ["c", float("inf")]]
+    table = Table("t", "Caption.", ["name", "b⋆"], rows)
+    assert table.csv() == "name,b⋆\n'=1+1,-1.5\n$x_1$ <b>&%\\,1234.56\n[a]--b,2.5e-07\nc,\n"
+    assert table.latex().splitlines()[3:-2] == [
+        r"name & b$^\star$ \\",
+        r"\midrule",
+        r"=1+1 & $-1.5$ \\",
+        r"\$x\_1\$ \textless{}b\textgreater{}\&\%\textbackslash{} & $1{,}235$ \\",
+        r"{[}a]-{}-{}b & $2.5 \times 10^{-7}$ \\",
+        r"c & -- \\",
+    ]
+
+
+def test_time_and_accuracy_are_given_only_where_the_target_was_reached():
+    scan = scans.mixed_scan()
+    tables = make_tables(scan, scan.fit())
+    (time,), (accuracy,) = (
+        csv.DictReader(io.StringIO(tables[name].csv())) for name in ("time", "accuracy")
+    )
+    seconds = [run.seconds for run in scan.runs if run.batch_size == 32]
+    assert float(time["b = 32"]) == pytest.approx(sum(seconds) / 2)
+    assert float(accuracy["b = 32"]) == pytest.approx(96.75)
+    assert [name for name, cell in time.items() if not cell] == ["b = 8", "b = 128", "b = 256"]
