@@ -1,4 +1,6 @@
-"""Is a step inside the compiled scan as fast as a hand-written loop around one jitted step?
+"""A step inside the compiled scan against a hand-written loop around one jitted step.
+
+It also gives what statistics add: their sums at each step, and a long run's share of probes.
 
 python experiments/loop_speed.py [--models NAME,…] [--batch-sizes N,…]
 """
@@ -15,12 +17,14 @@ import numpy as np
 import optax
 
 import cbs_jax as cbs
+from cbs_jax.engine.plan import Group
+from cbs_jax.engine.probes import STEPS_PER_GRADIENT
 from cbs_jax.study.design import make_design
 from cbs_jax.study.memory import Planner, device_memory
 from cbs_jax.study.optimizers import make_recipes
 from cbs_jax.study.settings import make_settings
 
-ROUNDS, ROUND_SECONDS, EXAMPLES = 7, 0.5, 4096
+ROUNDS, ROUND_SECONDS, EXAMPLES = 5, 1.0, 4096
 Steps = Callable[[int], None]
 
 
@@ -62,21 +66,26 @@ def by_hand(model: nn.Module, data: tuple[np.ndarray, np.ndarray], batch_size: i
     return steps
 
 
-def compiled(model: nn.Module, data: Any, batch_size: int, **options: Any) -> Steps:
-    """The program that a scan under `auto` runs on a CPU, with its checks left out."""
+def compiled(model: nn.Module, data: Any, sizes: list[int], **options: Any) -> dict[int, Steps]:
+    """For each size, the program that a scan under `auto` runs on a CPU, with no checks."""
     problem = cbs.Problem.from_flax(model, data=data)
-    settings = make_settings(problem.num_examples, batch_sizes=[batch_size], target=0.0, **options)
+    settings = make_settings(problem.num_examples, batch_sizes=sizes, target=0.0, **options)
     design = make_design(problem, make_recipes("adam", 1e-3, None), settings)
     planner = Planner(design, device_memory())
-    ((shape, width, _),) = planner.plan().groups
-    program = planner.program(shape)
-    rows = [program.put([program.start(design.start(0))], 0)]
 
-    def steps(count: int) -> None:
-        nonlocal rows
-        rows = program.advance(planner.data(program), rows, [(width, count)], rehearse=True)
+    def stepper(group: Group) -> Steps:
+        program = planner.program(group.shape)
+        rows = [program.put([program.start(design.start(index)) for index in group.runs], 0)]
 
-    return steps
+        def steps(count: int) -> None:
+            nonlocal rows
+            rows = program.advance(
+                planner.data(program), rows, [(group.width, count)], rehearse=True
+            )
+
+        return steps
+
+    return {group.width.size: stepper(group) for group in planner.plan().groups}
 
 
 def race(*contenders: Steps) -> list[list[float]]:
@@ -89,7 +98,7 @@ def race(*contenders: Steps) -> list[list[float]]:
 
     for steps in contenders:
         steps(1)
-    count = max(4, round(ROUND_SECONDS / min(seconds(steps, 2) for steps in contenders)))
+    count = max(2, round(ROUND_SECONDS / min(seconds(steps, 1) for steps in contenders)))
     rounds = [[seconds(steps, count) for steps in contenders] for _ in range(ROUNDS)]
     return [list(times) for times in zip(*rounds, strict=True)]
 
@@ -113,15 +122,24 @@ def workload(name: str) -> tuple[nn.Module, tuple[np.ndarray, np.ndarray]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", default="plain-conv,resnet20-paper,resnet20,resnet18")
-    parser.add_argument("--batch-sizes", default="32,256")
+    parser.add_argument("--batch-sizes", default="32,128")
     arguments = parser.parse_args()
-    print("| Model | b | By hand, ms | Scan, ms | Scan ÷ by hand |\n|---|---|---|---|---|")
+    print(
+        "| Model | b | By hand, ms | Scan ÷ by hand | With statistics ÷ by hand | With ÷ without |"
+    )
+    print("|---" * 6 + "|")
     for name in arguments.models.split(","):
         model, data = workload(name)
-        for size in map(int, arguments.batch_sizes.split(",")):
-            hand, scan = race(by_hand(model, data, size), compiled(model, data, size))
-            times = " | ".join(f"{statistics.median(t) * 1e3:.1f}" for t in (hand, scan))
-            print(f"| `{name}` | {size} | {times} | {spread(scan, hand)} |", flush=True)
+        sizes = list(map(int, arguments.batch_sizes.split(",")))
+        off, on = (compiled(model, data, sizes, statistics=wanted) for wanted in (False, True))
+        for size in sizes:
+            hand, bare, full = race(by_hand(model, data, size), off[size], on[size])
+            full = [seconds * (1 + 1 / STEPS_PER_GRADIENT) for seconds in full]
+            ratios = " | ".join([spread(bare, hand), spread(full, hand), spread(full, bare)])
+            print(
+                f"| `{name}` | {size} | {statistics.median(hand) * 1e3:.0f} | {ratios} |",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

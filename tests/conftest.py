@@ -1,3 +1,5 @@
+import os
+
 import jax
 import pytest
 
@@ -5,6 +7,9 @@ from cbs_jax.cli import main
 
 # The tests compile many small programs and run each briefly.
 jax.config.update("jax_disable_most_optimizations", True)
+os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
+# `test_devices.py` runs these in processes that have several devices.
+collect_ignore = [] if os.environ.get("JAX_NUM_CPU_DEVICES") else ["devices"]
 
 
 @pytest.fixture
@@ -31,3 +36,9 @@ def cli(capsys, tmp_path, monkeypatch):
         return code, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def no_page(monkeypatch):
+    """Spares a scan the drawing of its report."""
+    monkeypatch.setattr("cbs_jax.api._write_page", lambda result: None)

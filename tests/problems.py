@@ -1,10 +1,13 @@
 """Small problems that the tests share."""
 
+import json
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import cbs_jax as cbs
+from cbs_jax.study.records import plain
 
 
 def regression_data(n=200, d=5, noise=0.1, seed=0):
@@ -53,3 +56,21 @@ def run_record(batch_size, steps, status="reached", seed=0, optimizer="sgd", **c
         max_steps=1000,
         **columns,
     )
+
+
+def chaotic():
+    """A run in which any change of rounding grows, with state, random keys and no end."""
+
+    def loss(w, state, batch, key, train):
+        jitter = 0.1 * jax.random.normal(key) * train
+        value = jnp.mean(2 + jnp.sin(3 * batch[0] @ w + state + jitter)) + 0.01 * w @ w
+        return value, 0.9 * state + 0.1 * value
+
+    return cbs.Problem.with_state(
+        init=lambda key: (jax.random.normal(key, (5,)), 0.0), loss=loss, data=regression_data()
+    )
+
+
+def fingerprint(result):
+    """Everything about a scan's runs but their timings."""
+    return [json.dumps(plain(vars(run) | {"seconds": None})) for run in result.runs]

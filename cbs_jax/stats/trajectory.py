@@ -1,6 +1,7 @@
 """What is known at every step: the gradient, the moments, the update and the position."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -19,8 +20,9 @@ COLUMNS = (*SUMS, *LARGEST, *LEAST, "|u|", "rate")
 _IS_LEAST = np.isin(COLUMNS, LEAST)
 # No running sum is longer than this, which keeps float32 accurate.
 _STRETCH = 2**16
-# On a CPU, XLA vectorises a float sum only if it is short and runs across rows.
-_ROWS, _ROW = 8, 64
+# On a CPU, XLA vectorises a float sum only if it is short and runs across rows. That leaves
+# partial sums to add, so it pays only for arrays that fit in the cache.
+_ROWS, _ROW, _CACHED = 8, 64, 2**18
 
 
 class Trajectory(NamedTuple):
@@ -114,46 +116,47 @@ def observe_step(
 
 
 def _reduce(g: jax.Array, *others: jax.Array | None) -> dict[str, jax.Array]:
-    """Every reduction of one array in a single pass: memory traffic is what statistics cost."""
+    """Every reduction of one array, in two passes: memory traffic is what statistics cost."""
     g = widen(g)
-    blocked = jax.default_backend() == "cpu" and g.size and g.size % (_ROWS * _ROW) == 0
-    blocked = blocked and not any(jax.typeof(g).sharding.spec)
-    if blocked:
-        g = g.reshape(-1, _ROWS, _ROW)
-    m, u, params, start, v, v_hat = (
-        x if x is None else x.astype(g.dtype).reshape(g.shape) for x in others
-    )
+    m, u, params, start, v, v_hat = (x if x is None else x.astype(g.dtype) for x in others)
     x = None if params is None or start is None else params - start
     factors = {"g": g, "m": m, "u": u, "x": x}
     pairs = {name: [factors[part] for part in name.split("·")] for name in SUMS[:-1]}
-    sums = {name: a * b for name, (a, b) in pairs.items() if a is not None and b is not None}
-    if v_hat is not None:
-        # v̂ is a weighted mean of its last value and g², so it has fallen iff it is above g².
-        sums["breaches"] = (g * g < v_hat).astype(g.dtype)
+    products = {name: a * b for name, (a, b) in pairs.items() if a is not None and b is not None}
+    found = dict(zip(products, _sums(tuple(products.values())), strict=True))
 
-    # Floats ≥ 0 sort as their bits do, and XLA vectorises a maximum only over integers.
+    # Floats ≥ 0 sort as their bits do, and on a CPU XLA vectorises integer reductions best.
     integer = jnp.dtype(f"int{8 * g.dtype.itemsize}")
-    peaks = {"max |g|": jnp.abs(g).view(integer)}
+    terms = {"max |g|": jnp.abs(g).view(integer)}
     if v is not None:
         positive = jnp.where(v > 0, v, np.finfo(np.float32).max)
-        peaks |= {"max v": v.view(integer), "min v": -v.view(integer)}
-        peaks |= {"min positive v": -positive.view(integer)}
-
-    def combine(a: tuple[jax.Array, ...], b: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        return tuple((lax.add if i < len(sums) else lax.max)(a[i], b[i]) for i in range(len(a)))
-
-    identities = [np.zeros((), g.dtype)] * len(sums) + [integer.type(-np.iinfo(integer).max)] * len(
-        peaks
+        terms |= {"max v": v.view(integer), "min v": v.view(integer)}
+        terms |= {"min positive v": positive.view(integer)}
+    if v_hat is not None:
+        # v̂ is a weighted mean of its last value and g², so it has fallen iff it is above g².
+        terms["breaches"] = (g * g < v_hat).astype(integer)
+    ways = [lax.add if name in SUMS else lax.min if name in LEAST else lax.max for name in terms]
+    huge = np.array(np.finfo(np.float32).max, g.dtype).view(integer)
+    results = lax.reduce(
+        tuple(terms.values()),
+        tuple(huge if name in LEAST else np.zeros((), integer) for name in terms),
+        lambda a, b: tuple(way(x, y) for way, x, y in zip(ways, a, b, strict=True)),
+        range(g.ndim),
     )
-    parts = (*sums.values(), *peaks.values())
-    if blocked:
-        parts = lax.reduce(parts, tuple(identities), combine, [1])
-    shape = parts[0].shape
+    for name, result in zip(terms, results, strict=True):
+        found[name] = result.astype(g.dtype) if name in SUMS else result.view(g.dtype)
+    return found
+
+
+def _sums(terms: tuple[jax.Array, ...]) -> list[jax.Array]:
+    def add(terms: tuple[jax.Array, ...], axes: Sequence[int]) -> tuple[jax.Array, ...]:
+        zeros = (np.zeros((), terms[0].dtype),) * len(terms)
+        return tuple(lax.reduce(terms, zeros, lambda a, b: tuple(map(lax.add, a, b)), axes))
+
+    first = terms[0]
+    whole = jax.default_backend() == "cpu" and not any(jax.typeof(first).sharding.spec)
+    if whole and 0 < first.size <= _CACHED and first.size % (_ROWS * _ROW) == 0:
+        terms = add(tuple(x.reshape(-1, _ROWS, _ROW) for x in terms), [1])
+    shape = terms[0].shape
     axes = [i for i in range(len(shape)) if i == len(shape) - 1 or math.prod(shape[i:]) <= _STRETCH]
-    parts = lax.reduce(parts, tuple(identities), combine, axes)
-    return {
-        name: part.sum()
-        if name in sums
-        else jnp.abs(part.max(initial=identities[-1])).view(g.dtype)
-        for name, part in zip([*sums, *peaks], parts, strict=True)
-    }
+    return [part.sum() for part in add(terms, axes)]

@@ -100,3 +100,27 @@ def test_a_study_file_as_windows_saves_it(tmp_path, encoding):
         "batch_sizes": [4, 8, 16, 100],
         "out": str(tmp_path / "here"),
     }
+
+
+def test_a_dry_run_prints_the_plan_and_writes_nothing(cli):
+    Path("mine.py").write_text(PROBLEM)
+    code, out, _ = cli(
+        "scan", "--problem", "mine.py:make", "--batch-sizes", 8, "--memory", "1GiB", "--dry-run"
+    )
+    assert code == 0
+    for words in "one compiled program", "a device, of 1 GiB", "Worst case: 0:":
+        assert words in out
+    assert not Path("cbs-results").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "value"),
+    [
+        ("memory", "1.5GiB", 3 * 2**29),
+        ("memory", "500 MB", 5e8),
+        ("time_limit", "30m", 1800),
+        ("time_limit", "1:30:05", 5405),
+    ],
+)
+def test_units(name, text, value):
+    assert resolve(None, {name: text}) == {name: value}

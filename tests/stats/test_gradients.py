@@ -2,7 +2,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import cbs_jax as cbs
 from tests.problems import regression_data
@@ -23,26 +22,6 @@ def check(result, parts):
     np.testing.assert_allclose(grads, each.mean(0), rtol=1e-5)
     np.testing.assert_allclose(result.noise.variance[0], each.var(0, ddof=1), rtol=1e-4)
     assert (result.noise.parts, result.noise.examples) == np.shape(parts)
-
-
-@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
-def test_splits_a_batch_under_a_sharded_jit(axis_type):
-    mesh = jax.make_mesh((4,), ("data",), (axis_type,))
-    x, y = jax.device_put((X, Y), NamedSharding(mesh, PartitionSpec("data")))
-    with jax.set_mesh(mesh):
-        result = jax.jit(cbs.value_and_grad(loss, splits=4))(np.zeros(5), x, y)
-    check(result, np.arange(32).reshape(8, 4).T)
-
-
-@pytest.mark.parametrize("check_vma", [True, False])
-def test_across_the_devices_of_shard_map(check_vma):
-    mesh = jax.make_mesh((4,), ("data",), (AxisType.Auto,))
-    whole, split = PartitionSpec(), PartitionSpec("data")
-    fun = cbs.value_and_grad(loss, axis_name="data")
-    parallel = jax.shard_map(
-        fun, mesh=mesh, in_specs=(whole, split, split), out_specs=whole, check_vma=check_vma
-    )
-    check(jax.jit(parallel)(W, X, Y), np.arange(32).reshape(mesh.size, -1))
 
 
 def test_across_a_vmapped_axis():

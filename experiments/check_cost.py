@@ -1,0 +1,62 @@
+"""The share of a run's time that goes to checking the loss.
+
+python experiments/check_cost.py [--data NAME|PATH] [--model NAME] [--optimizer SPEC] [--target X]
+
+Each run is timed as it is, then again for the same steps with no checks. That second pass takes no
+probes either, so their gradients are counted at the price of a step.
+"""
+
+import argparse
+import time
+
+import cbs_jax as cbs
+from cbs_jax.engine.probes import gradients_taken
+from cbs_jax.engine.stopping import MAX_STEPS
+from cbs_jax.study.design import make_design
+from cbs_jax.study.memory import Planner, device_memory
+from cbs_jax.study.optimizers import make_recipes
+from cbs_jax.study.settings import make_settings
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", default="mnist5k")
+    parser.add_argument("--model", default="mlp")
+    parser.add_argument("--optimizer", default="sgd(lr=0.1),adam(lr=0.01)")
+    parser.add_argument("--batch-sizes", default="16,64,512")
+    parser.add_argument("--target", type=float, default=0.1)
+    parser.add_argument("--repeats", type=int, default=3)
+    arguments = parser.parse_args()
+    problem = cbs.Problem.from_flax(
+        cbs.make_model(arguments.model), data=cbs.load_data(arguments.data).train
+    )
+    n, sizes = problem.num_examples, list(map(int, arguments.batch_sizes.split(",")))
+    settings = make_settings(n, batch_sizes=sizes, target=arguments.target, lanes=1)
+    design = make_design(problem, make_recipes(arguments.optimizer, None, None), settings)
+    planner = Planner(design, device_memory())
+    print(
+        "| Optimizer | b | Epochs | Checks, in full passes | Share of the time |"
+        + "\n"
+        + "|---" * 5
+        + "|"
+    )
+    for shape, width, (index,) in sorted(planner.plan().groups, key=lambda group: group.runs):
+        program, work = planner.program(shape), MAX_STEPS
+        times: dict[bool, list[float]] = {False: [], True: []}
+        for rehearse in [False, True] * arguments.repeats:
+            rows = [program.put([program.start(design.start(index))], 0)]
+            work, started = work if rehearse else MAX_STEPS, time.perf_counter()
+            rows = program.advance(planner.data(program), rows, [(width, work)], rehearse=rehearse)
+            times[rehearse].append(time.perf_counter() - started)
+            if not rehearse:
+                (lane,) = program.get(rows[0])
+                assert lane.probes is not None
+                run = design.record(index, lane, None)
+                work = run.steps + int(gradients_taken(lane.probes))
+        share = 1 - min(times[True]) / min(times[False])
+        cells = f"{run.sfo / n:.1f} | {run.examples_checked / n:.1f} | {share:.0%}"
+        print(f"| {run.label} | {run.batch_size} | {cells} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

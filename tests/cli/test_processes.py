@@ -1,0 +1,124 @@
+"""Real processes, killed and restarted. They talk only over loopback."""
+
+import contextlib
+import json
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+import cbs_jax as cbs
+from tests.problems import fingerprint
+
+ROOT = Path(__file__).parents[2]
+STEPS = 40_000
+FLAGS = (
+    f"--optimizer adam(lr=0.5) --batch-sizes 4 --seeds 2 --target 0 --max-steps {STEPS} --no-timing"
+)
+
+
+@pytest.fixture
+def launch(tmp_path):
+    started = []
+
+    def start(*extra):
+        command = [
+            sys.executable,
+            "-m",
+            "cbs_jax",
+            "scan",
+            "--problem",
+            ROOT / "tests/problems.py:chaotic",
+        ]
+        command += [*FLAGS.split(), "--out", tmp_path / "out", "--json", *extra]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        started.append(subprocess.Popen(list(map(str, command)), text=True, **pipes))
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.kill()
+        process.communicate()
+
+
+@pytest.fixture(scope="module")
+def unbroken():
+    from tests.problems import chaotic
+
+    options = {"batch_sizes": [4], "seeds": 2, "target": 0, "max_steps": STEPS, "timing": False}
+    return cbs.scan(chaotic(), "adam(lr=0.5)", **options)
+
+
+def steps_saved(folder):
+    with contextlib.suppress(cbs.InputError):
+        return sum(run.steps for run in cbs.load(folder).runs)
+    return 0
+
+
+def wait_for_progress(folder, *processes):
+    before, deadline = steps_saved(folder), time.monotonic() + 300
+    while steps_saved(folder) <= before or not list(folder.glob("checkpoints/*/*[0-9]")):
+        assert time.monotonic() < deadline
+        for process in processes:
+            assert process.poll() is None, process.communicate()
+        time.sleep(0.02)
+
+
+def test_sigterm_then_kill_then_the_same_result_bit_for_bit(launch, tmp_path, unbroken):
+    folder = tmp_path / "out"
+    process = launch("--checkpoint-seconds", 0.05)
+    wait_for_progress(folder, process)
+    process.terminate()
+    _, err = process.communicate(timeout=120)
+    assert process.returncode == 128 + signal.SIGTERM
+    assert "To resume, repeat the command" in err
+    assert f"--out {folder}" in err
+
+    process = launch("--checkpoint-seconds", 0.05)
+    wait_for_progress(folder, process)
+    process.kill()
+    process.wait()
+    assert not cbs.load(folder).finished
+    out, err = launch().communicate(timeout=300)
+    assert json.loads(out)["finished"], err
+    assert fingerprint(cbs.load(folder)) == fingerprint(unbroken)
+
+
+def hosts(launch, *extra):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    return [
+        launch("--coordinator", address, "--processes", 2, "--process-id", i, *extra)
+        for i in (0, 1)
+    ]
+
+
+@pytest.mark.skipif(
+    not Path("/etc/hosts").exists()
+    or socket.gethostname()
+    not in " ".join(
+        line for line in Path("/etc/hosts").read_text().splitlines() if line.startswith("127.")
+    ).split(),
+    reason="JAX's CPU collectives listen on the host's own name, which is not loopback here",
+)
+def test_two_hosts_one_killed_and_restarted(launch, tmp_path, unbroken):
+    folder = tmp_path / "out"
+    leader, other = hosts(launch, "--checkpoint-seconds", 0.05)
+    wait_for_progress(folder, leader, other)
+    other.kill()
+    _, err = leader.communicate(timeout=120)
+    assert leader.returncode == 1
+    assert "lost contact with another process" in err
+
+    leader, other = hosts(launch)
+    out, err = leader.communicate(timeout=300)
+    assert (other.communicate(timeout=120)[0], other.returncode, leader.returncode) == ("", 0, 0), (
+        err
+    )
+    assert json.loads(out)["plan"]["devices"] == 2
+    assert fingerprint(cbs.load(folder)) == fingerprint(unbroken)

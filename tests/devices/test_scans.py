@@ -1,0 +1,60 @@
+"""Scans on several devices against single runs on one."""
+
+import flax.linen as nn
+import jax
+import numpy as np
+import pytest
+
+import cbs_jax as cbs
+from tests.problems import regression
+
+
+def assert_as_on_one_device(result, problem, optimizer, rel):
+    def alone(run):
+        options = {"target": result.settings["options"]["target"], "max_steps": run.max_steps}
+        key = jax.random.key(run.seed)
+        return cbs.steps_to_target(problem, optimizer, run.batch_size, key=key, **options)
+
+    assert result.settings["plan"]["devices"] == jax.device_count() > 1
+    for run in result.runs[0], result.runs[-1]:
+        expected = alone(run)
+        assert run.steps == expected.steps
+        assert run.final_loss == pytest.approx(float(expected.final_loss), rel=rel)
+
+
+def test_lanes_spread_over_the_devices_and_take_turns():
+    problem = regression()
+    result = cbs.scan(problem, cbs.adam(0.1), batch_sizes=[3, 10, 64], seeds=3, target=0.01)
+    assert {run.status for run in result.runs} == {"reached"}
+    assert len({run.final_loss for run in result.runs}) == 9
+    assert_as_on_one_device(result, problem, cbs.adam(0.1), 1e-4)
+
+
+class Wide(nn.Module):
+    width: int
+
+    @nn.compact
+    def __call__(self, x, train):
+        x = nn.BatchNorm(use_running_average=not train)(nn.Dense(self.width, use_bias=False)(x))
+        return nn.Dense(2)(nn.tanh(x))
+
+
+@pytest.mark.parametrize(
+    ("split", "features", "sizes", "memory"),
+    [("batch", 4, [8, 4001], 5e6), ("model", 1024, [8], 6e6)],
+)
+def test_what_is_too_large_for_one_device_is_split(split, features, sizes, memory):
+    x = np.random.default_rng(0).normal(size=(max(*sizes, 128), features)).astype(np.float32)
+    problem = cbs.Problem.from_flax(Wide(256), data=(x, (x[:, 0] > 0).astype(int)))
+    options = {"batch_sizes": sizes, "target": 0.0, "max_steps": 5, "timing": False}
+    result = cbs.scan(problem, cbs.momentum(0.1), memory=memory, **options)
+    plan = result.settings["plan"]
+    assert [group["split"] for group in plan["groups"]] == ["", split][-len(sizes) :]
+    assert plan["memory"] <= memory
+    whole = cbs.scan(problem, cbs.momentum(0.1), **options)
+    for a, b in zip(result.runs, whole.runs, strict=True):
+        assert a.final_loss == pytest.approx(b.final_loss, rel=1e-4)
+        for name in "sigma2", "max_grad_norm", "M", "D", "vi":
+            assert getattr(a.statistics, name) == pytest.approx(
+                getattr(b.statistics, name), rel=1e-3
+            )

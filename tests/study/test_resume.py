@@ -1,0 +1,171 @@
+import errno
+import json
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import numpy as np
+import optax
+import pytest
+
+import cbs_jax as cbs
+from cbs_jax.study import checkpoints
+from cbs_jax.study.folder import Folder
+from tests.problems import chaotic, fingerprint, regression
+
+OPTIONS = {"batch_sizes": [4], "target": 0.0, "max_steps": 3000, "timing": False}
+
+pytestmark = pytest.mark.usefixtures("no_page")
+
+
+def scan(out, **changes):
+    noisy = optax.chain(optax.add_noise(0.1, 0.1, 0), optax.sgd(0.5))  # Its state holds a key.
+    arguments = {"problem": chaotic(), "optimizers": {"adam": "adam(lr=0.5)", "noisy": noisy}}
+    return cbs.scan(**arguments | OPTIONS | {"reference": "twin"} | changes, out=out)
+
+
+@pytest.fixture(scope="module")
+def unbroken():
+    return fingerprint(scan(None))
+
+
+@pytest.fixture(scope="module")
+def interrupted(tmp_path_factory):
+    """A folder whose scan got Ctrl-C as it made the second save of a run."""
+    folder, save = tmp_path_factory.mktemp("interrupted"), checkpoints.Checkpoints.save
+    signalled = []
+
+    def save_and_interrupt(self, name, arrays):
+        save(self, name, arrays)
+        if not (signalled or name.endswith("twin")) and len(self._saves(name)) == 2:
+            signalled.append(name)
+            os.kill(os.getpid(), signal.SIGINT)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(checkpoints.Checkpoints, "save", save_and_interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            scan(folder, checkpoint_seconds=1e-3)
+    return folder, signalled[0]
+
+
+@pytest.fixture
+def folder(interrupted, tmp_path):
+    return shutil.copytree(interrupted[0], tmp_path / "copy")
+
+
+def test_an_unfinished_folder_opens_and_says_so(folder, cli):
+    result = cbs.load(folder)
+    assert not result.finished
+    assert 0 < max(run.steps for run in result.runs) < 3000
+    for command in "fit", "theory":
+        code, out, _ = cli(command, folder)
+        assert (code, "unfinished" in out) == (0, True)
+
+
+def test_a_damaged_checkpoint_falls_back_and_the_result_is_the_same(folder, interrupted, unbroken):
+    newest = max((folder / "checkpoints" / interrupted[1]).iterdir(), key=lambda p: int(p.name))
+    for file in (path for path in newest.rglob("d/*") if path.is_file()):
+        file.write_bytes(file.read_bytes()[:-50] + bytes(50))
+    with pytest.warns(RuntimeWarning, match="damaged.*using the one before"):
+        result = scan(folder)
+    assert fingerprint(result) == fingerprint(cbs.load(folder)) == unbroken
+
+
+def test_a_full_disk_is_named_and_loses_nothing(folder, unbroken, monkeypatch):
+    class Full:
+        restore = checkpoints._checkpointer().restore
+
+        def save(self, path, _):
+            path.with_name(path.name + ".partial").mkdir(parents=True)
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    before = set(folder.glob("checkpoints/*/*"))
+    with monkeypatch.context() as patch:
+        patch.setattr(checkpoints, "_checkpointer", Full)
+        with pytest.raises(cbs.InputError, match="No space left on device.*intact"):
+            scan(folder, checkpoint_seconds=1e-3)
+    assert set(folder.glob("checkpoints/*/*")) == before
+    assert fingerprint(scan(folder)) == unbroken
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"target": 0.5}, "its target is 0.0, not 0.5"),
+        ({"stopping_rule": "epoch-mean"}, "its stopping_rule is full"),
+        ({"problem": regression(n=100)}, "its data differs"),
+        ({"problem": regression(opaque=True)}, "its model or loss differs"),
+        ({"optimizers": {"noisy": optax.sgd(0.4)}}, "optimizer 'noisy' computes something else"),
+        ({"max_steps": 10}, "a budget can only grow"),
+        ({"reference": "last"}, "its reference is twin"),
+    ],
+)
+def test_another_scan_is_refused_with_the_difference_named(folder, change, message, compilations):
+    before = {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    with pytest.raises(cbs.InputError, match=message):
+        scan(folder, **change)
+    assert before == {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_a_second_scan_on_the_folder_is_refused(folder):
+    with Folder(folder).locked(), pytest.raises(cbs.InputError, match="another process"):
+        scan(folder)
+
+
+def test_a_study_grows_and_reuses_what_is_finished(tmp_path, compilations):
+    def grown(out, optimizers="sgd(lr=[0.2,0.01])", **options):
+        return cbs.scan(regression(), optimizers, target=0.01, timing=False, out=out, **options)
+
+    first = grown(tmp_path, batch_sizes=[8], max_steps=100)
+    reached, exhausted = first.runs
+    assert (reached.status, exhausted.status) == ("reached", "exhausted")
+    assert [path.name for path in tmp_path.glob("checkpoints/*")] == [exhausted.run_id]
+    stamp = (tmp_path / "runs" / f"{reached.run_id}.json").stat().st_mtime_ns
+    larger = {"batch_sizes": [8, 32], "max_steps": 2000, "seeds": 2}
+    larger["optimizers"] = "adam(lr=0.1),sgd(lr=[0.2,0.01])"
+
+    resumed = {run.run_id: run for run in grown(tmp_path, **larger).runs}
+    for run in grown(None, **larger).runs:
+        assert (run.status, run.steps) == ("reached", resumed[run.run_id].steps)
+        for column in "steps", "batch_loss":
+            np.testing.assert_allclose(
+                run.curve[column], resumed[run.run_id].curve[column], rtol=1e-4
+            )
+    # The check at the old budget is the trace that the run went on and did not start again.
+    assert resumed[exhausted.run_id].examples_checked == 200 + next(
+        run.examples_checked for run in grown(None, batch_sizes=[8], max_steps=2000).runs[1:]
+    )
+    assert (tmp_path / "runs" / f"{reached.run_id}.json").stat().st_mtime_ns == stamp
+    assert not list(tmp_path.glob("checkpoints/*"))
+    compilations.clear()
+    assert len(grown(tmp_path, batch_sizes=[8], max_steps=2000).runs) == 12
+    assert not compilations
+
+
+def test_a_time_limit_returns_and_a_schedule_pins_the_budget(tmp_path):
+    def cosine(**options):
+        return cbs.scan(regression(), "sgd(schedule=cosine)", **OPTIONS | options, out=tmp_path)
+
+    assert not cosine(max_steps=10**9, time_limit=0.01).finished
+    with pytest.raises(cbs.InputError, match="the schedule of .* depends on it"):
+        cosine(max_steps=2 * 10**9)
+
+
+def test_a_folder_of_format_1_opens_whole(cli):
+    folder = Path(__file__).parents[1] / "folders" / "format-1"
+    result = cbs.load(folder)
+    assert {run.status for run in result.runs} == {"reached", "exhausted", "diverged"}
+    for run in result.runs:
+        stored = json.loads((folder / "runs" / f"{run.run_id}.json").read_text())
+        found = json.loads(fingerprint(cbs.ScanResult([run], {}))[0])
+        assert stored | {"seconds": None} == found
+    assert result.fit().groups[0].answers
+    assert result.theory()[0].bound > result.theory()[0].vi > 0
+
+
+def test_a_newer_format_is_refused(folder):
+    file = folder / "settings.json"
+    file.write_text(file.read_text().replace('"format": 1', '"format": 99'))
+    with pytest.raises(cbs.InputError, match="format 99.*upgrade"):
+        cbs.load(folder)

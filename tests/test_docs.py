@@ -1,0 +1,51 @@
+"""Runs the examples in the manual, and follows its links."""
+
+import re
+import shlex
+import shutil
+import tomllib
+from pathlib import Path
+
+import pytest
+import typer
+
+from cbs_jax.cli import app
+from cbs_jax.cli.options import resolve
+
+ROOT = Path(__file__).parents[1]
+each_page = pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
+)
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S)
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in each_page.args[1] if blocks(p, "python")], ids=lambda page: page.name
+)
+def test_python_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(ROOT / "tests/folders/format-1", "results")
+    namespace = {"__name__": "__main__"}
+    for block in blocks(page, "python"):
+        exec(compile(block, str(page), "exec"), namespace)
+    assert "cbs" in namespace
+
+
+@each_page
+def test_commands_parse_and_links_lead_somewhere(page):
+    commands = typer.main.get_command(app).commands
+    lines = "".join(blocks(page, "(?:sh|bash|console)")).replace("\\\n", " ")
+    for line in re.findall(r"cbs-jax ([^\n|>&]+)", lines):
+        name, *arguments = shlex.split(line, comments=True)
+        flags = commands[name].make_context(name, arguments).params
+        if name == "scan":
+            resolve(
+                None, {k: v for k, v in flags.items() if k not in ("study", "quiet", "as_json")}
+            )
+    for block in blocks(page, "toml"):
+        assert tomllib.loads(block).keys() <= {option.name for option in commands["scan"].params}
+    for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+        assert (page.parent / target).exists()
