@@ -19,10 +19,10 @@ def main() -> cbs.theory.Assessment:
 
     @nnx.jit
     def step(model: nnx.Module, optimizer: nnx.Optimizer[Any], x: jax.Array, y: jax.Array) -> None:
-        graph, params, rest = nnx.split(model, nnx.Param, ...)
+        graph, params = nnx.split(model)
 
         def loss(params: Any, x: jax.Array, y: jax.Array) -> Any:
-            apply: Any = nnx.merge(graph, params, rest, copy=True)
+            apply: Any = nnx.merge(graph, params, copy=True)
             return optax.softmax_cross_entropy_with_integer_labels(apply(x), y).mean()
 
         result = cbs.value_and_grad(loss, splits=4)(params, x, y)

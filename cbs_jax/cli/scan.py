@@ -136,9 +136,7 @@ def _show(result: Any, as_json: bool, dry_run: bool) -> None:
         print(f"Layout {plan['summary']}, on {plan['devices']} × {plan['device']}.")
         print(align(rows, range(5)))
         print(f"Memory: {in_bytes(plan['memory'])} a device, of {in_bytes(plan['memory_limit'])}.")
-        print(
-            f"Worst case: {in_time(plan['worst_case_seconds'])} of steps, if no run reaches the target."
-        )
+        print(f"Worst case: {in_time(plan['worst_case_seconds'])} of steps, if no run ends early.")
     else:
         print(f"{result}\n")
         for group in result.fit().groups if result.finished else ():

@@ -41,14 +41,12 @@ def convolve(lhs: jax.Array, rhs: jax.Array, *, dimension_numbers: Any, **params
     """`lax.conv_general_dilated`, moved to channels-last and given the best form for its shape."""
     (n, c, *image), (o, i, *kernel), (out_n, out_c, *out) = dimension_numbers
     axes = "DHW"[-len(image) :] if len(image) <= 3 else "".join(map(str, range(len(image))))
-    native = functools.partial(
+    native: Callable[..., jax.Array] = functools.partial(
         lax.conv_general_dilated,
         dimension_numbers=(f"N{axes}C", f"{axes}IO", f"N{axes}C"),
         **params,
     )
 
-    # Batched weights would make a grouped convolution, which is slower than a lane at a time.
-    @sequential_vmap
     def compute(x: jax.Array, w: jax.Array) -> jax.Array:
         y = jax.eval_shape(native, x, w)
         plain = params["feature_group_count"] == params["batch_group_count"] == 1
@@ -62,7 +60,10 @@ def convolve(lhs: jax.Array, rhs: jax.Array, *, dimension_numbers: Any, **params
         form = _product_per_output if is_weight_gradient else _product_per_tap
         return form(x, w, y.shape, meetings, params["precision"])
 
-    y: jax.Array = compute(lhs.transpose(n, *image, c), rhs.transpose(*kernel, i, o))
+    # Batched weights would make a grouped convolution, which is slower than a lane at a time.
+    y: jax.Array = sequential_vmap(compute)(
+        lhs.transpose(n, *image, c), rhs.transpose(*kernel, i, o)
+    )
     return y.transpose(np.argsort([out_n, *out, out_c]))
 
 
@@ -141,7 +142,7 @@ def _product_per_output(
 
 
 def pool_gradient(source: jax.Array, operand: jax.Array, **params: Any) -> jax.Array:
-    """The gradient of max- or min-pooling, as shifted sums. XLA's own visits one entry at a time."""
+    """The gradient of max- or min-pooling, as shifted sums. XLA's own is not vectorised."""
     window, strides, padding = (
         params[name] for name in ("window_dimensions", "window_strides", "padding")
     )

@@ -43,7 +43,7 @@ class _Sums(NamedTuple):
 
 
 def chunk_size(examples: int) -> int:
-    """Near `CHUNK`, and a divisor if there is one, since a remainder is one more shape to compile."""
+    """Near `CHUNK`, and a divisor if possible: a remainder is one more shape to compile."""
     divisors = [size for size in range(CHUNK // 2, 2 * CHUNK) if examples % size == 0]
     return min(divisors, key=lambda size: abs(size - CHUNK), default=min(CHUNK, examples))
 

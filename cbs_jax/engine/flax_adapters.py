@@ -14,7 +14,7 @@ import optax
 from flax import nnx
 
 from cbs_jax.engine.feed import count_examples
-from cbs_jax.engine.model import Model, PyTree
+from cbs_jax.engine.model import Model, PyTree, same_structure
 from cbs_jax.errors import InputError
 from cbs_jax.models import norm
 from cbs_jax.models.base import Classifier
@@ -114,7 +114,7 @@ def _by_example(values: jax.Array) -> jax.Array:
     return values.reshape(len(values), -1).mean(1)
 
 
-def _flags(names: Any, mode: Mode) -> dict[str, bool]:
+def _flags(names: Any, mode: Mode) -> dict[str, Any]:
     train = mode is Mode.TRAIN
     flags = {"train": train, "training": train, "is_training": train, "deterministic": not train}
     return {name: value for name, value in flags.items() if name in names}
@@ -145,10 +145,8 @@ def _linen(module: nn.Module, sample: PyTree) -> tuple[Init, Apply]:
                 **options,
             )
         # A collection that `sow` appends to would grow at each step.
-        same = {
-            name: jax.tree.structure(new[name]) == jax.tree.structure(state[name]) for name in state
-        }
-        return outputs, {name: (new if same[name] else state)[name] for name in state}
+        kept = {name: new[name] for name in state if same_structure(new[name], state[name])}
+        return outputs, state | kept
 
     return init, apply
 
@@ -202,7 +200,9 @@ def _nnx(make: Callable[..., nnx.Module]) -> tuple[Init, Apply]:
             jax.random.split(jax.random.fold_in(key, i), s.shape) for i, s in enumerate(streams)
         ]
         zeros = jax.tree.map(lambda count: jnp.zeros(count.shape, count.dtype), counts)
-        module = nnx.merge(graph, params, structure.unflatten(fresh), zeros, state, copy=True)
+        module = nnx.merge(
+            graph, params, jax.tree.unflatten(structure, fresh), zeros, state, copy=True
+        )
         module.train() if mode is Mode.TRAIN else module.eval()
         if mode is Mode.FRESH:
             for _, layer in nnx.iter_modules(module):

@@ -23,3 +23,7 @@ class Model(NamedTuple):
     grain: int = 0
     # A built-in model's full description.
     name: str | None = None
+
+
+def same_structure(a: PyTree, b: PyTree) -> bool:
+    return len({jax.tree.structure(a), jax.tree.structure(b)}) == 1

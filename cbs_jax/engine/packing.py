@@ -1,4 +1,4 @@
-"""Joins a model's small arrays into one, since each array costs every kernel a launch and a compile."""
+"""Joins a model's small arrays into one: each costs every kernel a launch and a compilation."""
 
 import collections
 from typing import Any
@@ -40,4 +40,4 @@ class Packing:
             parts = jnp.split(array, ends[:-1]) if group[1:] else [array]
             for index, part in zip(group, parts, strict=True):
                 leaves[index] = part.reshape(self._leaves[index].shape)
-        return self._structure.unflatten([leaves[index] for index in sorted(leaves)])
+        return jax.tree.unflatten(self._structure, [leaves[index] for index in sorted(leaves)])

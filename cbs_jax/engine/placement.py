@@ -24,7 +24,7 @@ class Rows:
 
     batch_sharding: NamedSharding | None = None
 
-    def __init__(self, devices: Sequence[jax.Device]) -> None:  # type: ignore[name-defined]
+    def __init__(self, devices: Sequence[Any]) -> None:
         self.devices, self.count = list(devices), len(devices)
         self.mesh = Mesh(np.array(devices), AXIS)
         self.everywhere = NamedSharding(self.mesh, PartitionSpec())

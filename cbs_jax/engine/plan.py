@@ -77,7 +77,7 @@ def make_plan(
     layout: str = "auto",
     lanes: int | None = None,
     rows: int = 1,
-    concessions: Concessions = Concessions(),  # noqa: B008
+    concessions: Concessions = Concessions(),
 ) -> Plan:
     """The plan for runs with these batch sizes, on `rows` devices. Neighbours are grouped first."""
     reason, most = "as asked", lanes or (CPU_LANES if on_cpu else ACCELERATOR_LANES)

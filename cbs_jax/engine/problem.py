@@ -9,7 +9,7 @@ import numpy as np
 
 from cbs_jax.engine import flax_adapters
 from cbs_jax.engine.feed import count_examples
-from cbs_jax.engine.model import Model, PyTree
+from cbs_jax.engine.model import Model, PyTree, same_structure
 from cbs_jax.errors import InputError
 
 
@@ -121,9 +121,7 @@ class Problem:
         self._model = model
         self.data = _as_arrays(data, "data")
         self.eval_data = None if eval_data is None else _as_arrays(eval_data, "eval_data")
-        if eval_data is not None and (
-            jax.tree.structure(self.eval_data) != jax.tree.structure(self.data)
-        ):
+        if eval_data is not None and not same_structure(self.eval_data, self.data):
             raise InputError("eval_data must have the same structure as data")
         return self
 

@@ -36,6 +36,8 @@ class Program:
         self.shape, self.place = shape, place
         task = dataclasses.replace(task, batch_sharding=place.batch_sharding)
 
+        like: PyTree = None  # The types of a lane, keys included; tracing `start` finds them.
+
         def start(seed: jax.Array, choice: Choice, stream: jax.Array) -> Lane:
             nonlocal like
             lane = task.start(jax.random.key(seed), choice, stream)
@@ -56,7 +58,6 @@ class Program:
             sizes = (place.count * shape.lanes, *row.shape[1:])
             return jax.ShapeDtypeStruct(sizes, row.dtype, sharding=place.sharding(row))
 
-        like: PyTree = None
         starter, arguments = jax.jit(_each(start, 1)), _as_arrays(_FILLER)
         self._start = starter.trace(*arguments)
         lanes = jax.tree.map(joined, self._start.out_info)
@@ -104,7 +105,8 @@ class Program:
         """A row's lanes, copied to the host."""
         leaves, structure = jax.tree.flatten(jax.tree.map(self.place.get, row))
         return [
-            structure.unflatten([x[lane, ...] for x in leaves]) for lane in range(len(leaves[0]))
+            jax.tree.unflatten(structure, [x[lane, ...] for x in leaves])
+            for lane in range(len(leaves[0]))
         ]
 
     def advance(

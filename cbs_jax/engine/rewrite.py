@@ -41,7 +41,8 @@ def _rewrite_equation(eqn: core.JaxprEqn, rules: Rules) -> core.JaxprEqn:
     if rule := rules.get(eqn.primitive.name):
         inputs = tuple(variable.aval for variable in eqn.invars)
         call = _call(rule, inputs, tuple(eqn.params.items()))
-        return call.replace(invars=eqn.invars, outvars=eqn.outvars)
+        eqn = call.replace(invars=eqn.invars, outvars=eqn.outvars)
+        return eqn
     params = {name: _rewrite(value, rules) for name, value in eqn.params.items()}
     return eqn if _same(params.values(), eqn.params.values()) else eqn.replace(params=params)
 

@@ -84,7 +84,8 @@ def permute(index: jax.Array, n: int, salt: jax.Array) -> jax.Array:
         return x, x >= n
 
     start = index.astype(jnp.uint32), jnp.ones(index.shape, bool)
-    return lax.while_loop(lambda carry: carry[1].any(), walk, start)[0].astype(jnp.int32)
+    inside, _ = lax.while_loop(lambda carry: carry[1].any(), walk, start)
+    return jnp.asarray(inside, jnp.int32)
 
 
 def _draw(index: jax.Array, n: int, salt: jax.Array) -> jax.Array:

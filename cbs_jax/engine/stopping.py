@@ -131,7 +131,7 @@ class StoppingRule:
 
         diverged, reached = status == Status.DIVERGED, status == Status.REACHED
         train, validation = checks.train, checks.validation
-        value, error, examples = tally.epoch_mean, jnp.nan, 0
+        value, error, examples = tally.epoch_mean, jnp.full((), np.nan), jnp.int32(0)
         if self.name != "epoch-mean":
             part = data.train if self.name == "full" else data.validation
             found = over(part, last & ~diverged, self.metric == "accuracy")

@@ -52,7 +52,8 @@ class ResNet(Classifier):
             )(x)
             if self.norm == "group":
                 return nn.GroupNorm(math.gcd(8, features), epsilon=EPSILON, param_dtype=x.dtype)(x)
-            return BatchNorm(self.ghost_size if self.norm == "ghost" else None)(x, not train, mask)
+            x = BatchNorm(self.ghost_size if self.norm == "ghost" else None)(x, not train, mask)
+            return x
 
         *first, pool = self.stem
         x = nn.relu(layer(as_images(x), *first))

@@ -77,7 +77,7 @@ class Rule:
 
     def accumulate(self, grads: PyTree, moments: Moments) -> Moments:
         """The moments after one more gradient."""
-        step = jnp.minimum(moments.step, jnp.iinfo(jnp.int32).max - 1) + 1
+        step = jnp.minimum(moments.step, 2**31 - 2) + 1
         m = v = v_max = None
         if self.name != "sgd":
             m = jax.tree.map(lambda m, g: _average(m, g.astype(m.dtype), self.b1), moments.m, grads)

@@ -100,7 +100,9 @@ def value_and_grad(
 
 
 def _examples_in_a_part(batch: dict[int, Any], parts: int) -> int:
-    lengths = {getattr(leaf, "shape", ())[:1] for leaf in jax.tree.leaves(batch)}
+    lengths: set[tuple[int, ...]] = {
+        getattr(leaf, "shape", ())[:1] for leaf in jax.tree.leaves(batch)
+    }
     if len(lengths) != 1 or () in lengths:
         raise InputError(
             "the arguments to split must be arrays of one length; pass the others by keyword, "

@@ -73,4 +73,5 @@ def statistics_from_json(data: dict[str, Any]) -> Statistics:
         name: {key: np.array(values, float) for key, values in data[name].items()}
         for name in ("history", "noise_history")
     }
-    return Statistics(**data | histories | {"notes": tuple(data["notes"])})
+    fields: dict[str, Any] = data | histories | {"notes": tuple(data["notes"])}
+    return Statistics(**fields)

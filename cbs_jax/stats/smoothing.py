@@ -35,7 +35,7 @@ def ratio(noise: Any, signal: Any, signal_error: Any) -> Any:
 
 
 def peak(candidates: np.ndarray) -> tuple[float, float]:
-    """The (value, error) whose value less its error is largest. The largest value is mostly luck."""
+    """The (value, error) with the highest lower error bar. The largest value is mostly luck."""
     value, error = candidates[np.argmax(candidates[:, 0] - np.nan_to_num(candidates[:, 1]))]
     return float(value), float(error)
 

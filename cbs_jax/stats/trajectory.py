@@ -71,8 +71,8 @@ def observe_step(
     Also returns a row for each array, with its values of `SUMS`, `LARGEST` and `LEAST`.
     """
     v_hat = view.h_squared if view.monotone is False else None
-    arrays = [grads, view.m, updates, params, old.start, view.v, v_hat]
-    reduced = [_reduce(*(x[i] if x else None for x in arrays)) for i in range(len(grads))]
+    arrays = [view.m, updates, params, old.start, view.v, v_hat]
+    reduced = [_reduce(g, *(x[i] if x else None for x in arrays)) for i, g in enumerate(grads)]
     if not reduced:
         return old, jnp.zeros((0, len(COLUMNS) - 2), float)
     names = list(reduced[0])

@@ -122,7 +122,7 @@ def track_statistics(
             trajectory=trajectory,
             noise=history,
             spread=spread,
-            layers=structure.unflatten(list(layers)),
+            layers=jax.tree.unflatten(structure, list(layers)),
             rule=state.rule,
             batch_size=jnp.where(kept, examples, state.batch_size),
             inner=inner_state,

@@ -16,7 +16,7 @@ Arrays = Sequence[np.ndarray]
 
 
 class Checkpoints:
-    """A numbered folder for each save of each run. Orbax gives it its name only once it is whole."""
+    """A numbered folder for each save of each run. Orbax names it only once it is whole."""
 
     def __init__(self, path: Path, warn: Callable[[str], None]) -> None:
         self._path, self._warn = path, warn

@@ -79,6 +79,9 @@ class Design:
         }
         # Only a run's last check is a complete pass.
         known = status in (Status.REACHED, Status.EXHAUSTED)
+        ends: dict[str, Any] = {
+            name: plain(float(x)) if known else None for name, x in measured.items()
+        }
         return dataclasses.replace(
             self.runs[index],
             status=status.name.lower(),
@@ -93,7 +96,7 @@ class Design:
                 "error": error,
                 "batch_loss": batch_loss,
             },
-            **{name: plain(float(x)) if known else None for name, x in measured.items()},
+            **ends,
         )
 
 

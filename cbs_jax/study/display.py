@@ -52,8 +52,8 @@ class Display(Watcher):
             self.say("; ".join([headline, *active[:1]]))
 
     def _describe(self, run: Run) -> str:
-        values = run.curve.get("value", [])
-        latest = f"{values[-1]:.4g}" if len(values) and math.isfinite(values[-1]) else "unknown"
+        values = list(run.curve["value"][-1:]) if run.curve else []
+        latest = f"{values[-1]:.4g}" if values and math.isfinite(values[-1]) else "unknown"
         return printable(
             f"{run.label} b={run.batch_size} seed {run.seed}: step {run.steps:,} of at most "
             f"{run.max_steps:,}, {self._metric} {latest}, target {self._target:g}"

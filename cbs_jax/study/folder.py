@@ -62,7 +62,7 @@ class Folder:
                 lock = filelock.FileLock(self.path / _LOCK).acquire(blocking=False)
             except filelock.Timeout:
                 raise InputError(
-                    f"another process is scanning into {self.path}; wait for it, or name another folder"
+                    f"another process is scanning into {self.path}; wait, or name another folder"
                 ) from None
         with lock:
             yield

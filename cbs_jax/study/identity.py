@@ -151,7 +151,7 @@ def _data_digest(data: PyTree | Sequence[Any]) -> str:
     for leaf in jax.tree.leaves(data):
         rows = np.ascontiguousarray(leaf[:: leaf.nbytes // HASHED_BYTES + 1], jnp.result_type(leaf))
         hashed.update(f"{leaf.shape} {rows.dtype}".encode())
-        hashed.update(rows.view(np.uint8))
+        hashed.update(rows.view(np.uint8).data)
     return hashed.hexdigest()[:16]
 
 

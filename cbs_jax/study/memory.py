@@ -27,7 +27,7 @@ HOST_SHARE = 0.6
 
 
 def device_memory() -> int:
-    """Bytes on one device. It ignores what is free just now, so that a repeated scan plans alike."""
+    """Bytes on one device. Not what is free just now, so that a repeated scan plans alike."""
     if limit := (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"):
         return int(limit)
     total = psutil.virtual_memory().total

@@ -5,7 +5,7 @@ import functools
 import inspect
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -17,8 +17,8 @@ from cbs_jax.optim import catalog
 from cbs_jax.optim.alias import RuleTransformation
 from cbs_jax.stats.view import rule_numbers
 
-Optimizer = optax.GradientTransformation | catalog.Factory | str
-Optimizers = Optimizer | Sequence[Optimizer] | Mapping[str, Optimizer]
+Optimizer: TypeAlias = optax.GradientTransformation | catalog.Factory | str
+Optimizers: TypeAlias = Optimizer | Sequence[Optimizer] | Mapping[str, Optimizer]
 _ARGUMENTS = ("learning_rate", "batch_size", "total_steps")
 
 
@@ -152,7 +152,7 @@ def _recipe(
         names["learning_rate"] = first.name
     if ("learning_rate" in names) != (rates is not None):
         raise InputError(
-            f"the factory {label!r} takes no learning_rate; add that argument, or drop learning_rates="
+            f"the factory {label!r} takes no learning_rate; add it, or drop learning_rates="
             if rates
             else f"the factory {label!r} takes a learning rate, so give learning_rates="
         )

@@ -72,7 +72,7 @@ class Scan:
 
     def _result(self, folder: Folder | None) -> ScanResult:
         return ScanResult(
-            list(self._ledger.runs.values()), self._ledger.settings, folder and folder.path
+            list(self._ledger.runs.values()), self._ledger.settings, folder.path if folder else None
         )
 
     def _wait_until_prepared(self) -> bool:

@@ -10,7 +10,7 @@ SIGNALS = signal.SIGINT, signal.SIGTERM
 
 @contextlib.contextmanager
 def deferring(stop: threading.Event) -> Iterator[None]:
-    """Sets `stop` on a signal, and lets it take effect after the block. A second one does not wait."""
+    """Sets `stop` on a signal, which takes effect after the block. A second one does not wait."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return

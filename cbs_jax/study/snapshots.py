@@ -17,7 +17,7 @@ def snapshot(bank: Bank, lane: Lane) -> Arrays:
 
 def restore(bank: Bank, fresh: Lane, arrays: Arrays) -> Lane:
     """The lane `fresh`, moved on to a snapshot of the same run."""
-    now, probed, checks = jax.tree.structure(_own_parts(bank, fresh)).unflatten(arrays)
+    now, probed, checks = jax.tree.unflatten(jax.tree.structure(_own_parts(bank, fresh)), arrays)
     pool = bank.store(int(fresh.choice.optimizer), now.pool, fresh.training.pool)
     lane = fresh._replace(training=now._replace(pool=pool), probes=probed, checks=checks)
     raised = now.status == Status.EXHAUSTED and now.step < fresh.choice.total_steps

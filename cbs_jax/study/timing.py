@@ -14,7 +14,7 @@ REHEARSAL_SECONDS = 0.02
 def time_steps(design: Design, plan: Plan, planner: Planner, runs: set[int]) -> dict[int, float]:
     """For each of `runs`: the seconds of a step of its group, with no checks and no probes."""
     measured: dict[object, float] = {}
-    seconds = {}
+    seconds: dict[int, float] = {}
     for group in plan.groups:
         if runs.intersection(group.runs):
             members = [design.runs[index] for index in group.runs]

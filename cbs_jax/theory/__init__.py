@@ -1,4 +1,4 @@
-"""Theorem 3.1 of Iiduka (2022) and its appendix, on plain numbers. Equation numbers are the paper's."""
+"""Theorem 3.1 of Iiduka (2022) and its appendix, with the paper's equation numbers."""
 
 from cbs_jax.theory.appendix import (
     adam_bound,

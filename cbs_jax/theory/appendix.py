@@ -12,7 +12,7 @@ from cbs_jax.theory.theorem import Constants, Inputs, adaptive_factors, h, need
 def b_star_estimate(
     *, sigma2: float, n: int, d: float, learning_rate: float, epsilon: float, b1: float = 0.9
 ) -> float:
-    """Equation (11): the paper's estimate of Adam's b⋆ before training, from n examples and d weights."""
+    """Equation (11): Adam's b⋆ as estimated before training, for n examples and d weights."""
     given = {"sigma2": sigma2, "n": n, "d": d, "learning_rate": learning_rate, "epsilon": epsilon}
     for name, value in (given | {"b1": b1, "1 − b1": 1 - b1}).items():
         check_number(name, value, above=0)

@@ -3,6 +3,7 @@ import json
 import os
 import shutil
 import signal
+import time
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ import pytest
 import cbs_jax as cbs
 from cbs_jax.study import checkpoints
 from cbs_jax.study.folder import Folder
+from cbs_jax.study.runner import Board
 from tests.problems import chaotic, fingerprint, regression
 
 OPTIONS = {"batch_sizes": [4], "target": 0.0, "max_steps": 3000, "timing": False}
@@ -41,9 +43,13 @@ def interrupted(tmp_path_factory):
         if not (signalled or name.endswith("twin")) and len(self._saves(name)) == 2:
             signalled.append(name)
             os.kill(os.getpid(), signal.SIGINT)
+            time.sleep(1)  # Until the main thread has heard.
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(checkpoints.Checkpoints, "save", save_and_interrupt)
+        # Slices of 1, 16, 256, … gradients, each followed by a save.
+        advance = Board._advance
+        patch.setattr(Board, "_advance", lambda board, _: advance(board, 1e3))
         with pytest.raises(KeyboardInterrupt):
             scan(folder, checkpoint_seconds=1e-3)
     return folder, signalled[0]

@@ -116,7 +116,7 @@ def test_under_batch_norm_the_noise_is_that_of_whole_batches():
     assert abs(found.full_grad_norm2 - (grads.mean(0) ** 2).sum()) < 3 * found.full_grad_norm2_error
 
 
-def test_on_mnist_the_tight_estimate_is_near_the_vi_and_statistics_change_nothing(tmp_path, cli):
+def test_on_mnist_the_tight_estimate_is_near_the_vi(tmp_path, cli):
     problem = cbs.Problem.from_flax(cbs.make_model("mlp"), data=cbs.load_data().train)
     optimizers = {
         "sgd": "sgd",
@@ -128,6 +128,7 @@ def test_on_mnist_the_tight_estimate_is_near_the_vi_and_statistics_change_nothin
         cbs.scan, problem, optimizers, batch_sizes=[32], target=0.1, timing=False
     )
     on, off = scan(out=tmp_path / "on"), scan(statistics=False)
+    # Statistics change no run.
     for a, b in zip(on.runs, off.runs, strict=True):
         np.testing.assert_array_equal(a.curve["batch_loss"], b.curve["batch_loss"])
         assert (a.steps, a.final_loss, b.statistics) == (b.steps, b.final_loss, None)
