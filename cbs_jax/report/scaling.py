@@ -38,7 +38,8 @@ def plot_steps(source: ScanResult | Fit, ax: Axes | None = None, *, rates: bool 
         if group.is_headline and np.isfinite(steps).sum() > 1:
             # Through the cheapest size, and only a little below the fewest steps.
             least = np.nanmin(sizes * steps)
-            ends = np.array([sizes[0], min(sizes[-1], 2 * least / np.nanmin(steps))])
+            first = sizes[np.isfinite(steps)][0]
+            ends = np.array([first, min(sizes[-1], 2 * least / np.nanmin(steps))])
             ax.plot(ends, least / ends, color=pen.color, ls="--", lw=1, gid="perfect scaling")
             explain(ax, "perfect scaling", ls="--", lw=1)
     use_log(ax, x=2, y=2)
@@ -214,12 +215,10 @@ def _mark_answers(ax: Axes, group: GroupFit, pen: Pen) -> None:
         if answer.value is None:
             return None
         examples = answer.value * _steps_at(group, answer.value)
-        face = {"markerfacecolor": "white" if answer.edge else None}
-        edge = pen.color if answer.edge else "black"
-        ax.plot(
-            answer.value, examples, color=pen.color, mec=edge, zorder=4, gid=name, **look | face
-        )
-        explain(ax, f"{name}, at the edge" if answer.edge else name, **look | face)
+        look = look | {"markerfacecolor": "white"} if answer.edge else look
+        outline = pen.color if answer.edge else "black"
+        ax.plot(answer.value, examples, color=pen.color, mec=outline, zorder=4, gid=name, **look)
+        explain(ax, f"{name}, at the edge" if answer.edge else name, **look)
         return examples
 
     mark(group.b_star, "b⋆", _STAR)

@@ -58,12 +58,11 @@ def plot_loss(
     target, is_loss = options["target"], options["metric"] == "loss"
     curves = [(run, *_watched(run)) for run in series.runs if run.curve]
     is_log = is_loss and target > 0 and all((values > 0).all() for *_, values in curves)
-    # A diverging run would squash all the others into a line.
-    starts = [values[0] for *_, values in curves if values.size]
-    usual = min(starts, default=0) + 10 * max(min(np.abs(starts), default=0), abs(target), 1e-12)
-    calm = [values.max() for run, _, values in curves if values.size and run.status != "diverged"]
-    ceiling = max([usual, *calm])
-    lines = [(run, steps, np.minimum(values, ceiling)) for run, steps, values in curves]
+    # A diverging run would squash all the others into a line, so it is cut off.
+    start = min((abs(values[0]) for *_, values in curves if values.size), default=0)
+    calm = (np.abs(values).max(initial=0) for run, _, values in curves if run.status != "diverged")
+    limit = max([10 * start, 10 * abs(target), *calm])
+    lines = [(run, steps, values.clip(-limit, limit)) for run, steps, values in curves]
     if _draw_runs(ax, result, lines, against):
         ax.axhline(target, color=style.INK, ls="--", lw=1, label=f"target {target:g}")
     use_log(ax, x=10, y=10 if is_log else None)

@@ -76,7 +76,7 @@ def test_awkward_scans_get_a_report(tmp_path, ax, case, words, absent):
     assert words in text_of(report.write_report(scan, tmp_path, complete=False))
     sheets = list(figures.further_sheets(scan, scan.fit()))
     assert not absent & {each.name for each in sheets}
-    # Rendering them all would take minutes; placing the ticks is what could fail.
+    # Rendering them all is slow, and placing the ticks is what could fail.
     for each in sheets:
         ax.clear()
         each.panels[-1](ax)
