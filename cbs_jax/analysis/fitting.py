@@ -66,19 +66,20 @@ def check_settings(target: object, overhead: object, reference_batch: object) ->
 
 
 def _by_group(observations: Iterable[Observation]) -> list[list[Observation]]:
-    groups = defaultdict(list)
-    curves = set()
-    labels, key = None, ""
+    groups: dict[str, list[Observation]] = {}
+    # Rows of a large table share their labels, so most need only be told apart by identity.
+    by_identity: dict[int, list[Observation]] = {}
     for run in observations:
-        if run.group is not labels:  # Rows of a large table share theirs.
-            labels, key = run.group, repr(sorted(run.group.items()))
-        groups[key].append(run)
-        curves.add((key, run.learning_rate))
+        if (members := by_identity.get(id(run.group))) is None:
+            members = groups.setdefault(repr(sorted(run.group.items())), [])
+            by_identity[id(run.group)] = members
+        members.append(run)
+    curves = sum(len({run.learning_rate for run in runs}) for runs in groups.values())
     if not groups:
         raise InputError("there are no runs to fit; give runs at three or more batch sizes")
-    if len(curves) > MAX_GROUPS:
+    if curves > MAX_GROUPS:
         raise InputError(
-            f"the runs fall into {len(curves):,} groups and learning rates, and the limit is "
+            f"the runs fall into {curves:,} groups and learning rates, and the limit is "
             f"{MAX_GROUPS}; group by fewer columns, or fit a part of the runs"
         )
     return list(groups.values())

@@ -5,9 +5,11 @@ from typing import Any
 
 from cbs_jax.analysis.fitting import check_settings, fit_observations
 from cbs_jax.analysis.logs import read_logs
+from cbs_jax.analysis.logs.reading import no_garbage_collection
 from cbs_jax.analysis.results import Fit
 
 
+@no_garbage_collection()
 def fit_logs(
     source: Any,
     *,

@@ -38,7 +38,8 @@ class Curve:
                 object.__setattr__(self, name, values)
 
 
-@dataclasses.dataclass(frozen=True, slots=True)
+# Not frozen, which would make a table of a million runs take seconds longer to read.
+@dataclasses.dataclass(slots=True)
 class Observation:
     """How long one run took to reach the target, or how long it tried.
 

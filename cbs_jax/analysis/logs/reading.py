@@ -30,7 +30,7 @@ class Logs:
 
 
 @contextlib.contextmanager
-def _no_garbage_collection() -> Iterator[None]:
+def no_garbage_collection() -> Iterator[None]:
     """Reading makes millions of objects and no cycles, so searching them only costs time."""
     was_enabled = gc.isenabled()
     gc.disable()
@@ -41,7 +41,7 @@ def _no_garbage_collection() -> Iterator[None]:
             gc.enable()
 
 
-@_no_garbage_collection()
+@no_garbage_collection()
 def read_logs(source: Any, **options: Any) -> Logs:
     """Reads a table of steps, or loss curves. The arguments are those of `fit_logs`."""
     settings = Options(**options)

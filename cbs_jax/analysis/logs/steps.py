@@ -42,7 +42,7 @@ def read_steps(table: Table, options: Options) -> list[Observation]:
     times = read_times(table, options) if len(columns) == 1 else np.full(len(table), np.nan)
     seconds = _or_none(times, (times > 0) & (times < EPOCH_SECONDS))
     rates = {rate: as_rate(rate) for rate in np.unique(settings.rates).tolist()}
-    seeds = {text: as_seed(text) for text in set(settings.seeds)}
+    seeds = list(map(as_seed, settings.seeds))
     labels = list(zip(*settings.labels.values(), strict=True)) or [()] * len(table)
     first_rows = {label: row for row, label in enumerate(labels)}
 
@@ -62,7 +62,7 @@ def read_steps(table: Table, options: Options) -> list[Observation]:
             reached.tolist(),
             map(groups.get, labels),
             map(rates.get, settings.rates.tolist()),
-            [column] * len(table) if is_seed else map(seeds.get, settings.seeds),
+            [column] * len(table) if is_seed else seeds,
             seconds,
             [None] * len(table),
             diverged.tolist(),

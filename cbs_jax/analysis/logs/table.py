@@ -74,8 +74,10 @@ class Table:
         self.used[name] = role
         if set(map(type, cells)) != {str}:
             cells = [_label(cell) for cell in cells]
+        if (whole := "".join(cells)).split() == [whole]:
+            return list(cells)  # No cell has a space to tidy.
         clean = {cell: " ".join(cell.split()) for cell in set(cells)}
-        return list(cells if list(clean) == list(clean.values()) else map(clean.__getitem__, cells))
+        return list(map(clean.__getitem__, cells))
 
     def numbers(self, name: str, role: str, *, counts: bool = False) -> Floats:
         """A column as numbers, NaN where there is none. `counts` are whole as a rule."""
