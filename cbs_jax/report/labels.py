@@ -8,7 +8,7 @@ from matplotlib import font_manager
 
 from cbs_jax.text import printable
 
-_WIDTH, _MOST_CHARACTERS = 44, 110
+_WIDTH, _MOST_CHARACTERS = 40, 110
 # For scripts that matplotlib's own font lacks: the usual fonts of Linux, macOS and Windows.
 _FALLBACK_FONTS = (
     "Noto Sans CJK JP",

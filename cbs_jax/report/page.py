@@ -1,6 +1,7 @@
 """The HTML page. It needs no other file, no network and no script."""
 
 import base64
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from importlib import resources
 from typing import Any
@@ -12,8 +13,9 @@ from cbs_jax.analysis.text import definitions
 from cbs_jax.report.figures import Section, Sheet
 from cbs_jax.report.sheet import DPI, Drawing, png
 from cbs_jax.report.table import Table, escape
+from cbs_jax.study.readings import assess_runs
 from cbs_jax.study.result import ScanResult
-from cbs_jax.study.summary import series_of
+from cbs_jax.study.summary import Series, series_of
 
 _TITLE = "Which batch size to train with"
 _PIXELS_AN_INCH = 108
@@ -104,17 +106,22 @@ def _evidence(fit: Fit, tables: Mapping[str, Table]) -> Iterator[str]:
 
 
 def _theory(result: ScanResult, tables: Mapping[str, Table]) -> Iterator[str]:
-    sizes: dict[str, dict[str, dict[int, None]]] = {}
-    for run, assessment in zip(result.runs, result.theory(), strict=True):
-        for note in assessment.notes:
-            sizes.setdefault(run.label, {}).setdefault(note, {})[run.batch_size] = None
     for series in series_of(result.runs):
-        notes = [
-            note if len(where) == len(series.cells) else f"b = {_joined(where)}: {note}"
-            for note, where in sizes.get(series.label, {}).items()
-        ]
         own = _about(series.label, tables, "theory", "statistics")
-        yield _folded(series.label, *own, _bullets(notes))
+        yield _folded(series.label, *own, _bullets(_theory_notes(series)))
+
+
+def _theory_notes(series: Series) -> Iterator[str]:
+    """Each note once, with the batch sizes that it is about."""
+    places: dict[str, list[str]] = {}
+    for cell in series.cells:
+        notes = Counter(note for each in assess_runs(cell.runs, None) for note in each.notes)
+        for note, count in notes.items():
+            share = f" ({count} of {len(cell.runs)} seeds)" if count < len(cell.runs) else ""
+            places.setdefault(note, []).append(f"{cell.batch_size}{share}")
+    everywhere = [str(cell.batch_size) for cell in series.cells]
+    for note, where in places.items():
+        yield note if where == everywhere else f"b = {_joined(where)}: {note}"
 
 
 def _settings(settings: Mapping[str, Any]) -> Iterator[tuple[str, str]]:

@@ -1,6 +1,7 @@
 """Steps, examples and time against batch size, from a scan or from a fit of anyone's logs."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -162,6 +163,8 @@ def _draw_costs(
         _draw_points(ax, sizes, cost(sizes, steps), group, pen, joined=group.chosen is None)
         grid, fitted = _fitted(group)
         ax.plot(grid, cost(grid, fitted), color=pen.color, gid="fit")
+    # Runs that share a budget stop at one point, so their marks nest to stay visible.
+    nested = itertools.cycle((6, 9, 12))
     for group, pen in curves:
         sizes, steps = _measured(group)
         fewest, most, short = _spread(group)
@@ -170,7 +173,8 @@ def _draw_costs(
         # A band has no width at a size whose neighbours failed.
         ax.vlines(sizes, low, high, color=pen.color, lw=0.8)
         if np.isfinite(short).any():
-            ax.plot(sizes, cost(sizes, short), color=pen.color, gid="short", **style.SHORT)
+            look: dict[str, Any] = style.SHORT | {"markersize": next(nested)}
+            ax.plot(sizes, cost(sizes, short), color=pen.color, gid="short", **look)
             explain(ax, "fell short: needs more", **style.SHORT)
     _mark_unplaced(ax, curves)
 

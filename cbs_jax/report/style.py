@@ -18,7 +18,7 @@ COLOURS = "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#88
 _MARKERS = "o", "s", "v", "p", "<", "h", ">"
 _SUPERSCRIPT = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
 
-SHORT: dict[str, Any] = {"marker": "^", "markersize": 7, "markerfacecolor": "white", "ls": ""}
+SHORT: dict[str, Any] = {"marker": "^", "markersize": 7, "markerfacecolor": "none", "ls": ""}
 DIVERGED: dict[str, Any] = {"marker": "x", "markersize": 6, "markeredgewidth": 1.6, "ls": ""}
 
 
