@@ -77,7 +77,7 @@ def permute(index: jax.Array, n: int, salt: jax.Array) -> jax.Array:
         for turn in range(0, _ROUNDS, 2):
             high = (high + _mix(salt ^ (low * _ROUNDS + turn))) & (2 ** (bits - low_bits) - 1)
             low = (low + _mix(salt ^ (high * _ROUNDS + turn + 1))) & (2**low_bits - 1)
-        return high << low_bits | low
+        return jnp.bitwise_or(high << low_bits, low)
 
     def walk(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         x = jnp.where(carry[1], network(carry[0]), carry[0])
@@ -97,4 +97,4 @@ def _mix(x: jax.Array) -> jax.Array:
     """MurmurHash3's finaliser: each input bit flips each output bit half of the time."""
     x = (x ^ x >> 16) * jnp.uint32(0x85EBCA6B)
     x = (x ^ x >> 13) * jnp.uint32(0xC2B2AE35)
-    return x ^ x >> 16
+    return jnp.bitwise_xor(x, x >> 16)

@@ -51,8 +51,9 @@ class ResNet(Classifier):
                 param_dtype=x.dtype,
             )(x)
             if self.norm == "group":
-                return nn.GroupNorm(math.gcd(8, features), epsilon=EPSILON, param_dtype=x.dtype)(x)
-            x = BatchNorm(self.ghost_size if self.norm == "ghost" else None)(x, not train, mask)
+                x = nn.GroupNorm(math.gcd(8, features), epsilon=EPSILON, param_dtype=x.dtype)(x)
+            else:
+                x = BatchNorm(self.ghost_size if self.norm == "ghost" else None)(x, not train, mask)
             return x
 
         *first, pool = self.stem

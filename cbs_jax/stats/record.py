@@ -68,10 +68,14 @@ class Statistics:
     notes: tuple[str, ...] = ()
 
 
-def statistics_from_json(data: dict[str, Any]) -> Statistics:
-    histories: dict[str, Any] = {
-        name: {key: np.array(values, float) for key, values in data[name].items()}
-        for name in ("history", "noise_history")
+def columns_from_json(data: dict[str, list[Any]]) -> dict[str, np.ndarray]:
+    """Arrays, with NaN for null. Whole numbers stay whole."""
+    return {
+        key: np.array(values, float if None in values else None) for key, values in data.items()
     }
+
+
+def statistics_from_json(data: dict[str, Any]) -> Statistics:
+    histories = {name: columns_from_json(data[name]) for name in ("history", "noise_history")}
     fields: dict[str, Any] = data | histories | {"notes": tuple(data["notes"])}
     return Statistics(**fields)

@@ -49,10 +49,12 @@ def summarise_noise(
         # The first H is |g| itself, whose inverse has no finite mean.
         columns = columns | {x: np.append(columns[x][1], columns[x][1:]) for x in names[2:]}
     whole = {name: mean_and_error(columns[name], weights) for name in names}
-    local = {name: smooth(columns[name], weights) for name in names}
-    # A lone estimate is a candidate too: smoothing would flatten a large gradient at the start.
-    alone = np.stack([columns["signal"], np.sqrt(columns["doubt"] / counts)], 1)
-    largest, doubt = peak(np.concatenate([local["signal"], alone]))
+    local = {name: smooth(columns[name], counts) for name in names}
+    # Smoothing flattens a large gradient at the start, so a clear lone estimate may stand instead.
+    alone = zip(columns["signal"], np.sqrt(columns["doubt"] / counts), strict=True)
+    largest, doubt = max(
+        [peak(local["signal"]), *((x, error) for x, error in alone if x > 2 * error)]
+    )
     norm = math.sqrt(max(largest, 0))
     fields = {
         **dict(zip(("sigma2", "sigma2_error"), whole["sigma2"], strict=True)),

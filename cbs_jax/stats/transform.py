@@ -95,7 +95,7 @@ def track_statistics(
             # H is that of a whole step only after its last micro-batch.
             gradient, examples, weight = spread.mean, examples * spread.parts, stepped
 
-        view = view_of(core, core_state, gradient)
+        view = view_of(core, core_state, jax.tree.unflatten(jax.tree.structure(grads), gradient))
         moves = None if inner is None else jax.tree.leaves(updates)
         position = None if params is None else jax.tree.leaves(params)
         if position and moves:

@@ -10,10 +10,9 @@ from pathlib import Path
 from typing import Any
 
 import filelock
-import numpy as np
 
 from cbs_jax.errors import InputError
-from cbs_jax.stats.record import statistics_from_json
+from cbs_jax.stats.record import columns_from_json, statistics_from_json
 from cbs_jax.study.records import COLUMNS, Run, plain
 
 FORMAT = 1
@@ -78,7 +77,7 @@ class Folder:
             file = self.path / "runs" / f"{Path(listed['run_id']).name}.json"
             record = _read_json(file) if file.exists() else listed
             try:
-                curve = {key: np.array(x, float) for key, x in record.get("curve", {}).items()}
+                curve = columns_from_json(record.get("curve", {}))
                 statistics = record.get("statistics") and statistics_from_json(record["statistics"])
                 record = record | {"curve": curve, "statistics": statistics}
                 if record.get("status") == "exhausted" and record["steps"] < listed["max_steps"]:

@@ -41,7 +41,7 @@ class Wide(nn.Module):
 
 @pytest.mark.parametrize(
     ("split", "features", "sizes", "memory"),
-    [("batch", 4, [8, 4001], 5e6), ("model", 1024, [8], 6e6)],
+    [("batch", 4, [8, 4001], 9e6), ("model", 1024, [8], 6e6)],
 )
 def test_what_is_too_large_for_one_device_is_split(split, features, sizes, memory):
     x = np.random.default_rng(0).normal(size=(max(*sizes, 128), features)).astype(np.float32)
