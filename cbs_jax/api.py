@@ -32,6 +32,7 @@ def scan(
     stopping_rule: str = "full",
     metric: str = "loss",
     eval_examples: int | None = None,
+    eval_chunk: int | None = None,
     sampling: str = "shuffle",
     layout: str = "auto",
     lanes: int | None = None,
@@ -61,6 +62,7 @@ def scan(
       stopping_rule: `full` (the training loss), `epoch-mean` or `validation`.
       metric: what `validation` watches: `loss` or `accuracy`.
       eval_examples: check on a fixed sample of this size instead of all the data.
+      eval_chunk: the examples that a check takes at a time; about 128 by default.
       sampling: `shuffle`, `independent`, or `epochs`, which keeps each epoch's short last batch.
       layout: `auto`, `fused` (one program of vmapped lanes) or `split` (a program a width).
       lanes: the most runs to vmap together.
@@ -94,6 +96,7 @@ def scan(
         stopping_rule=stopping_rule,
         metric=metric,
         eval_examples=eval_examples,
+        eval_chunk=eval_chunk,
         sampling=sampling,
         layout=layout,
         lanes=lanes,

@@ -19,9 +19,9 @@ CASES = (2, 10_000), (2, 100_000), (20, 10_000)
 def measure(runs: int, steps: int) -> str:
     saving, save = [], Checkpoints.save
 
-    def timed_save(*arguments: Any) -> None:
+    def timed_save(*arguments: Any, **options: Any) -> None:
         started = time.perf_counter()
-        save(*arguments)
+        save(*arguments, **options)
         saving.append(time.perf_counter() - started)
 
     Checkpoints.save = timed_save  # type: ignore[method-assign,assignment]

@@ -138,6 +138,7 @@ _PARSERS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "checkpoint_seconds": _NUMBER,
     "distributed": _SWITCH,
     "dry_run": _SWITCH,
+    "eval_chunk": _WHOLE,
     "eval_examples": _WHOLE,
     "ghost_size": _WHOLE,
     "hidden": (_each(_whole), "widths such as 256,64"),

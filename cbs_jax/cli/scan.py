@@ -79,6 +79,7 @@ def scan(
     ] = None,
     metric: Annotated[Text, _option("NAME", "For validation: loss (default) or accuracy.")] = None,
     eval_examples: Annotated[Text, _option("N", "Check the loss on a fixed sample.")] = None,
+    eval_chunk: Annotated[Text, _option("N", "Examples checked at a time (about 128).")] = None,
     max_epochs: Annotated[Text, _option("X", "A run's budget (default 200, if no other).")] = None,
     max_steps: Annotated[Text, _option("N", "A run's budget in steps.")] = None,
     max_examples: Annotated[Text, _option("N", "A run's budget in examples.")] = None,
@@ -119,6 +120,9 @@ def scan(
             )
         if leads:
             _show(result, as_json, options.get("dry_run", False))
+            if not (result.finished or options.get("dry_run")):
+                earlier = "Runs from an earlier command are unfinished; repeat that command."
+                print(how_to_resume() if "time_limit" in options else earlier, file=sys.stderr)
 
 
 def _show(result: Any, as_json: bool, dry_run: bool) -> None:
@@ -143,8 +147,6 @@ def _show(result: Any, as_json: bool, dry_run: bool) -> None:
             if group.is_headline:
                 print(printable(f"{group.label}: {group.recommendation}"))
         print(f"\nResults are in {printable(str(result.folder))}; open report.html there.")
-        if not result.finished:
-            print(how_to_resume(), file=sys.stderr)
 
 
 def _run(options: dict[str, Any], progress: bool) -> Any:

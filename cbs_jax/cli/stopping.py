@@ -5,10 +5,12 @@ import os
 import shlex
 import signal
 import sys
+import threading
 from collections.abc import Iterator
 from typing import NoReturn
 
 from cbs_jax.errors import HostLost
+from cbs_jax.study import COMPILER
 
 
 def how_to_resume() -> str:
@@ -21,6 +23,7 @@ def how_to_resume() -> str:
 @contextlib.contextmanager
 def leaving_promptly() -> Iterator[None]:
     """After a signal or a lost host, exits without waiting for a compiler or for other hosts."""
+    earlier = set(threading.enumerate())
     try:
         yield
     except KeyboardInterrupt:
@@ -31,8 +34,11 @@ def leaving_promptly() -> Iterator[None]:
         _leave(128 + signal.SIGTERM, f"Terminated. {how_to_resume()}")
     except HostLost as error:
         _leave(1, f"error: {error}")
+    if any(thread.name == COMPILER for thread in set(threading.enumerate()) - earlier):
+        _leave(0, "The time ran out while compiling.")
 
 
 def _leave(code: int, message: str) -> NoReturn:
+    sys.stdout.flush()
     print(message, file=sys.stderr, flush=True)
     os._exit(code)

@@ -42,8 +42,10 @@ class _Sums(NamedTuple):
     squares: jax.Array  # Their summed squared deviations from their mean.
 
 
-def chunk_size(examples: int) -> int:
-    """Near `CHUNK`, and a divisor if possible: a remainder is one more shape to compile."""
+def chunk_size(examples: int, asked: int | None) -> int:
+    """By default a divisor near `CHUNK`, since a remainder is one more shape to compile."""
+    if asked:
+        return min(asked, examples)
     divisors = [size for size in range(CHUNK // 2, 2 * CHUNK) if examples % size == 0]
     return min(divisors, key=lambda size: abs(size - CHUNK), default=min(CHUNK, examples))
 
@@ -57,6 +59,7 @@ def measure(
     by_accuracy: bool,
     turn: jax.Array | int,
     complete: jax.Array | bool,
+    chunk: int | None = None,
 ) -> Measurement:
     """Scores `examples` fixed examples of `data`, chunk by chunk.
 
@@ -64,7 +67,7 @@ def measure(
     complete pass can pass. Each `turn` starts at another chunk, so that one unlucky chunk does not
     mislead every check.
     """
-    n, size = count_examples(data), chunk_size(examples)
+    n, size = count_examples(data), chunk_size(examples, chunk)
     # A remainder joins the last chunk, since BatchNorm means little on a handful of examples.
     chunks = examples // size - bool(examples % size)
     sign = -1 if by_accuracy else 1

@@ -33,14 +33,14 @@ Apply = Callable[[PyTree, PyTree, PyTree, jax.Array, jax.Array | None, Mode], tu
 
 def adapt(
     module: Any,
-    data: tuple[PyTree, PyTree],
+    inputs: PyTree,
+    targets: list[PyTree],
     loss: Callable[[Any, PyTree], jax.Array] | None,
-    *,
     running_averages: bool,
 ) -> Model:
     """The `Model` of a Linen module, or of a function from rngs to an NNX module."""
     if isinstance(module, nn.Module):
-        init, apply = _linen(module, jax.tree.map(lambda x: x[:2], data[0]))
+        init, apply = _linen(module, jax.tree.map(lambda x: x[:2], inputs))
     elif isinstance(module, nnx.Module):
         raise InputError(
             "each seed needs its own weights, so pass a function that makes the NNX module: "
@@ -52,7 +52,7 @@ def adapt(
         raise InputError(
             "from_flax needs a Linen module instance, or a function rngs -> NNX module"
         )
-    score = _classification(data[1]) if loss is None else functools.partial(_custom, loss)
+    score = _classification(targets) if loss is None else functools.partial(_custom, loss)
     checking = Mode.RUNNING if running_averages else Mode.FRESH
 
     def train(
@@ -73,12 +73,14 @@ def adapt(
     return Model(init, train, evaluate, paddable=True, grain=grain, name=name)
 
 
-def _classification(labels: Any) -> Callable[[Any, Any], tuple[jax.Array, jax.Array | None]]:
-    if not jnp.issubdtype(getattr(labels, "dtype", float), jnp.integer):
-        raise InputError("the default loss needs integer labels; pass loss=(outputs, targets) -> …")
+def _classification(
+    targets: list[Any],
+) -> Callable[[Any, Any], tuple[jax.Array, jax.Array | None]]:
+    if not all(jnp.issubdtype(getattr(x, "dtype", float), jnp.integer) for x in targets):
+        raise InputError("the default loss needs integer labels; for other targets, pass loss=")
     # Traced labels have no values to check.
-    traced = isinstance(labels, jax.core.Tracer)
-    least, largest = (0, 0) if traced else (np.asarray(labels).min(), np.asarray(labels).max())
+    known = [np.asarray(x) for x in targets if not isinstance(x, jax.core.Tracer)] or [np.zeros(1)]
+    least, largest = min(x.min() for x in known), max(x.max() for x in known)
 
     def score(logits: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array]:
         if getattr(logits, "shape", ())[:-1] != labels.shape:

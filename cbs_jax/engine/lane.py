@@ -136,9 +136,12 @@ class Task:
             arrived = (now.step == due) | (now.status != Status.RUNNING)
             return when(wanted & arrived, check, lane._replace(training=now, probes=probed))
 
-        return lax.while_loop(
-            lambda lane: goes_on(lane.training, lane.probes), train_and_check, lane
-        )
+        def has_time(now: Lane) -> jax.Array:
+            """Checks use up a slice too. An example costs them about a third of a gradient."""
+            checked = (now.checks.examples - lane.checks.examples) / (3 * lane.choice.batch_size)
+            return goes_on(now.training, now.probes) & (checked < gradients)
+
+        return lax.while_loop(has_time, train_and_check, lane)
 
     def _step(
         self,

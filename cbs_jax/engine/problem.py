@@ -114,8 +114,10 @@ class Problem:
         if not isinstance(data, tuple | list) or len(data) != 2:
             raise InputError("from_flax needs data=(inputs, targets); use Problem for other data")
         data = _as_arrays(tuple(data), "data")
-        adapted = flax_adapters.adapt(model, data, loss, running_averages=running_averages)
-        return cls.__new__(cls)._set(adapted, data, eval_data and tuple(eval_data))
+        eval_data = None if eval_data is None else _as_arrays(tuple(eval_data), "eval_data")
+        targets = [part[-1] for part in (data, eval_data) if part is not None]
+        adapted = flax_adapters.adapt(model, data[0], targets, loss, running_averages)
+        return cls.__new__(cls)._set(adapted, data, eval_data)
 
     def _set(self, model: Model, data: PyTree, eval_data: PyTree) -> Self:
         self._model = model

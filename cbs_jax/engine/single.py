@@ -40,6 +40,7 @@ def steps_to_target(
     metric: str = "loss",
     sampling: str = "shuffle",
     eval_examples: int | None = None,
+    eval_chunk: int | None = None,
 ) -> Outcome:
     """Trains until the loss reaches `target`. With `jax.random.key(seed)`, it is `scan`'s run.
 
@@ -54,8 +55,8 @@ def steps_to_target(
         check_count("max_batch_size", max_batch_size, n, "the number of examples")
     if not isinstance(max_steps, jax.Array):
         check_count("max_steps", max_steps, MAX_STEPS)
-    if eval_examples is not None:
-        check_count("eval_examples", eval_examples)
+    eval_examples = None if eval_examples is None else check_count("eval_examples", eval_examples)
+    eval_chunk = None if eval_chunk is None else check_count("eval_chunk", eval_chunk)
     if not isinstance(batch_size, jax.core.Tracer):
         limit = "max_batch_size" if max_batch_size else "the number of examples"
         size = check_count("a batch size", batch_size, max_batch_size or n, limit)
@@ -69,7 +70,7 @@ def steps_to_target(
     else:
         width = Width(max_batch_size, padded=True)
 
-    rule = StoppingRule(stopping_rule, target, metric, eval_examples)
+    rule = StoppingRule(stopping_rule, target, metric, eval_examples, eval_chunk)
     task = make_task(problem, [lambda *_: optimizer], rule, sampling, width.size)
     batch_size = jnp.asarray(batch_size, jnp.int32)
     valid = (batch_size >= 1) & (batch_size <= width.size)

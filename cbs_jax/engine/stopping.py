@@ -71,6 +71,7 @@ class StoppingRule:
     target: jax.Array | float
     metric: str = "loss"
     eval_examples: int | None = None
+    eval_chunk: int | None = None
 
     def start(self) -> tuple[Tally, Checks]:
         none, zero, nan = (
@@ -127,6 +128,7 @@ class StoppingRule:
                 by_accuracy=by_accuracy,
                 turn=checks.done,
                 complete=complete,
+                chunk=self.eval_chunk,
             )
 
         diverged, reached = status == Status.DIVERGED, status == Status.REACHED

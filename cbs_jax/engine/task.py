@@ -55,6 +55,11 @@ def make_task(
     with blaming("the loss"):
         jax.eval_shape(functools.partial(loss_and_gradient, model), params, state, batch, key, None)
         _, accuracy = jax.eval_shape(model.evaluate, params, state, batch)
+    if rule.name == "validation":
+        with blaming("the loss on eval_data"):
+            jax.eval_shape(
+                model.evaluate, params, state, batch_shapes(problem.eval_data, batch_size)
+            )
     if accuracy is not None and getattr(accuracy, "shape", None) not in ((), (batch_size,)):
         raise InputError("accuracy must return a mean, or one value an example")
     if rule.metric == "accuracy":

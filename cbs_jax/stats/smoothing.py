@@ -24,9 +24,12 @@ def mean_and_error(values: np.ndarray, weights: np.ndarray) -> tuple[float, floa
 
 def smooth(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """For each row, the mean and standard error of the window around it."""
-    firsts = np.clip(np.arange(len(values)) - WINDOW // 2, 0, max(len(values) - WINDOW, 0))
-    windows = (slice(first, first + WINDOW) for first in firsts)
-    return np.array([mean_and_error(values[window], weights[window]) for window in windows])
+    return np.array([mean_and_error(values[rows], weights[rows]) for rows in _windows(len(values))])
+
+
+def _windows(rows: int) -> list[slice]:
+    firsts = np.clip(np.arange(rows) - WINDOW // 2, 0, max(rows - WINDOW, 0))
+    return [slice(first, first + WINDOW) for first in firsts]
 
 
 def ratio(noise: Any, signal: Any, signal_error: Any) -> Any:
@@ -34,10 +37,14 @@ def ratio(noise: Any, signal: Any, signal_error: Any) -> Any:
     return noise / np.where(signal > 2 * signal_error, signal, np.nan)
 
 
-def peak(candidates: np.ndarray) -> tuple[float, float]:
-    """The (value, error) with the highest lower error bar. The largest value is mostly luck."""
-    value, error = candidates[np.argmax(candidates[:, 0] - np.nan_to_num(candidates[:, 1]))]
-    return float(value), float(error)
+def peak(values: np.ndarray, smoothed: np.ndarray) -> tuple[float, float]:
+    """The smoothed value with the highest lower error bar; the largest one is mostly luck.
+
+    Its error includes the scatter within its window, which may hide a higher peak.
+    """
+    row = int(np.argmax(smoothed[:, 0] - np.nan_to_num(smoothed[:, 1])))
+    value, error = smoothed[row]
+    return float(value), math.hypot(error, values[_windows(len(values))[row]].std())
 
 
 def summarise_noise(
@@ -53,12 +60,21 @@ def summarise_noise(
     # Smoothing flattens a large gradient at the start, so a clear lone estimate may stand instead.
     alone = zip(columns["signal"], np.sqrt(columns["doubt"] / counts), strict=True)
     largest, doubt = max(
-        [peak(local["signal"]), *((x, error) for x, error in alone if x > 2 * error)]
+        [
+            peak(columns["signal"], local["signal"]),
+            *((x, error) for x, error in alone if x > 2 * error),
+        ]
     )
     norm = math.sqrt(max(largest, 0))
     fields = {
         **dict(zip(("sigma2", "sigma2_error"), whole["sigma2"], strict=True)),
-        **dict(zip(("max_sigma2", "max_sigma2_error"), peak(local["sigma2"]), strict=True)),
+        **dict(
+            zip(
+                ("max_sigma2", "max_sigma2_error"),
+                peak(columns["sigma2"], local["sigma2"]),
+                strict=True,
+            )
+        ),
         **dict(zip(("full_grad_norm2", "full_grad_norm2_error"), whole["signal"], strict=True)),
         "G": norm,
         "G_error": math.sqrt(norm**2 + doubt) - norm,

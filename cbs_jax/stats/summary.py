@@ -89,6 +89,15 @@ def summarise(
             columns, shares, shares if probed is None else shares**0
         )
         fields |= found
+        if name is None:
+            # A foreign v gives H only up to a factor, which cancels in the ratio.
+            del fields["preconditioned_sigma2"]
+            if math.isnan(latest["max v"]):
+                del (
+                    fields["preconditioned_noise_scale"],
+                    noise_history["preconditioned_noise_scale"],
+                )
+                notes.append("The optimizer shows no v, so the preconditioned noise is unknown.")
         if math.isnan(found["noise_scale"]):
             notes.append("The noise scale is unknown: ‖∇f‖² is within two standard errors of 0.")
     else:

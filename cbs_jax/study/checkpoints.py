@@ -1,7 +1,9 @@
 """Saves an unfinished run with Orbax, and finds its last good state again."""
 
+import errno
 import functools
 import shutil
+import time
 import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -11,7 +13,8 @@ import numpy as np
 
 from cbs_jax.errors import InputError
 
-KEPT = 2
+# These errors are no sign of damage.
+_PASSING = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EACCES, errno.ESTALE, errno.ETIMEDOUT)
 Arrays = Sequence[np.ndarray]
 
 
@@ -21,7 +24,8 @@ class Checkpoints:
     def __init__(self, path: Path, warn: Callable[[str], None]) -> None:
         self._path, self._warn = path, warn
 
-    def save(self, name: str, arrays: Arrays) -> None:
+    def save(self, name: str, arrays: Arrays, *, last: bool = False) -> None:
+        """Keeps the save before this one too, unless this is the `last`."""
         older = self._saves(name)
         path = self._path / name / str(int(older[0].name) + 1 if older else 1)
         # One buffer, because Orbax spends a millisecond on each array.
@@ -39,17 +43,22 @@ class Checkpoints:
                 f"cannot write the checkpoint {path}: {cause.splitlines()[0][:200]}; finished runs "
                 "and earlier checkpoints are intact, so mend that and repeat the command"
             ) from error
-        self._prune(name, [path, *older][:KEPT])
+        self._prune(name, [path] if last else [path, *older[:1]])
 
     def load(self, name: str, like: Arrays) -> Arrays | None:
         """The newest state that is intact and has the shapes and dtypes of `like`."""
         saves = self._saves(name)
         for path in saves:
+            restore = _checkpointer().restore
             try:
-                stored = _checkpointer().restore(path.absolute())
+                stored = restore(path.absolute())
                 payload = np.asarray(stored["bytes"])
                 intact = np.array_equal(stored["check"], _check(payload, like))
-            except Exception:  # Orbax reports damage in many ways.
+            except Exception as error:  # Orbax reports damage in many ways.
+                if isinstance(error, MemoryError) or getattr(error, "errno", None) in _PASSING:
+                    raise InputError(
+                        f"cannot read {path} ({error!r}); mend that and repeat"
+                    ) from error
                 intact = False
             if intact:
                 parts = np.split(payload, np.cumsum([x.nbytes for x in like])[:-1])
@@ -58,7 +67,7 @@ class Checkpoints:
                 ]
             instead = "starting this run again" if path == saves[-1] else "using the one before"
             self._warn(f"the checkpoint {path} is damaged, or from another version; {instead}")
-            shutil.rmtree(path, ignore_errors=True)
+            path.rename(path.with_name(f"{path.name}.damaged-{time.time_ns()}"))
         return None
 
     def drop(self, name: str) -> None:

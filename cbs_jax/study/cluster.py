@@ -47,6 +47,9 @@ def decide(fun: Callable[[], T]) -> T:
             outcome = fun()
         except InputError as error:
             outcome = error
+        except Exception as error:
+            gather(InputError(f"process 0 failed with {type(error).__name__}; see its output"))
+            raise
     outcome = gather(outcome)[0]
     if isinstance(outcome, InputError):
         raise outcome

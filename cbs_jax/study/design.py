@@ -119,7 +119,11 @@ def make_design(
         keys.append(key)
         rules.append(recipe.rule(values))
     rule = StoppingRule(
-        settings.stopping_rule, settings.target, settings.metric, settings.eval_examples
+        settings.stopping_rule,
+        settings.target,
+        settings.metric,
+        settings.eval_examples,
+        settings.eval_chunk,
     )
     task = make_task(
         problem, list(bank.values()), rule, settings.sampling, settings.batch_sizes[-1]

@@ -19,6 +19,7 @@ SHOWN_RUNS = 8
 class Display(Watcher):
     def __init__(self, target: float, metric: str) -> None:
         self._target, self._metric, self._last_line = target, metric, -math.inf
+        self._line = ""
         self._console = Console(stderr=True, soft_wrap=True)
         self._live = Live(
             console=self._console, auto_refresh=False, transient=True, redirect_stdout=False
@@ -48,8 +49,10 @@ class Display(Watcher):
         if self._console.is_terminal:
             self._live.update(Text("\n  ".join([headline, *active])), refresh=True)
         elif not left or (active and time.monotonic() > self._last_line + LINE_SECONDS):
-            self._last_line = time.monotonic()
-            self.say("; ".join([headline, *active[:1]]))
+            line = "; ".join([headline, *active[:1]])
+            if line != self._line:
+                self.say(line)
+            self._line, self._last_line = line, time.monotonic()
 
     def _describe(self, run: Run) -> str:
         values = list(run.curve["value"][-1:]) if run.curve else []

@@ -17,7 +17,7 @@ from cbs_jax.study.records import COLUMNS, Run, plain
 
 FORMAT = 1
 _KIND = "cbs_jax scan"
-_LOCK, _DRAFT = ".lock", ".draft"
+_LOCK, _RESERVE, _DRAFT = ".lock", ".reserve", ".draft"
 
 
 class Folder:
@@ -37,7 +37,9 @@ class Folder:
             raise InputError(f"{self.path} is a file; name a folder")
         if not file.exists():
             names = (entry.name for entry in self.path.glob("*"))
-            if other := [name for name in names if name not in (_LOCK, f"settings.json{_DRAFT}")]:
+            if other := [
+                name for name in names if name not in (_LOCK, _RESERVE, f"settings.json{_DRAFT}")
+            ]:
                 raise InputError(
                     f"{self.path} holds other work ({min(other)}), not a scan; name another folder"
                 )
@@ -64,7 +66,13 @@ class Folder:
                     f"another process is scanning into {self.path}; wait, or name another folder"
                 ) from None
         with lock:
-            yield
+            try:
+                # Room for the records of runs that end just as the disk fills up.
+                with writing(self.path / _RESERVE):
+                    (self.path / _RESERVE).write_bytes(os.urandom(2**21))
+                yield
+            finally:
+                (self.path / _RESERVE).unlink(missing_ok=True)
 
     def write_settings(self, settings: dict[str, Any]) -> None:
         document = {"kind": _KIND, "format": FORMAT} | settings
@@ -88,7 +96,12 @@ class Folder:
         return runs
 
     def write_run(self, run: Run) -> None:
-        write_atomically(self.path / "runs" / f"{run.run_id}.json", json.dumps(plain(run)))
+        file, text = self.path / "runs" / f"{run.run_id}.json", json.dumps(plain(run))
+        try:
+            write_atomically(file, text)
+        except InputError:
+            (self.path / _RESERVE).unlink(missing_ok=True)
+            write_atomically(file, text)
 
     def write_table(self, runs: Sequence[Run]) -> None:
         rows = (run.to_dict().values() for run in runs)

@@ -6,11 +6,15 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import jax
+
+from cbs_jax.errors import InputError
 from cbs_jax.study import cluster
 from cbs_jax.study.checkpoints import Arrays, Checkpoints
+from cbs_jax.study.design import Design
 from cbs_jax.study.folder import Folder
-from cbs_jax.study.identity import merge
-from cbs_jax.study.records import Run
+from cbs_jax.study.identity import describe_scan, merge
+from cbs_jax.study.records import Run, digest
 
 TABLE_SECONDS = 5
 
@@ -19,6 +23,7 @@ class Entry(NamedTuple):
     """News of one lane. A twin has no record."""
 
     name: str
+    ended: bool
     run: Run | None
     state: Arrays | None
 
@@ -30,22 +35,31 @@ def twin_name(run_id: str) -> str:
 class Ledger:
     """Its methods are collective: every process calls them together, and the leader writes."""
 
-    def __init__(
-        self, folder: Folder | None, settings: dict[str, Any], warn: Callable[[str], None]
-    ) -> None:
-        self.folder, self._lock, self._tabled = folder, threading.Lock(), time.monotonic()
+    def __init__(self, folder: Folder | None, design: Design, warn: Callable[[str], None]) -> None:
+        self.folder, self._design = folder, design
+        self._lock, self._tabled = threading.Lock(), time.monotonic()
         self._checkpoints = folder and Checkpoints(folder.path / "checkpoints", warn)
-        self._asked = settings
+        self._asked = describe_scan(design, recognisable=bool(folder) or jax.process_count() > 1)
+        options = {
+            k: v for k, v in self._asked["options"].items() if k not in ("memory", "time_limit")
+        }
+        scan = digest([self._asked | {"options": options, "versions": None}, folder is None])
+        if len(set(cluster.gather(scan))) > 1:
+            raise InputError("the processes were given different scans; run one command on all")
         self._read()
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
-        """Takes the folder for this scan."""
+        """Takes the folder for this scan. Afterwards nothing more is written to it."""
         with contextlib.ExitStack() as stack:
             if folder := self.folder:
                 cluster.decide(lambda: stack.enter_context(folder.locked()))
                 self._read()  # Another scan may have ended since the first look.
-            yield
+            try:
+                yield
+            finally:
+                with self._lock:
+                    self._checkpoints = None
 
     def begin(self, plan: dict[str, Any] | None) -> None:
         """Writes the settings, once it is clear that the scan can run."""
@@ -62,9 +76,9 @@ class Ledger:
             return cluster.decide(lambda: checkpoints.load(name, like))
 
     def enter(self, entries: Sequence[Entry]) -> None:
-        with self._lock:
-            self.runs |= {entry.run.run_id: entry.run for entry in entries if entry.run}
-            if due := [e for e in entries if e.state or (e.run and e.run.status != "running")]:
+        self.runs.update({entry.run.run_id: entry.run for entry in entries if entry.run})
+        if due := [entry for entry in entries if entry.state or entry.ended]:
+            with self._lock:
                 cluster.decide(lambda: self._write(due))
 
     def write_table(self) -> None:
@@ -74,9 +88,10 @@ class Ledger:
     def _read(self) -> None:
         def read() -> tuple[dict[str, Any], list[Run]]:
             if self.folder and (old := self.folder.read_settings()):
-                settings = merge(old, self._asked, self.folder.path) | {"plan": old["plan"]}
+                settings = merge(old, self._asked, self._design, self.folder.path)
+                settings["plan"] = old["plan"]
                 return settings, self.folder.read_runs(settings)
-            return dict(self._asked), [Run(**listed) for listed in self._asked["runs"]]
+            return self._asked | {"plan": {}}, [Run(**listed) for listed in self._asked["runs"]]
 
         self.settings, runs = cluster.decide(read)
         self.runs = {run.run_id: run for run in runs}
@@ -88,9 +103,9 @@ class Ledger:
         for run in (entry.run for entry in entries if entry.run):
             self.folder.write_run(run)
             self._drop_if_final(run)
-        for name, _, state in entries:
+        for name, ended, _, state in entries:
             if state:
-                self._checkpoints.save(name, state)
+                self._checkpoints.save(name, state, last=ended)
         if time.monotonic() > self._tabled + TABLE_SECONDS:
             self.folder.write_table(list(self.runs.values()))
             self._tabled = time.monotonic()

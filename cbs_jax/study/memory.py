@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import psutil
 
+from cbs_jax.engine.evaluate import CHUNK
 from cbs_jax.engine.feed import HostData
 from cbs_jax.engine.placement import Rows, SharedRow
 from cbs_jax.engine.plan import Concessions, Plan, Shape, make_plan
@@ -19,6 +20,7 @@ from cbs_jax.engine.program import Program
 from cbs_jax.engine.stopping import Data
 from cbs_jax.engine.task import data_of
 from cbs_jax.errors import InputError
+from cbs_jax.study import cluster
 from cbs_jax.study.design import Design
 from cbs_jax.text import in_bytes
 
@@ -68,10 +70,14 @@ class Planner:
         )
         while True:
             plan = draft(concessions=self._concessions)
-            programs = (self.program(shape) for shape in reversed(plan.shapes))
-            if not (large := next((p for p in programs if p.bytes_needed > self.limit), None)):
+            for shape in reversed(plan.shapes):
+                # Every process must come to the same plan.
+                needed = max(cluster.gather(self.program(shape).bytes_needed))
+                if needed > self.limit:
+                    self._concessions = self._concede(self.program(shape), needed)
+                    break
+            else:
                 return plan
-            self._concessions = self._concede(large)
 
     def program(self, shape: Shape) -> Program:
         if shape not in self._programs:
@@ -89,10 +95,10 @@ class Planner:
             self._placed[sharding] = jax.tree.map(functools.partial(_place, sharding), self._data)
         return self._placed[sharding]
 
-    def _concede(self, program: Program) -> Concessions:
+    def _concede(self, program: Program, total: int) -> Concessions:
         """The next thing to give up: lanes, then whole batches, then a device to each run."""
         shape, now, grain = program.shape, self._concessions, self._design.task.model.grain
-        room, needed = self.limit - self.data_bytes, program.bytes_needed - self.data_bytes
+        room, needed = self.limit - self.data_bytes, total - self.data_bytes
         if shape.lanes > 1:
             return dataclasses.replace(now, lanes=max(shape.lanes * room // needed, 1))
 
@@ -107,18 +113,20 @@ class Planner:
             return dataclasses.replace(now, alone=fitting, model=now.model or 2 * state > room)
         if shape.split == "batch":
             return dataclasses.replace(now, model=True)
-        raise InputError(self._refusal(program, fitting))
+        raise InputError(self._refusal(total, fitting))
 
-    def _refusal(self, program: Program, fitting: int) -> str:
+    def _refusal(self, needed: int, fitting: int) -> str:
         sizes: Sequence[int] = self._design.settings.batch_sizes
         ways = (
             [f"keep to batch sizes up to about {fitting}"] if fitting else ["use a smaller model"]
         )
         if fitting and not self._design.task.model.grain:
             ways.append("allow accumulation (a ResNet with norm ghost or group, or example_loss=)")
+        if fitting < (self._design.settings.eval_chunk or CHUNK):
+            ways.append("lower eval_chunk")
         ways += ["switch statistics off"] * self._design.settings.statistics
         return (
-            f"batch size {sizes[-1]} needs {in_bytes(program.bytes_needed)} on a device, and the "
+            f"batch size {sizes[-1]} needs {in_bytes(needed)} on a device, and the "
             f"limit is {in_bytes(self.limit)}; {', '.join(ways)}, or give it more memory or devices"
         )
 

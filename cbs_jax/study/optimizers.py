@@ -31,7 +31,7 @@ class Recipe:
     rates: tuple[float | None, ...]
     # (learning_rate, batch_size, total_steps) -> transformation
     build: catalog.Factory
-    named: bool = False
+    kind: str | None = None  # Its name in the catalogue, if it came from there.
 
     def first_step(self, params: PyTree, *arguments: Any) -> Any:
         """One update from a fresh state. It is only ever traced."""
@@ -137,7 +137,7 @@ def _recipe(
         rates = _rates(given.pop("lr")) if "lr" in given else rates or (catalog.default_rate(name),)
         chosen |= given
         return Recipe(
-            label or name, chosen, rates, catalog.named_factory(name, **chosen), named=True
+            label or name, chosen, rates, catalog.named_factory(name, **chosen), kind=name
         )
     if isinstance(optimizer, optax.GradientTransformation):
         return _finished(label, optimizer, rates)

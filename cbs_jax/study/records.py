@@ -54,7 +54,7 @@ COLUMNS = tuple(field.name for field in dataclasses.fields(Run) if field.repr)
 
 
 def describe(optimizer: str, hyperparameters: dict[str, Any], rate: float | None) -> str:
-    settings = [f"{key}={value}" for key, value in hyperparameters.items()]
+    settings = [f"{key}={value}" for key, value in sorted(hyperparameters.items())]
     settings += [] if rate is None else [f"lr={rate:.10g}"]
     return f"{optimizer} ({', '.join(settings)})" if settings else optimizer
 

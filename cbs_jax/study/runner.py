@@ -126,20 +126,20 @@ class Board:
         rows = program.advance(self._data, [self._rows[row] for row in self._own], work)
         self._rows = dict(zip(self._own, rows, strict=True))
         for slot in filter(None, self._slots):
-            slot.work *= min(seconds / (time.perf_counter() - started), 16)
+            slot.work = max(slot.work * min(seconds / (time.perf_counter() - started), 16), 1)
 
     def _report(self, save: bool) -> None:
         news = [(row, *item) for row in self._own for item in self._read(row, save)]
         # Every process holds a shared row, and one account of it is enough.
         speaks = cluster.is_leader() or not self._program.shape.split
         news = list(itertools.chain(*cluster.gather(news if speaks else [])))
-        for row, place, ended, _ in news:
-            if ended and (slot := self._slots[row]):
+        for row, place, entry in news:
+            if entry.ended and (slot := self._slots[row]):
                 del slot.running[place]
         self._job.ledger.enter([entry for *_, entry in news])
 
-    def _read(self, row: int, save: bool) -> Iterator[tuple[int, bool, Entry]]:
-        """For each running lane of a row: its place, whether it has ended, and its news."""
+    def _read(self, row: int, save: bool) -> Iterator[tuple[int, Entry]]:
+        """For each running lane of a row: its place and its news."""
         if not (slot := self._slots[row]):
             return
         design = self._job.design
@@ -159,7 +159,7 @@ class Board:
                     run = dataclasses.replace(run, statistics=statistics)
             keep = (slot.twin or status == Status.EXHAUSTED) if ended else save
             state = snapshot(design.task.bank, lane) if keep and self._job.ledger.folder else None
-            yield place, ended, Entry(self._name(index, slot), run, state)
+            yield place, Entry(self._name(index, slot), ended, run, state)
 
     def _name(self, index: int, slot: _Slot) -> str:
         run_id = self._job.design.runs[index].run_id

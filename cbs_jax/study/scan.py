@@ -13,15 +13,12 @@ import jax
 
 from cbs_jax.engine.plan import Group, Plan
 from cbs_jax.engine.program import Program
-from cbs_jax.errors import InputError
-from cbs_jax.study import cluster, signals
+from cbs_jax.study import COMPILER, cluster, signals
 from cbs_jax.study.design import Design
 from cbs_jax.study.folder import Folder
-from cbs_jax.study.identity import describe_scan
 from cbs_jax.study.ledger import Ledger
 from cbs_jax.study.memory import Planner, device_memory
 from cbs_jax.study.progress import Progress, Watcher, estimate
-from cbs_jax.study.records import digest
 from cbs_jax.study.result import ScanResult
 from cbs_jax.study.runner import Board, Job
 from cbs_jax.study.timing import time_steps
@@ -36,12 +33,10 @@ class Scan:
     def __init__(self, design: Design, folder: Folder | None, watcher: Watcher) -> None:
         self._design, self._watcher, self._stop = design, watcher, threading.Event()
         self._deadline = time.monotonic() + (design.settings.time_limit or float("inf"))
-        asked = describe_scan(design)
-        if len(set(cluster.gather(digest([asked["problem"], asked["runs"]])))) > 1:
-            raise InputError("the processes were given different scans; run one command on all")
-        self._ledger = Ledger(folder, asked | {"plan": _describe(None)}, watcher.warn)
+        self._ledger = Ledger(folder, design, watcher.warn)
         self._alone: dict[int, float] = {}
         self._paces: dict[int, float] = {}
+        self._abandoned = False
 
     def rehearse(self) -> ScanResult:
         """Plans and times the runs that are left, but trains and writes nothing."""
@@ -59,9 +54,10 @@ class Scan:
                 if not self._pending():
                     ledger.begin(None)
                 elif self._wait_until_prepared():
-                    self._train()
-                else:
-                    return self._result(None)
+                    try:
+                        self._train()
+                    finally:
+                        self._stop.set()  # No board outlives an error in this thread.
             result = self._result(ledger.folder)
             cluster.decide(lambda: finish(result))
             return result
@@ -87,12 +83,15 @@ class Scan:
                 prepared.set_exception(error)
 
         settings = _thread_settings()
-        threading.Thread(target=prepare, daemon=True).start()
+        compiler = threading.Thread(target=prepare, name=COMPILER)
+        compiler.start()
         while not futures.wait([prepared], POLL_SECONDS).done:
             # Several processes must stop together, which they can only do between slices.
             if self._should_stop() and jax.process_count() == 1:
+                self._abandoned = True
                 self._ledger.begin(None)
                 return False
+        compiler.join()
         self._ledger.begin(prepared.result())
         return True
 
@@ -107,7 +106,7 @@ class Scan:
         self._watcher.say(f"layout {summary}; {in_bytes(needed)} of {in_bytes(limit)} a device")
 
         vmapped = any(shape.lanes > 1 for shape in plan.shapes)
-        if design.settings.timing and not rehearsal:
+        if design.settings.timing and not (rehearsal or self._abandoned):
             solo = planner.plan(alone=True) if vmapped else plan
             self._alone = time_steps(design, solo, planner, pending)
         if self._alone and not vmapped:
@@ -144,8 +143,10 @@ class Scan:
             try:
                 with settings():
                     Board(job, program, data, waiting).run()
-            except BaseException:
+            except BaseException as error:
                 self._stop.set()  # The other boards save, then the error is raised.
+                if program.shape.split and isinstance(error, jax.errors.JaxRuntimeError):
+                    cluster.gather(None)  # Says so if the cause is a lost host.
                 raise
 
         for shape in self._plan.shapes:
@@ -187,7 +188,7 @@ class Scan:
         return self._stop.is_set()
 
 
-def _describe(plan: Plan | None, **facts: Any) -> dict[str, Any]:
+def _describe(plan: Plan, **facts: Any) -> dict[str, Any]:
     groups = [
         {
             "width": group.width._asdict(),
@@ -195,10 +196,10 @@ def _describe(plan: Plan | None, **facts: Any) -> dict[str, Any]:
             "split": group.shape.split,
             "runs": group.runs,
         }
-        for group in (plan.groups if plan else ())
+        for group in plan.groups
     ]
     devices = {"device": jax.devices()[0].device_kind, "devices": jax.device_count()}
-    return {"layout": plan and plan.layout, **facts, **devices, "groups": groups}
+    return {"layout": plan.layout, **facts, **devices, "groups": groups}
 
 
 def _thread_settings() -> Callable[[], Any]:

@@ -14,7 +14,7 @@ from cbs_jax.study.optimizers import Recipe, as_list
 from cbs_jax.study.records import Run, describe, plain, run_id
 
 DEFAULT_EPOCHS = 200
-_COUNTS = ("max_steps", "max_examples", "eval_examples", "lanes", "memory")
+_COUNTS = ("max_steps", "max_examples", "eval_examples", "eval_chunk", "lanes", "memory")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -30,6 +30,7 @@ class Settings:
     stopping_rule: str = "full"
     metric: str = "loss"
     eval_examples: int | None = None
+    eval_chunk: int | None = None
     sampling: str = "shuffle"
     layout: str = "auto"
     lanes: int | None = None

@@ -6,15 +6,20 @@ import signal
 import time
 from pathlib import Path
 
+import jax
 import numpy as np
 import optax
 import pytest
 
 import cbs_jax as cbs
 from cbs_jax.study import checkpoints
+from cbs_jax.study.design import make_design
 from cbs_jax.study.folder import Folder
+from cbs_jax.study.identity import describe_scan, merge
+from cbs_jax.study.optimizers import make_recipes
 from cbs_jax.study.runner import Board
-from tests.problems import chaotic, fingerprint, regression
+from cbs_jax.study.settings import make_settings
+from tests.problems import chaotic, fingerprint, regression, run_record
 
 OPTIONS = {"batch_sizes": [4], "target": 0.0, "max_steps": 3000, "timing": False}
 
@@ -38,8 +43,8 @@ def interrupted(tmp_path_factory):
     folder, save = tmp_path_factory.mktemp("interrupted"), checkpoints.Checkpoints.save
     signalled = []
 
-    def save_and_interrupt(self, name, arrays):
-        save(self, name, arrays)
+    def save_and_interrupt(self, name, arrays, last):
+        save(self, name, arrays, last=last)
         if not (signalled or name.endswith("twin")) and len(self._saves(name)) == 2:
             signalled.append(name)
             os.kill(os.getpid(), signal.SIGINT)
@@ -103,6 +108,7 @@ def test_a_full_disk_is_named_and_loses_nothing(folder, unbroken, monkeypatch):
         ({"problem": regression(n=100)}, "its data differs"),
         ({"problem": regression(opaque=True)}, "its model or loss differs"),
         ({"optimizers": {"noisy": optax.sgd(0.4)}}, "optimizer 'noisy' computes something else"),
+        ({"optimizers": {"adam": cbs.sgd(0.5)}}, "optimizer 'adam' computes something else"),
         ({"max_steps": 10}, "a budget can only grow"),
         ({"reference": "last"}, "its reference is twin"),
     ],
@@ -156,6 +162,52 @@ def test_a_time_limit_returns_and_a_schedule_pins_the_budget(tmp_path):
     assert not cosine(max_steps=10**9, time_limit=0.01).finished
     with pytest.raises(cbs.InputError, match="the schedule of .* depends on it"):
         cosine(max_steps=2 * 10**9)
+
+
+def test_code_is_recognised_at_the_arguments_that_it_really_gets():
+    def listed(power=1.0, shift=0.0, warmup=lambda steps: 1, steps=5000):
+        def mine(batch_size, total_steps):
+            rate = {4: 0.01}[batch_size] * batch_size**power
+            return optax.sgd(optax.linear_schedule(0, rate, warmup(total_steps)))
+
+        offsets = np.full(5, shift, np.float32)
+        loss = jax.jit(lambda w, batch: ((w - offsets) ** 2).sum())
+        problem = cbs.Problem(init=lambda key: np.ones(5), loss=loss, data=np.ones(8))
+        design = make_design(
+            problem,
+            make_recipes(mine, None, None),
+            make_settings(8, batch_sizes=[4], target=0, max_steps=steps),
+        )
+        return describe_scan(design, recognisable=True), design
+
+    def capped(steps):
+        return min(1000, steps // 10)
+
+    assert merge(listed()[0], *listed(steps=9000), "here")["runs"][0]["max_steps"] == 9000
+    for old, new, message in [
+        ({}, {"power": 0.5}, "computes something else"),
+        ({}, {"shift": 1.0}, "model or loss differs"),
+        ({"warmup": capped}, {"warmup": capped, "steps": 9000}, "depends on it"),
+    ]:
+        with pytest.raises(cbs.InputError, match=message):
+            merge(listed(**old)[0], *listed(**new), "here")
+
+
+def test_a_record_is_written_into_the_reserve_when_the_disk_is_full(tmp_path, monkeypatch):
+    def full_while_reserved(descriptor):
+        if (tmp_path / ".reserve").exists():
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(os, "fsync", full_while_reserved)
+    with Folder(tmp_path).locked():
+        Folder(tmp_path).write_run(run_record(4, 7))
+    assert [json.loads(file.read_text())["steps"] for file in tmp_path.glob("runs/*")] == [7]
+
+
+def test_a_scan_goes_on_however_long_a_step_takes(monkeypatch):
+    monkeypatch.setattr("cbs_jax.study.runner.SLICE_SECONDS", 1e-200)
+    options = OPTIONS | {"max_steps": 5, "time_limit": 60, "statistics": False}
+    assert cbs.scan(regression(), "sgd", **options).finished
 
 
 def test_a_folder_of_format_1_opens_whole(cli):

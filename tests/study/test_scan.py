@@ -135,6 +135,12 @@ def test_stops_on_validation_accuracy():
     assert 0.7 < run.train_accuracy <= 1
 
 
+def test_checks_take_chunks_of_the_size_asked_for():
+    problem = custom(loss=lambda w, batch: 0 * w.sum() + len(batch[1]))
+    options = {"key": jax.random.key(0), "target": 0, "max_steps": 1, "eval_chunk": 25}
+    assert cbs.steps_to_target(problem, cbs.sgd(0.1), 4, **options).final_loss == 25
+
+
 def custom(**parts):
     return cbs.Problem(**{"init": lambda key: jnp.zeros(5), "data": regression_data()} | parts)
 
@@ -160,6 +166,10 @@ def custom(**parts):
         ({"optimizers": optax.adam(1.0), "learning_rates": 0.1}, "hides its rate"),
         ({"hyperparameters": {"b1": [0.5]}}, "unknown hyperparameter 'b1'"),
         ({"stopping_rule": "validation"}, "eval_data"),
+        (
+            {"problem": regression(eval_data=regression_data(d=3)), "stopping_rule": "validation"},
+            "the loss on eval_data failed",
+        ),
         ({"metric": "accuracy"}, "needs the stopping rule"),
         ({"problem": custom(loss=squared_errors)}, r"scalar, not shape \(4,\)"),
         ({"problem": custom(example_loss=lambda w, b: w.sum())}, "one value for each"),
