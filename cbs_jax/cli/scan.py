@@ -1,6 +1,5 @@
 """`cbs-jax scan`."""
 
-import collections
 import contextlib
 import json
 import re
@@ -14,7 +13,6 @@ from cbs_jax.cli import hosts
 from cbs_jax.cli.options import resolve
 from cbs_jax.cli.stopping import how_to_resume, leaving_promptly
 from cbs_jax.errors import InputError
-from cbs_jax.text import align, in_bytes, in_time, printable
 
 DEFAULTS: dict[str, Any] = {"optimizer": "sgd,momentum,adam", "target": 0.1}
 DEFAULT_SIZES = [8, 16, 32, 64, 128, 256, 512, 1024]
@@ -119,34 +117,17 @@ def scan(
                 {k: v for k, v in options.items() if k not in hosts.OPTIONS}, leads and not quiet
             )
         if leads:
-            _show(result, as_json, options.get("dry_run", False))
+            from cbs_jax.cli import outcome
+
+            describe = outcome.describe_plan if options.get("dry_run") else outcome.describe_scan
+            print(
+                json.dumps(result.to_dict(), indent=1, allow_nan=False)
+                if as_json
+                else describe(result)
+            )
             if not (result.finished or options.get("dry_run")):
                 earlier = "Runs from an earlier command are unfinished; repeat that command."
                 print(how_to_resume() if "time_limit" in options else earlier, file=sys.stderr)
-
-
-def _show(result: Any, as_json: bool, dry_run: bool) -> None:
-    plan = result.settings["plan"]
-    if as_json:
-        print(json.dumps(result.to_dict(), indent=1, allow_nan=False))
-    elif dry_run and not plan["worst_case_seconds"]:
-        print("Every run has ended; there is nothing to plan.")
-    elif dry_run:
-        rows = [["width", "padded", "pieces", "lanes", "runs"]]
-        counts: collections.Counter[tuple[Any, ...]] = collections.Counter()
-        for group in plan["groups"]:
-            counts[*group["width"].values(), group["lanes"]] += len(group["runs"])
-        rows += [[*map(str, kind), str(count)] for kind, count in counts.items()]
-        print(f"Layout {plan['summary']}, on {plan['devices']} × {plan['device']}.")
-        print(align(rows, range(5)))
-        print(f"Memory: {in_bytes(plan['memory'])} a device, of {in_bytes(plan['memory_limit'])}.")
-        print(f"Worst case: {in_time(plan['worst_case_seconds'])} of steps, if no run ends early.")
-    else:
-        print(f"{result}\n")
-        for group in result.fit().groups if result.finished else ():
-            if group.is_headline:
-                print(printable(f"{group.label}: {group.recommendation}"))
-        print(f"\nResults are in {printable(str(result.folder))}; open report.html there.")
 
 
 def _run(options: dict[str, Any], progress: bool) -> Any:

@@ -1,5 +1,7 @@
 import pytest
 
+import cbs_jax as cbs
+from cbs_jax.study.folder import Folder
 from cbs_jax.study.summary import series_of
 from tests.problems import run_record
 
@@ -27,3 +29,12 @@ def test_the_sentence(steps, words):
 def test_one_lucky_seed_does_not_make_the_minimum():
     runs = [run_record(4, 10), run_record(4, 999, "exhausted", seed=1), run_record(8, 40)]
     assert series_of(runs)[0].best.batch_size == 8
+
+
+def test_labels_stay_text(tmp_path):
+    result = cbs.ScanResult([run_record(4, 10, optimizer="=1+1<b>\x1b[2J")], {})
+    assert "&lt;b&gt;" in result._repr_html_()
+    assert "<b>" not in result._repr_html_()
+    assert "\x1b" not in str(result)
+    Folder(tmp_path).write_table(result.runs)
+    assert ",'=1+1<b>" in (tmp_path / "runs.csv").read_text()

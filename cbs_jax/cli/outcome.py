@@ -1,0 +1,37 @@
+"""What `cbs-jax scan` prints at the end."""
+
+import collections
+from typing import Any
+
+from cbs_jax.analysis.advice import ONE_SEED
+from cbs_jax.study.result import ScanResult
+from cbs_jax.text import align, in_bytes, in_time, printable
+
+
+def describe_scan(result: ScanResult) -> str:
+    groups = (
+        [group for group in result.fit().groups if group.is_headline] if result.finished else []
+    )
+    advice = [f"{group.label}: {group.recommendation}" for group in groups]
+    advice += [ONE_SEED] * any(ONE_SEED in group.caveats for group in groups)
+    where = f"Results are in {result.folder}; open report.html there."
+    parts = str(result), "\n".join(map(printable, advice)), printable(where)
+    return "\n\n".join(filter(None, parts))
+
+
+def describe_plan(result: ScanResult) -> str:
+    plan = result.settings["plan"]
+    if not plan["worst_case_seconds"]:
+        return "Every run has ended; there is nothing to plan."
+    counts: collections.Counter[tuple[Any, ...]] = collections.Counter()
+    for group in plan["groups"]:
+        counts[*group["width"].values(), group["lanes"]] += len(group["runs"])
+    rows = [[*map(str, kind), str(count)] for kind, count in counts.items()]
+    return "\n".join(
+        [
+            f"Layout {plan['summary']}, on {plan['devices']} × {plan['device']}.",
+            align([["width", "padded", "pieces", "lanes", "runs"], *rows], range(5)),
+            f"Memory: {in_bytes(plan['memory'])} a device, of {in_bytes(plan['memory_limit'])}.",
+            f"Worst case: {in_time(plan['worst_case_seconds'])} of steps, if no run ends early.",
+        ]
+    )
