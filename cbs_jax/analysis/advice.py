@@ -15,6 +15,10 @@ from cbs_jax.analysis.text import number, span
 # A caveat, and the batch sizes whose runs would lift it.
 _Doubt = tuple[str, Sequence[float]]
 
+ONE_SEED = (
+    "Each size has one run, so the intervals leave out what a seed changes at all sizes alike; "
+    "add seeds."
+)
 _FLAT_RATIO = 4
 _VAGUE_RATIO = 2
 _POOR_RESIDUAL = 0.2
@@ -68,6 +72,8 @@ def _about_runs(group: GroupFit) -> Iterator[_Doubt]:
             "out any size at which most diverged."
         )
         yield caveat, ()
+    if len(points) > 1 and all(p.runs == 1 for p in points):
+        yield ONE_SEED, ()
     if any(run.reached and run.steps == 0 for run in group.observations):
         yield "Some runs met the target before their first step; choose a tighter target.", ()
 
