@@ -72,8 +72,6 @@ def _about_runs(group: GroupFit) -> Iterator[_Doubt]:
             "out any size at which most diverged."
         )
         yield caveat, ()
-    if len(points) > 1 and all(p.runs == 1 for p in points):
-        yield ONE_SEED, ()
     if any(run.reached and run.steps == 0 for run in group.observations):
         yield "Some runs met the target before their first step; choose a tighter target.", ()
 
@@ -119,6 +117,8 @@ def _about_answers(group: GroupFit) -> Iterator[_Doubt]:
             yield "The recommended size is uncertain by over a factor of 2; add seeds.", nearby
         elif recommended.value > _reached(group)[-1]:
             yield "The recommended size is above any that reached the target; confirm it.", nearby
+        elif all(point.runs == 1 for point in group.points):
+            yield ONE_SEED, ()
     residual = next((form.residual for form in group.forms if form.name == "mccandlish"), 0)
     if residual > _POOR_RESIDUAL:
         caveat = (

@@ -41,8 +41,7 @@ def _rewrite_equation(eqn: core.JaxprEqn, rules: Rules) -> core.JaxprEqn:
     if rule := rules.get(eqn.primitive.name):
         inputs = tuple(variable.aval for variable in eqn.invars)
         call = _call(rule, inputs, tuple(eqn.params.items()))
-        eqn = call.replace(invars=eqn.invars, outvars=eqn.outvars)
-        return eqn
+        return call.replace(invars=eqn.invars, outvars=eqn.outvars)  # type: ignore[no-any-return]
     params = {name: _rewrite(value, rules) for name, value in eqn.params.items()}
     return eqn if _same(params.values(), eqn.params.values()) else eqn.replace(params=params)
 

@@ -207,3 +207,14 @@ def test_bad_settings_are_refused(options):
 def test_the_analysis_imports_no_heavy_library():
     code = "import sys, cbs_jax.analysis; print({'jax', 'matplotlib', 'pandas'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+@pytest.mark.parametrize("seeds", [1, 2])
+def test_one_seed_is_named_as_a_limit_of_the_intervals(seeds):
+    runs = [
+        Observation(2**i, 100 + 6400 / 2**i + seed, True)
+        for i in range(10)
+        for seed in range(seeds)
+    ]
+    (group,) = fit_observations(runs).groups
+    assert any("Each size has one run" in caveat for caveat in group.caveats) == (seeds == 1)

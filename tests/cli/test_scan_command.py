@@ -28,7 +28,6 @@ def test_a_study_file_scans_the_embedded_data(cli):
     assert code == 0
     assert "adam (b1=0.8, lr=0.01): N is least at b⋆ = 32" in out
     assert "edge of the grid" in out
-    assert "Each size has one run" in out
     assert "fused: one compiled program" in err
     assert "2 of 2 runs done" in err
     assert "\x1b" not in err

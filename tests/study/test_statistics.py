@@ -155,10 +155,11 @@ def test_on_mnist_the_tight_estimate_is_near_the_vi(tmp_path, cli):
 
 
 def test_a_twin_has_the_same_start_and_other_batches():
+    options = OPTIONS | {"batch_sizes": [2], "seeds": 40, "max_steps": 40}
     last, twin = (
-        cbs.scan(QUADRATIC, "sgd(lr=0.5)", batch_sizes=[2], seeds=40, max_steps=40, reference=point, **OPTIONS).runs
+        cbs.scan(QUADRATIC, "sgd(lr=0.5)", reference=point, **options).runs
         for point in ("last", "twin")
-    )  # fmt: skip
+    )
     assert [run.final_loss for run in last] == [run.final_loss for run in twin]
     # With an independent θ near the optimum, the sum over training gradients loses its bias.
     biased, clean = (
