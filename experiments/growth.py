@@ -24,7 +24,7 @@ def measure(runs: int, steps: int) -> str:
         save(*arguments, **options)
         saving.append(time.perf_counter() - started)
 
-    Checkpoints.save = timed_save  # type: ignore[method-assign,assignment]
+    Checkpoints.save = timed_save  # type: ignore[method-assign]
     problem = cbs.Problem.from_flax(cbs.make_model("mlp"), data=cbs.load_data().train)
     started = time.perf_counter()
     with tempfile.TemporaryDirectory() as folder:

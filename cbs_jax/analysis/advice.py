@@ -24,12 +24,14 @@ _VAGUE_RATIO = 2
 _POOR_RESIDUAL = 0.2
 
 
-def advise(group: GroupFit, every_rate: Sequence[Observation], overhead: float) -> GroupFit:
+def advise(
+    group: GroupFit, every_rate: Sequence[Observation], overhead: float, largest: float
+) -> GroupFit:
     """Adds the words. `every_rate` includes the runs that an envelope left out."""
     doubts = [*_about_runs(group), *_about_range(group), *_about_answers(group)]
     if group.is_envelope:
         doubts += _about_rates(group, every_rate)
-    wanted = sorted({round(size) for _, sizes in doubts for size in sizes if size >= 1})
+    wanted = sorted({round(size) for _, sizes in doubts for size in sizes if 1 <= size <= largest})
     group = dataclasses.replace(
         group, caveats=tuple(caveat for caveat, _ in doubts), next_batch_sizes=tuple(wanted)
     )

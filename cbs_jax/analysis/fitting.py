@@ -25,6 +25,7 @@ def fit_observations(
     overhead: float = 0.2,
     reference_batch: int = 256,
     notes: Iterable[str] = (),
+    largest_batch: float = math.inf,
 ) -> Fit:
     """Fits steps against batch size, for each group and learning rate.
 
@@ -36,6 +37,7 @@ def fit_observations(
         overhead: The share of extra examples that `recommended` and `b_overhead` accept.
         reference_batch: B_ref in `b_overhead`.
         notes: How the runs were read, to be shown with the answer.
+        largest_batch: No size above this is suggested for the next runs.
     """
     check_settings(target, overhead, reference_batch)
     target = None if target is None else float(target)
@@ -46,10 +48,12 @@ def fit_observations(
         for same_rate in rates:
             # A rate that was tried at one size, as under a scaling rule, has no curve of its own.
             if len(rates) == 1 or len(by_batch_size(same_rate)) > 1:
-                group = _fit_curve(same_rate, fit, higher_is_better, is_envelope=False)
+                group = _fit_curve(
+                    same_rate, fit, higher_is_better, largest_batch, is_envelope=False
+                )
                 groups.append(dataclasses.replace(group, is_headline=len(rates) == 1))
         if len(rates) > 1:
-            groups.append(_fit_curve(runs, fit, higher_is_better, is_envelope=True))
+            groups.append(_fit_curve(runs, fit, higher_is_better, largest_batch, is_envelope=True))
     return dataclasses.replace(fit, groups=tuple(groups))
 
 
@@ -107,7 +111,12 @@ def _best_rates(runs: Iterable[Observation]) -> list[Observation]:
 
 
 def _fit_curve(
-    runs: Sequence[Observation], fit: Fit, higher_is_better: bool, *, is_envelope: bool
+    runs: Sequence[Observation],
+    fit: Fit,
+    higher_is_better: bool,
+    largest: float,
+    *,
+    is_envelope: bool,
 ) -> GroupFit:
     def answer(runs: Sequence[Observation]) -> GroupFit:
         on_curve = _best_rates(runs) if is_envelope else runs
@@ -133,4 +142,4 @@ def _fit_curve(
         is_envelope=is_envelope,
         looser_targets=tuple(ladder),
     )
-    return advise(group, runs, fit.overhead)
+    return advise(group, runs, fit.overhead, largest)

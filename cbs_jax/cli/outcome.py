@@ -12,7 +12,9 @@ def describe_scan(result: ScanResult) -> str:
     groups = (
         [group for group in result.fit().groups if group.is_headline] if result.finished else []
     )
-    advice = [f"{group.label}: {group.recommendation}" for group in groups]
+    advice = [
+        f"{group.label}: {group.recommendation}" for group in groups if group.recommended.value
+    ]
     advice += [ONE_SEED] * any(ONE_SEED in group.caveats for group in groups)
     where = f"Results are in {result.folder}; open report.html there."
     parts = str(result), "\n".join(map(printable, advice)), printable(where)

@@ -138,7 +138,9 @@ class Task:
 
         def has_time(now: Lane) -> jax.Array:
             """Checks use up a slice too. An example costs them about a third of a gradient."""
-            checked = (now.checks.examples - lane.checks.examples) / (3 * lane.choice.batch_size)
+            checked: jax.Array = (now.checks.examples - lane.checks.examples) / (
+                3 * lane.choice.batch_size
+            )
             return goes_on(now.training, now.probes) & (checked < gradients)
 
         return lax.while_loop(has_time, train_and_check, lane)

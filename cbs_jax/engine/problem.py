@@ -155,6 +155,7 @@ def _as_arrays(data: PyTree, name: str) -> PyTree:
     for path, leaf in leaves.items():
         if leaf.ndim == 0 or not (leaf.dtype == bool or jnp.issubdtype(leaf.dtype, jnp.number)):
             raise InputError(f"{path} must be an array of numbers with the examples along axis 0")
+        _check_fits(path, leaf)
     lengths = {len(leaf) for leaf in leaves.values()}
     if len(lengths) > 1:
         found = ", ".join(f"{path} has {len(leaf)}" for path, leaf in leaves.items())
@@ -162,6 +163,15 @@ def _as_arrays(data: PyTree, name: str) -> PyTree:
     if not any(lengths):
         raise InputError(f"{name} holds no examples")
     return data
+
+
+def _check_fits(path: str, leaf: Any) -> None:
+    """Without x64, JAX narrows 64-bit integers, and wraps those that are too large in silence."""
+    narrow = np.dtype(jnp.result_type(leaf))
+    if narrow.kind in "iu" and narrow != leaf.dtype and leaf.size:
+        limits = np.iinfo(narrow)
+        if leaf.min() < limits.min or leaf.max() > limits.max:
+            raise InputError(f"{path} does not fit in {narrow}; rescale it, or set jax_enable_x64")
 
 
 def _scalar(value: Any) -> jax.Array:

@@ -14,6 +14,7 @@ from cbs_jax.engine.problem import Problem, model_of
 from cbs_jax.engine.stopping import MAX_STEPS, Status, StoppingRule
 from cbs_jax.engine.task import NEEDS_PADDING, data_of, make_task
 from cbs_jax.errors import InputError, check_count
+from cbs_jax.optim.alias import as_transformation
 
 
 class Outcome(NamedTuple):
@@ -49,6 +50,7 @@ def steps_to_target(
     options are those of `scan`.
     """
     paddable, n = model_of(problem).paddable, problem.num_examples
+    optimizer = as_transformation(optimizer)
     if not isinstance(optimizer, optax.GradientTransformation):
         raise InputError("optimizer must be an optax transformation, such as cbs_jax.adam(1e-3)")
     if max_batch_size is not None:

@@ -3,6 +3,7 @@
 import math
 import numbers
 from collections.abc import Hashable
+from typing import Any
 
 import jax
 import optax
@@ -25,7 +26,7 @@ def sgd(learning_rate: optax.ScalarOrSchedule) -> optax.GradientTransformationEx
 
 
 def momentum(
-    learning_rate: optax.ScalarOrSchedule, b1: ArrayLike = 0.9
+    learning_rate: optax.ScalarOrSchedule, *, b1: ArrayLike = 0.9
 ) -> optax.GradientTransformationExtraArgs:
     """θ ← θ − α m, where m ← β1 m + (1−β1) g is an average of the gradients.
 
@@ -37,10 +38,10 @@ def momentum(
 
 def adam(
     learning_rate: optax.ScalarOrSchedule,
+    *,
     b1: ArrayLike = 0.9,
     b2: ArrayLike = 0.999,
     eps: ArrayLike = 1e-8,
-    *,
     monotone: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """Adam (Kingma and Ba 2015): θ ← θ − α m̂ / (√v̂ + eps).
@@ -54,6 +55,7 @@ def adam(
 
 def amsgrad(
     learning_rate: optax.ScalarOrSchedule,
+    *,
     b1: ArrayLike = 0.9,
     b2: ArrayLike = 0.999,
     eps: ArrayLike = 1e-8,
@@ -74,6 +76,13 @@ def parallel_sgd(
     """
     average = optax.stateless(lambda updates, _: jax.lax.pmean(updates, axis_name))
     return optax.chain(sgd(learning_rate), average)
+
+
+def as_transformation(optimizer: Any) -> Any:
+    """`optax.MultiSteps` acts as a transformation without being one. Anything else is unchanged."""
+    if isinstance(optimizer, optax.MultiSteps):
+        return optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)
+    return optimizer
 
 
 def _transformation(rule: Rule, learning_rate: optax.ScalarOrSchedule) -> RuleTransformation:

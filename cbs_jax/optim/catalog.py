@@ -24,8 +24,8 @@ def _heavy_ball(learning_rate: Any, b1: float = 0.9) -> optax.GradientTransforma
     """PyTorch's momentum sums the gradients that the paper's averages."""
     Rule("momentum", b1=b1)  # Refuses a b1 of 1 before it divides.
     if callable(learning_rate):
-        return alias.momentum(lambda count: learning_rate(count) / (1 - b1), b1)
-    return alias.momentum(learning_rate / (1 - b1), b1)
+        return alias.momentum(lambda count: learning_rate(count) / (1 - b1), b1=b1)
+    return alias.momentum(learning_rate / (1 - b1), b1=b1)
 
 
 BUILT_IN: dict[str, Factory] = {

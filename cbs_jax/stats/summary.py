@@ -16,7 +16,7 @@ from cbs_jax.stats.view import Leaves
 
 NO_NOISE = (
     "σ² and ‖∇f‖² are unknown, because one mean gradient a step cannot tell them apart. Pass "
-    "noise= from cbs_jax.value_and_grad, or wrap optax.MultiSteps and give batch_size=."
+    "noise= from cbs_jax.value_and_grad, or give batch_size= and an optax.MultiSteps as inner=."
 )
 
 

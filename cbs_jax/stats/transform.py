@@ -8,6 +8,7 @@ import numpy as np
 import optax
 
 from cbs_jax.errors import InputError, check_count
+from cbs_jax.optim.alias import as_transformation
 from cbs_jax.optim.rules import PyTree
 from cbs_jax.stats.history import History
 from cbs_jax.stats.noise import NOISE_COLUMNS, Noise, Spread, observe_noise
@@ -50,10 +51,7 @@ def track_statistics(
     if not isinstance(inner, optax.GradientTransformation | optax.MultiSteps | None):
         raise InputError("inner must be an optax transformation, such as cbs_jax.adam(1e-3)")
     core = inner.inner_opt if isinstance(inner, optax.MultiSteps) else inner
-    wrapped = optax.identity() if inner is None else inner
-    if isinstance(wrapped, optax.MultiSteps):
-        wrapped = optax.GradientTransformationExtraArgs(wrapped.init, wrapped.update)
-    wrapped = optax.with_extra_args_support(wrapped)
+    wrapped = optax.with_extra_args_support(as_transformation(inner) or optax.identity())
 
     def init(params: PyTree) -> StatisticsState:
         leaves, state = jax.tree.leaves(params), wrapped.init(params)

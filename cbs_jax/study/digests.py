@@ -34,7 +34,8 @@ def data_digest(data: PyTree) -> str:
 def code_digest(fun: Callable[..., Any], *shapes: Any) -> str:
     """Of the computation that `fun` traces to, with the arrays that it closes over."""
     traced = jax.make_jaxpr(fun)(*shapes)
-    text = re.sub(r" at 0x[0-9a-f]+| at \S+:\d+", "", str(traced))
+    # JAX colours the text on a terminal, and prints the addresses and places of functions.
+    text = re.sub(r"\x1b\[[\d;]*m| at 0x[0-9a-f]+| at \S+:\d+", "", str(traced))
     return digest([text, data_digest(list(_constants(traced)))])
 
 
@@ -45,5 +46,5 @@ def _constants(node: Any) -> Iterator[Any]:
     elif isinstance(node, core.ClosedJaxpr | core.Jaxpr):
         yield from getattr(node, "consts", ())
         for eqn in node.eqns:
-            yield from (x.val for x in eqn.invars if isinstance(x, core.Literal) and x.aval.shape)
+            yield from (x.val for x in eqn.invars if isinstance(x, core.Literal) and np.ndim(x.val))
             yield from _constants(tuple(eqn.params.values()))

@@ -58,6 +58,6 @@ class Display(Watcher):
         values = list(run.curve["value"][-1:]) if run.curve else []
         latest = f"{values[-1]:.4g}" if values and math.isfinite(values[-1]) else "unknown"
         return printable(
-            f"{run.label} b={run.batch_size} seed {run.seed}: step {run.steps:,} of at most "
-            f"{run.max_steps:,}, {self._metric} {latest}, target {self._target:g}"
+            f"{run.label} b={run.batch_size} seed {run.seed}: {self._metric} {latest}, "
+            f"target {self._target:g}, step {run.steps:,} of at most {run.max_steps:,}"
         )

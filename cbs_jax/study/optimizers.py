@@ -14,7 +14,7 @@ import optax
 from cbs_jax.engine.model import PyTree
 from cbs_jax.errors import InputError, blaming, check_number, unknown_name
 from cbs_jax.optim import catalog
-from cbs_jax.optim.alias import RuleTransformation
+from cbs_jax.optim.alias import RuleTransformation, as_transformation
 from cbs_jax.stats.view import rule_numbers
 
 Optimizer: TypeAlias = optax.GradientTransformation | catalog.Factory | str
@@ -39,7 +39,14 @@ class Recipe:
         if not isinstance(optimizer, optax.GradientTransformation):
             raise InputError(f"the factory {self.name!r} must return an optax transformation")
         update = optax.with_extra_args_support(optimizer).update
-        return update(params, optimizer.init(params), params, value=jnp.zeros(()))
+        try:
+            return update(params, optimizer.init(params), params, value=jnp.zeros(()))
+        except TypeError as error:
+            if "value_fn" not in str(error):
+                raise
+            raise InputError(
+                f"{self.name!r} needs a line search, which a scan cannot give it; choose another"
+            ) from error
 
     def rule(self, run: tuple[float | None, int, int]) -> list[Any]:
         """Which of the paper's rules this is in `run`, as `rule_numbers` gives it."""
@@ -70,7 +77,13 @@ def make_recipes(
         raise InputError("rates, batch sizes and budgets have options of their own")
     recipes: list[Recipe] = []
     known: set[str] = set()
-    for label, optimizer in _labelled(optimizers):
+    labelled = _labelled(optimizers)
+    if rates and all(isinstance(x, optax.GradientTransformation) for _, x in labelled):
+        raise InputError(
+            "a finished transformation hides its rate; to use learning_rates=, pass a factory "
+            "such as {'adamw': optax.adamw}"
+        )
+    for label, optimizer in labelled:
         accepted = _accepted(optimizer)
         known.update(accepted)
         keys = [key for key in grid if key in accepted]
@@ -112,6 +125,7 @@ def _labelled(optimizers: Optimizers) -> list[tuple[str | None, Optimizer]]:
         labelled = [(None, optimizer) for optimizer in optimizers]
     if not labelled:
         raise InputError("give at least one optimizer")
+    labelled = [(label, as_transformation(optimizer)) for label, optimizer in labelled]
     for _, optimizer in labelled:
         if not (isinstance(optimizer, str | optax.GradientTransformation) or callable(optimizer)):
             raise InputError(
@@ -140,7 +154,7 @@ def _recipe(
             label or name, chosen, rates, catalog.named_factory(name, **chosen), kind=name
         )
     if isinstance(optimizer, optax.GradientTransformation):
-        return _finished(label, optimizer, rates)
+        return _finished(label, optimizer)
 
     label = label or getattr(getattr(optimizer, "func", optimizer), "__name__", "optimizer")
     parameters = inspect.signature(optimizer).parameters.values()
@@ -159,19 +173,12 @@ def _recipe(
 
     def build(*values: Any) -> optax.GradientTransformation:
         given = {names[key]: v for key, v in zip(_ARGUMENTS, values, strict=True) if key in names}
-        return optimizer(**given, **chosen)
+        return as_transformation(optimizer(**given, **chosen))
 
     return Recipe(str(label).replace("<lambda>", "optimizer"), chosen, rates or (None,), build)
 
 
-def _finished(
-    label: str | None, optimizer: optax.GradientTransformation, rates: tuple[float, ...] | None
-) -> Recipe:
-    if rates is not None:
-        raise InputError(
-            "a finished transformation hides its rate; to use learning_rates=, pass a factory "
-            "such as {'adamw': optax.adamw}"
-        )
+def _finished(label: str | None, optimizer: optax.GradientTransformation) -> Recipe:
     build = functools.partial(_constant, optimizer)
     if not isinstance(optimizer, RuleTransformation):
         return Recipe(label or "optimizer", {}, (None,), build)

@@ -40,6 +40,7 @@ class ScanResult:
             overhead=overhead,
             reference_batch=reference_batch,
             notes=unfinished_notes(self),
+            largest_batch=self.settings["problem"]["examples"],
         )
 
     def theory(self, *, epsilon: float | None = None) -> list[Assessment]:

@@ -72,4 +72,7 @@ def slack(
     }
     unused = [] if statistics.v_max is not None else ["H at its floor √v*"]
     unused += ["‖m‖² as large as ‖g‖²", "Cauchy-Schwarz, giving h"] * (statistics.rule == "sgd")
-    return {step: added for step, added in steps.items() if step not in unused}
+    rounding = 1e-5 * abs(sum(terms))
+    return {
+        step: x if abs(x) > rounding else 0.0 for step, x in steps.items() if step not in unused
+    }

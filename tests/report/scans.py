@@ -86,7 +86,11 @@ def rescaled(run, transform):
 
 def make_scan(runs=None, **options):
     options = {"target": 0.1, "metric": "loss", "stopping_rule": "full"} | options
-    settings = {"options": options, "problem": {"model": "MLP"}, "plan": {"layout": "fused"}}
+    settings = {
+        "options": options,
+        "problem": {"model": "MLP", "examples": 50_000},
+        "plan": {"layout": "fused"},
+    }
     return ScanResult(make_runs() if runs is None else runs, settings)
 
 

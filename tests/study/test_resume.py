@@ -14,6 +14,7 @@ import pytest
 import cbs_jax as cbs
 from cbs_jax.study import checkpoints
 from cbs_jax.study.design import make_design
+from cbs_jax.study.digests import code_digest
 from cbs_jax.study.folder import Folder
 from cbs_jax.study.identity import describe_scan, merge
 from cbs_jax.study.optimizers import make_recipes
@@ -191,6 +192,14 @@ def test_code_is_recognised_at_the_arguments_that_it_really_gets():
     ]:
         with pytest.raises(cbs.InputError, match=message):
             merge(listed(**old)[0], *listed(**new), "here")
+
+
+def test_code_is_recognised_on_a_terminal_too(monkeypatch):
+    plain, text = code_digest(lambda x: 2 * x, 1.0), str(jax.make_jaxpr(lambda x: 2 * x)(1.0))
+    traced = type(jax.make_jaxpr(abs)(1.0))
+    monkeypatch.setattr(traced, "__str__", lambda self: self.pretty_print(use_color=True))
+    assert str(jax.make_jaxpr(lambda x: 2 * x)(1.0)) != text
+    assert code_digest(lambda x: 2 * x, 1.0) == plain
 
 
 def test_a_record_is_written_into_the_reserve_when_the_disk_is_full(tmp_path, monkeypatch):

@@ -91,6 +91,20 @@ def test_named_optax_optimizers_match_their_transformations():
     assert (first[0].hyperparameters, second[0].learning_rate) == ({"weight_decay": 0.5}, None)
 
 
+def test_multi_steps_is_an_optimizer_and_may_stand_beside_a_factory():
+    optimizers = {
+        "made": optax.MultiSteps(optax.sgd(0.1), 2),
+        "factory": lambda learning_rate: optax.MultiSteps(optax.sgd(learning_rate), 2),
+        "plain": "sgd",
+    }
+    options = {"target": 0.0, "max_examples": 80, "timing": False, "statistics": False}
+    runs = cbs.scan(
+        regression(), optimizers, learning_rates=0.1, batch_sizes=[4, 8], **options
+    ).runs
+    made, _, factory, _, _, plain = (run.final_loss for run in runs)
+    assert (made, factory) == pytest.approx((plain, plain), rel=1e-5)
+
+
 def test_state_is_carried_and_keys_change_at_each_step():
     def loss(params, state, batch, key, train):
         draw = jax.random.uniform(key)
@@ -161,6 +175,7 @@ def custom(**parts):
         ({"optimizers": "adamw"}, "did you mean 'optax:adamw'"),
         ({"optimizers": "adam(b3=1)"}, "unknown hyperparameter of adam 'b3'"),
         ({"optimizers": "adam(b1=2)"}, "b1 must be"),
+        ({"optimizers": "optax:lbfgs"}, "needs a line search"),
         ({"optimizers": "sgd,sgd"}, "two optimizers"),
         ({"optimizers": optax.adam}, "give learning_rates"),
         ({"optimizers": optax.adam(1.0), "learning_rates": 0.1}, "hides its rate"),
@@ -187,3 +202,8 @@ def test_bad_input_is_named_before_anything_compiles(change, message, compilatio
 def test_arrays_of_unequal_length_are_named():
     with pytest.raises(cbs.InputError, match=r"data\['x'\] has 3, data\['y'\] has 2"):
         custom(loss=squared_errors, data={"x": np.ones(3), "y": [1, 2]})
+
+
+def test_integers_that_jax_would_wrap_are_refused():
+    with pytest.raises(cbs.InputError, match=r"data\['id'\] does not fit in int32"):
+        custom(loss=squared_errors, data={"id": np.array([1, 2**40])})

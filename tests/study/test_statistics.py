@@ -68,7 +68,9 @@ def test_the_bound_holds_at_a_fixed_point_on_average(steps):
     result, cells = quadratic(steps), collections.defaultdict(list)
     for run, found in zip(result.runs, result.theory(), strict=True):
         cells[run.optimizer, run.batch_size].append((found.vi, found.bound, found.tight_estimate))
-        assert found.tight_estimate + sum(found.slack.values()) == pytest.approx(found.bound)
+        assert found.tight_estimate + sum(found.slack.values()) == pytest.approx(
+            found.bound, rel=1e-4
+        )
     assert len(cells) == 8
     for (rule, size), values in cells.items():
         vi, bound, tight = np.mean(values, 0)

@@ -38,3 +38,9 @@ def test_labels_stay_text(tmp_path):
     assert "\x1b" not in str(result)
     Folder(tmp_path).write_table(result.runs)
     assert ",'=1+1<b>" in (tmp_path / "runs.csv").read_text()
+
+
+def test_no_size_above_the_data_is_suggested():
+    settings = {"problem": {"examples": 40}, "options": {"target": 0.1, "metric": "loss"}}
+    (group,) = cbs.ScanResult([run_record(b, 1600 // b) for b in (4, 8, 16)], settings).fit().groups
+    assert max(group.next_batch_sizes) == 32
