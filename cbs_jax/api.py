@@ -110,8 +110,8 @@ def scan(
     design = make_design(problem, recipes, settings, reference)
     watcher = Display(settings.target, metric) if progress else contextlib.nullcontext(Watcher())
     with watcher as watching:
-        prepared = Scan(design, None if out is None else Folder(out), watching)
-        return prepared.rehearse() if dry_run else prepared.run(_write_page)
+        study = Scan(design, None if out is None else Folder(out), watching)
+        return study.dry_run() if dry_run else study.run(_write_page)
 
 
 def _write_page(result: ScanResult) -> None:

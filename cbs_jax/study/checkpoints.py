@@ -27,6 +27,7 @@ class Checkpoints:
     def save(self, name: str, arrays: Arrays, *, last: bool = False) -> None:
         """Keeps the save before this one too, unless this is the `last`."""
         older = self._saves(name)
+        self._prune(name, older)  # A kill may have left a draft.
         path = self._path / name / str(int(older[0].name) + 1 if older else 1)
         # One buffer, because Orbax spends a millisecond on each array.
         payload = np.concatenate(

@@ -11,20 +11,16 @@ from cbs_jax.study.memory import Planner
 REHEARSAL_SECONDS = 0.02
 
 
-def time_steps(design: Design, plan: Plan, planner: Planner, runs: set[int]) -> dict[int, float]:
-    """For each of `runs`: the seconds of a step of its group, with no checks and no probes."""
+def time_steps(design: Design, plan: Plan, planner: Planner) -> dict[int, float]:
+    """For each run of `plan`: the seconds of a step of its group, with no checks and no probes."""
     measured: dict[object, float] = {}
     seconds: dict[int, float] = {}
     for group in plan.groups:
-        if runs.intersection(group.runs):
-            members = [design.runs[index] for index in group.runs]
-            kind = (
-                group.width,
-                frozenset((run.optimizer, str(run.hyperparameters)) for run in members),
-            )
-            if kind not in measured:
-                measured[kind] = _rehearse(design, group, planner)
-            seconds |= dict.fromkeys(group.runs, measured[kind])
+        members = [design.runs[index] for index in group.runs]
+        kind = group.width, frozenset((run.optimizer, str(run.hyperparameters)) for run in members)
+        if kind not in measured:
+            measured[kind] = _rehearse(design, group, planner)
+        seconds |= dict.fromkeys(group.runs, measured[kind])
     return seconds
 
 

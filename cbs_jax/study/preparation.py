@@ -1,0 +1,92 @@
+"""All that comes before the first step: plan, compile, and time."""
+
+import dataclasses
+import os
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from cbs_jax.engine.plan import Plan, Shape
+from cbs_jax.study import cluster
+from cbs_jax.study.design import Design
+from cbs_jax.study.memory import Planner, device_memory
+from cbs_jax.study.progress import Watcher
+from cbs_jax.study.records import Run
+from cbs_jax.study.timing import time_steps
+from cbs_jax.text import in_bytes
+
+
+@dataclasses.dataclass(frozen=True)
+class Prepared:
+    planner: Planner
+    plan: Plan  # With only the groups that have runs to go.
+    # Seconds a step for each run: alone, and as its group goes. Either may be empty.
+    alone: dict[int, float]
+    paces: dict[int, float]
+    description: dict[str, Any]
+
+    def boards(self, shape: Shape) -> int:
+        """How many calls to make at once. A lone CPU device takes one a core, memory allowing."""
+        if jax.default_backend() != "cpu" or jax.device_count() > 1:
+            return 1
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        shared, needed = self.planner.data_bytes, self.planner.program(shape).bytes_needed
+        return max(min(cores or 1, (self.planner.limit - shared) // max(needed - shared, 1)), 1)
+
+
+def prepare(
+    design: Design,
+    runs: Sequence[Run],
+    watcher: Watcher,
+    abandoned: threading.Event,
+    *,
+    dry_run: bool = False,
+) -> Prepared:
+    """`runs` are the design's, as they stand. The plan covers them all, so resuming keeps it."""
+    pending = {index for index, run in enumerate(runs) if run.status == "running"}
+    watcher.say(f"compiling for {len(pending)} of {len(runs)} runs")
+    limit = min(cluster.gather(design.settings.memory or device_memory()))
+    planner = Planner(design, limit)
+    whole = planner.plan()
+    needed = max(planner.program(shape).bytes_needed for shape in whole.shapes)
+    summary = str(whole) + (", with the data fed from the host" if planner.streams else "")
+    watcher.say(f"layout {summary}; {in_bytes(needed)} of {in_bytes(limit)} a device")
+
+    plan, vmapped = _left(whole, pending), any(shape.lanes > 1 for shape in whole.shapes)
+    alone: dict[int, float] = {}
+    if design.settings.timing and not (dry_run or abandoned.is_set()):
+        solo = _left(planner.plan(alone=True), pending) if vmapped else plan
+        alone = time_steps(design, solo, planner)
+    paces = {} if vmapped else alone
+    # Devices wait for each other after each slice, so their shares must take equally long.
+    if not paces and (dry_run or jax.device_count() > 1):
+        paces = time_steps(design, plan, planner)
+    description = {
+        "layout": whole.layout,
+        "summary": summary,
+        "memory": needed,
+        "memory_limit": limit,
+        "worst_case_seconds": _worst_case(design, plan, runs, paces) if paces else None,
+        "device": jax.devices()[0].device_kind,
+        "devices": jax.device_count(),
+        "groups": [
+            {"width": width._asdict(), "lanes": shape.lanes, "split": shape.split, "runs": members}
+            for shape, width, members in whole.groups
+        ],
+    }
+    return Prepared(planner, plan, alone, paces, description)
+
+
+def _left(plan: Plan, pending: set[int]) -> Plan:
+    groups = tuple(group for group in plan.groups if pending.intersection(group.runs))
+    return dataclasses.replace(plan, groups=groups)
+
+
+def _worst_case(design: Design, plan: Plan, runs: Sequence[Run], paces: dict[int, float]) -> float:
+    """The seconds that the steps take if every run uses up its budget."""
+    left = [run.max_steps - run.steps if run.status == "running" else 0 for run in runs]
+    seconds = [max(left[index] * paces[index] for index in group.runs) for group in plan.groups]
+    rows = 1 if any(shape.split for shape in plan.shapes) else jax.device_count()
+    return (2 if design.reference == "twin" else 1) * max(sum(seconds) / rows, *seconds)
