@@ -147,7 +147,7 @@ def _literal(
 
     literal = constants(rule, inputs, learning_rate=run.learning_rate, **options)
     offset = 0.0 if rule == "sgd" else h(inputs, b1=b1)
-    found = dataclasses.asdict(literal) | {"h": offset}
+    found: dict[str, Any] = dataclasses.asdict(literal) | {"h": offset}
     if run.batch_size:
         found["bound"] = literal.bound(run.steps, run.batch_size)
         if terms:
