@@ -10,6 +10,8 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +21,8 @@ import numpy as np
 
 import cbs_jax as cbs
 
-FLAGS = (
-    "--optimizer adam(lr=0.5) --batch-sizes 4 --seeds 3 --target 0 --max-steps 20000 --no-timing"
-)
+SEEDS, STEPS = 3, 20_000
+FLAGS = f"--optimizer adam(lr=0.5) --batch-sizes 4 --seeds {SEEDS} --target 0 --max-steps {STEPS}"
 
 
 def problem() -> cbs.Problem:
@@ -42,13 +43,21 @@ def problem() -> cbs.Problem:
 
 def launch(folder: Path) -> subprocess.Popen[bytes]:
     command = [sys.executable, "-m", "cbs_jax", "scan", "--problem", f"{__file__}:problem"]
-    options = [*FLAGS.split(), "--checkpoint-seconds", "0.2", "--out", str(folder), "--quiet"]
+    options = [
+        *FLAGS.split(),
+        "--checkpoint-seconds",
+        "0.1",
+        "--out",
+        str(folder),
+        "-q",
+        "--no-timing",
+    ]
     return subprocess.Popen([*command, *options], stdout=subprocess.DEVNULL)
 
 
-def wait_for(folder: Path, pattern: str, process: subprocess.Popen[bytes]) -> None:
-    while process.poll() is None and not any(folder.glob(pattern)):
-        time.sleep(0.002)
+def wait_until(condition: Callable[[], bool], process: subprocess.Popen[bytes]) -> None:
+    while process.poll() is None and not condition():
+        time.sleep(0.005)
 
 
 def records(folder: Path) -> dict[str, Any]:
@@ -56,40 +65,52 @@ def records(folder: Path) -> dict[str, Any]:
     return {file.name: json.loads(file.read_text()) for file in folder.glob("runs/*.json")}
 
 
+def kill_once(folder: Path, share: float, delay: float | None) -> tuple[bool, bool]:
+    """Kills a scan `delay` seconds after it has saved this share of its steps, or else in a save.
+
+    Returns whether it had runs to go, and whether it left a checkpoint half written.
+    """
+
+    def saving() -> bool:
+        return any(folder.glob("checkpoints/*/*tmp*"))
+
+    def far_enough() -> bool:
+        steps = sum(record["steps"] for record in records(folder).values())
+        return (folder / "settings.json").exists() and steps >= share * SEEDS * STEPS
+
+    process = launch(folder)
+    wait_until(far_enough, process)
+    if delay is None:
+        wait_until(saving, process)
+    else:
+        time.sleep(delay)
+    process.kill()
+    process.wait()
+    return not cbs.load(folder).finished, saving()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=20)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
-    rng, drafts = random.Random(arguments.seed), "checkpoints/*/*tmp*"
     with tempfile.TemporaryDirectory() as scratch:
         unbroken = Path(scratch, "unbroken")
-        process = launch(unbroken)
-        wait_for(unbroken, "settings.json", process)
-        started = time.monotonic()
-        wait_for(unbroken, "scaling.png", process)
-        duration = time.monotonic() - started
-        if process.wait() or len(records(unbroken)) != 3:
+        if launch(unbroken).wait() or len(records(unbroken)) != SEEDS:
             sys.exit("the unbroken scan failed")
 
-        kills = during_a_save = unfinished = equal = 0
-        while kills < arguments.kills:
-            folder = Path(tempfile.mkdtemp(dir=scratch))
-            process = launch(folder)
-            wait_for(folder, "settings.json", process)
-            time.sleep(rng.uniform(0, 0.8 * duration))
-            if kills % 2:
-                wait_for(folder, drafts, process)
-            process.kill()
-            if process.wait() == 0:  # It had ended by itself.
-                continue
-            kills += 1
-            during_a_save += any(folder.glob(drafts))
-            unfinished += not cbs.load(folder).finished
-            equal += launch(folder).wait() == 0 and records(folder) == records(unbroken)
-    print(f"{kills} kills, {unfinished} with runs to go, {during_a_save} during a save")
+        def trial(number: int) -> tuple[bool, bool, bool]:
+            rng, folder = random.Random(f"{arguments.seed} {number}"), Path(scratch, str(number))
+            delay = None if number % 2 else rng.uniform(0, 0.1)
+            killed = kill_once(folder, rng.uniform(-0.05, 0.8), delay)
+            return *killed, launch(folder).wait() == 0 and records(folder) == records(unbroken)
+
+        with ThreadPoolExecutor(2) as pool:
+            outcomes = list(pool.map(trial, range(arguments.kills)))
+    unfinished, during_a_save, equal = map(sum, zip(*outcomes, strict=True))
+    print(f"{len(outcomes)} kills, {unfinished} with runs to go, {during_a_save} during a save")
     print(f"{equal} resumed results equal the unbroken one")
-    sys.exit(equal != kills)
+    sys.exit(equal != len(outcomes))
 
 
 if __name__ == "__main__":
