@@ -34,6 +34,7 @@ def scan(
     eval_examples: int | None = None,
     eval_chunk: int | None = None,
     sampling: str = "shuffle",
+    precision: str | None = None,
     layout: str = "auto",
     lanes: int | None = None,
     timing: bool = True,
@@ -64,6 +65,8 @@ def scan(
       eval_examples: check on a fixed sample of this size instead of all the data.
       eval_chunk: the examples that a check takes at a time; about 128 by default.
       sampling: `shuffle`, `independent`, or `epochs`, which keeps each epoch's short last batch.
+      precision: of matrix products and convolutions on an accelerator: `tensorfloat32` by default,
+        `float32`, or `bfloat16`. The weights keep their own precision.
       layout: `auto`, `fused` (one program of vmapped lanes) or `split` (a program a width).
       lanes: the most runs to vmap together.
       timing: measure each run's `seconds`.
@@ -98,6 +101,7 @@ def scan(
         eval_examples=eval_examples,
         eval_chunk=eval_chunk,
         sampling=sampling,
+        precision=precision,
         layout=layout,
         lanes=lanes,
         timing=timing,

@@ -12,6 +12,14 @@ os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
 collect_ignore = [] if os.environ.get("JAX_NUM_CPU_DEVICES") else ["devices"]
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _own_cache(tmp_path_factory):
+    """Keeps the tests out of the user's cache. They share their own, which spares compilations."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture
 def compilations():
     """A list that gains an entry for each program that XLA compiles."""

@@ -82,6 +82,9 @@ def scan(
     max_steps: Annotated[Text, _option("N", "A run's budget in steps.")] = None,
     max_examples: Annotated[Text, _option("N", "A run's budget in examples.")] = None,
     sampling: Annotated[Text, _option("NAME", "shuffle (default), independent, epochs.")] = None,
+    precision: Annotated[
+        Text, _option("NAME", "Of products: tensorfloat32 (default), float32, bfloat16.")
+    ] = None,
     layout: Annotated[Text, _option("NAME", "auto (default), fused, split.")] = None,
     lanes: Annotated[Text, _option("N", "The most runs to vmap together.")] = None,
     timing: Annotated[bool | None, _option("", "Measure each run's seconds (default on).")] = None,

@@ -1,6 +1,6 @@
 """Labelled data sets as NumPy arrays, by name or from a path."""
 
 from cbs_jax.data.dataset import Dataset
-from cbs_jax.data.sources import load_data
+from cbs_jax.data.sources import load_data, user_cache
 
-__all__ = ["Dataset", "load_data"]
+__all__ = ["Dataset", "load_data", "user_cache"]

@@ -58,6 +58,10 @@ def _read(source: str | os.PathLike[str], cache_dir: str | os.PathLike[str] | No
     raise InputError(f"no file or folder at {path.absolute()}; check the path to the data")
 
 
+def user_cache() -> Path:
+    """The folder for what can be fetched or computed again."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "cbs_jax").expanduser()
+
+
 def _cache_folder(cache_dir: str | os.PathLike[str] | None) -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "cbs_jax")
-    return Path(cache_dir or os.environ.get("TFDS_DATA_DIR") or default).expanduser()
+    return Path(cache_dir or os.environ.get("TFDS_DATA_DIR") or user_cache()).expanduser()

@@ -1,5 +1,7 @@
 """A batch's loss and gradient, at the width that holds it."""
 
+import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -7,9 +9,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from cbs_jax.engine.control import cast_like
-from cbs_jax.engine.cpu_kernels import on_fast_path
+from cbs_jax.engine.cpu import on_fast_path
 from cbs_jax.engine.feed import take
 from cbs_jax.engine.model import Model, PyTree
+from cbs_jax.engine.precision import in_bfloat16
 from cbs_jax.stats.view import widen
 
 Gradient = tuple[tuple[jax.Array, PyTree], PyTree]  # (loss, new state), gradient
@@ -54,6 +57,7 @@ def batch_gradient(
     count: jax.Array,
     width: Width,
     sharding: jax.NamedSharding | None,
+    precision: str | None,
 ) -> Gradient:
     """For the first `count` of `indices`. With a `sharding`, each device takes a part of them."""
 
@@ -62,8 +66,9 @@ def batch_gradient(
         if sharding is not None:
             batch = lax.with_sharding_constraint(batch, sharding)
         mask = jnp.arange(len(indices)) < count if width.padded else None
-        fast = on_fast_path(lambda *args: loss_and_gradient(model, *args))
-        return fast(params, state, batch, key, mask)
+        gradient: Callable[..., Gradient] = functools.partial(loss_and_gradient, model)
+        gradient = in_bfloat16(gradient) if precision == "bfloat16" else gradient
+        return on_fast_path(gradient)(params, state, batch, key, mask)
 
     if width.pieces == 1:
         return over(indices, count, state)

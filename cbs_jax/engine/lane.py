@@ -17,6 +17,7 @@ from cbs_jax.engine.bank import Bank, Choice, PackedOptimizer, Pool
 from cbs_jax.engine.control import cast_like, when
 from cbs_jax.engine.gradient import Width, batch_gradient
 from cbs_jax.engine.model import Model, PyTree
+from cbs_jax.engine.precision import matmul_precision
 from cbs_jax.engine.sampling import Cursor, Sampler
 from cbs_jax.engine.stopping import GRID, Checks, Data, Status, StoppingRule, Tally
 from cbs_jax.stats.trajectory import Trajectory, observe_step
@@ -73,6 +74,7 @@ class Task:
     sampler: Sampler
     rule: StoppingRule
     statistics: bool = False
+    precision: str | None = None
     batch_sharding: jax.NamedSharding | None = None
 
     def start(self, key: jax.Array, choice: Choice, stream: ArrayLike = TRAINING) -> Lane:
@@ -143,7 +145,8 @@ class Task:
             )
             return goes_on(now.training, now.probes) & (checked < gradients)
 
-        return lax.while_loop(has_time, train_and_check, lane)
+        with matmul_precision(self.precision):
+            return lax.while_loop(has_time, train_and_check, lane)
 
     def _step(
         self,
@@ -169,7 +172,7 @@ class Task:
         def at(width: Width) -> tuple[tuple[jax.Array, PyTree], Leaves]:
             indices = self.sampler.indices(draws.salt, cursor, examples, width.size, probing)
             params = self.bank.packing.unpack(now.params)
-            batch = data, indices, examples, width, self.batch_sharding
+            batch = data, indices, examples, width, self.batch_sharding, self.precision
             outputs, grads = batch_gradient(self.model, params, now.model_state, key, *batch)
             return outputs, self.bank.packing.pack(grads)
 

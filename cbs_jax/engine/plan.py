@@ -1,20 +1,17 @@
 """Which runs go side by side, at what width, in which program."""
 
+import collections
 import dataclasses
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from cbs_jax.engine.gradient import Width
+from cbs_jax.engine.grouping import Bucket, Costs, by_cost, by_ratio
 
 LAYOUTS = ("auto", "fused", "split")
-# Batch sizes share a vmapped width only within this ratio, which bounds the work lost to padding.
-SIMILAR = 4
-# Each width compiles the gradient again, so beyond this many, neighbouring sizes share one.
-MAX_WIDTHS = 16
-CPU_LANES, ACCELERATOR_LANES = 4, 32
-# Beyond this many examples in a step, more lanes cost an accelerator memory and gain no speed.
-EXAMPLES_IN_FLIGHT = 2**14
+# How many lanes a vmapped layout has where nothing was timed.
+UNTIMED_LANES = 4
 
 
 class Shape(NamedTuple):
@@ -73,48 +70,51 @@ def make_plan(
     *,
     paddable: bool,
     short_batches: bool,
-    on_cpu: bool,
     layout: str = "auto",
     lanes: int | None = None,
+    costs: Costs | None = None,
     rows: int = 1,
     concessions: Concessions = Concessions(),
 ) -> Plan:
     """The plan for runs with these batch sizes, on `rows` devices. Neighbours are grouped first."""
-    reason, most = "as asked", lanes or (CPU_LANES if on_cpu else ACCELERATOR_LANES)
-    if lanes is None and on_cpu and layout != "fused":
-        reason, most = "on a CPU, a run on each core is faster than vmapped lanes", 1
-    most = int(min(most, concessions.lanes))
-    members: dict[Width, list[int]] = {}
-    shared: dict[Width, list[int]] = {}
-    for sizes in _buckets(sorted(set(batch_sizes)), paddable, vmapped=most > 1):
-        width = _width(sizes[-1], short_batches or len(sizes) > 1, concessions.piece)
-        runs = [run for run, size in enumerate(batch_sizes) if size in sizes]
-        (shared if sizes[-1] > concessions.alone else members).setdefault(width, []).extend(runs)
+    counts = collections.Counter(batch_sizes)
+    if costs:
+        reason, most = "the fastest by timings on this device", len(batch_sizes)
+        buckets = by_cost(counts, costs, paddable, layout, int(min(most, concessions.lanes)), rows)
+    else:
+        reason, most = "as asked", lanes or (UNTIMED_LANES if layout == "fused" else 1)
+        if lanes is None and layout != "fused":
+            reason = "a run on each core or device"
+        most = int(min(most, concessions.lanes))
+        # Runs go to other devices before they share one.
+        buckets = [
+            Bucket(sizes, min(most, -(-sum(counts[size] for size in sizes) // rows)))
+            for sizes in by_ratio(sorted(counts), paddable, vmapped=most > 1)
+        ]
+        if layout != "split":
+            buckets = [x._replace(lanes=max(x.lanes for x in buckets)) for x in buckets]
 
-    room = {width: lanes or max(EXAMPLES_IN_FLIGHT // width.size, 1) for width in members}
-    # Runs go to other devices before they share one.
-    wanted = {w: min(most, room[w], -(-len(runs) // rows)) for w, runs in members.items()}
-    widest, tightest = max(wanted.values(), default=1), min(room.values(), default=1)
-    if layout == "auto":
-        layout = "fused" if widest <= tightest else "split"
-        if lanes is None and not on_cpu:
-            reason = (
-                "every width has room" if layout == "fused" else "wide batches need fewer lanes"
-            )
+    # Widths with the same number of lanes, on the same devices, can share a program.
     split = "model" if concessions.model else "batch"
+    members: dict[tuple[Width, int, str], list[int]] = {}
+    for sizes, count in buckets:
+        width = _width(sizes[-1], short_batches or len(sizes) > 1, concessions.piece)
+        kind = (1, split) if sizes[-1] > concessions.alone else (count, "")
+        runs = [run for run, size in enumerate(batch_sizes) if size in sizes]
+        # Timings assume that the longest runs keep each other company.
+        runs = sorted(runs, key=batch_sizes.__getitem__) if costs else runs
+        members.setdefault((width, *kind), []).extend(runs)
     groups = []
-    for width, runs in (members | shared).items():
-        if width in shared:
-            shape = Shape((width,) if layout == "split" else tuple(shared), 1, split)
-        elif layout == "fused":
-            shape = Shape(tuple(members), min(widest, tightest))
-        else:
-            shape = Shape((width,), wanted[width])
-        for first in range(0, len(runs), shape.lanes):
-            groups.append(Group(shape, width, tuple(runs[first : first + shape.lanes])))
+    for (width, count, shared), runs in members.items():
+        fellows = [other[0] for other in members if other[1:] == (count, shared)]
+        shape = Shape((width,) if layout == "split" else tuple(fellows), count, shared)
+        for first in range(0, len(runs), count):
+            groups.append(Group(shape, width, tuple(runs[first : first + count])))
+    if layout != "split":
+        layout = "fused" if len({group.shape for group in groups}) == 1 else "split"
     if concessions != Concessions():
         reason = "memory demands it"
-    return Plan("split" if members and shared else layout, reason, tuple(groups))
+    return Plan(layout, reason, tuple(groups))
 
 
 def _width(size: int, padded: bool, piece: float) -> Width:
@@ -122,18 +122,3 @@ def _width(size: int, padded: bool, piece: float) -> Width:
         return Width(size, padded)
     pieces = math.ceil(size / piece)
     return Width(pieces * int(piece), padded or size % piece > 0, pieces)
-
-
-def _buckets(sizes: list[int], paddable: bool, *, vmapped: bool) -> list[list[int]]:
-    """Sorted batch sizes, cut into stretches that will share the width of their largest."""
-    ratio = SIMILAR if vmapped and paddable else 1.0
-    while True:
-        buckets: list[list[int]] = []
-        for size in sizes:
-            if buckets and size <= ratio * buckets[-1][0]:
-                buckets[-1].append(size)
-            else:
-                buckets.append([size])
-        if len(buckets) <= MAX_WIDTHS or not paddable:
-            return buckets
-        ratio *= 1.1

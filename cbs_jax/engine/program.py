@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from cbs_jax.engine.bank import Choice
+from cbs_jax.engine.cpu import compile_tuned
 from cbs_jax.engine.gradient import Width
 from cbs_jax.engine.lane import TRAINING, Lane, Task
 from cbs_jax.engine.model import PyTree
@@ -70,15 +72,16 @@ class Program:
             lambda x: jax.ShapeDtypeStruct(x.shape, jnp.result_type(x), sharding=place.everywhere),
             data,
         )
-        step = jax.jit(place.spread(advance), donate_argnums=1, out_shardings=shardings)
-        self.traced = step.trace(data, lanes, how)
+        self.jitted = jax.jit(place.spread(advance), donate_argnums=1, out_shardings=shardings)
+        self.arguments = data, lanes, how
         self.lane_bytes = sum(
             x.size * x.dtype.itemsize for x in jax.tree.leaves(self._start.out_info)
         )
 
     def compile(self) -> None:
-        self._starter = self._start.lower().compile()
-        self.executable = self.traced.lower().compile()
+        lowered = self._start.lower(), self.jitted.lower(*self.arguments)
+        with ThreadPoolExecutor() as pool:
+            self._starter, self.executable = pool.map(compile_tuned, lowered)
 
     @property
     def bytes_needed(self) -> int:

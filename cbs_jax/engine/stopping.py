@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from cbs_jax.engine.control import when
-from cbs_jax.engine.cpu_kernels import on_fast_path
+from cbs_jax.engine.cpu import on_fast_path
 from cbs_jax.engine.evaluate import Measurement, measure
 from cbs_jax.engine.feed import count_examples
 from cbs_jax.engine.model import Model, PyTree

@@ -44,12 +44,13 @@ class BatchNorm(nn.Module):
             return values.sum((1, 2), keepdims=True) / jnp.maximum(count, 1)
 
         mean = average(ghosts)
-        centred = ghosts - mean
-        var = average(jnp.square(centred))
+        # As in Flax. With no centred copy, the layer and its gradient make the fewest passes.
+        var = jnp.maximum(average(ghosts * ghosts) - mean * mean, 0)
         if not self.is_initializing() and self.is_mutable_collection("batch_stats"):
             unbiased = var * count / jnp.maximum(count - 1, 1)
             for running, value in (running_mean, mean), (running_var, unbiased):
                 pooled = (value * count).sum((0, 1, 2)) / count.sum()
                 running.value = MOMENTUM * running.value + (1 - MOMENTUM) * pooled
-        y = centred * (scale * jax.lax.rsqrt(var + EPSILON)) + bias
+        gain = scale * jax.lax.rsqrt(var + EPSILON)
+        y = ghosts * gain + (bias - mean * gain)
         return y.reshape(-1, *x.shape[1:])[:examples]

@@ -57,9 +57,10 @@ class ResNet(Classifier):
             return x
 
         *first, pool = self.stem
-        x = nn.relu(layer(as_images(x), *first))
+        x = layer(as_images(x), *first)
         if pool:
             x = nn.max_pool(x, (3, 3), (2, 2), ((1, 1), (1, 1)))
+        x = nn.relu(x)  # It commutes with the pooling, which leaves it a quarter of the work.
         for stage, width in enumerate(self.widths):
             for block in range(self.blocks):
                 stride = 2 if stage > 0 and block == 0 else 1

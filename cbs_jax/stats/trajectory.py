@@ -20,9 +20,8 @@ COLUMNS = (*SUMS, *LARGEST, *LEAST, "|u|", "rate")
 _IS_LEAST = np.isin(COLUMNS, LEAST)
 # No running sum is longer than this, which keeps float32 accurate.
 _STRETCH = 2**16
-# On a CPU, XLA vectorises a float sum only if it is short and runs across rows. That leaves
-# partial sums to add, so it pays only for arrays that fit in the cache.
-_ROWS, _ROW, _CACHED = 8, 64, 2**18
+# On a CPU, XLA vectorises a float sum only if it is short and runs across rows.
+_ROWS, _ROW = 8, 64
 
 
 class Trajectory(NamedTuple):
@@ -155,7 +154,7 @@ def _sums(terms: tuple[jax.Array, ...]) -> list[jax.Array]:
 
     first = terms[0]
     whole = jax.default_backend() == "cpu" and not any(jax.typeof(first).sharding.spec)
-    if whole and 0 < first.size <= _CACHED and first.size % (_ROWS * _ROW) == 0:
+    if whole and first.size and first.size % (_ROWS * _ROW) == 0:
         terms = add(tuple(x.reshape(-1, _ROWS, _ROW) for x in terms), [1])
     shape = terms[0].shape
     axes = [i for i in range(len(shape)) if i == len(shape) - 1 or math.prod(shape[i:]) <= _STRETCH]

@@ -128,7 +128,7 @@ def make_design(
     task = make_task(
         problem, list(bank.values()), rule, settings.sampling, settings.batch_sizes[-1]
     )
-    task = dataclasses.replace(task, statistics=settings.statistics)
+    task = dataclasses.replace(task, statistics=settings.statistics, precision=settings.precision)
     index = {key: position for position, key in enumerate(bank)}
     return Design(
         problem,

@@ -10,6 +10,7 @@ import jax
 from cbs_jax.engine.evaluate import chunk_size
 from cbs_jax.engine.feed import batch_shapes
 from cbs_jax.engine.model import PyTree
+from cbs_jax.engine.precision import DEFAULT_PRECISION
 from cbs_jax.engine.task import parameter_shapes
 from cbs_jax.errors import InputError
 from cbs_jax.study.design import Design
@@ -23,8 +24,10 @@ LIBRARIES = (*TRACERS, "jaxlib", "numpy", "orbax-checkpoint")
 # The options that decide what a run is. All others may change as a study grows.
 FIXED_OPTIONS = (
     *("target", "stopping_rule", "metric", "eval_examples", "eval_chunk"),
-    *("sampling", "statistics", "reference"),
+    *("sampling", "statistics", "reference", "precision"),
 )
+# What a folder means if it does not list an option.
+_IMPLIED = {"precision": DEFAULT_PRECISION}
 
 
 def describe_scan(design: Design, *, recognisable: bool) -> dict[str, Any]:
@@ -52,6 +55,16 @@ def describe_scan(design: Design, *, recognisable: bool) -> dict[str, Any]:
     return dict(plain(description))
 
 
+def speed_digest(design: Design, *details: Any) -> str:
+    """Of all that decides how long a step takes."""
+    problem, settings, device = design.problem, design.settings, jax.devices()[0]
+    batch = [(x.shape, str(x.dtype)) for x in jax.tree.leaves(batch_shapes(problem.data, 1))]
+    model = design.task.model.name or _model_digest(design)
+    options = settings.statistics, settings.precision, jax.enable_x64.value
+    machine = device.device_kind, device.client.platform_version, list(map(_version, LIBRARIES))
+    return digest([model, batch, sorted(_recipes(design)), options, machine, details])
+
+
 def merge(
     old: dict[str, Any], new: dict[str, Any], design: Design, where: object
 ) -> dict[str, Any]:
@@ -75,7 +88,7 @@ def merge(
 
 def _other_problem(old: dict[str, Any], new: dict[str, Any], comparable: bool) -> str | None:
     for option in FIXED_OPTIONS:
-        if (before := old["options"].get(option)) != (now := new["options"][option]):
+        if (before := (_IMPLIED | old["options"]).get(option)) != (now := new["options"][option]):
             return f"its {option} is {before}, not {now}"
     was, problem = old["problem"], new["problem"]
     for part in "data", "eval_data":
@@ -120,6 +133,15 @@ def _other_budget(old: dict[str, Any], design: Design) -> str | None:
 
 
 def _problem_digests(design: Design) -> dict[str, str | None]:
+    problem, validated = design.problem, design.settings.stopping_rule == "validation"
+    return {
+        "code": None if design.task.model.name else _model_digest(design),
+        "data": data_digest(problem.data),
+        "eval_data": data_digest(problem.eval_data) if validated else None,
+    }
+
+
+def _model_digest(design: Design) -> str:
     problem, model = design.problem, design.task.model
 
     def behaviour(key: jax.Array, batch: PyTree) -> Any:
@@ -127,14 +149,7 @@ def _problem_digests(design: Design) -> dict[str, str | None]:
         return model.train(params, state, batch, key, None), model.evaluate(params, state, batch)
 
     batch = batch_shapes(problem.data, chunk_size(problem.num_examples, design.settings.eval_chunk))
-    validated = design.settings.stopping_rule == "validation"
-    return {
-        "code": None
-        if model.name
-        else code_digest(behaviour, jax.eval_shape(jax.random.key, 0), batch),
-        "data": data_digest(problem.data),
-        "eval_data": data_digest(problem.eval_data) if validated else None,
-    }
+    return code_digest(behaviour, jax.eval_shape(jax.random.key, 0), batch)
 
 
 def _optimizer_digests(design: Design, name: str, recipe: Recipe, params: PyTree) -> list[Any]:

@@ -14,13 +14,14 @@ import psutil
 
 from cbs_jax.engine.evaluate import CHUNK
 from cbs_jax.engine.feed import HostData
+from cbs_jax.engine.grouping import Costs
 from cbs_jax.engine.placement import Rows, SharedRow
 from cbs_jax.engine.plan import Concessions, Plan, Shape, make_plan
 from cbs_jax.engine.program import Program
 from cbs_jax.engine.stopping import Data
 from cbs_jax.engine.task import data_of
 from cbs_jax.errors import InputError
-from cbs_jax.study import cluster
+from cbs_jax.study import caches, cluster
 from cbs_jax.study.design import Design
 from cbs_jax.text import in_bytes
 
@@ -55,7 +56,7 @@ class Planner:
         self._placed: dict[Any, Data] = {}
         self._concessions = Concessions()
 
-    def plan(self, *, alone: bool = False) -> Plan:
+    def plan(self, costs: Costs | None = None, *, alone: bool = False) -> Plan:
         """A plan that fits. `alone` asks for one lane a call, for timing."""
         settings, model = self._design.settings, self._design.task.model
         draft = functools.partial(
@@ -63,28 +64,30 @@ class Planner:
             [run.batch_size for run in self._design.runs],
             paddable=model.paddable,
             short_batches=settings.sampling == "epochs",
-            on_cpu=jax.default_backend() == "cpu",
             layout="fused" if alone else settings.layout,
             lanes=1 if alone else settings.lanes,
+            costs=costs,
             rows=jax.device_count(),
         )
         while True:
             plan = draft(concessions=self._concessions)
             for shape in reversed(plan.shapes):
-                # Every process must come to the same plan.
-                needed = max(cluster.gather(self.program(shape).bytes_needed))
-                if needed > self.limit:
-                    self._concessions = self._concede(self.program(shape), needed)
+                if not self.fits(shape):
+                    self._concessions = self._concede(self.program(shape), self._needs(shape))
                     break
             else:
                 return plan
+
+    def fits(self, shape: Shape) -> bool:
+        return self._needs(shape) <= self.limit
 
     def program(self, shape: Shape) -> Program:
         if shape not in self._programs:
             shared = SharedRow(jax.devices(), model=shape.split == "model") if shape.split else None
             place = shared or Rows(jax.local_devices())
             program = Program(self._design.task, shape, place, self._data)
-            program.compile()
+            with caches.persistent_programs():
+                program.compile()
             self._programs[shape] = program
         return self._programs[shape]
 
@@ -94,6 +97,10 @@ class Planner:
         if sharding not in self._placed:
             self._placed[sharding] = jax.tree.map(functools.partial(_place, sharding), self._data)
         return self._placed[sharding]
+
+    def _needs(self, shape: Shape) -> int:
+        """The same in every process, since all must come to the same plan."""
+        return max(cluster.gather(self.program(shape).bytes_needed))
 
     def _concede(self, program: Program, total: int) -> Concessions:
         """The next thing to give up: lanes, then whole batches, then a device to each run."""

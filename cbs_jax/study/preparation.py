@@ -14,7 +14,7 @@ from cbs_jax.study.design import Design
 from cbs_jax.study.memory import Planner, device_memory
 from cbs_jax.study.progress import Watcher
 from cbs_jax.study.records import Run
-from cbs_jax.study.timing import time_steps
+from cbs_jax.study.timing import device_costs, time_steps
 from cbs_jax.text import in_bytes
 
 
@@ -49,10 +49,15 @@ def prepare(
     watcher.say(f"compiling for {len(pending)} of {len(runs)} runs")
     limit = min(cluster.gather(design.settings.memory or device_memory()))
     planner = Planner(design, limit)
-    whole = planner.plan()
+    # On a CPU, a run on each core is faster than vmapped lanes, so there is nothing to time.
+    timed = jax.default_backend() != "cpu" and design.settings.lanes is None
+    costs = device_costs(design, planner) if timed else None
+    whole = planner.plan(costs)
     needed = max(planner.program(shape).bytes_needed for shape in whole.shapes)
     summary = str(whole) + (", with the data fed from the host" if planner.streams else "")
-    watcher.say(f"layout {summary}; {in_bytes(needed)} of {in_bytes(limit)} a device")
+    memory = f"{in_bytes(needed)} of {in_bytes(limit)} a device"
+    stated = jax.default_backend() != "cpu" or design.settings.precision == "bfloat16"
+    watcher.say(f"layout {summary}; {memory}" + f"; {design.settings.precision} products" * stated)
 
     plan, vmapped = _left(whole, pending), any(shape.lanes > 1 for shape in whole.shapes)
     alone: dict[int, float] = {}
@@ -70,6 +75,7 @@ def prepare(
         "memory_limit": limit,
         "worst_case_seconds": _worst_case(design, plan, runs, paces) if paces else None,
         "device": jax.devices()[0].device_kind,
+        "costs": costs and costs._asdict(),
         "devices": jax.device_count(),
         "groups": [
             {"width": width._asdict(), "lanes": shape.lanes, "split": shape.split, "runs": members}

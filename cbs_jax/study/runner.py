@@ -24,7 +24,12 @@ from cbs_jax.study.design import Design
 from cbs_jax.study.ledger import Entry, Ledger, twin_name
 from cbs_jax.study.snapshots import restore, snapshot, without_weights
 
-SLICE_SECONDS = 1.0
+SLICE_SECONDS, LONGEST_SLICE, SLICE_STEPS = 1.0, 6.0, 8
+
+
+def slice_seconds(pace: float) -> float:
+    """Room for several steps: a CPU maps its working memory afresh at each call, which is slow."""
+    return min(max(SLICE_SECONDS, SLICE_STEPS * pace), LONGEST_SLICE)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +54,7 @@ class _Slot:
     twins: dict[int, Leaves] = dataclasses.field(default_factory=dict)
     # Gradients in the next slice, if the pace is unknown.
     work: float = 1
+    pace: float = 0  # Seconds a gradient in the last slice.
 
 
 class Board:
@@ -71,7 +77,8 @@ class Board:
         )
         while not stopping and self._fill():
             started = time.monotonic()
-            self._advance(min(SLICE_SECONDS, interval / 2))
+            pace = max(slot.pace for slot in self._slots if slot)
+            self._advance(min(slice_seconds(pace), interval / 2))
             now = time.monotonic()
             # Save now if the next slice could overrun the interval.
             due = now + 2 * (now - started) >= saved + interval
@@ -125,8 +132,10 @@ class Board:
         started = time.perf_counter()
         rows = program.advance(self._data, [self._rows[row] for row in self._own], work)
         self._rows = dict(zip(self._own, rows, strict=True))
+        elapsed = time.perf_counter() - started
         for slot in filter(None, self._slots):
-            slot.work = max(slot.work * min(seconds / (time.perf_counter() - started), 16), 1)
+            slot.pace = self._job.paces.get(slot.group.runs[0]) or elapsed / math.ceil(slot.work)
+            slot.work = max(slot.work * min(seconds / elapsed, 16), 1)
 
     def _report(self, save: bool) -> None:
         news = [(row, *item) for row in self._own for item in self._read(row, save)]

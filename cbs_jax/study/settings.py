@@ -8,6 +8,7 @@ from fractions import Fraction
 from typing import Any
 
 from cbs_jax.engine.plan import LAYOUTS
+from cbs_jax.engine.precision import DEFAULT_PRECISION, PRECISIONS, default_precision
 from cbs_jax.engine.stopping import MAX_STEPS
 from cbs_jax.errors import InputError, check_choice, check_count, check_number
 from cbs_jax.study.optimizers import Recipe, as_list
@@ -32,6 +33,7 @@ class Settings:
     eval_examples: int | None = None
     eval_chunk: int | None = None
     sampling: str = "shuffle"
+    precision: str = DEFAULT_PRECISION
     layout: str = "auto"
     lanes: int | None = None
     timing: bool = True
@@ -75,6 +77,7 @@ def make_settings(
     for name in options.keys() & {"max_epochs", "time_limit", "checkpoint_seconds"}:
         options[name] = check_number(name, options[name], above=0)
     check_choice("layout", options.get("layout", "auto"), LAYOUTS)
+    check_choice("precision", options.setdefault("precision", default_precision()), PRECISIONS)
     return Settings(
         batch_sizes=tuple(sorted(sizes)),
         seeds=_seeds(seeds),

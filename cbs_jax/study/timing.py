@@ -1,37 +1,81 @@
 """How long a step takes when a call has the machine to itself."""
 
 import time
+from collections.abc import Sequence
 
-from cbs_jax.engine.plan import Group, Plan
-from cbs_jax.study import cluster
+import jax
+
+from cbs_jax.engine.gradient import Width
+from cbs_jax.engine.grouping import Costs
+from cbs_jax.engine.plan import Plan, Shape
+from cbs_jax.engine.program import Start
+from cbs_jax.study import caches, cluster
 from cbs_jax.study.design import Design
+from cbs_jax.study.identity import speed_digest
 from cbs_jax.study.memory import Planner
 
 # Long enough that the cost of the call itself does not count.
 REHEARSAL_SECONDS = 0.02
+# Where a device's costs are sampled. The plan extrapolates from there.
+SAMPLED_LANES, SAMPLED_WIDTH = 8, 256
 
 
 def time_steps(design: Design, plan: Plan, planner: Planner) -> dict[int, float]:
     """For each run of `plan`: the seconds of a step of its group, with no checks and no probes."""
     measured: dict[object, float] = {}
     seconds: dict[int, float] = {}
-    for group in plan.groups:
-        members = [design.runs[index] for index in group.runs]
-        kind = group.width, frozenset((run.optimizer, str(run.hyperparameters)) for run in members)
+    for shape, width, runs in plan.groups:
+        members = [design.runs[index] for index in runs]
+        kind = width, frozenset((run.optimizer, str(run.hyperparameters)) for run in members)
         if kind not in measured:
-            measured[kind] = _rehearse(design, group, planner)
-        seconds |= dict.fromkeys(group.runs, measured[kind])
+            measured[kind] = _rehearse(planner, shape, width, list(map(design.start, runs)))
+        seconds |= dict.fromkeys(runs, measured[kind])
     return seconds
 
 
-def _rehearse(design: Design, group: Group, planner: Planner) -> float:
-    program = planner.program(group.shape)
-    lanes = [program.start(design.start(index)) for index in group.runs]
+def device_costs(design: Design, planner: Planner) -> Costs | None:
+    """What lanes and examples cost on this device; None if there is no room or need for lanes."""
+    sizes = sorted({run.batch_size for run in design.runs})
+    widths = sizes[0], max(size for size in sizes if size <= max(SAMPLED_WIDTH, sizes[0]))
+    if widths[0] == widths[1] and len(sizes) > 1:
+        widths = sizes[0], sizes[1]
+    lanes = min(SAMPLED_LANES, -(-len(design.runs) // jax.device_count()))
+    key = speed_digest(design, widths, lanes)
+    if known := cluster.decide(lambda: caches.recall(key)):
+        return Costs(*known)
+
+    arrays = [Width(size, design.task.model.paddable) for size in widths]
+    while lanes > 1 and not planner.fits(Shape(tuple(dict.fromkeys(arrays)), lanes)):
+        lanes //= 2
+    if lanes == 1:
+        return None
+
+    def seconds(count: int) -> list[float]:
+        # Spread over the scan, so that each optimizer is likely to have a lane.
+        starts = [design.start(lane * len(design.runs) // count) for lane in range(count)]
+        return [
+            _rehearse(
+                planner,
+                Shape(tuple(dict.fromkeys(arrays)), count),
+                width,
+                [x._replace(choice=x.choice._replace(batch_size=width.size)) for x in starts],
+            )
+            for width in arrays
+        ]
+
+    costs = Costs(list(widths), lanes, seconds(1), seconds(lanes))
+    cluster.decide(lambda: caches.remember(key, costs))
+    return costs
+
+
+def _rehearse(planner: Planner, shape: Shape, width: Width, starts: Sequence[Start]) -> float:
+    program = planner.program(shape)
+    lanes = list(map(program.start, starts))
     rows = [program.put(lanes, row) for row in range(program.place.count)]
     data, steps = planner.data(program), 1
     trials: list[float] = []
     while len(trials) < 2:
-        work = [(group.width, steps if row == 0 else 0) for row in range(len(rows))]
+        work = [(width, steps if row == 0 else 0) for row in range(len(rows))]
         started = time.perf_counter()
         rows = program.advance(data, rows, work, rehearse=True)
         elapsed = cluster.gather(time.perf_counter() - started)[0]

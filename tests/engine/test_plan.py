@@ -1,30 +1,60 @@
+import collections
+
 import numpy as np
 import pytest
 
-from cbs_jax.engine.plan import LAYOUTS, MAX_WIDTHS, SIMILAR, make_plan
+from cbs_jax.engine.grouping import MAX_WIDTHS, SIMILAR, Costs
+from cbs_jax.engine.plan import LAYOUTS, make_plan
 
 
-@pytest.mark.parametrize("seed", range(40))
+def device(launch, example, vmap_penalty=1.0):
+    """The timings of a device that takes `launch` a step, and `example` for each example."""
+    widths = [4, 256]
+    alone = [launch + example * width for width in widths]
+    return Costs(widths, 8, alone, [launch + vmap_penalty * example * 8 * w for w in widths])
+
+
+@pytest.mark.parametrize("seed", range(42))
 def test_every_run_gets_one_lane_that_fits_it(seed):
     rng = np.random.default_rng(seed)
-    sizes = np.exp(rng.uniform(0, 10, rng.integers(1, 60))).astype(int).tolist()
+    sizes = np.exp(rng.uniform(0, 10, rng.integers(1, 40))).astype(int).tolist()
     paddable, layout = bool(seed % 2), LAYOUTS[seed % 3]
-    plan = make_plan(sizes, paddable=paddable, short_batches=False, on_cpu=seed < 20, layout=layout)
+    costs = device(1.0, 10 ** rng.uniform(-4, 0)) if seed >= 18 else None
+    plan = make_plan(sizes, paddable=paddable, short_batches=False, layout=layout, costs=costs)
     assert sorted(run for group in plan.groups for run in group.runs) == list(range(len(sizes)))
     for shape, width, runs in plan.groups:
         assert len(runs) <= shape.lanes
         assert width in shape.widths
         assert paddable or not width.padded
         for size in (sizes[run] for run in runs):
-            assert size <= width.size <= SIMILAR * size if width.padded else size == width.size
+            assert size <= width.size if width.padded else size == width.size
+            assert costs or width.size <= SIMILAR * size
     if plan.layout == "fused":
         (shape,) = plan.shapes
         assert not paddable or len(shape.widths) <= MAX_WIDTHS
     assert layout in ("auto", plan.layout)
+    assert layout != "auto" or len(plan.shapes) <= 2
 
 
-@pytest.mark.parametrize(("layout", "on_cpu"), [("fused", True), ("auto", False)])
-def test_lanes_span_batch_sizes(layout, on_cpu):
-    plan = make_plan([8, 16, 32], paddable=True, short_batches=False, on_cpu=on_cpu, layout=layout)
+def test_fused_lanes_span_batch_sizes():
+    plan = make_plan([8, 16, 32], paddable=True, short_batches=False, layout="fused")
     assert [group.runs for group in plan.groups] == [(0, 1, 2)]
     assert "one compiled program" in str(plan)
+
+
+def test_costs_reproduce_a_linear_device_away_from_the_samples():
+    assert device(2.0, 0.01).seconds(1000, 30) == pytest.approx(2 + 0.01 * 1000 * 30)
+
+
+def test_timings_decide_the_groups():
+    sizes = [2**power for power in range(2, 15)] * 3
+
+    def lanes(costs):
+        plan = make_plan(sizes, paddable=True, short_batches=False, costs=costs)
+        return {sizes[run]: group.shape.lanes for group in plan.groups for run in group.runs}
+
+    # Where lanes are free the slowest runs all go together; where they are dear none does.
+    assert lanes(device(1.0, 1e-6))[4] >= 12
+    assert collections.Counter(lanes(device(1e-3, 1.0, vmap_penalty=2)).values()) == {1: 13}
+    mixed = lanes(device(1.0, 5e-3, vmap_penalty=3))
+    assert (mixed[4] > 1, mixed[2**14]) == (True, 1)

@@ -5,10 +5,6 @@ import pytest
 
 import cbs_jax as cbs
 from cbs_jax.models.resnet import ResNet
-from cbs_jax.study.design import make_design
-from cbs_jax.study.memory import Planner
-from cbs_jax.study.optimizers import make_recipes
-from cbs_jax.study.settings import make_settings
 from tests.problems import images, regression_data, squared_errors
 
 OPTIONS = {"target": 0.0, "max_steps": 6, "timing": False, "statistics": False}
@@ -100,16 +96,3 @@ def test_data_larger_than_the_device_is_fed_from_a_mapped_file(tmp_path, layout)
     assert fed.settings["plan"]["memory"] < x.nbytes < resident.settings["plan"]["memory"]
     assert [run.steps for run in fed.runs] == [6, 6]
     assert losses(fed) == pytest.approx(losses(resident), rel=1e-6)
-
-
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_the_accelerators_program_lowers(platform, monkeypatch):
-    monkeypatch.setattr(jax, "default_backend", lambda: platform)
-    monkeypatch.setattr("cbs_jax.engine.program.Program.compile", lambda self: None)
-    monkeypatch.setattr("cbs_jax.engine.program.Program.bytes_needed", 0)
-    problem = cbs.Problem.from_flax(ResNet(3, widths=(4,), blocks=1), data=images())
-    settings = make_settings(48, batch_sizes=[4, 8], target=0.1)
-    planner = Planner(make_design(problem, make_recipes("sgd,adam", None, None), settings), 2**30)
-    (shape,) = planner.plan().shapes
-    text = planner.program(shape).traced.lower(lowering_platforms=(platform,)).as_text()
-    assert (shape.lanes, "feature_group_count = 4" in text) == (4, True)

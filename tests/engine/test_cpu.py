@@ -1,3 +1,4 @@
+import itertools
 import re
 
 import flax.linen as nn
@@ -7,7 +8,8 @@ import numpy as np
 import pytest
 from jax import lax
 
-from cbs_jax.engine.cpu_kernels import on_fast_path
+from cbs_jax.engine import rewrite
+from cbs_jax.engine.cpu import convolution, on_fast_path, products
 
 
 def assert_same_gradients(fun, *arrays):
@@ -45,6 +47,37 @@ def test_convolutions_match_autodiff(seed):
     )
 
 
+@pytest.fixture
+def retraced():
+    """Forgets the rewritten convolutions, so that a patched choice of form takes effect."""
+    rewrite._call.cache_clear()
+    yield
+    rewrite._call.cache_clear()
+
+
+@pytest.mark.parametrize("form", list(itertools.product(products.INDICES, repeat=2)), ids="-".join)
+def test_every_form_of_product_matches_autodiff(form, monkeypatch, retraced):
+    monkeypatch.setattr(convolution._Convolution, "_cost", lambda _, other, *__: -(other == form))
+    rng = np.random.default_rng(0)
+    layout = "NHWC", "HWIO", "NHWC"
+    assert_same_gradients(
+        lambda x, w: lax.conv_general_dilated(x, w, (2, 1), ((3, 1), (1, 2)), None, (1, 2), layout),
+        *(rng.normal(size=shape).astype(np.float32) for shape in ((2, 6, 2, 3), (3, 3, 3, 4))),
+    )
+
+
+def test_a_weight_gradient_too_large_for_the_cache_is_summed_in_chunks():
+    rng = np.random.default_rng(0)
+    x, w = (rng.normal(size=s).astype(np.float32) / 30 for s in ((24, 32, 32, 8), (3, 3, 8, 8)))
+
+    def layer(x, w):
+        return lax.conv_general_dilated(x, w, (1, 1), "SAME", None, None, ("NHWC", "HWIO", "NHWC"))
+
+    gradient = on_fast_path(jax.grad(lambda w: layer(x, w).sum()))
+    assert "stablehlo.while" in jax.jit(gradient).lower(w).as_text()
+    assert_same_gradients(layer, x, w)
+
+
 @pytest.mark.parametrize(
     ("window", "stride", "padding"),
     [(2, 2, "VALID"), (3, 2, ((1, 1), (1, 1))), (3, 1, "SAME"), (2, 3, "SAME"), (6, 1, "VALID")],
@@ -63,7 +96,7 @@ def test_every_convolution_in_nested_code_is_channels_last_and_ungrouped():
     def layouts(fun):
         text = (
             jax.jit(jax.vmap(fun))
-            .lower(jnp.ones((2, 4, 4, 3, 3)), jnp.ones((2, 2, 4, 8, 8)))
+            .lower(jnp.ones((2, 16, 16, 3, 3)), jnp.ones((2, 2, 16, 12, 12)))
             .as_text()
         )
         return set(re.findall(r"dim_numbers = (.*?), window.*?feature_group_count = (\d+)", text))

@@ -1,0 +1,149 @@
+"""Gives each convolution the form that is cheapest for its shape."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.custom_batching import sequential_vmap
+
+from cbs_jax.engine.cpu import products
+from cbs_jax.engine.cpu.products import INDICES, INPUT, OUTPUT, TAP, Axis, Form, Label, Labelled
+from cbs_jax.stats.view import widen
+
+# Spreading compiles a piece of code for each value of an index.
+MAX_PIECES = 8
+# What writing one value and reading it back costs, in multiply-adds.
+COPY = 20
+# XLA's kernel runs at a third of its speed on fewer input channels than this.
+THIN = 8
+# A weight gradient spreads this many values at a time, which stay in the cache, but its sums are
+# never shorter than the second figure.
+CACHED, LEAST_SUM = 2**19, 1024
+
+
+def convolve(lhs: jax.Array, rhs: jax.Array, **params: Any) -> jax.Array:
+    """A rule for `conv_general_dilated`."""
+    # Batched weights would make a grouped convolution, which is slower than a lane at a time.
+    y: jax.Array = sequential_vmap(_Convolution(params).compute)(lhs, rhs)
+    return y
+
+
+class _Convolution:
+    def __init__(self, params: dict[str, Any]) -> None:
+        self.params = params
+        self.specs = x, w, y = self.params["dimension_numbers"]
+        self.x_labels = _labels(x, products.BATCH, products.DEPTH, INPUT)
+        self.w_labels = _labels(w, products.FEATURE, products.DEPTH, TAP)
+        self.y_labels = _labels(y, products.BATCH, products.FEATURE, OUTPUT)
+        # A weight gradient sums over examples. An input gradient gets its kernel reversed and
+        # transposed, and reversing it again lets the product read the weights where they lie.
+        self.of_weights = x[1] == w[1] == 0
+        self.of_inputs = w[1] == len(w) - 1
+
+    def compute(self, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
+        like = jax.eval_shape(self.native, lhs, rhs)
+        plain = self.params["feature_group_count"] == self.params["batch_group_count"] == 1
+        if not (plain and lhs.dtype == rhs.dtype == like.dtype and lhs.ndim <= 5):
+            return self.native(lhs, rhs)
+        x, w = Labelled(lhs, self.x_labels), Labelled(rhs, self.w_labels)
+        y = Labelled(like, self.y_labels)
+        axes = [self._axis(number, x, w, y) for number in range(lhs.ndim - 2)]
+        costs = {
+            form: self._cost(form, *products.product_sizes(x, w, axes, form))
+            for form in itertools.product(*map(_removable, axes))
+        }
+        if not costs or self._native_cost(x, w, y) < min(costs.values()):
+            return self.native(lhs, rhs)
+        form = min(costs, key=costs.__getitem__)
+
+        def product(lhs: jax.Array, rhs: jax.Array) -> jax.Array:
+            operands = Labelled(lhs, x.labels), Labelled(rhs, w.labels)
+            return products.as_product(*operands, y, axes, form, self.params["precision"])
+
+        if not self.of_weights:
+            return product(lhs, lax.rev(rhs, self.specs[1][2:]) if self.of_inputs else rhs)
+        size = _chunk(len(lhs), *products.product_sizes(x, w, axes, form))
+        if size == len(lhs):
+            return product(lhs, rhs)
+        chunks = [operand.reshape(-1, size, *operand.shape[1:]) for operand in (lhs, rhs)]
+        zeros = widen(jnp.zeros_like(like))
+        total, _ = lax.scan(lambda total, chunk: (total + product(*chunk), None), zeros, chunks)
+        return jnp.asarray(total, like.dtype)
+
+    def native(self, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
+        """XLA's own kernel, in the one layout that it is fast for."""
+        (n, c, *image), (o, i, *kernel), (out_n, out_c, *out) = self.specs
+        axes = "".join(map(str, range(len(image))))
+        options = self.params | {"dimension_numbers": (f"N{axes}C", f"{axes}IO", f"N{axes}C")}
+        operands = lhs.transpose(n, *image, c), rhs.transpose(*kernel, i, o)
+        y = lax.conv_general_dilated(*operands, **options)
+        return y.transpose(np.argsort([out_n, *out, out_c]))
+
+    def _axis(self, number: int, x: Labelled, w: Labelled, y: Labelled) -> Axis:
+        """It has no meetings if there are too many to unroll."""
+        sizes = {i: array.size((i, number)) for i, array in zip(INDICES, (x, w, y), strict=True)}
+        stride, (low, _), gap, reach = (
+            self.params[name][number]
+            for name in ("window_strides", "padding", "lhs_dilation", "rhs_dilation")
+        )
+        meetings = []
+        outputs = sizes[OUTPUT] if min(sizes.values()) <= MAX_PIECES else 0
+        for output, tap in itertools.product(range(outputs), range(sizes[TAP])):
+            position, between = divmod(output * stride + tap * reach - low, gap)
+            if not between and 0 <= position < sizes[INPUT]:
+                tap = sizes[TAP] - 1 - tap if self.of_inputs else tap
+                meetings.append({INPUT: position, TAP: tap, OUTPUT: output})
+        live = {index: _live([m[index] for m in meetings], size) for index, size in sizes.items()}
+        return Axis(live, [{i: live[i].index(m[i]) for i in INDICES} for m in meetings])
+
+    def _cost(self, form: Form, rows: int, length: int, columns: int) -> float:
+        sizes = {INPUT: rows * length, TAP: length * columns, OUTPUT: rows * columns}
+        copied = sum(sizes[index] for index in set(form))
+        # Only one form leaves the weights, or their gradient, in their own order.
+        if self.of_weights:
+            copied += sizes[OUTPUT] * (TAP in form)
+        elif TAP not in form:
+            copied += sizes[TAP] * (3 * (INPUT in form) if self.of_inputs else OUTPUT in form)
+        return rows * length * columns + COPY * copied
+
+    def _native_cost(self, x: Labelled, w: Labelled, y: Labelled) -> float:
+        # With a long kernel, or one wider than its map, XLA is 3 to 100 times slower.
+        axes = range(len(x.labels) - 2)
+        if self.of_weights or any(w.size((TAP, a)) > x.size((INPUT, a)) for a in axes):
+            return math.inf
+        work = y.values.size * w.values.size / w.size(products.FEATURE)
+        work *= 3 if x.size(products.DEPTH) < THIN else 1
+        work *= 1.5 if max(self.params["lhs_dilation"]) > 1 else 1
+        return float(work + COPY * (x.values.size + 3 * self.of_inputs * w.values.size))
+
+
+def _labels(spec: Sequence[int], first: str, second: str, index: str) -> list[Label]:
+    given: list[Label] = [first, second, *((index, axis) for axis in range(len(spec) - 2))]
+    return [given[position] for position in np.argsort(spec)]
+
+
+def _live(used: Sequence[int], size: int) -> range:
+    """The tightest range around `used`, if it saves enough to pay for cutting it out."""
+    first, last = min(used, default=0), max(used, default=0)
+    tight = range(first, last + 1, math.gcd(*(value - first for value in used)) or 1)
+    return tight if len(tight) <= 0.8 * size else range(size)
+
+
+def _removable(axis: Axis) -> list[str]:
+    def pieces(removed: str) -> int:
+        return min(len(live) for index, live in axis.live.items() if index != removed)
+
+    return [index for index in INDICES if axis.meetings and pieces(index) <= MAX_PIECES]
+
+
+def _chunk(examples: int, rows: int, length: int, columns: int) -> int:
+    """The examples to take at a time: a divisor near the ideal, or else all of them."""
+    ideal = examples * max(CACHED / (length * (rows + columns)), LEAST_SUM / length)
+    divisors = [size for size in range(1, examples + 1) if examples % size == 0]
+    best = max(size for size in divisors if size <= math.ceil(ideal))
+    return best if 4 * best >= ideal else examples

@@ -1,0 +1,53 @@
+"""The arithmetic of matrix products and convolutions. Weights and sums are never narrowed."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from cbs_jax.engine.rewrite import Rules, with_rules
+
+T = TypeVar("T")
+PRECISIONS = ("float32", "tensorfloat32", "bfloat16")
+DEFAULT_PRECISION = "tensorfloat32"
+
+
+def default_precision() -> str:
+    """Full precision if JAX has been told to use it."""
+    exact = jax.default_matmul_precision.value in ("highest", "float32", "F32_F32_F32")
+    return "float32" if exact else DEFAULT_PRECISION
+
+
+def matmul_precision(precision: str | None) -> contextlib.AbstractContextManager[Any]:
+    """For tracing under. With bfloat16 it is what checks use; None keeps JAX's own setting."""
+    if precision is None:
+        return contextlib.nullcontext()
+    name = DEFAULT_PRECISION if precision == "bfloat16" else precision
+    context: contextlib.AbstractContextManager[Any] = jax.default_matmul_precision(name)
+    return context
+
+
+def in_bfloat16(fun: Callable[..., T]) -> Callable[..., T]:
+    """`fun`, with the operands and results of its float32 products rounded to bfloat16."""
+    return with_rules(fun, _RULES)
+
+
+def _narrowed(primitive: Any, lhs: jax.Array, rhs: jax.Array, **params: Any) -> jax.Array:
+    result: jax.Array
+    if not lhs.dtype == rhs.dtype == jnp.float32:
+        result = primitive.bind(lhs, rhs, **params)
+        return result
+    dtype = params["preferred_element_type"] or lhs.dtype
+    params |= {"precision": (lax.Precision.DEFAULT,) * 2, "preferred_element_type": None}
+    result = primitive.bind(lhs.astype(jnp.bfloat16), rhs.astype(jnp.bfloat16), **params)
+    return result.astype(dtype)
+
+
+_RULES: Rules = {
+    primitive.name: functools.partial(_narrowed, primitive)
+    for primitive in (lax.dot_general_p, lax.conv_general_dilated_p)
+}

@@ -1,0 +1,70 @@
+"""What a repeated scan finds ready: its compiled programs, and the timings behind its plan."""
+
+import contextlib
+import json
+import os
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+from jax.experimental.compilation_cache import compilation_cache
+
+from cbs_jax.data import user_cache
+from cbs_jax.errors import InputError
+from cbs_jax.study.folder import write_atomically
+
+# JAX drops the programs that were used longest ago to stay within this.
+PROGRAM_BYTES = 2**31
+_LOCK = threading.Lock()
+
+
+@contextlib.contextmanager
+def persistent_programs() -> Iterator[None]:
+    """Turns on JAX's persistent compilation cache, unless the user has set it up or refused it."""
+    with _LOCK:  # JAX's settings belong to the whole process.
+        config: Any = jax.config
+        wanted = config.jax_enable_compilation_cache and not config.jax_compilation_cache_dir
+        if not (wanted and (folder := _writable("programs"))):
+            yield
+            return
+        ours = {
+            "jax_compilation_cache_dir": str(folder),
+            "jax_compilation_cache_max_size": PROGRAM_BYTES,
+            "jax_persistent_cache_min_compile_time_secs": 0,
+        }
+        theirs = {name: getattr(config, name, config.values[name]) for name in ours}
+        try:
+            _configure(ours)
+            yield
+        finally:
+            _configure(theirs)
+
+
+def recall(key: str) -> Any:
+    """The JSON data that `remember` kept, or None."""
+    with contextlib.suppress(OSError, ValueError, RuntimeError):
+        return json.loads((user_cache() / "timings" / f"{key}.json").read_bytes())
+    return None
+
+
+def remember(key: str, value: Any) -> None:
+    if folder := _writable("timings"):
+        with contextlib.suppress(InputError):  # A scan does not need its caches.
+            write_atomically(folder / f"{key}.json", json.dumps(value))
+
+
+def _writable(name: str) -> Path | None:
+    try:
+        folder = user_cache() / name
+        folder.mkdir(parents=True, exist_ok=True)
+    except (OSError, RuntimeError):  # The latter if there is no home.
+        return None
+    return folder if os.access(folder, os.W_OK) else None
+
+
+def _configure(settings: dict[str, Any]) -> None:
+    for name, value in settings.items():
+        jax.config.update(name, value)
+    compilation_cache.reset_cache()
