@@ -1,6 +1,7 @@
 """A task, compiled for one shape of the plan and placed on devices."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -27,6 +28,7 @@ class Start(NamedTuple):
     stream: Any = TRAINING
 
 
+SMALL_LANE = 2**22
 _FILLER = Start(0, Choice(0, 0.0, 1, 0))
 
 
@@ -80,8 +82,12 @@ class Program:
 
     def compile(self) -> None:
         lowered = self._start.lower(), self.jitted.lower(*self.arguments)
+        # With a run on each core, handing a small array to another thread only costs time.
+        serial = len(self.shape.widths) > 1 and self.lane_bytes < SMALL_LANE
         with ThreadPoolExecutor() as pool:
-            self._starter, self.executable = pool.map(compile_tuned, lowered)
+            self._starter, self.executable = pool.map(
+                functools.partial(compile_tuned, serial=serial), lowered
+            )
 
     @property
     def bytes_needed(self) -> int:

@@ -38,4 +38,4 @@ def as_images(x: jax.Array) -> jax.Array:
 
 def as_features(x: jax.Array) -> jax.Array:
     """Floats of the default precision, with bytes read as pixels and scaled to [0, 1]."""
-    return x.astype(float) / 255 if x.dtype == jnp.uint8 else x.astype(float)
+    return jnp.asarray(x, float) / 255 if x.dtype == jnp.uint8 else jnp.asarray(x, float)

@@ -33,9 +33,13 @@ def on_fast_path(fun: Callable[..., T]) -> Callable[..., T]:
     return with_rules(fun, RULES) if jax.default_backend() == "cpu" else fun
 
 
-def compile_tuned(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
-    """Compiles with the options that suit a CPU, unless this version of XLA has dropped them."""
+def compile_tuned(lowered: jax.stages.Lowered, *, serial: bool) -> jax.stages.Compiled:
+    """Compiles with the options that suit a CPU, unless this version of XLA has dropped them.
+
+    `serial` keeps each elementwise operation on one thread.
+    """
+    options = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"} if serial else {}
     if jax.default_backend() == "cpu":
         with contextlib.suppress(jax.errors.JaxRuntimeError):
-            return lowered.compile(_COMPILER_OPTIONS)
+            return lowered.compile(_COMPILER_OPTIONS | options)
     return lowered.compile()
