@@ -1,0 +1,1 @@
+"""Scores `search` and `estimate` against full scans. Run it with `python -m experiments.suite`."""
