@@ -10,13 +10,16 @@ __all__ = [
     "Dataset",
     "Fit",
     "InputError",
+    "Prediction",
     "Problem",
     "Rule",
     "Run",
     "ScanResult",
+    "SearchResult",
     "Statistics",
     "adam",
     "amsgrad",
+    "estimate",
     "fit",
     "get_statistics",
     "inverse_sqrt_schedule",
@@ -27,6 +30,7 @@ __all__ = [
     "parallel_sgd",
     "report",
     "scan",
+    "search",
     "sgd",
     "step_decay_schedule",
     "steps_to_target",
@@ -37,8 +41,8 @@ __all__ = [
 
 if TYPE_CHECKING:
     from cbs_jax import report, theory
-    from cbs_jax.analysis import Fit
-    from cbs_jax.api import fit, scan
+    from cbs_jax.analysis import Fit, Prediction
+    from cbs_jax.api import estimate, fit, scan, search
     from cbs_jax.data import Dataset, load_data
     from cbs_jax.engine.problem import Problem
     from cbs_jax.engine.single import steps_to_target
@@ -51,11 +55,11 @@ if TYPE_CHECKING:
     from cbs_jax.stats.record import Statistics
     from cbs_jax.stats.transform import get_statistics, track_statistics
     from cbs_jax.study.records import Run
-    from cbs_jax.study.result import ScanResult, load
+    from cbs_jax.study.result import ScanResult, SearchResult, load
 else:
     _HOMES = {
-        "analysis": ("Fit",),
-        "api": ("fit", "scan"),
+        "analysis": ("Fit", "Prediction"),
+        "api": ("estimate", "fit", "scan", "search"),
         "data": ("Dataset", "load_data"),
         "engine.problem": ("Problem",),
         "engine.single": ("steps_to_target",),
@@ -68,7 +72,7 @@ else:
         "stats.record": ("Statistics",),
         "stats.transform": ("get_statistics", "track_statistics"),
         "study.records": ("Run",),
-        "study.result": ("ScanResult", "load"),
+        "study.result": ("ScanResult", "SearchResult", "load"),
     }
 
     def __getattr__(name: str) -> object:

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-import contextlib
+import inspect
 import os
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from cbs_jax.analysis import Fit, fit_logs
-from cbs_jax.errors import InputError
+from cbs_jax.analysis import Fit, Prediction, fit_logs
+from cbs_jax.analysis.fitting import check_settings
+from cbs_jax.errors import InputError, check_count
+from cbs_jax.stats.record import Statistics
 from cbs_jax.study.folder import Folder
-from cbs_jax.study.result import ScanResult, load
+from cbs_jax.study.predicting import from_loop
+from cbs_jax.study.result import ScanResult, SearchResult, load
 
 if TYPE_CHECKING:
     from cbs_jax.engine.problem import Problem
     from cbs_jax.study.optimizers import Optimizers
+    from cbs_jax.study.studies import Study
 
 
 def scan(
@@ -24,6 +28,8 @@ def scan(
     batch_sizes: Iterable[int],
     target: float,
     learning_rates: float | Iterable[float] | None = None,
+    lr_scaling: str = "none",
+    lr_batch: int | None = None,
     hyperparameters: Mapping[str, Any] | None = None,
     seeds: int | Iterable[int] = 1,
     max_epochs: float | None = None,
@@ -57,6 +63,9 @@ def scan(
       batch_sizes: any whole numbers from 1 to the number of examples.
       target: the loss, or accuracy, that ends a run.
       learning_rates: the rates to try with each name or factory.
+      lr_scaling: how the rate follows the batch size: `none`, `linear`, `sqrt`, or `tuned`, which
+        races rates at each size, starting from `learning_rates`.
+      lr_batch: for `linear` and `sqrt`, the size that the given rates are for; 256 by default.
       hyperparameters: a value or a list by name, tried with each optimizer that takes that name.
       seeds: how many, or which.
       max_epochs, max_steps, max_examples: a run's budget is the tightest; 200 epochs if none.
@@ -79,47 +88,94 @@ def scan(
       dry_run: only plan and time the runs; see `result.settings["plan"]`.
       progress: show progress on standard error.
     """
-    from cbs_jax.engine.problem import model_of
-    from cbs_jax.study.design import make_design
-    from cbs_jax.study.display import Display
-    from cbs_jax.study.optimizers import make_recipes
-    from cbs_jax.study.progress import Watcher
-    from cbs_jax.study.scan import Scan
-    from cbs_jax.study.settings import make_settings
+    arguments = dict(locals())
+    from cbs_jax.study.studies import Study
 
-    model_of(problem)
-    settings = make_settings(
-        problem.num_examples,
-        batch_sizes=batch_sizes,
-        target=target,
-        seeds=seeds,
-        max_epochs=max_epochs,
-        max_steps=max_steps,
-        max_examples=max_examples,
-        stopping_rule=stopping_rule,
-        metric=metric,
-        eval_examples=eval_examples,
-        eval_chunk=eval_chunk,
-        sampling=sampling,
-        precision=precision,
-        layout=layout,
-        lanes=lanes,
-        timing=timing,
-        statistics=statistics,
-        memory=memory,
-        time_limit=time_limit,
-        checkpoint_seconds=checkpoint_seconds,
-    )
-    recipes = make_recipes(optimizers, learning_rates, hyperparameters)
-    design = make_design(problem, recipes, settings, reference)
-    watcher = Display(settings.target, metric) if progress else contextlib.nullcontext(Watcher())
-    with watcher as watching:
-        study = Scan(design, None if out is None else Folder(out), watching)
-        return study.dry_run() if dry_run else study.run(_write_page)
+    return Study(_write_page, **arguments).scan()
+
+
+def search(
+    problem: Problem,
+    optimizers: Optimizers,
+    *,
+    batch_sizes: Iterable[int],
+    target: float,
+    seeds: int | Iterable[int] = 3,
+    overhead: float = 0.2,
+    budget: int | None = None,
+    **options: Any,
+) -> SearchResult:
+    """Finds the batch size to train with, from the few runs of a scan that decide it.
+
+    Args:
+      problem, optimizers, target: as for `scan`.
+      batch_sizes: the sizes to choose from.
+      seeds: the most to try at one size. They are added only where they narrow the answer.
+      overhead: the share of extra examples that `recommended` accepts.
+      budget: the most examples to use, over all runs.
+      **options: any other option of `scan`.
+    """
+    arguments = {"batch_sizes": batch_sizes, "target": target, "seeds": seeds, **options}
+    return _study(problem, optimizers, overhead, budget, arguments).search(overhead, budget)
+
+
+def estimate(
+    problem: Problem | Statistics,
+    optimizers: Optimizers | None = None,
+    *,
+    batch_sizes: Iterable[int],
+    pilot_batch: int | None = None,
+    overhead: float = 0.2,
+    budget: int | None = None,
+    losses: Any = None,
+    **options: Any,
+) -> Prediction:
+    """Predicts the batch size to train with, from one pilot run and up to three branches of it.
+
+    Args:
+      problem: what to train; or the `Statistics` of your own loop, which is then the pilot.
+      optimizers: as for `scan`. Each optimizer and rate gets a pilot.
+      batch_sizes: the sizes to predict for. The answers lie between the least and the greatest.
+      pilot_batch: the pilot's size; by default the middle one of `batch_sizes`.
+      overhead: the share of extra examples that `recommended` accepts.
+      budget: the most examples to use, over pilots and branches.
+      losses: with `Statistics`, the mini-batch loss of each step.
+      **options: `target`, and any other option of `scan`.
+    """
+    if not isinstance(problem, Statistics):
+        if optimizers is None or losses is not None:
+            raise InputError("give estimate a problem and optimizers, or Statistics and losses=")
+        study = _study(
+            problem, optimizers, overhead, budget, options | {"batch_sizes": batch_sizes}
+        )
+        return study.estimate(overhead, budget, pilot_batch)
+    given = options | {"optimizers": optimizers, "pilot_batch": pilot_batch, "budget": budget}
+    if extra := [name for name, value in given.items() if value is not None]:
+        raise InputError(f"a loop's prediction is for the loss that it reached; drop {extra[0]}")
+    check_settings(None, overhead, 1)
+    if not (sizes := sorted({check_count("a batch size", size) for size in batch_sizes})):
+        raise InputError("give at least one batch size")
+    return Prediction((from_loop(problem, losses, sizes, overhead),), overhead)
+
+
+def _study(
+    problem: Problem,
+    optimizers: Optimizers,
+    overhead: float,
+    budget: int | None,
+    options: dict[str, Any],
+) -> Study:
+    from cbs_jax.study.studies import Study
+
+    inspect.signature(scan).bind(problem, optimizers, **options)
+    check_settings(None, overhead, 1)
+    if budget is not None:
+        check_count("budget", budget)
+    return Study(_write_page, problem, optimizers, **options)
 
 
 def _write_page(result: ScanResult) -> None:
-    if result.folder is not None:
+    if result.folder is not None and result.runs:
         from cbs_jax.report import write_report
 
         write_report(result, result.folder, complete=False)

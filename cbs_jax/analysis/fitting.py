@@ -44,6 +44,9 @@ def fit_observations(
     fit = Fit((), target, float(overhead), int(reference_batch), tuple(notes))
     groups = []
     for runs in _by_group(observations):
+        if runs[0].rate_varies:
+            groups.append(_fit_curve(runs, fit, higher_is_better, largest_batch, is_envelope=True))
+            continue
         rates = _by_rate(runs)
         for same_rate in rates:
             # A rate that was tried at one size, as under a scaling rule, has no curve of its own.
@@ -78,7 +81,9 @@ def _by_group(observations: Iterable[Observation]) -> list[list[Observation]]:
             members = groups.setdefault(repr(sorted(run.group.items())), [])
             by_identity[id(run.group)] = members
         members.append(run)
-    curves = sum(len({run.learning_rate for run in runs}) for runs in groups.values())
+    curves = sum(
+        len({run.rate_varies or run.learning_rate for run in runs}) for runs in groups.values()
+    )
     if not groups:
         raise InputError("there are no runs to fit; give runs at three or more batch sizes")
     if curves > MAX_GROUPS:
@@ -110,6 +115,23 @@ def _best_rates(runs: Iterable[Observation]) -> list[Observation]:
     ]
 
 
+def _first_arrivals(runs: Iterable[Observation]) -> list[Observation]:
+    """At each size and seed, the run with the fewest steps, or else the lowest bound."""
+
+    def rank(run: Observation) -> tuple[bool, bool, float]:
+        return not run.reached, run.diverged, run.steps or 0
+
+    winners = []
+    for same_size in by_batch_size(runs).values():
+        seeds = dict.fromkeys(run.seed for run in same_size)
+        own = [min((run for run in same_size if run.seed == seed), key=rank) for seed in seeds]
+        # A size is said to have its first run's rate, so that is the median one.
+        own.sort(key=lambda run: (not run.reached, run.learning_rate or 0))
+        middle = max(sum(run.reached for run in own) - 1, 0) // 2
+        winners += own[middle:] + own[:middle]
+    return winners
+
+
 def _fit_curve(
     runs: Sequence[Observation],
     fit: Fit,
@@ -118,8 +140,11 @@ def _fit_curve(
     *,
     is_envelope: bool,
 ) -> GroupFit:
+    varies = runs[0].rate_varies
+
     def answer(runs: Sequence[Observation]) -> GroupFit:
-        on_curve = _best_rates(runs) if is_envelope else runs
+        on_curve = _best_rates(runs) if is_envelope and not varies else runs
+        on_curve = _first_arrivals(runs) if varies else on_curve
         return fit_group(on_curve, fit.overhead, fit.reference_batch)
 
     group = answer(runs)
@@ -133,7 +158,7 @@ def _fit_curve(
         str(value) if name in ("optimizer", "model", "dataset", "name") else f"{name}={value}"
         for name, value in group.group.items()
     ]
-    if is_envelope or rate is not None:
+    if (is_envelope and not varies) or rate is not None:
         words.append("best rate" if is_envelope else f"lr {rate:g}")
     group = dataclasses.replace(
         group,

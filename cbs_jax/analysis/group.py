@@ -21,16 +21,16 @@ def fit_group(runs: Sequence[Observation], overhead: float, reference_batch: int
     batch_range = None
     if sample.n:
         batch_range = int(sample.sizes[0]), int(sample.sizes[-1])
-    if batch_range and len(sample.sizes) > 1:
+    if batch_range and len(set(_bracketed_range(sample, overhead))) > 1:
         errors = measured.redraw(sample, ranked)
+        fastest = _mark_edge(measured.fastest(sample, errors), batch_range)
+        batch_range = _bracketed_range(sample, overhead)
         b_star_measured, recommended_measured, recommended = (
             _mark_edge(estimate, batch_range)
             for estimate in measured.least_and_largest(sample, errors, overhead)
         )
         b_star = b_star_measured
-        fastest = _mark_edge(measured.fastest(sample, errors), batch_range)
         if chosen:
-            batch_range = _bracketed_range(sample, overhead)
             b_star, recommended = (
                 _mark_edge(estimate, batch_range)
                 for estimate in fitted.least_and_largest(ranked, batch_range, overhead)

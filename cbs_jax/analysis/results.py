@@ -148,7 +148,7 @@ class GroupFit:
             "group": {name: str(value) for name, value in self.group.items()},
             "learning_rate": self.learning_rate,
             "is_envelope": self.is_envelope,
-            **_flatten(self.answers),
+            **flatten(self.answers),
             "batch_range": self.batch_range and list(self.batch_range),
             "form": self.chosen and self.chosen.name,
             "verdict": self.verdict,
@@ -164,7 +164,7 @@ class GroupFit:
             ],
             "points": [dataclasses.asdict(p) | {"examples": p.examples} for p in self.points],
             "looser_targets": [
-                {"target": t.target, **_flatten({"b_star": t.b_star, "recommended": t.recommended})}
+                {"target": t.target, **flatten({"b_star": t.b_star, "recommended": t.recommended})}
                 for t in self.looser_targets
             ],
             "caveats": list(self.caveats),
@@ -205,7 +205,8 @@ class Fit:
         return describe(self)
 
 
-def _flatten(answers: Mapping[str, Estimate]) -> dict[str, Any]:
+def flatten(answers: Mapping[str, Estimate]) -> dict[str, Any]:
+    """Each answer as NAME, NAME_interval and NAME_edge."""
     flat: dict[str, Any] = {}
     for name, estimate in answers.items():
         flat[name] = estimate.value

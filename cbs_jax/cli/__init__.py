@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import typer
 
-from cbs_jax.cli import fit, report, scan, theory
+from cbs_jax.cli import fit, report, scan, search, theory
 from cbs_jax.errors import InputError
 from cbs_jax.text import printable
 
@@ -16,7 +16,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in scan.scan, fit.fit, theory.theory, report.report:
+for command in scan.scan, search.search, search.estimate, fit.fit, theory.theory, report.report:
     app.command()(command)
 
 

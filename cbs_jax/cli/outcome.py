@@ -1,6 +1,7 @@
-"""What `cbs-jax scan` prints at the end."""
+"""What `scan`, `search` and `estimate` print at the end."""
 
 import collections
+import json
 from typing import Any
 
 from cbs_jax.analysis.advice import ONE_SEED
@@ -8,7 +9,19 @@ from cbs_jax.study.result import ScanResult
 from cbs_jax.text import align, in_bytes, in_time, printable
 
 
-def describe_scan(result: ScanResult) -> str:
+def render(result: Any, *, as_json: bool, dry_run: bool) -> str:
+    if as_json:
+        return json.dumps(result.to_dict(), indent=1, allow_nan=False)
+    if dry_run:
+        return _describe_plan(result)
+    return _describe_scan(result) if type(result) is ScanResult else f"{result}\n{_where(result)}"
+
+
+def _where(result: Any) -> str:
+    return printable(f"Results are in {result.folder}; open report.html there.")
+
+
+def _describe_scan(result: ScanResult) -> str:
     groups = (
         [group for group in result.fit().groups if group.is_headline] if result.finished else []
     )
@@ -16,12 +29,11 @@ def describe_scan(result: ScanResult) -> str:
         f"{group.label}: {group.recommendation}" for group in groups if group.recommended.value
     ]
     advice += [ONE_SEED] * any(ONE_SEED in group.caveats for group in groups)
-    where = f"Results are in {result.folder}; open report.html there."
-    parts = str(result), "\n".join(map(printable, advice)), printable(where)
+    parts = str(result), "\n".join(map(printable, advice)), _where(result)
     return "\n\n".join(filter(None, parts))
 
 
-def describe_plan(result: ScanResult) -> str:
+def _describe_plan(result: ScanResult) -> str:
     plan = result.settings["plan"]
     if not plan["worst_case_seconds"]:
         return "Every run has ended; there is nothing to plan."

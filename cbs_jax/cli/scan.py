@@ -1,7 +1,6 @@
-"""`cbs-jax scan`."""
+"""`cbs-jax scan`, whose flags and setting up `search` and `estimate` share."""
 
 import contextlib
-import json
 import re
 import sys
 from pathlib import Path
@@ -20,10 +19,10 @@ DEFAULT_SIZES = [8, 16, 32, 64, 128, 256, 512, 1024]
 DEMONSTRATION = "sgd(lr=0.3),momentum(lr=0.3),adam(lr=0.01)"
 _RENAMED = {"optimizer": "optimizers", "lr": "learning_rates", "hyper": "hyperparameters"}
 # These say how to run a scan, not what it is.
-_OPERATIONAL = ("memory", "time_limit", "checkpoint_seconds", "dry_run", *hosts.OPTIONS)
+_OPERATIONAL = ("memory", "time_limit", "checkpoint_seconds", "dry_run", "budget", *hosts.OPTIONS)
 
 
-def _option(metavar: str, text: str) -> Any:
+def option(metavar: str, text: str) -> Any:
     return typer.Option(metavar=metavar, help=text, show_default=False)
 
 
@@ -36,104 +35,109 @@ def scan(
         typer.Argument(help="A TOML file whose keys are these flags. Flags override it."),
     ] = None,
     data: Annotated[
-        Text, _option("NAME|PATH", "mnist5k (default), mnist, fashion_mnist, cifar10, tfds:NAME.")
+        Text, option("NAME|PATH", "mnist5k (default), mnist, fashion_mnist, cifar10, tfds:NAME.")
     ] = None,
-    cache_dir: Annotated[Text, _option("DIR", "Where downloaded data is kept.")] = None,
-    train_examples: Annotated[Text, _option("N", "Train on a fixed random subset.")] = None,
+    cache_dir: Annotated[Text, option("DIR", "Where downloaded data is kept.")] = None,
+    train_examples: Annotated[Text, option("N", "Train on a fixed random subset.")] = None,
     model: Annotated[
-        Text, _option("NAME", "mlp (default), cnn, resnet20 (any 6n+2), resnet20-paper, resnet18.")
+        Text, option("NAME", "mlp (default), cnn, resnet20 (any 6n+2), resnet20-paper, resnet18.")
     ] = None,
-    hidden: Annotated[Text, _option("N,…", "Dense widths of mlp and cnn (default 64).")] = None,
-    norm: Annotated[
-        Text, _option("NAME", "A ResNet's norm: batch (default), ghost, group.")
-    ] = None,
-    ghost_size: Annotated[Text, _option("N", "Examples in a ghost batch (default 32).")] = None,
+    hidden: Annotated[Text, option("N,…", "Dense widths of mlp and cnn (default 64).")] = None,
+    norm: Annotated[Text, option("NAME", "A ResNet's norm: batch (default), ghost, group.")] = None,
+    ghost_size: Annotated[Text, option("N", "Examples in a ghost batch (default 32).")] = None,
     running_averages: Annotated[
-        bool | None, _option("", "Check the loss with BatchNorm's running averages.")
+        bool | None, option("", "Check the loss with BatchNorm's running averages.")
     ] = None,
-    problem: Annotated[Text, _option("FILE.py:FUNCTION", "Your own cbs_jax.Problem.")] = None,
+    problem: Annotated[Text, option("FILE.py:FUNCTION", "Your own cbs_jax.Problem.")] = None,
     optimizer: Annotated[
         Text,
-        _option(
+        option(
             "NAME,…",
             "sgd, momentum, heavy-ball, adam, adam-monotone, amsgrad, optax:NAME; with settings "
             "as in 'adam(b1=0.8,lr=1e-3)'. Default: sgd,momentum,adam.",
         ),
     ] = None,
-    lr: Annotated[Text, _option("RATE,…", "Learning rates (default: by optimizer).")] = None,
+    lr: Annotated[Text, option("RATE,…", "Learning rates (default: by optimizer).")] = None,
+    lr_scaling: Annotated[
+        Text, option("NAME", "How the rate follows b: none (default), linear, sqrt, tuned.")
+    ] = None,
+    lr_batch: Annotated[
+        Text, option("N", "For linear and sqrt: the size that --lr is for (default 256).")
+    ] = None,
     hyper: Annotated[
         list[str] | None,
-        _option("NAME=VALUE,…", "Values to try on each optimizer that takes NAME."),
+        option("NAME=VALUE,…", "Values to try on each optimizer that takes NAME."),
     ] = None,
     schedule: Annotated[
-        Text, _option("NAME", "constant (default), inverse-sqrt, step-decay, cosine.")
+        Text, option("NAME", "constant (default), inverse-sqrt, step-decay, cosine.")
     ] = None,
-    warmup_examples: Annotated[Text, _option("N", "Ramp the rate up over N examples.")] = None,
-    batch_sizes: Annotated[Text, _option("N,…", "A list, or doublings (default 8..1024).")] = None,
-    seeds: Annotated[Text, _option("N", "How many seeds (default 1), or a list of them.")] = None,
-    target: Annotated[Text, _option("X", "The loss or accuracy to reach (default 0.1).")] = None,
+    warmup_examples: Annotated[Text, option("N", "Ramp the rate up over N examples.")] = None,
+    batch_sizes: Annotated[Text, option("N,…", "A list, or doublings (default 8..1024).")] = None,
+    seeds: Annotated[Text, option("N", "How many seeds (default 1), or a list of them.")] = None,
+    target: Annotated[Text, option("X", "The loss or accuracy to reach (default 0.1).")] = None,
     stopping_rule: Annotated[
-        Text, _option("NAME", "full (default), epoch-mean, validation.")
+        Text, option("NAME", "full (default), epoch-mean, validation.")
     ] = None,
-    metric: Annotated[Text, _option("NAME", "For validation: loss (default) or accuracy.")] = None,
-    eval_examples: Annotated[Text, _option("N", "Check the loss on a fixed sample.")] = None,
-    eval_chunk: Annotated[Text, _option("N", "Examples checked at a time (about 128).")] = None,
-    max_epochs: Annotated[Text, _option("X", "A run's budget (default 200, if no other).")] = None,
-    max_steps: Annotated[Text, _option("N", "A run's budget in steps.")] = None,
-    max_examples: Annotated[Text, _option("N", "A run's budget in examples.")] = None,
-    sampling: Annotated[Text, _option("NAME", "shuffle (default), independent, epochs.")] = None,
+    metric: Annotated[Text, option("NAME", "For validation: loss (default) or accuracy.")] = None,
+    eval_examples: Annotated[Text, option("N", "Check the loss on a fixed sample.")] = None,
+    eval_chunk: Annotated[Text, option("N", "Examples checked at a time (about 128).")] = None,
+    max_epochs: Annotated[Text, option("X", "A run's budget (default 200, if no other).")] = None,
+    max_steps: Annotated[Text, option("N", "A run's budget in steps.")] = None,
+    max_examples: Annotated[Text, option("N", "A run's budget in examples.")] = None,
+    sampling: Annotated[Text, option("NAME", "shuffle (default), independent, epochs.")] = None,
     precision: Annotated[
-        Text, _option("NAME", "Of products: tensorfloat32 (default), float32, bfloat16.")
+        Text, option("NAME", "Of products: tensorfloat32 (default), float32, bfloat16.")
     ] = None,
-    layout: Annotated[Text, _option("NAME", "auto (default), fused, split.")] = None,
-    lanes: Annotated[Text, _option("N", "The most runs to vmap together.")] = None,
-    timing: Annotated[bool | None, _option("", "Measure each run's seconds (default on).")] = None,
-    statistics: Annotated[bool | None, _option("", "Record statistics (default on).")] = None,
+    layout: Annotated[Text, option("NAME", "auto (default), fused, split.")] = None,
+    lanes: Annotated[Text, option("N", "The most runs to vmap together.")] = None,
+    timing: Annotated[bool | None, option("", "Measure each run's seconds (default on).")] = None,
+    statistics: Annotated[bool | None, option("", "Record statistics (default on).")] = None,
     reference: Annotated[
-        Text, _option("θ", "For the theorem: last (default), twin, or FILE.npz.")
+        Text, option("θ", "For the theorem: last (default), twin, or FILE.npz.")
     ] = None,
-    memory: Annotated[Text, _option("SIZE", "The limit on each device, such as 8GiB.")] = None,
+    memory: Annotated[Text, option("SIZE", "The limit on each device, such as 8GiB.")] = None,
     time_limit: Annotated[
-        Text, _option("TIME", "Save and stop after 90s, 30m, 2h or 1:30:00.")
+        Text, option("TIME", "Save and stop after 90s, 30m, 2h or 1:30:00.")
     ] = None,
-    checkpoint_seconds: Annotated[Text, _option("X", "Time between saves (default 60).")] = None,
+    checkpoint_seconds: Annotated[Text, option("X", "Time between saves (default 60).")] = None,
     dry_run: Annotated[bool | None, typer.Option("--dry-run", help="Only plan and time.")] = None,
     distributed: Annotated[
         bool | None, typer.Option("--distributed", help="Join the hosts that JAX detects.")
     ] = None,
-    coordinator: Annotated[Text, _option("HOST:PORT", "Join hosts at process 0's address.")] = None,
-    processes: Annotated[Text, _option("N", "With --coordinator: how many there are.")] = None,
-    process_id: Annotated[Text, _option("N", "With --coordinator: this one, from 0.")] = None,
-    out: Annotated[Text, _option("DIR", "The results folder (default: in cbs-results).")] = None,
+    coordinator: Annotated[Text, option("HOST:PORT", "Join hosts at process 0's address.")] = None,
+    processes: Annotated[Text, option("N", "With --coordinator: how many there are.")] = None,
+    process_id: Annotated[Text, option("N", "With --coordinator: this one, from 0.")] = None,
+    out: Annotated[Text, option("DIR", "The results folder (default: in cbs-results).")] = None,
     quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False,
 ) -> None:
     """Train at many batch sizes, and report the steps and examples that each needs."""
-    flags = {k: v for k, v in locals().items() if k not in ("study", "quiet", "as_json")}
+    train("scan", **locals())
+
+
+def train(command: str, study: Path | None, quiet: bool, as_json: bool, **flags: Any) -> None:
+    """Runs the call of that name, and prints its result."""
     options = resolve(study, flags)
-    options.setdefault("out", _default_folder(options))
+    options.setdefault("out", _default_folder(command, options))
     with leaving_promptly():
         leads = hosts.join(options)
         # What a user's own code prints must not spoil the result.
         with contextlib.redirect_stdout(sys.stderr):
             result = _run(
-                {k: v for k, v in options.items() if k not in hosts.OPTIONS}, leads and not quiet
+                command,
+                {k: v for k, v in options.items() if k not in hosts.OPTIONS},
+                leads and not quiet,
             )
         if leads:
             from cbs_jax.cli import outcome
 
-            describe = outcome.describe_plan if options.get("dry_run") else outcome.describe_scan
-            print(
-                json.dumps(result.to_dict(), indent=1, allow_nan=False)
-                if as_json
-                else describe(result)
-            )
+            print(outcome.render(result, as_json=as_json, dry_run=bool(options.get("dry_run"))))
             if not (result.finished or options.get("dry_run")):
                 earlier = "Runs from an earlier command are unfinished; repeat that command."
                 print(how_to_resume() if "time_limit" in options else earlier, file=sys.stderr)
 
 
-def _run(options: dict[str, Any], progress: bool) -> Any:
+def _run(command: str, options: dict[str, Any], progress: bool) -> Any:
     from cbs_jax import api
     from cbs_jax.cli import problems
 
@@ -150,10 +154,10 @@ def _run(options: dict[str, Any], progress: bool) -> Any:
     for name in arguments.keys() & {"schedule", "warmup_examples"}:
         arguments["hyper"] = {name: arguments.pop(name)} | arguments.get("hyper", {})
     arguments = {_RENAMED.get(name, name): value for name, value in arguments.items()}
-    return api.scan(problem, progress=progress, **arguments)
+    return getattr(api, command)(problem, progress=progress, **arguments)
 
 
-def _default_folder(options: dict[str, Any]) -> Path:
+def _default_folder(command: str, options: dict[str, Any]) -> Path:
     """The same command always gets the same folder, and another command another."""
     from cbs_jax.study.records import digest
 
@@ -162,4 +166,5 @@ def _default_folder(options: dict[str, Any]) -> Path:
     name = "-".join(
         Path(part).stem for part in ([options["problem"]] if "problem" in options else parts)
     )
+    name = name if command == "scan" else f"{command}-{name}"
     return Path("cbs-results", f"{re.sub(r'[^A-Za-z0-9]+', '-', name)}-{digest(study)}")

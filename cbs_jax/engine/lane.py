@@ -19,7 +19,7 @@ from cbs_jax.engine.gradient import Width, batch_gradient
 from cbs_jax.engine.model import Model, PyTree
 from cbs_jax.engine.precision import matmul_precision
 from cbs_jax.engine.sampling import Cursor, Sampler
-from cbs_jax.engine.stopping import GRID, Checks, Data, Status, StoppingRule, Tally
+from cbs_jax.engine.stopping import GRID, MAX_STEPS, Checks, Data, Status, StoppingRule, Tally
 from cbs_jax.stats.trajectory import Trajectory, observe_step
 from cbs_jax.stats.view import Leaves, View, widen
 
@@ -63,6 +63,7 @@ class Lane(NamedTuple):
     training: Training
     probes: probes.Probes | None
     checks: Checks
+    limit: jax.Array  # The run pauses after its first check at or beyond this step.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,7 +90,7 @@ class Task:
         pool, cursor = self.bank.init(choice, params), Cursor(zero, zero)
         training = Training(params, model_state, pool, cursor, zero, status, tally, trajectory)
         draws = (draws_of(key, tag, choice.batch_size) for tag in (stream, PROBING))
-        return Lane(choice, next(draws), next(draws), training, probed, checks)
+        return Lane(choice, next(draws), next(draws), training, probed, checks, zero + MAX_STEPS)
 
     def advance(
         self,
@@ -129,9 +130,10 @@ class Task:
         def train_and_check(lane: Lane) -> Lane:
             due = jnp.minimum(jnp.asarray(GRID)[lane.checks.done], budget)
             # Under vmap this also runs for lanes that have ended, which must ask for no check.
-            wanted = goes_on(lane.training, lane.probes) & jnp.logical_not(rehearse)
+            active = lane.checks.last_step < lane.limit
+            wanted = active & goes_on(lane.training, lane.probes) & jnp.logical_not(rehearse)
             now, probed = lax.while_loop(
-                lambda state: goes_on(*state) & (rehearse | (state[0].step < due)),
+                lambda state: active & goes_on(*state) & (rehearse | (state[0].step < due)),
                 lambda state: step(lane._replace(training=state[0], probes=state[1]), rehearse),
                 (lane.training, lane.probes),
             )
@@ -143,7 +145,8 @@ class Task:
             checked: jax.Array = (now.checks.examples - lane.checks.examples) / (
                 3 * lane.choice.batch_size
             )
-            return goes_on(now.training, now.probes) & (checked < gradients)
+            paused = now.checks.last_step >= now.limit
+            return goes_on(now.training, now.probes) & (checked < gradients) & ~paused
 
         with matmul_precision(self.precision):
             return lax.while_loop(has_time, train_and_check, lane)

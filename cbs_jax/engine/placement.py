@@ -50,10 +50,14 @@ class Rows:
         return np.array(array)
 
     def join(self, *rows: jax.Array) -> jax.Array:
+        if self.count == 1:
+            return rows[0]
         shape = (len(rows) * len(rows[0]), *rows[0].shape[1:])
         return jax.make_array_from_single_device_arrays(shape, self.sharding(rows[0]), list(rows))  # type: ignore[arg-type]
 
     def part(self, array: jax.Array, row: int) -> jax.Array:
+        if self.count == 1:
+            return array
         (shard,) = (s for s in array.addressable_shards if s.device == self.devices[row])
         data: jax.Array = shard.data
         return data
@@ -85,9 +89,3 @@ class SharedRow(Rows):
         if array.is_fully_addressable or array.is_fully_replicated:
             return np.array(array)
         return np.array(multihost_utils.process_allgather(array, tiled=True))
-
-    def join(self, *rows: jax.Array) -> jax.Array:
-        return rows[0]
-
-    def part(self, array: jax.Array, row: int) -> jax.Array:
-        return array

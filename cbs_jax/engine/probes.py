@@ -57,6 +57,11 @@ def gradients_taken(probes: Probes) -> jax.Array:
     return jnp.asarray(np.cumsum(GRADIENTS) - GRADIENTS, jnp.int32)[probes.done] + probes.taken
 
 
+def gradients_within(steps: int) -> int:
+    """On the host: the gradients that probes have taken by the end of so many steps."""
+    return int(GRADIENTS[steps >= MIDDLES].sum())
+
+
 def add_gradient(probes: Probes, grads: Leaves) -> Probes:
     spread = probes.spread.add(grads, restart=probes.taken == 0)
     return probes._replace(taken=probes.taken + 1, spread=spread)

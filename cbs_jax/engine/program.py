@@ -89,7 +89,7 @@ class Program:
                 functools.partial(compile_tuned, serial=serial), lowered
             )
 
-    @property
+    @functools.cached_property
     def bytes_needed(self) -> int:
         """On each device, data included, by XLA's own account."""
         memory: Any = self.executable.memory_analysis()

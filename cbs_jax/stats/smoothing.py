@@ -88,6 +88,7 @@ def summarise_noise(
         "sigma2_error": local["sigma2"][:, 1],
         "full_grad_norm2": local["signal"][:, 0],
         "full_grad_norm2_error": local["signal"][:, 1],
+        "preconditioned_sigma2": local["sigma2_h"][:, 0],
         "noise_scale": ratio(local["sigma2"][:, 0], *local["signal"].T),
         "preconditioned_noise_scale": ratio(local["sigma2_h"][:, 0], *local["signal_h"].T),
     }

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -14,7 +14,7 @@ from cbs_jax.engine.lane import TRAINING, TWIN, Lane, Task
 from cbs_jax.engine.model import PyTree
 from cbs_jax.engine.problem import Problem
 from cbs_jax.engine.program import Start
-from cbs_jax.engine.stopping import GRID, Status, StoppingRule
+from cbs_jax.engine.stopping import GRID, MAX_STEPS, Status, StoppingRule
 from cbs_jax.engine.task import make_task, parameter_shapes
 from cbs_jax.errors import InputError, check_choice
 from cbs_jax.optim.catalog import Factory
@@ -33,18 +33,30 @@ class Design:
     recipes: tuple[Recipe, ...]
     task: Task
     runs: tuple[Run, ...]
-    # For each run, the index of its factory in the task's bank.
-    factories: tuple[int, ...]
-    # For each run, its optimizer as `rule_numbers` gives it.
-    rules: tuple[Any, ...]
+    # For each run: its recipe, and the step after whose check it pauses.
+    makers: tuple[Recipe, ...]
+    limits: tuple[int, ...]
+    # For each recipe, how many of its factory's arguments the program traces.
+    traced: Mapping[Recipe, int]
+    # The index in the task's bank of a recipe with its other arguments.
+    bank: Mapping[tuple[Any, ...], int]
     # The theorem's θ: "last", "twin", or packed parameters.
     reference: str | Leaves
+
+    def only(self, runs: Sequence[tuple[Recipe, Run, int]]) -> "Design":
+        """Other runs, with their recipes and limits, for the same task."""
+        makers, records, limits = zip(*runs, strict=True)
+        return dataclasses.replace(self, runs=records, makers=makers, limits=limits)
 
     def start(self, index: int, *, twin: bool = False) -> Start:
         run = self.runs[index]
         rate = run.learning_rate or 0.0
-        choice = Choice(self.factories[index], rate, run.batch_size, run.max_steps)
+        choice = Choice(self._factory(index), rate, run.batch_size, run.max_steps)
         return Start(run.seed, choice, TWIN if twin else TRAINING)
+
+    def _factory(self, index: int) -> int:
+        recipe = self.makers[index]
+        return self.bank[recipe, *_arguments(self.runs[index])[self.traced[recipe] :]]
 
     def statistics(self, index: int, lane: Lane, twin: Leaves | None) -> Statistics | None:
         """The statistics of a run that has ended, from its whole lane on the host."""
@@ -53,12 +65,12 @@ class Design:
             return None
         noise, sums = probes.ended_at(lane.probes, int(now.step))
         reference = None if isinstance(self.reference, str) else self.reference
-        state = self.task.bank.state(self.factories[index], now.pool)
+        state = self.task.bank.state(self._factory(index), now.pool)
         with np.errstate(all="ignore"):  # A run may have diverged.
             return summarise(
                 now.trajectory,
                 noise,
-                rule=self.rules[index],
+                rule=self.makers[index].rule(_arguments(self.runs[index])),
                 batch_size=self.runs[index].batch_size,
                 params=now.params,
                 reference=twin or reference,
@@ -70,6 +82,8 @@ class Design:
         """The record of a run, from its lane on the host."""
         now, checks = lane.training, lane.checks
         steps, status = int(now.step), Status(int(now.status))
+        if status == Status.RUNNING and checks.last_step >= lane.limit:
+            status = Status.STOPPED
         value, error, batch_loss = np.asarray(checks.curve[: int(checks.done)], float).T
         measured = {
             "final_loss": self.task.rule.final_loss(now.tally, checks),
@@ -106,18 +120,19 @@ def make_design(
     """Checks everything that can be checked without compiling."""
     params, _ = parameter_shapes(problem)
     laid_out = lay_out(recipes, settings, problem.num_examples)
-    traceable: dict[Recipe, bool] = {}
-    bank: dict[Any, Factory] = {}
-    keys, rules = [], []
+    traced: dict[Recipe, int] = {}
+    bank: dict[tuple[Any, ...], Factory] = {}
     for recipe, run in laid_out:
-        values = run.learning_rate, run.batch_size, run.max_steps
-        if recipe not in traceable:
-            traceable[recipe] = recipe.accepts_tracers(params, values)
-        # A factory that refuses tracers, as most of optax's schedules do, is built for each run.
-        key = recipe if traceable[recipe] else (recipe, values)
-        bank[key] = recipe.build if traceable[recipe] else functools.partial(_fixed, recipe, values)
-        keys.append(key)
-        rules.append(recipe.rule(values))
+        if recipe not in traced:
+            traced[recipe] = recipe.traceable(params, _arguments(run))
+        if settings.lr_scaling == "tuned" and not traced[recipe]:
+            raise InputError(
+                f"{recipe.name!r} fails on a traced learning_rate, so its rate cannot be tuned; "
+                "use the rate as a JAX number, as in optax.chain(..., optax.scale(learning_rate))"
+            )
+        # A factory that refuses tracers, as most of optax's schedules do, is built for each value.
+        fixed = _arguments(run)[traced[recipe] :]
+        bank[recipe, *fixed] = functools.partial(_partly_fixed, recipe, fixed)
     rule = StoppingRule(
         settings.stopping_rule,
         settings.target,
@@ -129,15 +144,16 @@ def make_design(
         problem, list(bank.values()), rule, settings.sampling, settings.batch_sizes[-1]
     )
     task = dataclasses.replace(task, statistics=settings.statistics, precision=settings.precision)
-    index = {key: position for position, key in enumerate(bank)}
     return Design(
         problem,
         settings,
         tuple(recipes),
         task,
         runs=tuple(run for _, run in laid_out),
-        factories=tuple(index[key] for key in keys),
-        rules=tuple(rules),
+        makers=tuple(recipe for recipe, _ in laid_out),
+        limits=(MAX_STEPS,) * len(laid_out),
+        traced=traced,
+        bank={key: position for position, key in enumerate(bank)},
         reference=_reference(reference, params, task),
     )
 
@@ -155,5 +171,9 @@ def _reference(reference: Any, params: PyTree, task: Task) -> str | Leaves:
     return task.bank.packing.pack(leaves)
 
 
-def _fixed(recipe: Recipe, values: tuple[Any, ...], *_: Any) -> Any:
-    return recipe.build(*values)
+def _arguments(run: Run) -> tuple[float | None, int, int]:
+    return run.learning_rate, run.batch_size, run.max_steps
+
+
+def _partly_fixed(recipe: Recipe, last: tuple[Any, ...], *traced: Any) -> Any:
+    return recipe.build(*traced[: len(traced) - len(last)], *last)

@@ -42,13 +42,18 @@ class Display(Watcher):
     def show(self, progress: Progress) -> None:
         left = [run for run in progress.runs if run.status == "running"]
         headline = f"{len(progress.runs) - len(left)} of {len(progress.runs)} runs done"
-        if left and progress.seconds_left is not None:
+        if progress.open_ended:
+            examples = sum(run.sfo for run in progress.runs)
+            headline = f"{len(progress.runs)} runs and {examples:,} examples so far"
+        elif left and progress.seconds_left is not None:
             how = "about" if len(left) < len(progress.runs) else "up to"
             headline += f", {how} {in_time(progress.seconds_left)} left"
         active = [self._describe(run) for run in [run for run in left if run.steps][:SHOWN_RUNS]]
         if self._console.is_terminal:
             self._live.update(Text("\n  ".join([headline, *active])), refresh=True)
-        elif not left or (active and time.monotonic() > self._last_line + LINE_SECONDS):
+        elif not (left or progress.open_ended) or (
+            active and time.monotonic() > self._last_line + LINE_SECONDS
+        ):
             line = "; ".join([headline, *active[:1]])
             if line != self._line:
                 self.say(line)

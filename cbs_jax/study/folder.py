@@ -75,7 +75,7 @@ class Folder:
                 (self.path / _RESERVE).unlink(missing_ok=True)
 
     def write_settings(self, settings: dict[str, Any]) -> None:
-        document = {"kind": _KIND, "format": FORMAT} | settings
+        document = dict.fromkeys(["kind", "format"]) | settings | {"kind": _KIND, "format": FORMAT}
         write_atomically(self.path / "settings.json", json.dumps(plain(document), indent=1))
 
     def read_runs(self, settings: dict[str, Any]) -> list[Run]:

@@ -24,10 +24,10 @@ LIBRARIES = (*TRACERS, "jaxlib", "numpy", "orbax-checkpoint")
 # The options that decide what a run is. All others may change as a study grows.
 FIXED_OPTIONS = (
     *("target", "stopping_rule", "metric", "eval_examples", "eval_chunk"),
-    *("sampling", "statistics", "reference", "precision"),
+    *("sampling", "statistics", "reference", "precision", "lr_scaling", "lr_batch"),
 )
 # What a folder means if it does not list an option.
-_IMPLIED = {"precision": DEFAULT_PRECISION}
+_IMPLIED = {"precision": DEFAULT_PRECISION, "lr_scaling": "none"}
 
 
 def describe_scan(design: Design, *, recognisable: bool) -> dict[str, Any]:
@@ -44,7 +44,7 @@ def describe_scan(design: Design, *, recognisable: bool) -> dict[str, Any]:
         "options": dataclasses.asdict(design.settings)
         | {"reference": reference if isinstance(reference, str) else data_digest(reference)},
         "versions": {"python": platform.python_version()} | {x: _version(x) for x in LIBRARIES},
-        "runs": [_listing(run) for run in design.runs],
+        "runs": [listing(run) for run in design.runs],
     }
     if recognisable:
         description["problem"] |= _problem_digests(design)
@@ -74,16 +74,27 @@ def merge(
     if difference := difference or _other_budget(old, design):
         raise InputError(f"{where} holds a different scan: {difference}; name another folder")
     runs = {run["run_id"]: run for run in old["runs"]} | {run["run_id"]: run for run in new["runs"]}
+    if not new["runs"]:
+        # A strategy may come back to any run of the kinds on its menu.
+        budgets = {_budget_key(listing(run), design): run.max_steps for run in design.runs}
+        runs = {
+            name: run | {"max_steps": budgets.get(_budget_key(run, design), run["max_steps"])}
+            for name, run in runs.items()
+        }
     grid = {x: sorted({*old["options"][x], *new["options"][x]}) for x in ("batch_sizes", "seeds")}
     kept = {
         name: known if comparable else known | {"code": []}
         for name, known in old["optimizers"].items()
     }
-    return new | {
-        "optimizers": kept | new["optimizers"],
-        "options": new["options"] | grid,
-        "runs": list(runs.values()),
-    }
+    return (
+        old
+        | new
+        | {
+            "optimizers": kept | new["optimizers"],
+            "options": new["options"] | grid,
+            "runs": list(runs.values()),
+        }
+    )
 
 
 def _other_problem(old: dict[str, Any], new: dict[str, Any], comparable: bool) -> str | None:
@@ -115,11 +126,11 @@ def _other_optimizer(old: dict[str, Any], design: Design, comparable: bool) -> s
 
 
 def _other_budget(old: dict[str, Any], design: Design) -> str | None:
-    budgets = {run["run_id"]: run["max_steps"] for run in old["runs"]}
+    budgets = {_budget_key(run, design): run["max_steps"] for run in old["runs"]}
     changes = {
-        (_name(run), run.learning_rate, run.batch_size, budgets[run.run_id], run.max_steps): None
+        (_name(run), run.learning_rate, run.batch_size, before, run.max_steps): None
         for run in design.runs
-        if budgets.get(run.run_id, run.max_steps) != run.max_steps
+        if (before := budgets.get(_budget_key(listing(run), design))) not in (None, run.max_steps)
     }
     params, _ = parameter_shapes(design.problem)
     for name, rate, size, before, now in changes:
@@ -130,6 +141,13 @@ def _other_budget(old: dict[str, Any], design: Design) -> str | None:
         if len({_step_digest(recipe, params, rate, size, steps) for steps in (before, now)}) > 1:
             return f"{change}, and the schedule of {name!r} depends on it"
     return None
+
+
+def _budget_key(listed: dict[str, Any], design: Design) -> Any:
+    """Tuned runs are not known beforehand, so all of one optimizer and size share a budget."""
+    if design.settings.lr_scaling != "tuned":
+        return listed["run_id"]
+    return describe(listed["optimizer"], listed["hyperparameters"], None), listed["batch_size"]
 
 
 def _problem_digests(design: Design) -> dict[str, str | None]:
@@ -175,9 +193,11 @@ def _name(run: Run) -> str:
     return describe(run.optimizer, run.hyperparameters, None)
 
 
-def _listing(run: Run) -> dict[str, Any]:
+def listing(run: Run) -> dict[str, Any]:
+    """What a run is, without what became of it."""
     fields = (field for field in dataclasses.fields(run) if field.repr)
-    return {f.name: getattr(run, f.name) for f in fields if f.default is dataclasses.MISSING}
+    names = [field.name for field in fields if field.default is dataclasses.MISSING]
+    return {name: getattr(run, name) for name in (*names, "rate_rule")}
 
 
 def _version(library: str) -> str | None:

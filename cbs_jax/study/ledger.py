@@ -1,9 +1,11 @@
 """The runs of a study as they stand, mirrored in its folder if it has one."""
 
 import contextlib
+import dataclasses
+import functools
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,10 +15,11 @@ from cbs_jax.study import cluster
 from cbs_jax.study.checkpoints import Arrays, Checkpoints
 from cbs_jax.study.design import Design
 from cbs_jax.study.folder import Folder
-from cbs_jax.study.identity import describe_scan, merge
+from cbs_jax.study.identity import describe_scan, listing, merge
 from cbs_jax.study.records import Run, digest
 
 TABLE_SECONDS = 5
+PAUSED_BYTES = 2**31
 
 
 class Entry(NamedTuple):
@@ -35,11 +38,19 @@ def twin_name(run_id: str) -> str:
 class Ledger:
     """Its methods are collective: every process calls them together, and the leader writes."""
 
-    def __init__(self, folder: Folder | None, design: Design, warn: Callable[[str], None]) -> None:
+    def __init__(
+        self, folder: Folder | None, design: Design, warn: Callable[[str], None], *, steered: bool
+    ) -> None:
+        """If `steered`, the design's runs are only a menu, and `reopen` lists the chosen ones."""
         self.folder, self._design = folder, design
+        # Runs pause often, so their states wait in memory and are saved only now and then.
+        self._paused: dict[str, Arrays] = {}
+        self._unsaved: set[str] = set()
+        self._saved = time.monotonic()
         self._lock, self._tabled = threading.Lock(), time.monotonic()
         self._checkpoints = folder and Checkpoints(folder.path / "checkpoints", warn)
         self._asked = describe_scan(design, recognisable=bool(folder) or jax.process_count() > 1)
+        self._asked |= {"runs": []} if steered else {}
         options = {
             k: v for k, v in self._asked["options"].items() if k not in ("memory", "time_limit")
         }
@@ -61,15 +72,64 @@ class Ledger:
                 with self._lock:
                     self._checkpoints = None
 
-    def begin(self, plan: dict[str, Any] | None) -> None:
-        """Writes the settings, once it is clear that the scan can run."""
+    def begin(self, plan: dict[str, Any] | None, *, unfinished: bool = False) -> None:
+        """Writes the settings, once it is clear that the scan can run.
+
+        `unfinished` says that a strategy has more runs to choose.
+        """
+        self.settings["unfinished"] = unfinished
         self.settings["plan"] = plan or self.settings["plan"]
         if folder := self.folder:
             cluster.decide(lambda: folder.write_settings(self.settings))
             cluster.decide(self._tidy)
             self.write_table()
 
+    def reopen(self, runs: Sequence[Run]) -> None:
+        """Lists those of `runs` that are new, and marks those that were stopped as running."""
+        new = [run for run in runs if run.run_id not in self.runs]
+        self.runs |= {run.run_id: run for run in new}
+        self._mark((run.run_id for run in runs), "stopped", "running")
+        self.settings["runs"] = [*self.settings["runs"], *map(listing, new)]
+        if new and (folder := self.folder):
+            cluster.decide(lambda: folder.write_settings(self.settings))
+
+    def pause(self, run_ids: Iterable[str]) -> None:
+        """Marks as stopped any that an earlier command left running, and that are not needed."""
+        self.enter(
+            [
+                Entry(run.run_id, True, run, None)
+                for run in self._mark(run_ids, "running", "stopped")
+            ]
+        )
+
+    def release(self, run_ids: Sequence[str]) -> None:
+        """Forgets the states of stopped runs. If one is wanted after all, it starts again."""
+        for name in run_ids:
+            self._paused.pop(name, None)
+            self._unsaved.discard(name)
+            if self._checkpoints and cluster.is_leader():
+                self._checkpoints.drop(name)
+
+    def save_paused(self, *, if_due: bool = False) -> None:
+        """`if_due`, only when a checkpoint is, or when the states take too much memory."""
+        held = sum(x.nbytes for state in self._paused.values() for x in state)
+        late = time.monotonic() > self._saved + self._design.settings.checkpoint_seconds
+        if not (checkpoints := self._checkpoints):
+            return
+        if cluster.decide(lambda: late or held > PAUSED_BYTES or not if_due):
+            for name in sorted(self._unsaved):
+                cluster.decide(functools.partial(checkpoints.save, name, self._paused[name]))
+            self._unsaved, self._saved = set(), time.monotonic()
+            self._paused = {} if held > PAUSED_BYTES else self._paused
+
+    def paused_state(self, name: str) -> Arrays | None:
+        """If it is still in memory."""
+        return self._paused.get(name)
+
     def load(self, name: str, like: Arrays) -> Arrays | None:
+        if name in self._paused:
+            self._unsaved.discard(name)
+            return self._paused.pop(name)
         if not (checkpoints := self._checkpoints):
             return None
         with self._lock:
@@ -77,6 +137,12 @@ class Ledger:
 
     def enter(self, entries: Sequence[Entry]) -> None:
         self.runs.update({entry.run.run_id: entry.run for entry in entries if entry.run})
+        paused = {
+            x.name: x.state for x in entries if x.state and x.run and x.run.status == "stopped"
+        }
+        self._paused.update(paused)
+        self._unsaved.update(paused)
+        entries = [x._replace(state=None) if x.name in paused else x for x in entries]
         if due := [entry for entry in entries if entry.state or entry.ended]:
             with self._lock:
                 cluster.decide(lambda: self._write(due))
@@ -84,6 +150,12 @@ class Ledger:
     def write_table(self) -> None:
         if folder := self.folder:
             cluster.decide(lambda: folder.write_table(list(self.runs.values())))
+
+    def _mark(self, run_ids: Iterable[str], old: str, new: str) -> list[Run]:
+        runs = (self.runs[name] for name in run_ids if name in self.runs)
+        marked = [dataclasses.replace(run, status=new) for run in runs if run.status == old]
+        self.runs |= {run.run_id: run for run in marked}
+        return marked
 
     def _read(self) -> None:
         def read() -> tuple[dict[str, Any], list[Run]]:
@@ -115,7 +187,7 @@ class Ledger:
             self._drop_if_final(run)
 
     def _drop_if_final(self, run: Run) -> None:
-        """An exhausted run keeps its checkpoint, in case the budget is raised."""
-        if self._checkpoints and run.status not in ("running", "exhausted"):
+        """An exhausted or stopped run keeps its checkpoint, in case it is to go on."""
+        if self._checkpoints and run.status not in ("running", "exhausted", "stopped"):
             self._checkpoints.drop(run.run_id)
             self._checkpoints.drop(twin_name(run.run_id))

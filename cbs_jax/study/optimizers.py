@@ -1,5 +1,6 @@
 """From whatever a user gives as optimizers to a list of named factories."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -52,15 +53,19 @@ class Recipe:
         """Which of the paper's rules this is in `run`, as `rule_numbers` gives it."""
         return rule_numbers(self.build(*run))
 
-    def accepts_tracers(self, params: PyTree, run: tuple[float | None, int, int]) -> bool:
-        """Tries a step on shapes alone: with the values of `run`, then with tracers for them."""
+    def traceable(self, params: PyTree, run: tuple[float | None, int, int]) -> int:
+        """How many of the factory's arguments may be tracers: all three, the rate, or none."""
         with blaming(f"the optimizer {self.name!r}"):
             jax.eval_shape(lambda params: self.first_step(params, *run), params)
-        try:
-            jax.eval_shape(self.first_step, params, 0.0, *run[1:])
-        except (TypeError, ValueError, AssertionError):
-            return False
-        return True
+        for count in 3, 1:
+            with contextlib.suppress(TypeError, ValueError, AssertionError):
+                jax.eval_shape(
+                    lambda *traced, rest=run[count:]: self.first_step(*traced, *rest),
+                    params,
+                    *(0.0, *run[1:count]),
+                )
+                return count
+        return 0
 
 
 def make_recipes(

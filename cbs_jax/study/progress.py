@@ -11,6 +11,7 @@ from cbs_jax.study.records import Run
 class Progress(NamedTuple):
     runs: Sequence[Run]
     seconds_left: float | None
+    open_ended: bool = False  # Whether a strategy may add runs.
 
 
 class Watcher:

@@ -35,12 +35,13 @@ def _observation(run: Run) -> analysis.Observation:
         batch_size=run.batch_size,
         steps=run.steps,
         reached=run.status == "reached",
-        group={"optimizer": describe(run.optimizer, run.hyperparameters, None)},
+        group={"optimizer": describe(run.optimizer, run.hyperparameters, run.rate_rule)},
         learning_rate=run.learning_rate,
         seed=run.seed,
         seconds=run.seconds,
         curve=analysis.Curve(curve["steps"], curve["value"], curve["error"]) if curve else None,
         diverged=run.status == "diverged",
+        rate_varies=run.rate_rule is not None,
     )
 
 
@@ -53,7 +54,7 @@ def assess_runs(runs: Sequence[Run], epsilon: float | None) -> list[theory.Asses
 def _assess(run: Run, epsilon: float | None) -> theory.Assessment:
     if run.status == "diverged":
         reason = "The run diverged, so its iterates are not bounded as the theorem assumes."
-    elif run.status == "running":
+    elif run.status in ("running", "stopped"):
         reason = "The run has not ended, so it has no last iterate yet."
     elif run.statistics is None:
         reason = "The run was trained with statistics switched off."

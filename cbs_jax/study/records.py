@@ -34,6 +34,8 @@ class Run:
     epoch_mean_steps: int | None = None
     examples_checked: int = 0
     max_steps: int
+    # Where the rate depends on the batch size: "tuned", or a formula such as "0.1*b/256".
+    rate_rule: str | None = None
     # At each check: "steps", the watched "value", its standard "error", and the mean "batch_loss".
     curve: dict[str, np.ndarray] = dataclasses.field(
         default_factory=dict, repr=False, compare=False
@@ -43,7 +45,7 @@ class Run:
     @property
     def label(self) -> str:
         """The optimizer, its hyperparameters and its rate, in words."""
-        return describe(self.optimizer, self.hyperparameters, self.learning_rate)
+        return describe(self.optimizer, self.hyperparameters, self.rate_rule or self.learning_rate)
 
     def to_dict(self) -> dict[str, Any]:
         """The columns of `runs.csv`."""
@@ -53,9 +55,11 @@ class Run:
 COLUMNS = tuple(field.name for field in dataclasses.fields(Run) if field.repr)
 
 
-def describe(optimizer: str, hyperparameters: dict[str, Any], rate: float | None) -> str:
+def describe(optimizer: str, hyperparameters: dict[str, Any], rate: float | str | None) -> str:
     settings = [f"{key}={value}" for key, value in sorted(hyperparameters.items())]
-    settings += [] if rate is None else [f"lr={rate:.10g}"]
+    settings += (
+        [] if rate is None else [f"lr={rate}" if isinstance(rate, str) else f"lr={rate:.10g}"]
+    )
     return f"{optimizer} ({', '.join(settings)})" if settings else optimizer
 
 

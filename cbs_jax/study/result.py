@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from cbs_jax.analysis import Fit
+from cbs_jax.analysis import Fit, GroupFit
 from cbs_jax.errors import InputError
 from cbs_jax.study import readings
 from cbs_jax.study.folder import Folder
@@ -26,8 +26,8 @@ class ScanResult:
 
     @property
     def finished(self) -> bool:
-        """Whether every run has ended."""
-        return all(run.status != "running" for run in self.runs)
+        """Whether every run has ended, and a search or tuning has no more to choose."""
+        return not unfinished_notes(self)
 
     def fit(
         self, *, target: float | None = None, overhead: float = 0.2, reference_batch: int = 256
@@ -75,10 +75,63 @@ class ScanResult:
         return [*map(str, series_of(self.runs)), *unfinished_notes(self)]
 
 
+@dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
+class SearchResult(ScanResult):
+    """The runs that a search chose. Print it to read the answer."""
+
+    overhead: float
+    examples_by_label: dict[str, int]
+    out_of_budget: bool
+
+    @property
+    def examples_used(self) -> int:
+        """By every step and probe that the search asked for; checks are not counted."""
+        return sum(self.examples_by_label.values())
+
+    @property
+    def groups(self) -> tuple[GroupFit, ...]:
+        """The answers, as in `fit()`."""
+        return self.fit().groups
+
+    def fit(
+        self,
+        *,
+        target: float | None = None,
+        overhead: float | None = None,
+        reference_batch: int = 256,
+    ) -> Fit:
+        """As for a scan, with the search's own overhead by default."""
+        overhead = self.overhead if overhead is None else overhead
+        if not self.runs:
+            fit = Fit((), target, overhead, reference_batch, tuple(unfinished_notes(self)))
+        else:
+            fit = super().fit(target=target, overhead=overhead, reference_batch=reference_batch)
+        spent = "The budget ran out before the search was done; a larger one will go on from here."
+        return dataclasses.replace(fit, notes=fit.notes + (spent,) * self.out_of_budget)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The fit and the runs, as strict JSON data."""
+        cost = {"examples_used": self.examples_used, "out_of_budget": self.out_of_budget}
+        return self.fit().to_dict() | cost | super().to_dict()
+
+    def __repr__(self) -> str:
+        return f"{self.fit()}\n\n{self._cost()}"
+
+    def _sentences(self) -> list[str]:
+        fit = self.fit()
+        advice = (f"{x.label}: {x.recommendation}" for x in fit.groups if x.is_headline)
+        return [*advice, *fit.notes, self._cost()]
+
+    def _cost(self) -> str:
+        return f"The search took {self.examples_used:,} examples in {len(self.runs)} runs."
+
+
 def unfinished_notes(result: ScanResult) -> list[str]:
     """A warning if the scan has runs to go; otherwise nothing."""
     left = sum(run.status == "running" for run in result.runs)
     note = f"This scan is unfinished: {left} of {len(result.runs)} runs have not ended."
+    if result.settings.get("unfinished"):
+        return ["This study is unfinished: it has more runs to choose."]
     return [note] if left else []
 
 

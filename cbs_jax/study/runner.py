@@ -13,6 +13,7 @@ import time
 from collections.abc import Iterator, Mapping
 
 import jax
+import numpy as np
 
 from cbs_jax.engine.lane import Lane
 from cbs_jax.engine.plan import Group
@@ -112,6 +113,7 @@ class Board:
                 lanes.append(self._program.start())
                 continue
             lane = self._program.start(design.start(index, twin=slot.twin))
+            lane = lane._replace(limit=np.asarray(design.limits[index], lane.limit.dtype))  # type: ignore[arg-type]
             saved = ledger.load(self._name(index, slot), snapshot(design.task.bank, lane))
             lanes.append(restore(design.task.bank, lane, saved) if saved else lane)
             slot.running[place] = index
@@ -153,23 +155,30 @@ class Board:
             return
         design = self._job.design
         lanes = self._program.get(without_weights(self._rows[row]))
-        if save or any(lanes[place].training.status for place in slot.running):
+        if save or any(has_ended(lanes[place]) for place in slot.running):
             lanes = self._program.get(self._rows[row])
         for place, index in slot.running.items():
             lane, run = lanes[place], None
             status = Status(int(lane.training.status))
-            ended = status != Status.RUNNING
+            ended = has_ended(lane)
+            paused = ended and status == Status.RUNNING
             if slot.twin and ended:
                 slot.twins[index] = lane.training.params
             elif not slot.twin:
                 run = design.record(index, lane, self._job.alone.get(index))
-                if ended:
+                if ended and not paused:
                     statistics = design.statistics(index, lane, slot.twins.get(index))
                     run = dataclasses.replace(run, statistics=statistics)
             keep = (slot.twin or status == Status.EXHAUSTED) if ended else save
-            state = snapshot(design.task.bank, lane) if keep and self._job.ledger.folder else None
+            keep = paused or (keep and self._job.ledger.folder is not None)
+            state = snapshot(design.task.bank, lane) if keep else None
             yield place, Entry(self._name(index, slot), ended, run, state)
 
     def _name(self, index: int, slot: _Slot) -> str:
         run_id = self._job.design.runs[index].run_id
         return twin_name(run_id) if slot.twin else run_id
+
+
+def has_ended(lane: Lane) -> bool:
+    """For good, or at its limit."""
+    return bool(lane.training.status != Status.RUNNING or lane.checks.last_step >= lane.limit)

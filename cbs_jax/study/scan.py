@@ -1,10 +1,11 @@
 """A scan from start to end. Its work goes on in other threads, so this one can hear a signal."""
 
+import dataclasses
 import math
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent import futures
 from typing import TypeVar
 
@@ -26,10 +27,12 @@ POLL_SECONDS = 0.2
 
 
 class Scan:
-    def __init__(self, design: Design, folder: Folder | None, watcher: Watcher) -> None:
+    def __init__(
+        self, design: Design, folder: Folder | None, watcher: Watcher, *, steered: bool = False
+    ) -> None:
         self._design, self._watcher, self._stop = design, watcher, threading.Event()
         self._deadline = time.monotonic() + (design.settings.time_limit or math.inf)
-        self._ledger = Ledger(folder, design, watcher.warn)
+        self._ledger = Ledger(folder, design, watcher.warn, steered=steered)
 
     def dry_run(self) -> ScanResult:
         """Plans and times the runs that are left, but trains and writes nothing."""
@@ -44,20 +47,33 @@ class Scan:
         ledger = self._ledger
         with ledger.opened():
             with signals.deferring(self._stop):
-                prepared = self._prepare() if self._has_work() else None
-                ledger.begin(prepared.description if prepared else None)
-                if prepared:
-                    try:
-                        self._train(prepared)
-                    finally:
-                        self._stop.set()  # No board outlives an error in this thread.
+                try:
+                    self._work()
+                finally:
+                    self._stop.set()  # No board outlives an error in this thread.
+                ledger.save_paused()
+                ledger.write_table()
             path = ledger.folder.path if ledger.folder else None
             result = ScanResult(list(ledger.runs.values()), ledger.settings, path)
             cluster.decide(lambda: finish(result))
             return result
 
+    def _work(self) -> None:
+        prepared = self._prepare() if self._has_work() else None
+        self._ledger.begin(prepared.description if prepared else None)
+        if prepared:
+            self._ledger.reopen(self._design.runs)
+            self._train(self._design, prepared)
+
     def _runs(self) -> list[Run]:
-        return [self._ledger.runs[run.run_id] for run in self._design.runs]
+        """The design's runs as they stand. A scan takes up any that a search has stopped."""
+        runs = (self._ledger.runs[run.run_id] for run in self._design.runs)
+        return [
+            dataclasses.replace(x, status="running") if x.status == "stopped" else x for x in runs
+        ]
+
+    def _progress(self, runs: Sequence[Run], seconds_left: float | None) -> Progress:
+        return Progress(runs, seconds_left)
 
     def _has_work(self) -> bool:
         return any(run.status == "running" for run in self._runs())
@@ -76,25 +92,32 @@ class Scan:
         thread.join()
         return outcome.result()
 
-    def _train(self, prepared: Prepared) -> None:
-        before, started = self._runs(), time.monotonic()
+    def _train(self, design: Design, prepared: Prepared) -> bool:
+        """Returns whether it got to the end without being asked to stop."""
+
+        def standing() -> list[Run]:
+            return [self._ledger.runs[run.run_id] for run in design.runs]
+
+        before, started = standing(), time.monotonic()
+        job = Job(design, self._ledger, self._stop, prepared.alone, prepared.paces)
         for shape in prepared.plan.shapes:
-            boards = self._start_boards(prepared, shape)
+            boards = self._start_boards(job, prepared, shape)
             busy = True
             while busy:
                 busy = bool(futures.wait(boards, POLL_SECONDS).not_done)
-                runs = self._runs()
-                left = estimate(before, runs, prepared.paces, time.monotonic() - started)
-                self._watcher.show(Progress(runs, left))
+                left = estimate(before, standing(), prepared.paces, time.monotonic() - started)
+                self._watcher.show(self._progress(standing(), left))
                 self._should_stop()
             for board in boards:
                 board.result()
             if any(cluster.gather(self._stop.is_set())):
-                break
-        self._ledger.write_table()
+                return False
+        self._ledger.save_paused(if_due=True)
+        return True
 
-    def _start_boards(self, prepared: Prepared, shape: Shape) -> list[futures.Future[None]]:
-        job = Job(self._design, self._ledger, self._stop, prepared.alone, prepared.paces)
+    def _start_boards(
+        self, job: Job, prepared: Prepared, shape: Shape
+    ) -> list[futures.Future[None]]:
         program = prepared.planner.program(shape)
         data = prepared.planner.data(program)
         waiting: queue.SimpleQueue[Group] = queue.SimpleQueue()

@@ -11,11 +11,21 @@ from cbs_jax.engine.plan import LAYOUTS
 from cbs_jax.engine.precision import DEFAULT_PRECISION, PRECISIONS, default_precision
 from cbs_jax.engine.stopping import MAX_STEPS
 from cbs_jax.errors import InputError, check_choice, check_count, check_number
+from cbs_jax.strategy.rates import SCALINGS, Ladder, scaled_rate
 from cbs_jax.study.optimizers import Recipe, as_list
-from cbs_jax.study.records import Run, describe, plain, run_id
+from cbs_jax.study.records import Run, plain, run_id
 
-DEFAULT_EPOCHS = 200
-_COUNTS = ("max_steps", "max_examples", "eval_examples", "eval_chunk", "lanes", "memory")
+DEFAULT_EPOCHS, DEFAULT_LR_BATCH = 200, 256
+_FORMULAS = {"linear": "{:.10g}*b/{}", "sqrt": "{:.10g}*sqrt(b/{})", "tuned": "tuned"}
+_COUNTS = (
+    "max_steps",
+    "max_examples",
+    "eval_examples",
+    "eval_chunk",
+    "lanes",
+    "memory",
+    "lr_batch",
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -25,6 +35,8 @@ class Settings:
     batch_sizes: tuple[int, ...]
     seeds: tuple[int, ...]
     target: float
+    lr_scaling: str = "none"
+    lr_batch: int | None = None
     max_epochs: float | None = None
     max_steps: int | None = None
     max_examples: int | None = None
@@ -78,6 +90,11 @@ def make_settings(
         options[name] = check_number(name, options[name], above=0)
     check_choice("layout", options.get("layout", "auto"), LAYOUTS)
     check_choice("precision", options.setdefault("precision", default_precision()), PRECISIONS)
+    check_choice("lr_scaling", options.setdefault("lr_scaling", "none"), SCALINGS)
+    if options["lr_scaling"] in ("linear", "sqrt"):
+        options.setdefault("lr_batch", DEFAULT_LR_BATCH)
+    elif "lr_batch" in options:
+        raise InputError("lr_batch belongs to the lr_scaling linear or sqrt; choose one as well")
     return Settings(
         batch_sizes=tuple(sorted(sizes)),
         seeds=_seeds(seeds),
@@ -95,28 +112,60 @@ def _seeds(seeds: int | Iterable[int]) -> tuple[int, ...]:
     return tuple(dict.fromkeys(listed))
 
 
+def rate_at(given: float | None, batch_size: int, settings: Settings) -> float | None:
+    """The rate that a `given` one becomes at this size."""
+    return given and scaled_rate(given, settings.lr_scaling, batch_size, settings.lr_batch or 1)
+
+
+def make_run(
+    recipe: Recipe,
+    given: float | None,
+    batch_size: int,
+    seed: int,
+    settings: Settings,
+    n: int,
+    rate: float | None = None,
+) -> Run:
+    """A run that has not started. Its rate follows from the `given` one, unless `rate` is set."""
+    rate, hyperparameters = (
+        rate or rate_at(given, batch_size, settings),
+        plain(recipe.hyperparameters),
+    )
+    formula = _FORMULAS.get(settings.lr_scaling)
+    return Run(
+        run_id=run_id(recipe.name, hyperparameters, rate, batch_size, seed),
+        optimizer=recipe.name,
+        learning_rate=rate,
+        hyperparameters=hyperparameters,
+        batch_size=batch_size,
+        seed=seed,
+        stopping_rule=settings.stopping_rule,
+        max_steps=settings.budget(batch_size, n),
+        rate_rule=formula and formula.format(given, settings.lr_batch),
+    )
+
+
 def lay_out(recipes: Sequence[Recipe], settings: Settings, n: int) -> list[tuple[Recipe, Run]]:
-    """Every run of the scan, not yet started. Batch sizes vary fastest, so groups span them."""
+    """Every run of the scan, or the first candidates of a tuned one.
+
+    Batch sizes vary fastest, so groups span them.
+    """
     runs: dict[str, tuple[Recipe, Run]] = {}
     for recipe in recipes:
-        hyperparameters = plain(recipe.hyperparameters)
-        for rate, seed, size in itertools.product(
-            recipe.rates, settings.seeds, settings.batch_sizes
-        ):
-            run = Run(
-                run_id=run_id(recipe.name, hyperparameters, rate, size, seed),
-                optimizer=recipe.name,
-                learning_rate=rate,
-                hyperparameters=hyperparameters,
-                batch_size=size,
-                seed=seed,
-                stopping_rule=settings.stopping_rule,
-                max_steps=settings.budget(size, n),
+        rates = recipe.rates
+        if settings.lr_scaling != "none" and None in rates:
+            raise InputError(
+                f"{recipe.name!r} hides its rate, so lr_scaling cannot change it; pass a factory "
+                "such as {'adamw': optax.adamw}, with learning_rates="
             )
+        if settings.lr_scaling == "tuned":
+            ladder = Ladder(tuple(sorted(filter(None, rates))))
+            rates = tuple(ladder[rung] for rung in ladder.around(None))
+        for rate, seed, size in itertools.product(rates, settings.seeds, settings.batch_sizes):
+            run = make_run(recipe, rate, size, seed, settings, n)
             if run.run_id in runs:
                 raise InputError(
-                    f"two optimizers are both {describe(recipe.name, hyperparameters, rate)!r}; "
-                    "drop one, or name them in a dict"
+                    f"two optimizers are both {run.label!r}; drop one, or name them in a dict"
                 )
             runs[run.run_id] = recipe, run
     return list(runs.values())

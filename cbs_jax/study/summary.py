@@ -97,9 +97,21 @@ def series_of(runs: Iterable[Run]) -> list[Series]:
     for run in runs:
         grouped.setdefault(run.label, {}).setdefault(run.batch_size, []).append(run)
     return [
-        Series(label, tuple(Cell(size, tuple(sizes[size])) for size in sorted(sizes)))
+        Series(label, tuple(Cell(size, _winners(sizes[size])) for size in sorted(sizes)))
         for label, sizes in grouped.items()
     ]
+
+
+def _winners(runs: Sequence[Run]) -> tuple[Run, ...]:
+    """One run for each seed. Of a tuned seed's candidates, that is the first to arrive."""
+
+    def rank(run: Run) -> tuple[bool, bool, int]:
+        return run.status != "reached", run.status == "diverged", run.steps
+
+    if runs[0].rate_rule != "tuned":
+        return tuple(runs)
+    seeds = dict.fromkeys(run.seed for run in runs)
+    return tuple(min((run for run in runs if run.seed == seed), key=rank) for seed in seeds)
 
 
 def table_of(all_series: Sequence[Series]) -> list[list[str]]:
@@ -113,5 +125,8 @@ def table_of(all_series: Sequence[Series]) -> list[list[str]]:
             seconds = cell.mean("seconds") if known else None
             time = "–" if seconds is None else f"{bound}{seconds:,.{2 if seconds < 100 else 0}f}"
             status = cell.outcome + (", least N" if cell is series.best else "")
+            if cell.runs[0].rate_rule and cell.reached:
+                rates = sorted({run.learning_rate or 0 for run in cell.runs})
+                status += f", at lr {' or '.join(f'{rate:.3g}' for rate in rates)}"
             rows.append([series.label, str(cell.batch_size), steps, sfo, time, status])
     return rows

@@ -21,6 +21,7 @@ class Workload:
     order: np.ndarray
     batch_sizes: tuple[int, ...]
     optimizers: tuple[str, ...]
+    on_accelerator: bool
 
 
 class Contender(Protocol):

@@ -45,7 +45,7 @@ def design_of(
 def probe_share(batch_size: int) -> float:
     """The gradients that probes take for each step of a run of `RUN_EXAMPLES`."""
     steps = RUN_EXAMPLES // batch_size
-    return float(probes.GRADIENTS[probes.MIDDLES <= steps].sum() / steps)
+    return probes.gradients_within(steps) / steps
 
 
 class Ours:

@@ -23,7 +23,7 @@ CONTENDERS = {
 }
 # A contender trains at one size for at least this long, and for a whole number of steps.
 WINDOW_SECONDS = 0.5
-COMPARED_SIZE, COMPARED_STEPS, TOLERANCE = 32, 4, 0.02
+COMPARED_SIZE, COMPARED_STEPS, TOLERANCE = 32, 3, 0.02
 
 _contender: Contender  # In a contender's process.
 

@@ -23,6 +23,8 @@ class Eager:
     fused: bool | None = None
 
     def __init__(self, workload: Workload) -> None:
+        if workload.on_accelerator != (DEVICE == "cuda"):
+            raise RuntimeError("PyTorch and JAX are on different devices; install both for CUDA")
         self.workload, self.batches = workload, Batches(len(workload.order))
         images = torch.from_numpy(workload.images).permute(0, 3, 1, 2)
         self.images = images.to(DEVICE).float().div_(255).contiguous(memory_format=self.layout)
@@ -77,7 +79,7 @@ class Eager:
 
 
 class Tuned(Eager):
-    """Channels-last and fused. At each size it keeps `torch.compile` and CUDA graphs if they win."""
+    """Channels-last and fused. Each size keeps `torch.compile` and CUDA graphs if they win."""
 
     layout = torch.channels_last
     fused = True

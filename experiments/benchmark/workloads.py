@@ -45,7 +45,8 @@ def make_workload(
         return task.bank.packing.unpack(lane.training.params), order
 
     weights, order = jax.tree.map(np.array, beginning())
-    return Workload(model, *data, weights, order, tuple(batch_sizes), tuple(optimizers))
+    grid = tuple(batch_sizes), tuple(optimizers)
+    return Workload(model, *data, weights, order, *grid, jax.default_backend() != "cpu")
 
 
 def flops_an_example(workload: Workload) -> float:

@@ -1,0 +1,168 @@
+"""K(b) from one pilot run: the tight version of the paper's curve, with the loss in place of VI.
+
+Near the end of a run the loss is a falling term, which plays C1/K, plus what the gradients' noise
+keeps it up by, which plays C2/b. That *excess* is α·tr(H⁻¹Σ)/(4b) on a quadratic in equilibrium. A
+real loss feels only a share of it, which is uncertain, and which branches measure.
+"""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy import special
+
+from cbs_jax.analysis.observations import Floats
+from cbs_jax.analysis.results import CONFIDENCE, Estimate
+
+# Priors, as a median and a spread of the logarithm. `docs/estimate.md` says where they come from.
+FELT_SHARE = 0.55, 0.7
+TAIL_POWER = 1.0, 0.5
+ADAPTATION = 0.5, 0.2
+# How far a branch's log steps, and the logarithm of an answer, stray from the model.
+BRANCH_NOISE, MISFIT = 0.15, 0.3
+# A branch is given up at this many times the pilot's progress, or the second if it is larger in b.
+PATIENCE = 3.0, 1.2
+TUNED_DOUBT = 4.0
+_DRAWS, _POINTS = 2000, 120
+
+
+@dataclasses.dataclass(frozen=True)
+class Pilot:
+    """A run that has just reached its target."""
+
+    batch_size: int
+    steps: int
+    slope: float  # How much the loss falls for a unit of log steps.
+    excess: float
+    # Whether H grows with the noise, and the size below which noise dominates it.
+    adaptive: bool
+    noise_scale: float
+    # More spread for the felt share, where the optimizer hides its rule.
+    vagueness: float = 0.0
+
+    def speed(self, batch_size: ArrayLike, power: ArrayLike = ADAPTATION[0]) -> Floats:
+        """Progress a step, against the pilot's. Noise inflates H, and so shortens the steps."""
+        size, scale = np.asarray(batch_size, float), self.noise_scale
+        ratio = (1 + scale / self.batch_size) / (1 + scale / size)
+        return np.asarray(ratio ** (self.adaptive * np.asarray(power)))
+
+    def patience(self, batch_size: int) -> float:
+        """The progress, in the pilot's steps, at which a branch is given up."""
+        return self.steps * PATIENCE[batch_size > self.batch_size]
+
+
+class Branch(NamedTuple):
+    """The pilot, taken up at step `start` with another batch size for `steps` more."""
+
+    batch_size: int
+    start: int
+    steps: int
+    reached: bool
+
+
+class Forecast:
+    """Many plausible curves K(b), weighted by how well they explain the branches."""
+
+    def __init__(self, pilot: Pilot, branches: Sequence[Branch] = ()) -> None:
+        self._pilot, self._tried = pilot, {branch.batch_size for branch in branches}
+        normal = np.random.default_rng(0).standard_normal((4, _DRAWS, 1))
+        share = FELT_SHARE[0], FELT_SHARE[1] + pilot.vagueness
+        self._share, self._tail, self._power, self._misfit = (
+            median * np.exp(spread * draws)
+            for (median, spread), draws in zip(
+                (share, TAIL_POWER, ADAPTATION, (1, MISFIT)), normal, strict=True
+            )
+        )
+        weights = np.prod([np.ones(_DRAWS), *map(self._likelihood, branches)], axis=0)
+        self._weights = weights / weights.sum()
+
+    def _steps(self, sizes: ArrayLike) -> Floats:
+        """A row for each curve. Below its pole a curve is infinite."""
+        return self._progress(sizes) / self._pilot.speed(sizes, self._power)
+
+    def steps(self, sizes: Sequence[int]) -> dict[int, Estimate]:
+        """K at each size, with a run's own noise. It is None where the target looks out of reach."""
+        noisy = self._steps(sizes) * self._misfit ** (BRANCH_NOISE / MISFIT)
+        return {b: _count(self._quantiles(x)) for b, x in zip(sizes, noisy.T, strict=True)}
+
+    def answers(self, sizes: Sequence[int], overhead: float) -> tuple[Estimate, Estimate]:
+        """`b_star` and `recommended`, between the smallest and the largest of `sizes`."""
+        grid = np.geomspace(min(sizes), max(sizes), _POINTS)
+        examples = grid * self._steps(grid)
+        cheap = examples <= (1 + overhead) * examples.min(1, keepdims=True)
+        least = np.where(np.isinf(examples).all(1), grid[-1], grid[examples.argmin(1)])
+        b_star, recommended = (
+            _within(self._quantiles(x * self._misfit[:, 0]), grid)
+            for x in (least, np.where(cheap, grid, 0).max(1))
+        )
+        return b_star, recommended
+
+    def _quantiles(self, values: Floats) -> Floats:
+        """Over the curves: the median of `values`, and the ends of their interval."""
+        levels = [0.5, (1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2]
+        return np.quantile(values, levels, weights=self._weights, method="inverted_cdf")
+
+    def next_branch(self, sizes: Sequence[int], start: int, overhead: float) -> int | None:
+        """The size whose branch from step `start` is hardest to predict, if any would tell much."""
+        pilot, answer = self._pilot, self.answers(sizes, overhead)[1].value or 0
+        # Far above the answer, a branch would cost many examples.
+        affordable = {size for size in sizes if size <= max(pilot.batch_size, 1.5 * answer)}
+
+        def spread(size: int) -> float:
+            seen = np.log(np.clip(self._progress(size)[:, 0], start, pilot.patience(size)))
+            return math.sqrt(np.cov(seen, aweights=self._weights, ddof=0))
+
+        best = max(sorted(affordable - self._tried), key=spread, default=None)
+        return best if best and spread(best) > BRANCH_NOISE else None
+
+    def _progress(self, sizes: ArrayLike) -> Floats:
+        """How many of the pilot's steps it takes the falling term to make room for the excess."""
+        pilot = self._pilot
+        noisier = pilot.speed(sizes, self._power) * pilot.batch_size / np.asarray(sizes) - 1
+        room = 1 - self._tail * self._share * pilot.excess * noisier / pilot.slope
+        with np.errstate(divide="ignore", over="ignore"):
+            return np.asarray(pilot.steps * np.maximum(room, 0) ** (-1 / self._tail))
+
+    def _likelihood(self, branch: Branch) -> Floats:
+        """Student's t with 4 degrees of freedom, since a lucky check can end a branch early."""
+        made = branch.start + branch.steps * self._pilot.speed(branch.batch_size)
+        expected = np.clip(self._progress(branch.batch_size)[:, 0], branch.start, 100 * made)
+        miss = np.log(expected / made) / BRANCH_NOISE
+        return np.asarray((1 + miss**2 / 4) ** -2.5 if branch.reached else special.stdtr(4, miss))
+
+
+class TunedForecast:
+    """With the rate tuned at each size, K is proportional to 1 + B/b (McCandlish et al. 2018).
+
+    The noise scale stands for B, to within a factor of `TUNED_DOUBT`.
+    """
+
+    def __init__(self, batch_size: int, steps: int, noise_scale: float) -> None:
+        self._scales = noise_scale * TUNED_DOUBT ** np.array([0.0, -1, 1])
+        self._least = steps / (1 + self._scales / batch_size)
+
+    def steps(self, sizes: Sequence[int]) -> dict[int, Estimate]:
+        curves = {size: self._least * (1 + self._scales / size) for size in sizes}
+        noise = math.exp(1.645 * BRANCH_NOISE)
+        return {b: _count([x[0], x.min() / noise, x.max() * noise]) for b, x in curves.items()}
+
+    def answers(self, sizes: Sequence[int], overhead: float) -> tuple[Estimate, Estimate]:
+        grid = np.array(sorted(sizes))
+        recommended = _within((1 + overhead) * grid[0] + overhead * self._scales, grid)
+        return Estimate(min(sizes), (min(sizes), recommended.value), "lower"), recommended
+
+
+def _count(quantiles: Iterable[float]) -> Estimate:
+    value, low, high = (math.ceil(steps) if steps < 2**31 else None for steps in quantiles)
+    return Estimate(value, (low, high) if low else None)
+
+
+def _within(quantiles: Floats, grid: Floats) -> Estimate:
+    smallest, largest = round(grid[0]), round(grid[-1])
+    value, low, high = (int(x) for x in np.clip(quantiles, smallest, largest))
+    if value in (smallest, largest):
+        return Estimate(value, (low, high), "lower" if value == smallest else "upper")
+    return Estimate(value, (low, high))

@@ -1,0 +1,142 @@
+"""What `estimate` returns."""
+
+import dataclasses
+import math
+import textwrap
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from cbs_jax import theory
+from cbs_jax.analysis.forecast import Branch
+from cbs_jax.analysis.results import CONFIDENCE, Estimate, flatten
+from cbs_jax.analysis.text import number, span
+from cbs_jax.stats.record import Statistics
+from cbs_jax.text import align, printable
+
+# The constants that the paper guesses for its equation (11).
+GUESSED_SIGMA2, GUESSED_EPSILON = 1e-2, 1e-3
+MEANINGS = {
+    "recommended": "largest size with N within the overhead of the least",
+    "b_star": "where N is least",
+    "paper_floor": "the paper's (10): a lower bound on the b_star of its bound on VI",
+    "paper_estimate": "the paper's (11): Adam's b_star, from its guessed σ² and ε",
+    "paper_estimate_measured": "the same, from the measured σ² and VI",
+    "noise_scale": "σ²/‖∇f‖²: where N doubles, if the rate is tuned at each size",
+}
+ACCURACY = "This is a prediction. RECORD Use search to measure it."
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class GroupPrediction:
+    """The prediction for one optimizer and rate. Its values are None if the pilot cannot tell.
+
+    Attributes:
+        steps: K at each batch size. A value is None where the target looks out of reach.
+        references: Other people's estimates, by name; `MEANINGS` says what each predicts.
+    """
+
+    label: str
+    recommendation: str
+    examples_used: int
+    pilot_batch: int | None = None
+    pilot_steps: int = 0
+    branches: tuple[Branch, ...] = ()
+    recommended: Estimate = dataclasses.field(default_factory=Estimate)
+    b_star: Estimate = dataclasses.field(default_factory=Estimate)
+    steps: dict[int, Estimate] = dataclasses.field(default_factory=dict)
+    references: dict[str, float | None] = dataclasses.field(default_factory=dict)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain values that strict JSON can hold."""
+        named = "label", "recommendation", "examples_used", "pilot_batch", "pilot_steps"
+        return {
+            **{name: getattr(self, name) for name in named},
+            **flatten({"recommended": self.recommended, "b_star": self.b_star}),
+            **self.references,
+            "branches": [branch._asdict() for branch in self.branches],
+            "points": [{"batch_size": b, **flatten({"steps": x})} for b, x in self.steps.items()],
+        }
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Prediction:
+    """Which batch size to use, going by a pilot run. Print it to read the answer."""
+
+    groups: tuple[GroupPrediction, ...]
+    overhead: float
+    finished: bool = True
+    folder: Path | None = None
+
+    @property
+    def examples_used(self) -> int:
+        """By the pilots' steps, probes and branches; checks are not counted."""
+        return sum(group.examples_used for group in self.groups)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain values that strict JSON can hold."""
+        return {
+            "groups": [group.to_dict() for group in self.groups],
+            "examples_used": self.examples_used,
+            "overhead": self.overhead,
+            "confidence": CONFIDENCE,
+            "meanings": MEANINGS,
+            "accuracy": ACCURACY,
+            "finished": self.finished,
+            "folder": self.folder and str(self.folder),
+        }
+
+    def __repr__(self) -> str:
+        parts = [part for group in self.groups for part in _describe(group)]
+        predicted = any(group.recommended.value for group in self.groups)
+        return "\n\n".join([*parts, *[textwrap.fill(ACCURACY, 100)] * predicted])
+
+
+def references(statistics: Statistics, n: int | None) -> dict[str, float | None]:
+    """The paper's estimates and the noise scale. `n` is the number of training examples."""
+    assessed, rate, b1 = theory.assess(statistics), statistics.learning_rate, statistics.b1
+
+    def eleven(sigma2: float | None, epsilon: float | None) -> float | None:
+        if not (statistics.v_max is not None and n and rate and b1 and sigma2 and epsilon):
+            return None
+        return theory.b_star_estimate(
+            sigma2=sigma2, n=n, d=statistics.d, learning_rate=rate, epsilon=epsilon, b1=b1
+        )
+
+    found = {
+        "paper_floor": assessed.b_star_floor,
+        "paper_estimate": eleven(GUESSED_SIGMA2, GUESSED_EPSILON),
+        "paper_estimate_measured": eleven(statistics.max_sigma2, assessed.epsilon),
+        "noise_scale": statistics.noise_scale,
+    }
+    return {name: x if x and math.isfinite(x) else None for name, x in found.items()}
+
+
+def recommend(recommended: Estimate) -> str:
+    advice = f"Train with about batch size {recommended.value}"
+    advice += f" ({CONFIDENCE:.0%} interval {span(recommended.interval)})."
+    if recommended.edge:
+        side = "smallest" if recommended.edge == "lower" else "largest"
+        return f"{advice} That is the {side} size on offer, so the answer may lie beyond it."
+    return advice
+
+
+def _describe(group: GroupPrediction) -> Iterator[str]:
+    interval, count = f"{CONFIDENCE:.0%} interval", len(group.branches)
+    yield printable(
+        f"{group.label}: a pilot of {group.pilot_steps:,} steps at b = {group.pilot_batch or '?'}, "
+        f"{count} branch{'es' * (count != 1)}, {group.examples_used:,} examples"
+    )
+    if group.steps:
+        rows = [[str(b), number(x.value), span(x.interval)] for b, x in group.steps.items()]
+        yield align([["batch size b", "predicted steps K", interval], *rows], right=[0, 1])
+    answers = {"recommended": group.recommended, "b_star": group.b_star}
+    answers |= {name: Estimate(value) for name, value in group.references.items()}
+    rows = [
+        [name, number(x.value), span(x.interval), MEANINGS[name]]
+        for name, x in answers.items()
+        if x.value
+    ]
+    if rows:
+        yield align([["answer", "size", interval, "what it predicts"], *rows], right=[1])
+    yield textwrap.fill(group.recommendation, 100)

@@ -1,0 +1,172 @@
+"""Runs a pilot, then a few branches from one of its checkpoints.
+
+Pilots are runs like any other. Branches are not: they are kept only as their outcomes.
+"""
+
+import math
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from cbs_jax.analysis.forecast import Branch, Forecast, Pilot
+from cbs_jax.analysis.pilots import Unsupported
+from cbs_jax.engine import probes
+from cbs_jax.engine.lane import Lane
+from cbs_jax.engine.stopping import GRID, MAX_STEPS, Status
+from cbs_jax.stats.view import find_moment
+from cbs_jax.strategy.rates import Race
+from cbs_jax.strategy.trials import Strategy
+from cbs_jax.study import cluster
+from cbs_jax.study.checkpoints import Arrays
+from cbs_jax.study.design import Design
+from cbs_jax.study.folder import Folder
+from cbs_jax.study.predicting import read_pilot
+from cbs_jax.study.progress import Watcher
+from cbs_jax.study.records import Run
+from cbs_jax.study.runner import SLICE_SECONDS, has_ended
+from cbs_jax.study.snapshots import restore, snapshot, without_weights
+from cbs_jax.study.steered import SteeredScan
+from cbs_jax.study.steering import Steering
+
+MAX_BRANCHES = 3
+# The checks at which a pilot's state is kept, about √2 apart. Branches start at the last one in
+# the first half of the run, which is among the latest three.
+MARKS = np.unique(GRID[np.searchsorted(GRID, 8 * 2 ** np.arange(0, 27, 0.5))])
+_KEPT = 4
+
+
+def with_marks(race: Race) -> Strategy[None]:
+    for mark in MARKS:
+        if not race.ended:
+            yield from race.advance(int(mark))
+
+
+def branch_examples(branch: Branch) -> int:
+    extra = probes.gradients_within(branch.start + branch.steps)
+    return branch.batch_size * (branch.steps + extra - probes.gradients_within(branch.start))
+
+
+class Stopped(Exception):
+    """By a signal or the time limit."""
+
+
+class PilotScan(SteeredScan):
+    def __init__(
+        self,
+        design: Design,
+        folder: Folder | None,
+        watcher: Watcher,
+        steering: Steering,
+        *,
+        overhead: float,
+    ) -> None:
+        super().__init__(design, folder, watcher, steering)
+        self._overhead = overhead
+        self._marks: dict[str, dict[int, Arrays]] = {}
+        self.branches: dict[str, list[Branch]] = {}
+
+    def _steer(self) -> bool:
+        if not super()._steer():
+            return False
+        try:
+            for run_id in (
+                self._steering.asked if self._design.settings.lr_scaling == "none" else ()
+            ):
+                self._branch_out(self._ledger.runs[run_id])
+        except Stopped:
+            return False
+        return True
+
+    def _after_round(self, runs: Sequence[Run]) -> None:
+        for run in runs if self._design.settings.lr_scaling == "none" else ():
+            if state := self._ledger.paused_state(run.run_id):
+                marks = self._marks.get(run.run_id, {}) | {run.steps: state}
+                self._marks[run.run_id] = dict(sorted(marks.items())[-_KEPT:])
+
+    def _branch_out(self, run: Run) -> None:
+        design, sizes = self._design, self._design.settings.batch_sizes
+        try:
+            pilot = read_pilot(run, design.settings.target)
+        except Unsupported:
+            return
+        if design.traced[design.makers[self._place(run, run.batch_size)]] < 3:
+            return  # Its state belongs to a schedule for this one batch size.
+        start = int(MARKS[np.searchsorted(MARKS, run.steps / 2, "right") - 1])
+        saved = self._ledger.settings.setdefault("branches", {}).setdefault(run.run_id, [])
+        branches = self.branches[run.run_id] = []
+        while len(branches) < MAX_BRANCHES:
+            size = Forecast(pilot, branches).next_branch(sizes, start, self._overhead)
+            if size is None:
+                break
+            steps = math.ceil((pilot.patience(size) - start) / pilot.speed(size))
+            most = Branch(
+                size, start, int(GRID[np.searchsorted(GRID, start + steps)]) - start, False
+            )
+            spent = sum(map(branch_examples, sum(self.branches.values(), [most])))
+            if spent > self._steering.examples_left:
+                break
+            if not (known := [Branch(*x) for x in saved if x[0] == size]):
+                known = [self._train_branch(run, pilot, most)]
+                saved += known
+                self._ledger.begin(None, unfinished=True)
+            branches += known
+        self._marks.pop(run.run_id, None)
+
+    def _train_branch(self, run: Run, pilot: Pilot, most: Branch) -> Branch:
+        bank, marks = self._design.task.bank, self._marks.setdefault(run.run_id, {})
+        self._watcher.say(f"branching at step {most.start:,} to b = {most.batch_size}")
+        if most.start not in marks:  # The pilot passed it under an earlier command.
+            marks[most.start] = snapshot(bank, self._train_lane(run, run.batch_size, most.start))
+        state = [np.array(x) for x in marks[most.start]]
+        speed = float(pilot.speed(most.batch_size))
+        lane = self._train_lane(run, most.batch_size, most.start + most.steps, state, speed)
+        if lane.training.status == Status.DIVERGED:
+            return most
+        steps = int(lane.training.step) - most.start
+        return most._replace(steps=steps, reached=bool(lane.training.status == Status.REACHED))
+
+    def _train_lane(
+        self, run: Run, size: int, limit: int, state: Arrays | None = None, speed: float = 1
+    ) -> Lane:
+        """Every process trains the same lane, so none has to be told the outcome."""
+        design, index, prepared = self._design, self._place(run, size), self._prepared_once()
+        if prepared is None:
+            raise Stopped
+        (group,) = (group for group in prepared.plan.groups if index in group.runs)
+        program, start = prepared.planner.program(group.shape), design.start(index)
+        choice = start.choice._replace(total_steps=MAX_STEPS) if state else start.choice
+        lane: Any = program.start(start._replace(seed=run.seed, choice=choice))
+        if state:
+            lane = restore(design.task.bank, lane, state)
+            self._shrink_second_moments(lane, speed)
+        lane = lane._replace(limit=np.asarray(limit, lane.limit.dtype))
+        rows = [program.put([lane], row) for row in range(program.place.count)]
+        gradients = 1
+        while not has_ended(program.get(without_weights(rows[0]))[0]):
+            if any(cluster.gather(self._should_stop())):
+                raise Stopped
+            started, work = time.monotonic(), [(group.width, gradients)] * len(rows)
+            rows = program.advance(prepared.planner.data(program), rows, work)
+            gradients *= (
+                4 if cluster.gather(time.monotonic() - started)[0] < SLICE_SECONDS / 2 else 1
+            )
+        return program.get(rows[0])[0]
+
+    def _shrink_second_moments(self, lane: Lane, speed: float) -> None:
+        """In place. Left alone, v would take a thousand steps to learn of the new batch size."""
+        bank, params = self._design.task.bank, lane.training.params
+        state = bank.state(int(lane.choice.optimizer), lane.training.pool)
+        for names in ("v", "nu"), ("v_max", "nu_max"):
+            found = find_moment(state, params, names)
+            found = (
+                find_moment(state, bank.packing.unpack(params), names) if found is None else found
+            )
+            for squares in jax.tree.leaves(found):
+                squares /= speed**2
+
+    def _place(self, run: Run, size: int) -> int:
+        """Where the menu has this optimizer and rate at `size`."""
+        return [(x.label, x.batch_size) for x in self._design.runs].index((run.label, size))

@@ -1,0 +1,121 @@
+"""A scan, a search or a pilot, from a user's options to its result."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from cbs_jax.analysis import Prediction
+from cbs_jax.engine.problem import Problem, model_of
+from cbs_jax.errors import InputError, check_count
+from cbs_jax.strategy.rates import Entrant, every_size
+from cbs_jax.strategy.searching import Search
+from cbs_jax.strategy.trials import Strategy, middle
+from cbs_jax.study.design import Design, make_design
+from cbs_jax.study.display import Display
+from cbs_jax.study.folder import Folder
+from cbs_jax.study.optimizers import Optimizers, make_recipes
+from cbs_jax.study.piloting import PilotScan, branch_examples, with_marks
+from cbs_jax.study.predicting import from_run
+from cbs_jax.study.progress import Watcher
+from cbs_jax.study.result import ScanResult, SearchResult
+from cbs_jax.study.scan import Scan
+from cbs_jax.study.settings import make_settings
+from cbs_jax.study.steered import SteeredScan
+from cbs_jax.study.steering import Steering
+from cbs_jax.study.summary import series_of
+
+
+class Study:
+    """Takes the arguments of `scan`, and checks them. `finish` is called with a result to keep."""
+
+    def __init__(
+        self,
+        finish: Callable[[ScanResult], None],
+        problem: Problem,
+        optimizers: Optimizers,
+        *,
+        learning_rates: float | Iterable[float] | None = None,
+        hyperparameters: Mapping[str, Any] | None = None,
+        reference: Any = "last",
+        out: Any = None,
+        dry_run: bool = False,
+        progress: bool = False,
+        **options: Any,
+    ) -> None:
+        model_of(problem)
+        self._n = problem.num_examples
+        self.settings = make_settings(problem.num_examples, **options)
+        recipes = make_recipes(optimizers, learning_rates, hyperparameters)
+        self._design = functools.partial(make_design, problem, recipes, reference=reference)
+        self._finish, self._dry_run, self._progress = finish, dry_run, progress
+        self._folder = None if out is None else Folder(out)
+
+    def scan(self) -> ScanResult:
+        design, settings = self._design(self.settings), self.settings
+        with self._watcher() as watcher:
+            if settings.lr_scaling != "tuned" or self._dry_run:
+                scan = Scan(design, self._folder, watcher)
+                return scan.dry_run() if self._dry_run else scan.run(self._finish)
+            grid = {"sizes": list(settings.batch_sizes), "seeds": list(settings.seeds)}
+            steering = Steering(design, functools.partial(every_size, **grid))
+            return SteeredScan(design, self._folder, watcher, steering).run(self._finish)
+
+    def search(self, overhead: float, budget: int | None) -> SearchResult:
+        def method(enter: Entrant) -> Strategy[None]:
+            return Search(enter, self.settings.batch_sizes, self.settings.seeds, overhead).run()
+
+        design = self._menu(self.settings.batch_sizes)
+        steering = Steering(design, method, budget)
+        with self._watcher() as watcher:
+            result = SteeredScan(design, self._folder, watcher, steering).run(self._finish)
+        return SearchResult(
+            **vars(result),
+            overhead=overhead,
+            examples_by_label=steering.examples_used,
+            out_of_budget=steering.out_of_budget,
+        )
+
+    def estimate(self, overhead: float, budget: int | None, size: int | None) -> Prediction:
+        settings, sizes = self.settings, self.settings.batch_sizes
+        size = check_count("pilot_batch", size, self._n) if size is not None else middle(sizes)
+        if settings.lr_scaling in ("linear", "sqrt"):
+            raise InputError("a pilot cannot tell where a scaled rate turns unstable; use search")
+        if not settings.statistics or settings.seeds[1:]:
+            raise InputError(
+                "estimate reads the statistics of one run; keep them on, with one seed"
+            )
+        tuned = settings.lr_scaling == "tuned"
+
+        def method(enter: Entrant) -> Strategy[None]:
+            race = enter(size, settings.seeds[0], None)
+            return race.advance() if tuned else with_marks(race)
+
+        design = self._menu((size,) if tuned else tuple(sorted({*sizes, size})))
+        steering = Steering(design, method, budget)
+        with self._watcher() as watcher:
+            pilots = PilotScan(design, self._folder, watcher, steering, overhead=overhead)
+            result = pilots.run(self._finish)
+        groups, asked = [], set(steering.asked)
+        for series in series_of(run for run in result.runs if run.run_id in asked):
+            (run,) = series.runs
+            branches = pilots.branches.get(run.run_id, [])
+            used = steering.examples_used.get(run.label, 0) + sum(map(branch_examples, branches))
+            groups.append(from_run(run, branches, used, sizes, overhead, settings.target, self._n))
+        return Prediction(tuple(groups), overhead, result.finished, result.folder)
+
+    def _menu(self, batch_sizes: tuple[int, ...]) -> Design:
+        if self._dry_run:
+            raise InputError("the runs are not known beforehand; use dry_run with scan for a bound")
+        # Runs go one at a time, so only a tuning's candidates have company for lanes.
+        alone = self.settings.lr_scaling != "tuned" and self.settings.layout == "auto"
+        lanes = self.settings.lanes or (1 if alone else None)
+        return self._design(
+            dataclasses.replace(self.settings, batch_sizes=batch_sizes, lanes=lanes)
+        )
+
+    def _watcher(self) -> contextlib.AbstractContextManager[Watcher]:
+        if self._progress:
+            return Display(self.settings.target, self.settings.metric)
+        return contextlib.nullcontext(Watcher())

@@ -1,0 +1,110 @@
+"""The strategies against made-up runs, whose every K is known."""
+
+import functools
+import math
+
+import numpy as np
+import pytest
+
+from cbs_jax.strategy.rates import IN_STEP, Ladder, Race, every_size, scaled_rate
+from cbs_jax.strategy.searching import Search
+from cbs_jax.strategy.trials import RELEASE, Outcome, Trial
+
+SIZES = [2**power for power in range(13)]
+
+
+def play(strategy, needs, budget=10**7):
+    """Each trial's last outcome. `needs(trial)` is its K: infinite if never, NaN if it diverges."""
+    known, outcomes = {}, None
+    while True:
+        try:
+            limits = strategy.send(outcomes)
+        except StopIteration:
+            return known
+        outcomes = {}
+        for trial, limit in limits.items():
+            if limit == RELEASE:
+                continue
+            steps, most = needs(trial), budget // trial.batch_size
+            if math.isnan(steps):
+                outcomes[trial] = Outcome("diverged", 1)
+                continue
+            end = min(np.ceil(steps), limit, most)
+            status = "reached" if end >= steps else "exhausted" if end == most else "stopped"
+            checked = np.geomspace(1, end, 200)
+            floor = 1 + 100 / trial.batch_size
+            gaps = np.log(steps / checked if steps < math.inf else floor + 300 / checked)
+            outcomes[trial] = Outcome(status, int(end), checked, gaps)
+        known |= outcomes
+
+
+def entrant(ladder=None):
+    return lambda size, seed, near: Race(Trial(0, 0.1, size, seed), ladder, near)
+
+
+def nested(pole, knee, trial):
+    size = trial.batch_size
+    return 300 * (size + knee) / (size - pole) if size > pole else math.inf
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_search_finds_the_grids_answer_for_less_than_a_scan(seed):
+    rng = np.random.default_rng(seed)
+    needs = functools.partial(nested, 10 ** rng.uniform(-1, 2.5), 10 ** rng.uniform(0, 3))
+    costs = {size: size * needs(Trial(0, 0.1, size, 0)) for size in SIZES}
+    known = play(Search(entrant(), SIZES, [0], 0.2).run(), needs)
+    found = {
+        t.batch_size: t.batch_size * x.steps for t, x in known.items() if x.status == "reached"
+    }
+
+    def answer(costs):
+        return max(size for size, cost in costs.items() if cost <= 1.2 * min(costs.values()))
+
+    assert min(found.values()) <= 1.05 * min(costs.values())
+    assert answer(found) in (answer(costs), 2 * answer(costs))
+    used = sum(trial.batch_size * outcome.steps for trial, outcome in known.items())
+    assert used < 0.5 * sum(min(cost, 10**7) for cost in costs.values())
+
+
+@pytest.mark.parametrize("works", [lambda size: size >= 2048, lambda size: size <= 2])
+def test_search_leaves_sizes_that_diverge(works):
+    search = Search(entrant(), SIZES, [0], 0.2).run()
+    known = play(search, lambda trial: 50 if works(trial.batch_size) else math.nan)
+    assert any(outcome.status == "reached" for outcome in known.values())
+
+
+@pytest.mark.parametrize("steps", [math.inf, math.nan])
+def test_search_ends_when_nothing_reaches_the_target(steps):
+    known = play(Search(entrant(), SIZES, [0, 1], 0.2).run(), lambda trial: steps)
+    assert {trial.seed for trial in known} == {0}
+
+
+def test_seeds_are_spent_on_a_vague_answer_and_not_on_a_sharp_one():
+    def seeds(examples):
+        search = Search(entrant(), SIZES, [0, 1, 2], 0.2).run()
+        return {t.seed for t in play(search, lambda t: examples(t.batch_size) / t.batch_size)}
+
+    assert seeds(lambda size: 1e5 * max(size / 64, 64 / size)) == {0}
+    assert seeds(lambda size: 1e5 * (1 + 0.035 * abs(math.log2(size / 64)))) != {0}
+
+
+@pytest.mark.parametrize("best", [0.1 / 2**6, 0.1, 0.1 * 2**7])
+def test_tuning_extends_its_grid_to_the_best_rate_and_ends_the_losers(best):
+    def needs(trial):
+        off = trial.learning_rate / (best * trial.batch_size / 8)
+        return math.nan if off > 3 else 1000 * max(off, 1 / off)
+
+    known = play(every_size(entrant(Ladder((0.1,))), [4, 8, 16], [0]), needs)
+    for size in 4, 8, 16:
+        own = {t.learning_rate: x for t, x in known.items() if t.batch_size == size}
+        (winner,) = (rate for rate, x in own.items() if x.status == "reached")
+        assert (winner, own[winner].steps) == (pytest.approx(best * size / 8), 1000)
+        assert min(own) < winner < max(own)
+        assert all(1000 <= x.steps <= IN_STEP * 1000 for x in own.values() if x.status == "stopped")
+
+
+def test_rates_follow_their_rules():
+    assert scaled_rate(0.1, "linear", 64, 256) == 0.025
+    assert scaled_rate(0.1, "sqrt", 64, 256) == 0.05
+    ladder = Ladder((0.01, 0.1, 0.3))
+    assert [ladder[rung] for rung in range(-1, 5)] == [0.001, 0.01, 0.1, 0.3, 0.9, 2.7]
