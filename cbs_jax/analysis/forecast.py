@@ -19,14 +19,14 @@ from cbs_jax.analysis.results import CONFIDENCE, Estimate
 
 # Priors, as a median and a spread of the logarithm. `docs/estimate.md` says where they come from.
 FELT_SHARE = 0.55, 0.7
-TAIL_POWER = 1.0, 0.5
+TAIL_POWER = 0.7, 0.8
 ADAPTATION = 0.5, 0.2
 # How far a branch's log steps, and the logarithm of an answer, stray from the model.
 BRANCH_NOISE, MISFIT = 0.15, 0.3
-# A branch is given up at this many times the pilot's progress, or the second if it is larger in b.
-PATIENCE = 3.0, 1.2
+# In shares of the pilot: a branch must start before it could arrive, and may take longer if noisier.
+SMALLER_WINDOW, LARGER_WINDOW = (1 / 2, 3.0), (1 / 8, 1.2)
 TUNED_DOUBT = 4.0
-_DRAWS, _POINTS = 2000, 120
+_DRAWS, _POINTS = 4000, 120
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,9 +49,10 @@ class Pilot:
         ratio = (1 + scale / self.batch_size) / (1 + scale / size)
         return np.asarray(ratio ** (self.adaptive * np.asarray(power)))
 
-    def patience(self, batch_size: int) -> float:
-        """The progress, in the pilot's steps, at which a branch is given up."""
-        return self.steps * PATIENCE[batch_size > self.batch_size]
+    def window(self, batch_size: int) -> tuple[float, float]:
+        """In the pilot's steps: the latest start of a branch, and when it is given up."""
+        start, end = LARGER_WINDOW if batch_size > self.batch_size else SMALLER_WINDOW
+        return start * self.steps, end * self.steps
 
 
 class Branch(NamedTuple):
@@ -68,14 +69,16 @@ class Forecast:
 
     def __init__(self, pilot: Pilot, branches: Sequence[Branch] = ()) -> None:
         self._pilot, self._tried = pilot, {branch.batch_size for branch in branches}
-        normal = np.random.default_rng(0).standard_normal((4, _DRAWS, 1))
+        normal = np.random.default_rng(0).standard_normal((5, _DRAWS, 1))
         share = FELT_SHARE[0], FELT_SHARE[1] + pilot.vagueness
         self._share, self._tail, self._power, self._misfit = (
             median * np.exp(spread * draws)
             for (median, spread), draws in zip(
-                (share, TAIL_POWER, ADAPTATION, (1, MISFIT)), normal, strict=True
+                (share, TAIL_POWER, ADAPTATION, (1, MISFIT)), normal[:4], strict=True
             )
         )
+        # Less noise may lower the excess in proportion (1), or go on helping for longer (0).
+        self._bend = special.ndtr(normal[4])
         weights = np.prod([np.ones(_DRAWS), *map(self._likelihood, branches)], axis=0)
         self._weights = weights / weights.sum()
 
@@ -84,7 +87,7 @@ class Forecast:
         return self._progress(sizes) / self._pilot.speed(sizes, self._power)
 
     def steps(self, sizes: Sequence[int]) -> dict[int, Estimate]:
-        """K at each size, with a run's own noise. It is None where the target looks out of reach."""
+        """K at each size, with a run's own noise; None where the target looks out of reach."""
         noisy = self._steps(sizes) * self._misfit ** (BRANCH_NOISE / MISFIT)
         return {b: _count(self._quantiles(x)) for b, x in zip(sizes, noisy.T, strict=True)}
 
@@ -105,14 +108,14 @@ class Forecast:
         levels = [0.5, (1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2]
         return np.quantile(values, levels, weights=self._weights, method="inverted_cdf")
 
-    def next_branch(self, sizes: Sequence[int], start: int, overhead: float) -> int | None:
-        """The size whose branch from step `start` is hardest to predict, if any would tell much."""
-        pilot, answer = self._pilot, self.answers(sizes, overhead)[1].value or 0
-        # Far above the answer, a branch would cost many examples.
-        affordable = {size for size in sizes if size <= max(pilot.batch_size, 1.5 * answer)}
+    def next_branch(self, sizes: Sequence[int], overhead: float) -> int | None:
+        """The size whose branch is hardest to predict, if any would tell much."""
+        pilot, (_, highest) = self._pilot, self.answers(sizes, overhead)[1].interval or (0, 0)
+        # Above the answer, a branch would cost many examples and tell little.
+        affordable = {size for size in sizes if size <= max(pilot.batch_size, 2 * (highest or 0))}
 
         def spread(size: int) -> float:
-            seen = np.log(np.clip(self._progress(size)[:, 0], start, pilot.patience(size)))
+            seen = np.log(np.clip(self._progress(size)[:, 0], *pilot.window(size)))
             return math.sqrt(np.cov(seen, aweights=self._weights, ddof=0))
 
         best = max(sorted(affordable - self._tried), key=spread, default=None)
@@ -121,7 +124,8 @@ class Forecast:
     def _progress(self, sizes: ArrayLike) -> Floats:
         """How many of the pilot's steps it takes the falling term to make room for the excess."""
         pilot = self._pilot
-        noisier = pilot.speed(sizes, self._power) * pilot.batch_size / np.asarray(sizes) - 1
+        noise = pilot.speed(sizes, self._power) * pilot.batch_size / np.asarray(sizes)
+        noisier = special.boxcox(noise, np.where(noise < 1, self._bend, 1))
         room = 1 - self._tail * self._share * pilot.excess * noisier / pilot.slope
         with np.errstate(divide="ignore", over="ignore"):
             return np.asarray(pilot.steps * np.maximum(room, 0) ** (-1 / self._tail))
@@ -162,7 +166,7 @@ def _count(quantiles: Iterable[float]) -> Estimate:
 
 def _within(quantiles: Floats, grid: Floats) -> Estimate:
     smallest, largest = round(grid[0]), round(grid[-1])
-    value, low, high = (int(x) for x in np.clip(quantiles, smallest, largest))
+    value, low, high = (round(x) for x in np.clip(quantiles, smallest, largest))
     if value in (smallest, largest):
         return Estimate(value, (low, high), "lower" if value == smallest else "upper")
     return Estimate(value, (low, high))

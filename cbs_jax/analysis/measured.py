@@ -38,19 +38,24 @@ def least_and_largest(
     sample: Sample, errors: Floats, overhead: float
 ) -> tuple[Estimate, Estimate, Estimate]:
     """`b_star` and `recommended` among the sizes run, and `recommended` between them."""
-    log_sizes = np.log(sample.sizes)
-    examples = log_sizes + sample.measured + errors
+    answers = read_off(sample.sizes, np.log(sample.sizes) + sample.measured + errors, overhead)
+    least, largest, between = map(_estimate, answers)
+    return least, largest, between
+
+
+def read_off(sizes: Floats, examples: Floats, overhead: float) -> tuple[Floats, Floats, Floats]:
+    """The same three for each row of `examples`, which holds log N at each of `sizes`."""
     extra = examples - examples.min(axis=1, keepdims=True)
     allowed = math.log1p(overhead)
     least = np.argmax(extra <= _TIE, axis=1)
-    last = len(log_sizes) - 1
+    last = len(sizes) - 1
     largest = last - np.argmax(extra[:, ::-1] <= allowed + _TIE, axis=1)
 
     following = np.minimum(largest + 1, last)
     inside, outside = (extra[np.arange(len(extra)), index] for index in (largest, following))
     share = np.clip((allowed - inside) / np.maximum(outside - inside, _TIE), 0, 1)
-    between = sample.sizes[largest] * (sample.sizes[following] / sample.sizes[largest]) ** share
-    return _estimate(sample.sizes[least]), _estimate(sample.sizes[largest]), _estimate(between)
+    between = sizes[largest] * (sizes[following] / sizes[largest]) ** share
+    return sizes[least], sizes[largest], between
 
 
 def fastest(sample: Sample, errors: Floats) -> Estimate:

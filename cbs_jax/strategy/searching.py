@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from cbs_jax.analysis.measured import read_off
 from cbs_jax.analysis.observations import Floats
 from cbs_jax.strategy.rates import Entrant, Race
 from cbs_jax.strategy.trials import Strategy, middle, together
@@ -16,7 +17,7 @@ STRIDE = 4
 STALLED = 0.25
 # Seeds are added while the answer's interval spans more than this factor, and one would shrink
 # the interval, on a log scale, by this share.
-VAGUE, WORTHWHILE = 3.0, 0.1
+VAGUE, WORTHWHILE = 3.0, 0.05
 # The spread of log K between seeds, until it has been measured.
 ASSUMED_NOISE = 0.1
 _DRAWS = 400
@@ -148,9 +149,8 @@ class Search:
 
         def width(counts: Floats) -> float:
             redrawn = np.array([x.mean() for x in logs]) + draws / np.sqrt(counts)
-            cheap = redrawn <= redrawn.min(1, keepdims=True) + math.log(self._allowed)
-            answers = np.where(cheap, np.log(sizes), 0).max(1)
-            return float(2 * 1.645 * answers.std())
+            _, _, answers = read_off(sizes, redrawn, self._allowed - 1)
+            return float(2 * 1.645 * np.log(answers).std())
 
         counts = np.array([len(x) for x in logs], float)
         widths = {

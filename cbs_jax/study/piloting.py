@@ -32,10 +32,9 @@ from cbs_jax.study.steered import SteeredScan
 from cbs_jax.study.steering import Steering
 
 MAX_BRANCHES = 3
-# The checks at which a pilot's state is kept, about √2 apart. Branches start at the last one in
-# the first half of the run, which is among the latest three.
-MARKS = np.unique(GRID[np.searchsorted(GRID, 8 * 2 ** np.arange(0, 27, 0.5))])
-_KEPT = 4
+# The checks at which a pilot's state is kept. They double, so the latest few cover every start.
+MARKS = GRID[np.searchsorted(GRID, 2 ** np.arange(1, 31))]
+_KEPT = 5
 
 
 def with_marks(race: Race) -> Strategy[None]:
@@ -94,14 +93,15 @@ class PilotScan(SteeredScan):
             return
         if design.traced[design.makers[self._place(run, run.batch_size)]] < 3:
             return  # Its state belongs to a schedule for this one batch size.
-        start = int(MARKS[np.searchsorted(MARKS, run.steps / 2, "right") - 1])
         saved = self._ledger.settings.setdefault("branches", {}).setdefault(run.run_id, [])
         branches = self.branches[run.run_id] = []
         while len(branches) < MAX_BRANCHES:
-            size = Forecast(pilot, branches).next_branch(sizes, start, self._overhead)
+            size = Forecast(pilot, branches).next_branch(sizes, self._overhead)
             if size is None:
                 break
-            steps = math.ceil((pilot.patience(size) - start) / pilot.speed(size))
+            latest, end = pilot.window(size)
+            start = int(MARKS[np.searchsorted(MARKS, latest, "right") - 1])
+            steps = math.ceil((end - start) / pilot.speed(size))
             most = Branch(
                 size, start, int(GRID[np.searchsorted(GRID, start + steps)]) - start, False
             )

@@ -1,10 +1,11 @@
 """The benchmark's tables in Markdown, from what `race` measured."""
 
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from experiments.benchmark.ours import probe_share
+from experiments.markdown import table
 
 NAMES = {"cbs_jax": "cbs_jax", "eager": "(a) eager", "tuned": "(b) tuned", "flax": "(c) Flax"}
 
@@ -32,9 +33,9 @@ def tables(results: dict[str, Any]) -> str:
     cost_columns = "Examples/s", "Of the product rate", "Compiling, s", "Peak, GiB", "Loss gap"
     return "\n\n".join(
         [
-            _table(["Whole scan", *against], scans),
-            _table(["Whole scan", "Contender", *cost_columns], costs),
-            _table(["One size", "b", "Examples/s", *against], sizes),
+            table(["Whole scan", *against], scans),
+            table(["Whole scan", "Contender", *cost_columns], costs),
+            table(["One size", "b", "Examples/s", *against], sizes),
         ]
     )
 
@@ -51,8 +52,3 @@ def _charged(contenders: dict[str, Any]) -> dict[str, Any]:
 def _ratio(theirs: Sequence[float], ours: Sequence[float]) -> str:
     ratios = [a / b for a, b in zip(theirs, ours, strict=True)]
     return f"{statistics.median(ratios):.2f}× ({min(ratios):.2f}–{max(ratios):.2f})"
-
-
-def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    lines = [header, ["---"] * len(header), *rows]
-    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
