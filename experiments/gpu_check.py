@@ -4,7 +4,6 @@ python -m experiments.gpu_check [--out FILE.json]
 """
 
 import argparse
-import importlib.util
 import os
 import signal
 import subprocess
@@ -17,6 +16,7 @@ import numpy as np
 
 import cbs_jax as cbs
 from cbs_jax.models.resnet import ResNet
+from experiments.benchmark.race import share_one_accelerator
 
 SECONDS = 470
 # The largest relative error in a loss that each precision may make.
@@ -65,7 +65,8 @@ def lanes_against_lone_runs() -> float:
 
 
 def benchmark(model: str, out: str | None, seconds: float) -> bool:
-    peers = "eager,tuned" if importlib.util.find_spec("torch") else "flax"
+    probe = [sys.executable, "-c", "import torch; assert torch.cuda.is_available()"]
+    peers = "flax" if subprocess.run(probe, capture_output=True).returncode else "eager,tuned"
     command = [sys.executable, "-m", "experiments.benchmark", "--models", model, "--peers", peers]
     command += ["--optimizers", "sgd,momentum,adam", "--batch-sizes", RACES[model]]
     # Its own process group, so that the deadline can end the contenders too.
@@ -85,7 +86,7 @@ def main() -> int:
     parser.add_argument("--out", help="a JSON file for the benchmark's measurements")
     parser.add_argument("--allow-cpu", action="store_true", help="to try this script itself")
     options, deadline = parser.parse_args(), time.monotonic() + SECONDS
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    share_one_accelerator()
     if jax.default_backend() == "cpu" and not options.allow_cpu:
         parser.error('JAX sees no accelerator; install ".[cuda]"')
     print(f"{jax.devices()[0].device_kind}, jax {jax.__version__}")

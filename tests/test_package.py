@@ -6,8 +6,9 @@ from pathlib import Path
 import cbs_jax as cbs
 
 PUBLIC = """
-Dataset Fit InputError Problem Rule Run ScanResult Statistics adam amsgrad fit get_statistics
-inverse_sqrt_schedule load load_data make_model momentum parallel_sgd report scan sgd
+Dataset Fit InputError Prediction Problem Rule Run ScanResult SearchResult Statistics adam amsgrad
+estimate fit get_statistics
+inverse_sqrt_schedule load load_data make_model momentum parallel_sgd report scan search sgd
 step_decay_schedule steps_to_target theory track_statistics value_and_grad
 """
 THEORY = """

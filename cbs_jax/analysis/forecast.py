@@ -23,7 +23,7 @@ TAIL_POWER = 0.7, 0.8
 ADAPTATION = 0.5, 0.2
 # How far a branch's log steps, and the logarithm of an answer, stray from the model.
 BRANCH_NOISE, MISFIT = 0.15, 0.3
-# In shares of the pilot: a branch must start before it could arrive, and may take longer if noisier.
+# In shares of the pilot: a branch starts before it could arrive, and may take longer if noisier.
 SMALLER_WINDOW, LARGER_WINDOW = (1 / 2, 3.0), (1 / 8, 1.2)
 TUNED_DOUBT = 4.0
 _DRAWS, _POINTS = 4000, 120
@@ -103,6 +103,12 @@ class Forecast:
         )
         return b_star, recommended
 
+    def critical(self, sizes: Sequence[int]) -> Estimate:
+        """`b_crit`: the least examples over the least steps."""
+        grid = np.geomspace(min(sizes), max(*sizes, self._pilot.batch_size), _POINTS)
+        steps = self._steps(grid)
+        return _ratio(self._quantiles((grid * steps).min(1) / steps.min(1) * self._misfit[:, 0]))
+
     def _quantiles(self, values: Floats) -> Floats:
         """Over the curves: the median of `values`, and the ends of their interval."""
         levels = [0.5, (1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2]
@@ -157,6 +163,14 @@ class TunedForecast:
         grid = np.array(sorted(sizes))
         recommended = _within((1 + overhead) * grid[0] + overhead * self._scales, grid)
         return Estimate(min(sizes), (min(sizes), recommended.value), "lower"), recommended
+
+    def critical(self, sizes: Sequence[int]) -> Estimate:
+        return _ratio(self._scales)
+
+
+def _ratio(quantiles: Floats) -> Estimate:
+    value, low, high = map(float, quantiles)
+    return Estimate(value, (low, high))
 
 
 def _count(quantiles: Iterable[float]) -> Estimate:

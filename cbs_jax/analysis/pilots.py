@@ -49,7 +49,7 @@ def noise_scale_of(statistics: Statistics) -> float | None:
 
 def pilot_of(statistics: Statistics, slope: float, rate: float | None = None) -> Pilot:
     """`rate` stands in where the statistics have none, as under an optimizer of optax's."""
-    noise = statistics.noise_history.get("preconditioned_sigma2", ())
+    noise = statistics.noise_history.get("preconditioned_sigma2", np.empty(0))
     scale = noise_scale_of(statistics)
     if not (len(noise) and statistics.batch_size and scale and math.isfinite(noise[-1])):
         raise Unsupported(

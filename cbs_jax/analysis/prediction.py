@@ -16,9 +16,12 @@ from cbs_jax.text import align, printable
 
 # The constants that the paper guesses for its equation (11).
 GUESSED_SIGMA2, GUESSED_EPSILON = 1e-2, 1e-3
+REFERENCE_BATCH = 256
 MEANINGS = {
     "recommended": "largest size with N within the overhead of the least",
     "b_star": "where N is least",
+    "b_crit": "E_min / S_min (McCandlish et al.)",
+    "b_overhead": f"N above that at b = {REFERENCE_BATCH} by the overhead (Zhang et al.)",
     "paper_floor": "the paper's (10): a lower bound on the b_star of its bound on VI",
     "paper_estimate": "the paper's (11): Adam's b_star, from its guessed σ² and ε",
     "paper_estimate_measured": "the same, from the measured σ² and VI",
@@ -44,16 +47,23 @@ class GroupPrediction:
     branches: tuple[Branch, ...] = ()
     recommended: Estimate = dataclasses.field(default_factory=Estimate)
     b_star: Estimate = dataclasses.field(default_factory=Estimate)
+    b_crit: Estimate = dataclasses.field(default_factory=Estimate)
+    b_overhead: Estimate = dataclasses.field(default_factory=Estimate)
     steps: dict[int, Estimate] = dataclasses.field(default_factory=dict)
     references: dict[str, float | None] = dataclasses.field(default_factory=dict)
+
+    @property
+    def answers(self) -> dict[str, Estimate]:
+        """Every predicted size, the headline first."""
+        return {x: getattr(self, x) for x in ("recommended", "b_star", "b_crit", "b_overhead")}
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values that strict JSON can hold."""
         named = "label", "recommendation", "examples_used", "pilot_batch", "pilot_steps"
         return {
             **{name: getattr(self, name) for name in named},
-            **flatten({"recommended": self.recommended, "b_star": self.b_star}),
-            **self.references,
+            **flatten(self.answers),
+            **{name: self.references.get(name) for name in MEANINGS if name not in self.answers},
             "branches": [branch._asdict() for branch in self.branches],
             "points": [{"batch_size": b, **flatten({"steps": x})} for b, x in self.steps.items()],
         }
@@ -130,8 +140,7 @@ def _describe(group: GroupPrediction) -> Iterator[str]:
     if group.steps:
         rows = [[str(b), number(x.value), span(x.interval)] for b, x in group.steps.items()]
         yield align([["batch size b", "predicted steps K", interval], *rows], right=[0, 1])
-    answers = {"recommended": group.recommended, "b_star": group.b_star}
-    answers |= {name: Estimate(value) for name, value in group.references.items()}
+    answers = group.answers | {name: Estimate(value) for name, value in group.references.items()}
     rows = [
         [name, number(x.value), span(x.interval), MEANINGS[name]]
         for name, x in answers.items()

@@ -36,15 +36,13 @@ def in_bfloat16(fun: Callable[..., T]) -> Callable[..., T]:
     return with_rules(fun, _RULES)
 
 
-def _narrowed(primitive: Any, lhs: jax.Array, rhs: jax.Array, **params: Any) -> jax.Array:
-    result: jax.Array
+def _narrowed(primitive: Any, lhs: jax.Array, rhs: jax.Array, **params: Any) -> Any:
     if not lhs.dtype == rhs.dtype == jnp.float32:
-        result = primitive.bind(lhs, rhs, **params)
-        return result
+        return primitive.bind(lhs, rhs, **params)
     dtype = params["preferred_element_type"] or lhs.dtype
     params |= {"precision": (lax.Precision.DEFAULT,) * 2, "preferred_element_type": None}
-    result = primitive.bind(lhs.astype(jnp.bfloat16), rhs.astype(jnp.bfloat16), **params)
-    return result.astype(dtype)
+    narrow = (operand.astype(jnp.bfloat16) for operand in (lhs, rhs))
+    return primitive.bind(*narrow, **params).astype(dtype)
 
 
 _RULES: Rules = {

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import jax
 from jax.extend import core
 
-Rules = Mapping[str, Callable[..., jax.Array]]
+Rules = Mapping[str, Callable[..., Any]]
 T = TypeVar("T")
 
 

@@ -12,7 +12,7 @@ SCALINGS = (*_POWERS, "tuned")
 IN_STEP = 1.2
 # Before this many steps the highest rate nearly always leads, so a lead says little.
 FIRST_LOOK = 32
-MAX_CANDIDATES = 24
+FIRST_CANDIDATES, MAX_CANDIDATES = 3, 24
 
 
 def scaled_rate(rate: float, scaling: str, batch_size: int, reference_batch: int) -> float:
@@ -41,8 +41,8 @@ class Ladder:
 
     def around(self, rung: int | None) -> range:
         """The first candidates: the given rates if several, or else a rate and its neighbours."""
-        centre = rung or 0
-        return range(len(self.given)) if self.given[1:] else range(centre - 1, centre + 2)
+        first = (rung or 0) - FIRST_CANDIDATES // 2
+        return range(len(self.given)) if self.given[1:] else range(first, first + FIRST_CANDIDATES)
 
 
 class Race:
@@ -54,7 +54,7 @@ class Race:
     def __init__(self, trial: Trial, ladder: Ladder | None = None, near: "Race | None" = None):
         """`near` is a race at a similar size, whose best rate is the first guess."""
         self.batch_size, self._trial, self._ladder = trial.batch_size, trial, ladder
-        rungs = ladder.around(near and near.leader) if ladder else [0]
+        rungs = ladder.around(near.leader if near else None) if ladder else [0]
         self._outcomes = dict.fromkeys(rungs, Outcome())
         self._level = FIRST_LOOK
         if near and near.reached:

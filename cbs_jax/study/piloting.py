@@ -109,7 +109,7 @@ class PilotScan(SteeredScan):
             if spent > self._steering.examples_left:
                 break
             if not (known := [Branch(*x) for x in saved if x[0] == size]):
-                known = [self._train_branch(run, pilot, most)]
+                known = cluster.gather(self._train_branch(run, pilot, most))[:1]
                 saved += known
                 self._ledger.begin(None, unfinished=True)
             branches += known
@@ -131,7 +131,7 @@ class PilotScan(SteeredScan):
     def _train_lane(
         self, run: Run, size: int, limit: int, state: Arrays | None = None, speed: float = 1
     ) -> Lane:
-        """Every process trains the same lane, so none has to be told the outcome."""
+        """Every process trains the same lane. Their rounding may differ, so the leader's counts."""
         design, index, prepared = self._design, self._place(run, size), self._prepared_once()
         if prepared is None:
             raise Stopped
@@ -145,7 +145,7 @@ class PilotScan(SteeredScan):
         lane = lane._replace(limit=np.asarray(limit, lane.limit.dtype))
         rows = [program.put([lane], row) for row in range(program.place.count)]
         gradients = 1
-        while not has_ended(program.get(without_weights(rows[0]))[0]):
+        while not cluster.gather(has_ended(program.get(without_weights(rows[0]))[0]))[0]:
             if any(cluster.gather(self._should_stop())):
                 raise Stopped
             started, work = time.monotonic(), [(group.width, gradients)] * len(rows)

@@ -5,13 +5,15 @@ from typing import Any
 
 import numpy as np
 
+from cbs_jax.analysis.fitted import overhead_rule
 from cbs_jax.analysis.forecast import Branch, Forecast, Pilot, TunedForecast
 from cbs_jax.analysis.pilots import Unsupported, noise_scale_of, pilot_of, slope_of
-from cbs_jax.analysis.prediction import GroupPrediction, recommend, references
+from cbs_jax.analysis.prediction import REFERENCE_BATCH, GroupPrediction, recommend, references
 from cbs_jax.errors import InputError
 from cbs_jax.stats.record import Statistics
 from cbs_jax.study.records import Run
 
+_SHORT = " The pilot took under 100 steps, so the start of training may have bent the prediction."
 _ENDINGS = {
     "diverged": "The pilot diverged; lower the rate, or try a larger pilot_batch.",
     "exhausted": (
@@ -54,6 +56,7 @@ def from_run(
             found |= _tuned(run, sizes, overhead)
         else:
             found |= _answers(Forecast(read_pilot(run, target), branches), sizes, overhead)
+        found["recommendation"] += _SHORT * (run.steps < 100)
     except Unsupported as reason:
         found["recommendation"] = f"No prediction. {reason}"
     return GroupPrediction(**found)
@@ -110,6 +113,8 @@ def _answers(
     b_star, recommended = forecast.answers(sizes, overhead)
     return {
         "b_star": b_star,
+        "b_crit": (b_crit := forecast.critical(sizes)),
+        "b_overhead": overhead_rule(b_crit, overhead, REFERENCE_BATCH),
         "recommended": recommended,
         "steps": forecast.steps(sizes),
         "recommendation": recommend(recommended),

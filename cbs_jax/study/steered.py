@@ -32,7 +32,8 @@ class SteeredScan(Scan):
 
     def _work(self) -> None:
         if self._steer():
-            self._ledger.pause(self._steering.asked)
+            labels = {run.label for run in self._design.runs}
+            self._ledger.pause([x.run_id for x in self._ledger.runs.values() if x.label in labels])
             self._ledger.begin(None)
 
     def _steer(self) -> bool:
@@ -56,8 +57,8 @@ class SteeredScan(Scan):
     def _prepared_once(self) -> Prepared | None:
         """Only when there is work, so that replaying a finished study compiles nothing."""
         if self._prepared is None:
-            self._prepared = self._prepare()
-            self._ledger.begin(self._prepared and self._prepared.description, unfinished=True)
+            self._prepared = ready = self._prepare()
+            self._ledger.begin(ready.description if ready else None, unfinished=True)
         return self._prepared
 
     def _is_due(self, order: Order) -> bool:

@@ -6,10 +6,12 @@ import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import jax
+
 from cbs_jax.analysis import Prediction
 from cbs_jax.engine.problem import Problem, model_of
 from cbs_jax.errors import InputError, check_count
-from cbs_jax.strategy.rates import Entrant, every_size
+from cbs_jax.strategy.rates import FIRST_CANDIDATES, Entrant, every_size
 from cbs_jax.strategy.searching import Search
 from cbs_jax.strategy.trials import Strategy, middle
 from cbs_jax.study.design import Design, make_design
@@ -53,13 +55,15 @@ class Study:
         self._folder = None if out is None else Folder(out)
 
     def scan(self) -> ScanResult:
-        design, settings = self._design(self.settings), self.settings
-        with self._watcher() as watcher:
-            if settings.lr_scaling != "tuned" or self._dry_run:
+        sizes, seeds = list(self.settings.batch_sizes), list(self.settings.seeds)
+        if self.settings.lr_scaling != "tuned" or self._dry_run:
+            design = self._design(self.settings)
+            with self._watcher() as watcher:
                 scan = Scan(design, self._folder, watcher)
                 return scan.dry_run() if self._dry_run else scan.run(self._finish)
-            grid = {"sizes": list(settings.batch_sizes), "seeds": list(settings.seeds)}
-            steering = Steering(design, functools.partial(every_size, **grid))
+        design = self._menu(tuple(sizes), races=len(seeds))
+        steering = Steering(design, lambda enter: every_size(enter, sizes, seeds))
+        with self._watcher() as watcher:
             return SteeredScan(design, self._folder, watcher, steering).run(self._finish)
 
     def search(self, overhead: float, budget: int | None) -> SearchResult:
@@ -105,12 +109,14 @@ class Study:
             groups.append(from_run(run, branches, used, sizes, overhead, settings.target, self._n))
         return Prediction(tuple(groups), overhead, result.finished, result.folder)
 
-    def _menu(self, batch_sizes: tuple[int, ...]) -> Design:
+    def _menu(self, batch_sizes: tuple[int, ...], races: int = 1) -> Design:
+        """`races` is how many go on at once at one size."""
         if self._dry_run:
             raise InputError("the runs are not known beforehand; use dry_run with scan for a bound")
-        # Runs go one at a time, so only a tuning's candidates have company for lanes.
-        alone = self.settings.lr_scaling != "tuned" and self.settings.layout == "auto"
-        lanes = self.settings.lanes or (1 if alone else None)
+        # Only a tuning's candidates have each other's company, which a CPU does not gain from.
+        vmapped = jax.default_backend() != "cpu" or self.settings.layout == "fused"
+        together = FIRST_CANDIDATES * races if self.settings.lr_scaling == "tuned" else 1
+        lanes = self.settings.lanes or (together if vmapped else 1)
         return self._design(
             dataclasses.replace(self.settings, batch_sizes=batch_sizes, lanes=lanes)
         )

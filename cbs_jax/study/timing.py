@@ -16,8 +16,8 @@ from cbs_jax.study.memory import Planner
 
 # Long enough that the cost of the call itself does not count.
 REHEARSAL_SECONDS = 0.02
-# Where a device's costs are sampled. The plan extrapolates from there.
-SAMPLED_LANES, SAMPLED_WIDTH = 8, 256
+# Where a device's costs are sampled: wide enough to fill it. The plan extrapolates from there.
+SAMPLED_LANES, SAMPLED_WIDTH = 8, 2048
 
 
 def time_steps(design: Design, plan: Plan, planner: Planner) -> dict[int, float]:

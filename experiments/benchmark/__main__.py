@@ -6,18 +6,16 @@ Without --mnist or --cifar10, the built-in digits stand in, at the data set's si
 import argparse
 import importlib.util
 import json
-import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from experiments.benchmark.race import CONTENDERS, race
+from experiments.benchmark.race import CONTENDERS, race, share_one_accelerator
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    # The contenders share one accelerator.
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    share_one_accelerator()
     import jax
 
     from experiments.benchmark import tables, workloads
@@ -50,6 +48,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         results[model] = {
             "device": jax.devices()[0].device_kind,
             "optimizers": len(optimizers),
+            "examples": len(workload.labels),
             "flops": workloads.flops_an_example(workload),
             "contenders": race(workload, names, options.rounds, examples),
             "matrix_rate": max(rate, workloads.matrix_product_rate()),

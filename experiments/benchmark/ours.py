@@ -1,7 +1,8 @@
 """cbs_jax with its default settings, in the middle of a scan.
 
 The runs of a real scan last minutes or hours. So each lane is set halfway through a run of
-`RUN_EXAMPLES`, and goes on from there with its checks, statistics and slices.
+`RUN_EXAMPLES`, and goes on from there with its statistics and slices. Probes and checks come in
+lumps that a short race would hit or miss, so the tables charge them at their share of such a run.
 """
 
 import math
@@ -30,6 +31,8 @@ from experiments.benchmark.flax_peer import jax_peak
 
 # The least N in the paper's experiment on CIFAR-10.
 RUN_EXAMPLES = 2**20
+# What checks came to in real runs on CIFAR-10, in passes over the data; see docs/performance.md.
+CHECK_PASSES = 4.5
 
 
 def design_of(
@@ -104,7 +107,6 @@ class Ours:
 
 
 def _halfway(lane: Any) -> Any:
-    """Probes come in lumps that a short race would hit or miss, so `probe_share` charges them."""
     step = RUN_EXAMPLES // 2 // int(lane.choice.batch_size)
     checks = lane.checks._replace(done=np.searchsorted(GRID, step, "right"), last_step=step)
     far_off = lane.probes._replace(done=np.searchsorted(probes.MIDDLES, 2**29))

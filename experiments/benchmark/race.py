@@ -28,6 +28,12 @@ COMPARED_SIZE, COMPARED_STEPS, TOLERANCE = 32, 3, 0.02
 _contender: Contender  # In a contender's process.
 
 
+def share_one_accelerator() -> None:
+    """Call it before JAX starts. The contenders' processes inherit these settings."""
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+
+
 def race(
     workload: Workload, names: Sequence[str], rounds: int, scan_examples: int
 ) -> dict[str, dict[str, Any]]:
@@ -50,6 +56,10 @@ def race(
                 "sizes": {size: [] for size in workload.batch_sizes},
                 "scan": [],
             }
+            # Larger steps take seconds on a CPU, beside which a first call costs nothing.
+            warm = [size for size in workload.batch_sizes if size <= 256 or workload.on_accelerator]
+            for size in warm:
+                call(name, _train, [size], size)
         check_losses({name: found[name]["losses"] for name in names})
 
         steps = dict.fromkeys(((name, size) for name in names for size in workload.batch_sizes), 1)

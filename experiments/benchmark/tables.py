@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Sequence
 from typing import Any
 
-from experiments.benchmark.ours import probe_share
+from experiments.benchmark.ours import CHECK_PASSES, RUN_EXAMPLES, probe_share
 from experiments.markdown import table
 
 NAMES = {"cbs_jax": "cbs_jax", "eager": "(a) eager", "tuned": "(b) tuned", "flax": "(c) Flax"}
@@ -17,7 +17,7 @@ def tables(results: dict[str, Any]) -> str:
     against = [f"Against {NAMES[peer]}" for peer in peers]
     scans, sizes, costs = [], [], []
     for model, found in results.items():
-        everyone = _charged(found["contenders"])
+        everyone = found["contenders"] | {"cbs_jax": _charged(found)}
         ours = everyone["cbs_jax"]
         scans.append([f"`{model}`", *(_ratio(everyone[p]["scan"], ours["scan"]) for p in peers)])
         for size, times in ours["sizes"].items():
@@ -25,7 +25,7 @@ def tables(results: dict[str, Any]) -> str:
             sizes.append([f"`{model}`", size, f"{1 / statistics.median(times):,.0f}", *ratios])
         for name, own in everyone.items():
             rate = len(own["sizes"]) * found["optimizers"] / statistics.median(own["scan"])
-            share = rate * found["flops"] / found["matrix_rate"]
+            share = rate * found["flops"]["gradient"] / found["matrix_rate"]
             gap = max(abs(a / b - 1) for a, b in zip(own["losses"], ours["losses"], strict=True))
             memory = f"{own['peak'] / 2**30:.1f}" if own["peak"] else "–"
             figures = f"{rate:,.0f}", f"{share:.1%}", f"{own['compile']:.0f}", memory
@@ -40,13 +40,17 @@ def tables(results: dict[str, Any]) -> str:
     )
 
 
-def _charged(contenders: dict[str, Any]) -> dict[str, Any]:
-    """With our probes added. A whole scan pays the largest share of any of its sizes."""
-    ours = contenders["cbs_jax"]
+def _charged(found: dict[str, Any]) -> dict[str, Any]:
+    """Our times, with what comes in lumps added: probes, and the checks near the target."""
+    ours, flops = found["contenders"]["cbs_jax"], found["flops"]
+    # A check goes in chunks of about 128 examples.
+    chunk = min(ours["sizes"], key=lambda size: abs(int(size) - 128))
+    checked = CHECK_PASSES * found["examples"] / RUN_EXAMPLES * flops["loss"] / flops["gradient"]
+    checks = checked * statistics.median(ours["sizes"][chunk])
     factors = {size: 1 + probe_share(int(size)) for size in ours["sizes"]}
-    sizes = {size: [factors[size] * t for t in times] for size, times in ours["sizes"].items()}
-    scan = [max(factors.values()) * seconds for seconds in ours["scan"]]
-    return contenders | {"cbs_jax": ours | {"sizes": sizes, "scan": scan}}
+    sizes = {b: [factors[b] * t + checks for t in times] for b, times in ours["sizes"].items()}
+    scan = [max(factors.values()) * t + checks * len(sizes) for t in ours["scan"]]
+    return dict(ours, sizes=sizes, scan=scan)
 
 
 def _ratio(theirs: Sequence[float], ours: Sequence[float]) -> str:

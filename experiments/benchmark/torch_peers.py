@@ -12,7 +12,7 @@ from experiments.benchmark.torch_models import make_model
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 # Larger batches keep the variant that won at this size, since trying each would take minutes.
-LARGEST_TRIAL = 256
+LARGEST_TRIAL = 256 if DEVICE == "cpu" else 2**20
 Step = Callable[[Any], Any]  # Indices of examples -> loss
 
 
@@ -30,10 +30,11 @@ class Eager:
         self.images = images.to(DEVICE).float().div_(255).contiguous(memory_format=self.layout)
         self.labels = torch.from_numpy(workload.labels).to(DEVICE).long()
         self.order = torch.from_numpy(workload.order).to(DEVICE).long()
-        self.steps = [self.steps_for(name) for name in workload.optimizers]
+        self.runs = [self.start(name) for name in workload.optimizers]
+        self.steps = [self.steps_for(*run) for run in self.runs]
 
-    def steps_for(self, optimizer: str) -> dict[int, Step]:
-        step = functools.partial(self.step, *self.start(optimizer))
+    def steps_for(self, model: Any, optimizer: Any) -> dict[int, Step]:
+        step = functools.partial(self.step, model, optimizer)
         return dict.fromkeys(self.workload.batch_sizes, step)
 
     def start(self, optimizer: str) -> tuple[Any, Any]:
@@ -66,8 +67,14 @@ class Eager:
         return float(total)
 
     def first_losses(self, batch_size: int, steps: int) -> list[float]:
-        run, batches = self.start(self.workload.optimizers[-1]), self.order.split(batch_size)
-        return [self.step(*run, indices).item() for indices in batches[:steps]]
+        """Through the very step that is timed, so its weights and moments are reset in place."""
+        model, optimizer = self.runs[-1]
+        model.load_state_dict(self.start(self.workload.optimizers[-1])[0].state_dict())
+        for state in optimizer.state.values():
+            for tensor in state.values():
+                tensor.zero_()
+        batches = self.order.split(batch_size)[:steps]
+        return [self.steps[-1][batch_size](indices).item() for indices in batches]
 
     def train(self, batch_sizes: Sequence[int], examples: int) -> None:
         for steps in self.steps:
@@ -87,29 +94,34 @@ class Tuned(Eager):
     def __init__(self, workload: Workload) -> None:
         torch.set_flush_denormal(True)
         torch.set_float32_matmul_precision("high" if DEVICE == "cuda" else "highest")
+        torch.compiler.config.recompile_limit = 64
         torch.backends.cudnn.benchmark = True
         super().__init__(workload)
 
     def tally(self, total: Any, loss: Any) -> Any:
         return total + loss
 
-    def steps_for(self, optimizer: str) -> dict[int, Step]:
-        model, update = self.start(optimizer)
-        variants = {"eager": model, "compiled": torch.compile(model, dynamic=True)}
+    def steps_for(self, model: Any, optimizer: Any) -> dict[int, Step]:
+        # By default only the batch axis becomes dynamic. A GPU has time to compile every size.
+        compiled = torch.compile(model, dynamic=False if DEVICE == "cuda" else None)
+        variants = {"eager": model, "compiled": compiled}
         chosen, tried = {}, list(variants)
         for size in self.workload.batch_sizes:
+            plain = {
+                name: functools.partial(self.step, variants[name], optimizer) for name in tried
+            }
             steps: dict[str, Step] = {}
-            for name in tried:
-                step: Step = functools.partial(self.step, variants[name], update)
+            for name, step in plain.items():
                 try:
-                    steps[name] = self._graphed(step, size) if DEVICE == "cuda" else step
-                    self.repeat(steps[name], size, 2 * (size <= LARGEST_TRIAL))
+                    ready = self._graphed(step, size) if DEVICE == "cuda" else step
+                    self.repeat(ready, size, 2 * (size <= LARGEST_TRIAL))
+                    steps[name] = ready
                 except RuntimeError as error:
                     print(f"PyTorch could not run {name} at b = {size}: {error}", file=sys.stderr)
-                    steps.pop(name, None)
+            steps = steps or {"eager": functools.partial(self.step, model, optimizer)}
             best = self._fastest(steps, size)
             chosen[size], tried = steps[best], [best] if size >= LARGEST_TRIAL else list(steps)
-            print(f"tuned PyTorch, {optimizer}, b = {size}: {best}", file=sys.stderr)
+            print(f"tuned PyTorch at b = {size}: {best}", file=sys.stderr)
         return chosen
 
     def _fastest(self, steps: dict[str, Step], size: int) -> str:

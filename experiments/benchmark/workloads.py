@@ -1,6 +1,5 @@
 """The models and data of the race, and what the machine could do with them at best."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -49,18 +48,22 @@ def make_workload(
     return Workload(model, *data, weights, order, *grid, jax.default_backend() != "cpu")
 
 
-def flops_an_example(workload: Workload) -> float:
-    """Of a gradient, by XLA's count, which leaves out products with padding."""
+def flops_an_example(workload: Workload) -> dict[str, float]:
+    """Of a loss and of a gradient, by XLA's count, which leaves out products with padding."""
     model, images = cbs.make_model(workload.model), workload.images[:64]
-    variables = jax.eval_shape(model.init, jax.random.key(0), images)
+    variables = dict(jax.eval_shape(model.init, jax.random.key(0), images))
+    params = variables.pop("params")
 
-    def gradient(variables: Any) -> Any:
-        apply: Any = functools.partial(model.apply, x=images, train=True, mutable=["batch_stats"])
-        return jax.grad(lambda p: apply(variables | {"params": p})[0].sum())(variables["params"])
+    def loss(params: Any, rest: Any) -> Any:
+        outputs: Any = model.apply(rest | {"params": params}, images, True, mutable=list(rest))
+        return outputs[0].sum()
 
-    with jax.default_device(jax.devices("cpu")[0]):
-        costs: Any = jax.jit(gradient).lower(variables).cost_analysis()
-    return float(costs["flops"] / len(images))
+    def count(fun: Any) -> float:
+        with jax.default_device(jax.devices("cpu")[0]):
+            costs: Any = jax.jit(fun).lower(params, variables).cost_analysis()
+        return float(costs["flops"] / len(images))
+
+    return {"loss": count(loss), "gradient": count(jax.grad(loss))}
 
 
 def matrix_product_rate() -> float:

@@ -64,7 +64,7 @@ def workloads(cifar10: str) -> list[Workload]:
         Workload("resnet-mnist-momentum", small_resnet, "momentum", 0.3, 0.2, 4, 1024),
         Workload("transformer-adam", language_model, "adam", 0.01, 1.45, 2, 1024),
         Workload("mlp-cifar-adam-tuned", on(photos), "adam", None, 1.4),
-        Workload("mlp-teacher-adam", on(teacher), "adam", 0.01, 0.2),
+        Workload("mlp-teacher-adam", on(teacher), "adam", 0.01, 0.4),
     ]
 
 

@@ -92,6 +92,17 @@ def test_tuning_finds_what_training_every_rate_to_the_end_would(layout, tmp_path
     assert cbs.report.write_report(cbs.load(tmp_path), tmp_path, complete=layout == "auto").exists()
 
 
+def test_a_tuned_scan_finishes_after_its_budget_is_raised(tmp_path, no_page):
+    def scan(epochs):
+        options = OPTIONS | {"batch_sizes": [32, 128], "max_epochs": epochs, "statistics": False}
+        return cbs.scan(PROBLEM, "sgd", lr_scaling="tuned", out=tmp_path, **options)
+
+    assert "exhausted" in {run.status for run in scan(0.5).runs}
+    longer = scan(40)
+    assert longer.finished
+    assert all(point.steps for point in longer.fit().groups[0].points)
+
+
 def test_scaled_rates_make_one_curve_even_with_a_schedule_that_refuses_tracers():
     def cosine(learning_rate, total_steps):
         return optax.sgd(optax.cosine_decay_schedule(learning_rate, total_steps))

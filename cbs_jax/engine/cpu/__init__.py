@@ -8,16 +8,16 @@ all three in any model.
 
 import contextlib
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 
 from cbs_jax.engine.cpu.convolution import convolve
 from cbs_jax.engine.cpu.pooling import pool_gradient
-from cbs_jax.engine.rewrite import Rules, with_rules
+from cbs_jax.engine.rewrite import with_rules
 
 T = TypeVar("T")
-RULES: Rules = {"conv_general_dilated": convolve, "select_and_scatter_add": pool_gradient}
+_RULES: dict[str, Any] = {"conv_general_dilated": convolve, "select_and_scatter_add": pool_gradient}
 _COMPILER_OPTIONS: dict[str, str | bool] = {
     # This leaves convolutions to Eigen, which is as fast as YNNPACK on one core and can use more.
     "xla_cpu_experimental_ynn_fusion_type": (
@@ -30,7 +30,7 @@ _COMPILER_OPTIONS: dict[str, str | bool] = {
 
 def on_fast_path(fun: Callable[..., T]) -> Callable[..., T]:
     """`fun` with this package's kernels when the backend is a CPU, and unchanged otherwise."""
-    return with_rules(fun, RULES) if jax.default_backend() == "cpu" else fun
+    return with_rules(fun, _RULES) if jax.default_backend() == "cpu" else fun
 
 
 def compile_tuned(lowered: jax.stages.Lowered, *, serial: bool) -> jax.stages.Compiled:

@@ -79,9 +79,10 @@ class _Convolution:
         """XLA's own kernel, in the one layout that it is fast for."""
         (n, c, *image), (o, i, *kernel), (out_n, out_c, *out) = self.specs
         axes = "".join(map(str, range(len(image))))
-        options = self.params | {"dimension_numbers": (f"N{axes}C", f"{axes}IO", f"N{axes}C")}
-        operands = lhs.transpose(n, *image, c), rhs.transpose(*kernel, i, o)
-        y = lax.conv_general_dilated(*operands, **options)
+        options = dict(self.params)
+        options["dimension_numbers"] = f"N{axes}C", f"{axes}IO", f"N{axes}C"
+        x, w = lhs.transpose(n, *image, c), rhs.transpose(*kernel, i, o)
+        y = lax.conv_general_dilated(x, w, **options)
         return y.transpose(np.argsort([out_n, *out, out_c]))
 
     def _axis(self, number: int, x: Labelled, w: Labelled, y: Labelled) -> Axis:

@@ -61,4 +61,5 @@ def pool_gradient(source: jax.Array, operand: jax.Array, **params: Any) -> jax.A
             tuple(slice(i * s, (i + 1) * s) for i, s in zip(shift, strides, strict=True))
         ]
         blocks += jnp.where(won == np.expand_dims(block, tuple(outer)), part, 0)
-    return lax.slice(blocks.reshape(coarse * strides), lows, np.add(lows, operand.shape))
+    ends = np.add(lows, operand.shape).tolist()
+    return lax.slice(blocks.reshape(coarse * strides), lows, ends)

@@ -1,0 +1,85 @@
+import json
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import cbs_jax as cbs
+from cbs_jax.study.piloting import PilotScan
+from tests.problems import regression, regression_data, squared_errors
+
+x, y = regression_data(n=1024, d=30, noise=0.5)
+PROBLEM = cbs.Problem(
+    init=lambda key: jnp.zeros(30),
+    example_loss=squared_errors,
+    data=(x / np.arange(1, 31, dtype=np.float32) ** 0.4, y),
+)
+OPTIONS = {"batch_sizes": [4, 8, 16, 32, 64, 128, 256], "target": 0.15, "timing": False}
+
+
+@pytest.mark.parametrize("optimizer", ["sgd(lr=0.3)", "optax:adam(lr=0.05)"])
+def test_a_prediction_agrees_with_a_scan_and_is_kept(optimizer, tmp_path, monkeypatch, no_page):
+    truth = cbs.scan(PROBLEM, optimizer, seeds=3, statistics=False, **OPTIONS).fit().groups[0]
+    prediction = cbs.estimate(PROBLEM, optimizer, out=tmp_path, **OPTIONS)
+    (group,) = prediction.groups
+    assert 0.5 <= group.recommended.value / truth.recommended.value <= 2
+    (pilot,) = cbs.load(tmp_path).runs
+    branched = sum(branch.batch_size * branch.steps for branch in group.branches)
+    assert pilot.sfo < pilot.sfo + branched < prediction.examples_used
+    document = json.loads(json.dumps(prediction.to_dict(), allow_nan=False))
+    assert {"b_crit_interval", "b_overhead", "paper_floor", "noise_scale"} <= document["groups"][
+        0
+    ].keys()
+
+    # Without their saved outcomes, branches are trained again from a replay of the pilot.
+    settings = json.loads((tmp_path / "settings.json").read_text())
+    (tmp_path / "settings.json").write_text(json.dumps(settings | {"branches": {}}))
+    assert cbs.estimate(PROBLEM, optimizer, out=tmp_path, **OPTIONS).to_dict() == document
+    monkeypatch.delattr(PilotScan, "_train_lane")
+    assert cbs.estimate(PROBLEM, optimizer, out=tmp_path, **OPTIONS).to_dict() == document
+
+
+def test_a_pilot_that_cannot_support_a_prediction_says_why():
+    reasons = {
+        "sgd(lr=100)": "diverged",
+        "sgd(lr=1e-5)": "used up its budget",
+        "sgd(lr=0.9)": "fewer than 20 steps",
+        "sgd(lr=0.1,schedule=inverse-sqrt)": "schedule",
+    }
+    options = {"batch_sizes": [32], "target": 0.3, "max_steps": 400, "timing": False}
+    prediction = cbs.estimate(regression(), ",".join(reasons), **options)
+    for group, reason in zip(prediction.groups, reasons.values(), strict=True):
+        assert group.recommended.value is None
+        assert reason in group.recommendation
+    assert "No prediction" in str(prediction)
+
+
+def test_a_loop_without_enough_statistics_is_told_what_to_add():
+    optimizer, w = cbs.track_statistics(inner=cbs.sgd(0.1)), jnp.ones(3)
+    state, losses = optimizer.init(w), []
+    for _ in range(25):
+        losses.append(float(w @ w / 2))
+        updates, state = jax.jit(optimizer.update)(w, state, w)
+        w = optax.apply_updates(w, updates)
+    statistics = cbs.get_statistics(state)
+    assert "losses=" in str(cbs.estimate(statistics, batch_sizes=[8]))
+    assert "value_and_grad" in str(cbs.estimate(statistics, losses=losses, batch_sizes=[8]))
+    with pytest.raises(cbs.InputError, match="each of 25 steps"):
+        cbs.estimate(statistics, losses=losses[1:], batch_sizes=[8])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"lr_scaling": "linear"}, "use search"),
+        ({"statistics": False}, "statistics"),
+        ({"seeds": 2}, "one seed"),
+        ({"pilot_batch": 5000}, "pilot_batch"),
+        ({"dry_run": True}, "not known beforehand"),
+    ],
+)
+def test_bad_options_are_named(options, message):
+    with pytest.raises(cbs.InputError, match=message):
+        cbs.estimate(PROBLEM, "sgd", **OPTIONS, **options)
