@@ -47,6 +47,11 @@ def _reached(group: GroupFit) -> list[int]:
     return [point.batch_size for point in group.points if point.steps]
 
 
+def _searched(group: GroupFit) -> bool:
+    """Whether its runs were chosen to be few."""
+    return any(run.stopped for run in group.observations)
+
+
 def _beyond(group: GroupFit, size: int, factor: float) -> list[float]:
     """Two more sizes in one direction, or the size halfway to one that failed there."""
     tried = [point.batch_size for point in group.points]
@@ -61,7 +66,8 @@ def _about_runs(group: GroupFit) -> Iterator[_Doubt]:
     points = group.points
     if censored := [p for p in points if p.reached + p.diverged < p.runs]:
         if bounded := [p.batch_size for p in censored if p.steps or p.at_least]:
-            yield f"Runs at b = {_list(bounded)} fell short of the target, and count as bounds.", ()
+            how = "were stopped or fell short" if _searched(group) else "fell short of the target"
+            yield f"Runs at b = {_list(bounded)} {how}, and count as bounds.", ()
         if unknown := [p.batch_size for p in censored if not (p.steps or p.at_least or p.diverged)]:
             caveat = (
                 f"Runs at b = {_list(unknown)} did not reach the target and their length is "
@@ -76,6 +82,8 @@ def _about_runs(group: GroupFit) -> Iterator[_Doubt]:
         yield caveat, ()
     if any(run.reached and run.steps == 0 for run in group.observations):
         yield "Some runs met the target before their first step; choose a tighter target.", ()
+    elif any(point.steps == 1 for point in points[:1]):
+        yield "One step met the target even at the smallest size; choose a tighter target.", ()
 
 
 def _about_range(group: GroupFit) -> Iterator[_Doubt]:
@@ -84,7 +92,7 @@ def _about_range(group: GroupFit) -> Iterator[_Doubt]:
         yield "No batch size reached the target.", ()
         return
     smaller, larger = _beyond(group, reached[0], 0.5), _beyond(group, reached[-1], 2)
-    if len(reached) < FEWEST_SIZES + 1:
+    if len(reached) < FEWEST_SIZES + 1 and not _searched(group):
         caveat = (
             f"Too few batch sizes reached the target ({len(reached)}): two of the forms need "
             f"{FEWEST_SIZES}, and the other two {FEWEST_SIZES + 1}."
@@ -156,7 +164,12 @@ def _about_rates(group: GroupFit, every_rate: Sequence[Observation]) -> Iterator
 def _recommend(group: GroupFit, overhead: float) -> str:
     reached, size = _reached(group), group.recommended.value
     if not reached:
-        return "No recommendation: train for longer, loosen the target or change the learning rate."
+        cure = "train for longer, loosen the target or change the learning rate"
+        if all(run.stopped for run in group.observations):
+            cure = "every run was stopped short of the target, so let the study go on"
+        elif all(run.diverged for run in group.observations):
+            cure = "every run diverged, so lower the learning rate"
+        return f"No recommendation: {cure}."
     following = f"run b = {_list(group.next_batch_sizes)}" if group.next_batch_sizes else ""
     if size is None:
         cure = following or "train the others for longer"
@@ -165,18 +178,24 @@ def _recommend(group: GroupFit, overhead: float) -> str:
     advice = f"Train with batch size {size:.0f}"
     if group.recommended.interval and group.recommended.edge != "upper":
         advice += f" ({CONFIDENCE:.0%} interval {span(group.recommended.interval)})"
-    if group.is_envelope:
-        usable = (point for point in group.points if point.steps)
-        nearest = min(usable, key=lambda point: abs(math.log(point.batch_size / size)))
-        if nearest.learning_rate is not None:
-            advice += f" at a learning rate near {nearest.learning_rate:g}"
+    if group.is_envelope and (rate := _rate_near(group, size)):
+        advice += f" at a learning rate near {rate:.3g}"
     within = f"needs at most {100 * overhead:g}% more examples than the cheapest size"
     if group.recommended.edge == "upper":
         limit = f"; to find the limit, {following}" if following else ""
         return f"{advice}: it is the largest that reached the target, and still {within}{limit}."
-    if len(reached) < FEWEST_SIZES:
-        return f"{advice} for now, but two sizes are too few to be sure: {following or 'add more'}."
+    if len(reached) < FEWEST_SIZES and not _searched(group):
+        few = "two sizes are" if reached[1:] else "one size is"
+        return f"{advice} for now, but {few} too few to be sure: {following or 'add more'}."
     return f"{advice}, the largest that {within}{_cost_of_doubling(group, size)}."
+
+
+def _rate_near(group: GroupFit, size: float) -> float | None:
+    """A rate that follows the batch size is interpolated; of fixed ones, the nearest size's won."""
+    rates = {p.batch_size: p.learning_rate for p in group.points if p.steps and p.learning_rate}
+    if rates and group.observations[0].rate_varies:
+        return math.exp(np.interp(math.log(size), np.log([*rates]), np.log([*rates.values()])))
+    return rates[min(rates, key=lambda b: abs(math.log(b / size)))] if rates else None
 
 
 def _cost_of_doubling(group: GroupFit, size: float) -> str:

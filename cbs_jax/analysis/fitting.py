@@ -48,14 +48,16 @@ def fit_observations(
             groups.append(_fit_curve(runs, fit, higher_is_better, largest_batch, is_envelope=True))
             continue
         rates = _by_rate(runs)
+        # A search runs each rate at sizes of its own, so there is no best rate to take at each.
+        apart = len(rates) == 1 or any(run.stopped for run in runs)
         for same_rate in rates:
             # A rate that was tried at one size, as under a scaling rule, has no curve of its own.
-            if len(rates) == 1 or len(by_batch_size(same_rate)) > 1:
+            if apart or len(by_batch_size(same_rate)) > 1:
                 group = _fit_curve(
                     same_rate, fit, higher_is_better, largest_batch, is_envelope=False
                 )
-                groups.append(dataclasses.replace(group, is_headline=len(rates) == 1))
-        if len(rates) > 1:
+                groups.append(dataclasses.replace(group, is_headline=apart))
+        if not apart:
             groups.append(_fit_curve(runs, fit, higher_is_better, largest_batch, is_envelope=True))
     return dataclasses.replace(fit, groups=tuple(groups))
 

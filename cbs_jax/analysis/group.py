@@ -35,6 +35,8 @@ def fit_group(runs: Sequence[Observation], overhead: float, reference_batch: int
                 _mark_edge(estimate, batch_range)
                 for estimate in fitted.least_and_largest(ranked, batch_range, overhead)
             )
+        if any(run.stopped for run in runs):
+            recommended = measured.with_usual_noise(recommended, sample, overhead)
     b_crit = fitted.critical(ranked)
     return GroupFit(
         label="",

@@ -3,13 +3,14 @@
 The intervals come from redrawing every point within its noise.
 """
 
+import dataclasses
 import math
 
 import numpy as np
 
 from cbs_jax.analysis.observations import Floats
 from cbs_jax.analysis.results import CONFIDENCE, Estimate
-from cbs_jax.analysis.sample import Sample
+from cbs_jax.analysis.sample import ASSUMED_NOISE, Sample
 from cbs_jax.analysis.selection import Candidate
 
 _DRAWS = 1000
@@ -56,6 +57,21 @@ def read_off(sizes: Floats, examples: Floats, overhead: float) -> tuple[Floats, 
     share = np.clip((allowed - inside) / np.maximum(outside - inside, _TIE), 0, 1)
     between = sizes[largest] * (sizes[following] / sizes[largest]) ** share
     return sizes[least], sizes[largest], between
+
+
+def with_usual_noise(recommended: Estimate, sample: Sample, overhead: float) -> Estimate:
+    """Widened for a search, whose few runs can fit a curve exactly and so hide their noise.
+
+    A stopped run that costs too much counts as if it had only just done so.
+    """
+    least = min(point.examples or math.inf for point in sample.points)
+    costs = {p.batch_size: p.examples or p.batch_size * (p.at_least or 0) for p in sample.points}
+    sizes, examples = np.array([pair for pair in costs.items() if pair[1] >= least]).T
+    draws = ASSUMED_NOISE * np.random.default_rng(0).standard_normal((_DRAWS, len(sizes)))
+    answers = read_off(sizes, np.log(examples) + draws, overhead)[2]
+    redrawn = _estimate(np.append(recommended.value or 0, answers)).interval
+    ends = [end for pair in (redrawn, recommended.interval) for end in pair or () if end]
+    return dataclasses.replace(recommended, interval=(min(ends), max(ends)))
 
 
 def fastest(sample: Sample, errors: Floats) -> Estimate:

@@ -54,6 +54,7 @@ class Observation:
         seconds: The time that the run would take alone.
         curve: The loss along the way, from which looser targets are answered.
         diverged: Whether the run blew up, so that no number of steps would have been enough.
+        stopped: Whether it was ended on purpose, as by a search.
         rate_varies: Whether the group's rate is scaled or tuned by batch size. The group is then
             one curve, of the first run to arrive at each size and seed.
     """
@@ -67,6 +68,7 @@ class Observation:
     seconds: float | None = None
     curve: Curve | None = None
     diverged: bool = False
+    stopped: bool = False
     rate_varies: bool = False
 
     def __post_init__(self) -> None:

@@ -14,8 +14,8 @@ from cbs_jax.errors import InputError
 
 MAX_BATCH_SIZES = 1000
 _MAX_BOUNDS_A_SIZE = 16
-# Only places a partly censored size's mean, and only where no seeds tell the real noise.
-_ASSUMED_NOISE = 0.1
+# The spread of log K between seeds, where too few have run to tell.
+ASSUMED_NOISE = 0.1
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -74,7 +74,7 @@ def summarise(observations: Iterable[Observation]) -> Sample:
     exact = {size: reached for size, (reached, _) in logs.items() if reached.size}
     scatter = float(sum(np.var(reached) * reached.size for reached in exact.values()))
     repeats = sum(reached.size - 1 for reached in exact.values())
-    noise = math.sqrt(scatter / repeats) if scatter > 1e-9 else _ASSUMED_NOISE
+    noise = math.sqrt(scatter / repeats) if scatter > 1e-9 else ASSUMED_NOISE
     censored = [
         (size, part.mean(), part.size)
         for size, (_, bounds) in logs.items()

@@ -16,7 +16,7 @@ def describe(fit: Fit) -> str:
         lines += ["How the runs were read", *map(_paragraph, fit.notes), ""]
     for group in fit.groups:
         lines += [printable(group.label), *_group(group, fit), ""]
-    lines.append("Recommendation")
+    lines += ["Recommendation"] * bool(fit.groups)
     headlines = [group for group in fit.groups if group.is_headline]
     for group in headlines:
         label = f"{group.label}: " if len(headlines) > 1 else ""
@@ -72,7 +72,7 @@ def _group(group: GroupFit, fit: Fit) -> Iterator[str]:
     yield ""
     meaning = definitions(fit)
     rows = [
-        [name, *_cells(estimate), meaning[name]]
+        [name, *cells(estimate), meaning[name]]
         for name, estimate in group.answers.items()
         if estimate.value is not None or estimate.interval
     ]
@@ -80,7 +80,7 @@ def _group(group: GroupFit, fit: Fit) -> Iterator[str]:
         yield from _table(["answer", "size", interval, "meaning"], rows, "<><<")
     if group.looser_targets:
         rows = [
-            [f"{rung.target:g}", *_cells(rung.b_star), *_cells(rung.recommended)]
+            [f"{rung.target:g}", *cells(rung.b_star), *cells(rung.recommended)]
             for rung in group.looser_targets
         ]
         yield from _table(["target", "b_star", interval, "recommended", interval], rows, ">><><")
@@ -102,11 +102,13 @@ def _points(group: GroupFit) -> Iterator[str]:
     if any(point.seconds for point in points):
         columns["seconds"] = [number(p.seconds) for p in points]
     if group.is_envelope:
-        columns["best rate"] = [number(p.steps and p.learning_rate) for p in points]
+        name = "rate" if group.observations[0].rate_varies else "best rate"
+        columns[name] = [number(p.steps and p.learning_rate) for p in points]
     yield from _table(list(columns), list(zip(*columns.values(), strict=True)), ">" * len(columns))
 
 
-def _cells(estimate: Estimate) -> list[str]:
+def cells(estimate: Estimate) -> list[str]:
+    """Its value and its interval, in words."""
     edge = " (edge)" if estimate.edge and estimate.value is not None else ""
     return [number(estimate.value), span(estimate.interval) + edge]
 

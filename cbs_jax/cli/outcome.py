@@ -18,7 +18,9 @@ def render(result: Any, *, as_json: bool, dry_run: bool) -> str:
 
 
 def _where(result: Any) -> str:
-    return printable(f"Results are in {result.folder}; open report.html there.")
+    has_page = isinstance(result, ScanResult) and result.runs
+    page = "; open report.html there" if has_page else ""
+    return printable(f"Results are in {result.folder}{page}.")
 
 
 def _describe_scan(result: ScanResult) -> str:

@@ -20,7 +20,11 @@ def _like_scan(name: str, summary: str, **extra: Any) -> Callable[..., None]:
         flag: inspect.Parameter(flag, kind, default=None, annotation=Annotated[Text, help_text])
         for flag, help_text in extra.items()
     }
-    parameters = [study, *own.values(), *(flag for flag in shared if flag.name not in own)]
+    parameters = [
+        study,
+        *own.values(),
+        *(flag for flag in shared if flag.name not in (*own, "dry_run")),
+    ]
     command.__name__, command.__doc__ = name, summary
     command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     return command
@@ -36,8 +40,9 @@ search = _like_scan(
 estimate = _like_scan(
     "estimate",
     "Predict the batch size to use, from one pilot run.",
+    lr_scaling=option("NAME", "How the rate follows b: none (default) or tuned."),
     overhead=_OVERHEAD,
     budget=_BUDGET,
     pilot_batch=option("N", "The pilot's batch size (default: the middle of the sizes)."),
-    seeds=option("N,", "The pilot's seed, as a list of one (default 0)."),
+    seeds=option("N,", "The pilot's seed, with a comma after it (default 0)."),
 )

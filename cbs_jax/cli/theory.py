@@ -21,10 +21,10 @@ def theory(
 ) -> None:
     """Set Theorem 3.1, with measured constants, beside what each run did."""
     from cbs_jax.study.readings import theory_rows
-    from cbs_jax.study.result import load, unfinished_notes
+    from cbs_jax.study.result import load, notes_on
 
     result = load(folder)
-    rows, notes = theory_rows(result.runs, result.theory(epsilon=epsilon)), unfinished_notes(result)
+    rows, notes = theory_rows(result.runs, result.theory(epsilon=epsilon)), notes_on(result)
     if as_json:
         document = {"finished": result.finished, "notes": notes, "runs": rows}
         print(json.dumps(document, indent=1, allow_nan=False))

@@ -12,7 +12,7 @@ from cbs_jax.report.scaling import fit_at_target
 from cbs_jax.report.sheet import draw, png
 from cbs_jax.report.tables import make_tables
 from cbs_jax.study.folder import write_atomically
-from cbs_jax.study.result import ScanResult, unfinished_notes
+from cbs_jax.study.result import ScanResult, notes_on
 
 PAGE = "report.html"
 
@@ -40,7 +40,7 @@ def fit_for_report(result: ScanResult, complete: bool) -> Fit:
         return result.fit() if complete else fit_at_target(result)
     except InputError as error:
         # A scan can be too large to fit, and its tables are still worth having.
-        return Fit((), None, 0.2, 256, (*unfinished_notes(result), f"There is no fit: {error}."))
+        return Fit((), None, 0.2, 256, (*notes_on(result), f"There is no fit: {error}."))
 
 
 def write_files(result: ScanResult, fit: Fit, folder: Path, complete: bool) -> list[Path]:

@@ -7,6 +7,7 @@ import numpy as np
 
 from cbs_jax.analysis.measured import read_off
 from cbs_jax.analysis.observations import Floats
+from cbs_jax.analysis.sample import ASSUMED_NOISE
 from cbs_jax.strategy.rates import Entrant, Race
 from cbs_jax.strategy.trials import Strategy, middle, together
 
@@ -18,8 +19,6 @@ STALLED = 0.25
 # Seeds are added while the answer's interval spans more than this factor, and one would shrink
 # the interval, on a log scale, by this share.
 VAGUE, WORTHWHILE = 3.0, 0.05
-# The spread of log K between seeds, until it has been measured.
-ASSUMED_NOISE = 0.1
 _DRAWS = 400
 
 

@@ -72,12 +72,14 @@ class Ledger:
                 with self._lock:
                     self._checkpoints = None
 
-    def begin(self, plan: dict[str, Any] | None, *, unfinished: bool = False) -> None:
+    def begin(
+        self, plan: dict[str, Any] | None, *, unfinished: bool = False, notes: Sequence[str] = ()
+    ) -> None:
         """Writes the settings, once it is clear that the scan can run.
 
         `unfinished` says that a strategy has more runs to choose.
         """
-        self.settings["unfinished"] = unfinished
+        self.settings |= {"unfinished": unfinished, "notes": list(notes)}
         self.settings["plan"] = plan or self.settings["plan"]
         if folder := self.folder:
             cluster.decide(lambda: folder.write_settings(self.settings))

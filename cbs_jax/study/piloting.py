@@ -79,6 +79,10 @@ class PilotScan(SteeredScan):
             return False
         return True
 
+    def _notes(self) -> list[str]:
+        note = "The latest runs are pilots of estimate, whose answer is in prediction.json."
+        return [note, *super()._notes()]
+
     def _after_round(self, runs: Sequence[Run]) -> None:
         for run in runs if self._design.settings.lr_scaling == "none" else ():
             if state := self._ledger.paused_state(run.run_id):

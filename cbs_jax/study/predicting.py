@@ -17,11 +17,11 @@ _SHORT = " The pilot took under 100 steps, so the start of training may have ben
 _ENDINGS = {
     "diverged": "The pilot diverged; lower the rate, or try a larger pilot_batch.",
     "exhausted": (
-        "The pilot used up its budget short of the target; raise the budget, loosen the target or "
-        "try another pilot_batch."
+        "The pilot ran out of epochs or steps short of the target; allow it more, loosen the "
+        "target or try another pilot_batch."
     ),
-    "stopped": "The pilot was stopped short of the target; raise the budget.",
-    "running": "The pilot has not ended; repeat the command.",
+    "stopped": "The pilot was stopped short of the target; raise budget, or repeat the command.",
+    "running": "The pilot has not ended; raise budget, or repeat the command.",
 }
 
 
@@ -110,6 +110,8 @@ def _statistics(run: Run) -> Statistics:
 def _answers(
     forecast: Forecast | TunedForecast, sizes: Sequence[int], overhead: float
 ) -> dict[str, Any]:
+    if len(sizes) < 2:
+        raise Unsupported("One batch size leaves nothing to choose; give a range of them.")
     b_star, recommended = forecast.answers(sizes, overhead)
     return {
         "b_star": b_star,

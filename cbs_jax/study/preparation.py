@@ -46,7 +46,8 @@ def prepare(
 ) -> Prepared:
     """`runs` are the design's, as they stand. The plan covers them all, so resuming keeps it."""
     pending = {index for index, run in enumerate(runs) if run.status == "running"}
-    watcher.say(f"compiling for {len(pending)} of {len(runs)} runs")
+    widths = len({runs[index].batch_size for index in pending})
+    watcher.say(f"compiling, with runs to go at {widths} batch size{'s' * (widths > 1)}")
     limit = min(cluster.gather(design.settings.memory or device_memory()))
     planner = Planner(design, limit)
     # On a CPU, a run on each core is faster than vmapped lanes, so there is nothing to time.

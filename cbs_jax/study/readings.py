@@ -41,6 +41,7 @@ def _observation(run: Run) -> analysis.Observation:
         seconds=run.seconds,
         curve=analysis.Curve(curve["steps"], curve["value"], curve["error"]) if curve else None,
         diverged=run.status == "diverged",
+        stopped=run.status == "stopped",
         rate_varies=run.rate_rule is not None,
     )
 

@@ -27,7 +27,8 @@ class ScanResult:
     @property
     def finished(self) -> bool:
         """Whether every run has ended, and a search or tuning has no more to choose."""
-        return not unfinished_notes(self)
+        running = any(run.status == "running" for run in self.runs)
+        return not (running or self.settings.get("unfinished"))
 
     def fit(
         self, *, target: float | None = None, overhead: float = 0.2, reference_batch: int = 256
@@ -39,7 +40,7 @@ class ScanResult:
             target,
             overhead=overhead,
             reference_batch=reference_batch,
-            notes=unfinished_notes(self),
+            notes=notes_on(self),
             largest_batch=self.settings["problem"]["examples"],
         )
 
@@ -72,7 +73,7 @@ class ScanResult:
         return f'<div class="tex2jax_ignore mathjax_ignore"><table>{table}</table>{text}</div>'
 
     def _sentences(self) -> list[str]:
-        return [*map(str, series_of(self.runs)), *unfinished_notes(self)]
+        return [*map(str, series_of(self.runs)), *notes_on(self)]
 
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
@@ -80,13 +81,9 @@ class SearchResult(ScanResult):
     """The runs that a search chose. Print it to read the answer."""
 
     overhead: float
-    examples_by_label: dict[str, int]
+    # By every step and probe that the search asked for; checks are not counted.
+    examples_used: int
     out_of_budget: bool
-
-    @property
-    def examples_used(self) -> int:
-        """By every step and probe that the search asked for; checks are not counted."""
-        return sum(self.examples_by_label.values())
 
     @property
     def groups(self) -> tuple[GroupFit, ...]:
@@ -102,17 +99,16 @@ class SearchResult(ScanResult):
     ) -> Fit:
         """As for a scan, with the search's own overhead by default."""
         overhead = self.overhead if overhead is None else overhead
-        if not self.runs:
-            fit = Fit((), target, overhead, reference_batch, tuple(unfinished_notes(self)))
-        else:
-            fit = super().fit(target=target, overhead=overhead, reference_batch=reference_batch)
-        spent = "The budget ran out before the search was done; a larger one will go on from here."
-        return dataclasses.replace(fit, notes=fit.notes + (spent,) * self.out_of_budget)
+        if self.runs:
+            return super().fit(target=target, overhead=overhead, reference_batch=reference_batch)
+        target = self.settings["options"]["target"] if target is None else target
+        return Fit((), target, overhead, reference_batch, tuple(notes_on(self)))
 
     def to_dict(self) -> dict[str, Any]:
         """The fit and the runs, as strict JSON data."""
         cost = {"examples_used": self.examples_used, "out_of_budget": self.out_of_budget}
-        return self.fit().to_dict() | cost | super().to_dict()
+        scan = super().to_dict()
+        return self.fit().to_dict() | cost | {x: scan[x] for x in ("finished", "folder", "runs")}
 
     def __repr__(self) -> str:
         return f"{self.fit()}\n\n{self._cost()}"
@@ -123,16 +119,16 @@ class SearchResult(ScanResult):
         return [*advice, *fit.notes, self._cost()]
 
     def _cost(self) -> str:
-        return f"The search took {self.examples_used:,} examples in {len(self.runs)} runs."
+        return f"The search used {self.examples_used:,} examples."
 
 
-def unfinished_notes(result: ScanResult) -> list[str]:
-    """A warning if the scan has runs to go; otherwise nothing."""
-    left = sum(run.status == "running" for run in result.runs)
-    note = f"This scan is unfinished: {left} of {len(result.runs)} runs have not ended."
+def notes_on(result: ScanResult) -> list[str]:
+    """A warning if the study has runs to go, or else what its strategy has to say."""
     if result.settings.get("unfinished"):
         return ["This study is unfinished: it has more runs to choose."]
-    return [note] if left else []
+    left = sum(run.status == "running" for run in result.runs)
+    note = f"This scan is unfinished: {left} of {len(result.runs)} runs have not ended."
+    return [note] if left else list(result.settings.get("notes", ()))
 
 
 def load(folder: str | os.PathLike[str]) -> ScanResult:

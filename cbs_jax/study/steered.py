@@ -34,7 +34,7 @@ class SteeredScan(Scan):
         if self._steer():
             labels = {run.label for run in self._design.runs}
             self._ledger.pause([x.run_id for x in self._ledger.runs.values() if x.label in labels])
-            self._ledger.begin(None)
+            self._ledger.begin(None, notes=self._notes())
 
     def _steer(self) -> bool:
         """Returns whether the strategy came to its end."""
@@ -50,6 +50,9 @@ class SteeredScan(Scan):
                     return False
                 self._after_round([ledger.runs[run.run_id] for run in design.runs])
         return True
+
+    def _notes(self) -> list[str]:
+        return self._steering.notes
 
     def _after_round(self, runs: Sequence[Run]) -> None:
         """For a subclass to look at the runs of a round."""

@@ -57,6 +57,18 @@ class Steering:
         return self._budget - sum(self._spent.values())
 
     @property
+    def notes(self) -> list[str]:
+        """What a reader of the runs should know of how they were chosen."""
+        if not self.out_of_budget:
+            return []
+        labels = dict.fromkeys(run.label for run in self._design.runs)
+        unbegun = ", ".join(label for label in labels if label not in self.examples_used)
+        return [
+            "The budget of examples ran out; a larger one will go on from here.",
+            *[f"It left nothing for {unbegun}."] * bool(unbegun),
+        ]
+
+    @property
     def asked(self) -> list[str]:
         """The runs that the strategy has asked for."""
         trials = self._spent | self._asked
@@ -76,7 +88,7 @@ class Steering:
             limits = self._strategy.send(outcomes) if self._asked else next(self._strategy)
         except StopIteration:
             return None
-        self._asked = self._affordable(limits)
+        self._asked = self._affordable(limits, runs)
         return [self._order(trial, limit) for trial, limit in self._asked.items()]
 
     def _entrant(self, series: int) -> Entrant:
@@ -102,16 +114,19 @@ class Steering:
         )
         return Order(recipe, run, limit)
 
-    def _affordable(self, limits: Limits) -> Limits:
+    def _affordable(self, limits: Limits, runs: Mapping[str, Run]) -> Limits:
         """`limits` moved up to checks. Once the budget falls short, it pays for what it can."""
         left, allowed = self.examples_left, {}
         for trial, limit in limits.items():
             if limit == RELEASE:
                 allowed[trial] = limit
                 continue
-            most, spent = self._order(trial, limit).run.max_steps, self._spent.get(trial, 0)
+            run, spent = self._order(trial, limit).run, self._spent.get(trial, 0)
+            # What an earlier command has trained is read, whatever the budget is now.
+            most, trained = run.max_steps, runs.get(run.run_id, run)
+            free = trained.steps if trained.status in ("running", "stopped") else most
             checks = np.minimum(GRID[: np.searchsorted(GRID, min(limit, most)) + 1], most).tolist()
-            while checks and self._examples(trial, checks[-1]) - spent > left:
+            while checks and checks[-1] > free and self._examples(trial, checks[-1]) - spent > left:
                 self.out_of_budget = True
                 checks.pop()
             if checks and (extra := self._examples(trial, checks[-1]) - spent) > 0:

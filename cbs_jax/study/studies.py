@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import json
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -16,7 +17,7 @@ from cbs_jax.strategy.searching import Search
 from cbs_jax.strategy.trials import Strategy, middle
 from cbs_jax.study.design import Design, make_design
 from cbs_jax.study.display import Display
-from cbs_jax.study.folder import Folder
+from cbs_jax.study.folder import Folder, write_atomically
 from cbs_jax.study.optimizers import Optimizers, make_recipes
 from cbs_jax.study.piloting import PilotScan, branch_examples, with_marks
 from cbs_jax.study.predicting import from_run
@@ -77,7 +78,7 @@ class Study:
         return SearchResult(
             **vars(result),
             overhead=overhead,
-            examples_by_label=steering.examples_used,
+            examples_used=sum(steering.examples_used.values()),
             out_of_budget=steering.out_of_budget,
         )
 
@@ -98,16 +99,28 @@ class Study:
 
         design = self._menu((size,) if tuned else tuple(sorted({*sizes, size})))
         steering = Steering(design, method, budget)
+
+        def predict(result: ScanResult) -> Prediction:
+            asked, groups = set(steering.asked), []
+            pilots = {run.label: run for run in design.runs if run.batch_size == size}
+            for series in series_of(run for run in result.runs if run.run_id in asked):
+                (pilots[series.label],) = series.runs
+            for label, run in pilots.items():
+                branches = scan.branches.get(run.run_id, [])
+                used = steering.examples_used.get(label, 0) + sum(map(branch_examples, branches))
+                groups.append(
+                    from_run(run, branches, used, sizes, overhead, settings.target, self._n)
+                )
+            return Prediction(tuple(groups), overhead, result.finished, result.folder)
+
+        def keep(result: ScanResult) -> None:
+            if result.folder:
+                text = json.dumps(predict(result).to_dict(), indent=1)
+                write_atomically(result.folder / "prediction.json", text)
+
         with self._watcher() as watcher:
-            pilots = PilotScan(design, self._folder, watcher, steering, overhead=overhead)
-            result = pilots.run(self._finish)
-        groups, asked = [], set(steering.asked)
-        for series in series_of(run for run in result.runs if run.run_id in asked):
-            (run,) = series.runs
-            branches = pilots.branches.get(run.run_id, [])
-            used = steering.examples_used.get(run.label, 0) + sum(map(branch_examples, branches))
-            groups.append(from_run(run, branches, used, sizes, overhead, settings.target, self._n))
-        return Prediction(tuple(groups), overhead, result.finished, result.folder)
+            scan = PilotScan(design, self._folder, watcher, steering, overhead=overhead)
+            return predict(scan.run(keep))
 
     def _menu(self, batch_sizes: tuple[int, ...], races: int = 1) -> Design:
         """`races` is how many go on at once at one size."""

@@ -124,3 +124,20 @@ def test_a_dry_run_prints_the_plan_and_writes_nothing(cli):
 )
 def test_units(name, text, value):
     assert resolve(None, {name: text}) == {name: value}
+
+
+@pytest.mark.parametrize("command", ["search", "estimate"])
+def test_search_and_estimate_share_the_flags_and_account_for_every_optimizer(cli, command):
+    Path("mine.py").write_text(PROBLEM)
+    flags = "--problem", "mine.py:make", "--batch-sizes", "2..64", "--target", 0.01, "--no-timing"
+    flags += "--optimizer", "sgd(lr=0.02),sgd(lr=0.03)", "--out", "results"
+    code, out, _ = cli(command, *flags, "--budget", 1)
+    assert (code, "sgd (lr=0.03)" in out, "budget" in out) == (0, True, True)
+    assert "report.html" not in out
+    code, out, _ = cli(command, *flags, "--json")
+    document = json.loads(out)
+    assert (code, len(document["groups"]), document["examples_used"] > 0) == (0, 2, True)
+    for name in "recommended", "b_star", "b_crit", "b_overhead":
+        assert {name, f"{name}_interval"} <= document["groups"][0].keys()
+    assert 2 <= document["groups"][0]["recommended"] <= 64
+    assert ("prediction.json" in cli("fit", "results")[1]) == (command == "estimate")

@@ -30,6 +30,18 @@ def test_lanes_spread_over_the_devices_and_take_turns():
     assert_as_on_one_device(result, problem, cbs.adam(0.1), 1e-4)
 
 
+def test_a_search_pauses_its_runs_on_any_device():
+    problem, options = regression(), {"batch_sizes": [2, 8, 32], "target": 0.01, "timing": False}
+    result = cbs.search(problem, cbs.sgd(0.02), statistics=False, **options)
+    for run in result.runs:
+        key = jax.random.key(run.seed)
+        alone = cbs.steps_to_target(
+            problem, cbs.sgd(0.02), run.batch_size, key=key, target=0.01, max_steps=run.steps
+        )
+        assert alone.reached == (run.status == "reached")
+    assert {run.status for run in result.runs} == {"reached", "stopped"}
+
+
 class Wide(nn.Module):
     width: int
 

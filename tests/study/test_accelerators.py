@@ -38,8 +38,9 @@ def test_the_program_exports(platform, precision, operands, monkeypatch):
     text = jax.export.export(program.jitted, platforms=[platform])(*program.arguments).mlir_module()
     assert "feature_group_count = 4" in text
     assert not re.search("callback|infeed|outfeed", "".join(re.findall(r"= .*? loc", text)))
-    found = re.findall(r"stablehlo.convolution.*?precision (\w+).*? : \(tensor<\S*x(\w+)>", text)
-    assert set(found) == operands
+    found = re.findall(r"stablehlo.convolution(.*?) : \(tensor<\S*x(\w+)>", text)
+    stated = [(re.search(r"precision (\w+)|$", how)[1] or "DEFAULT", x) for how, x in found]
+    assert set(stated) == operands
 
 
 def test_a_device_is_timed_once_and_its_plan_changes_no_result(monkeypatch, compilations):

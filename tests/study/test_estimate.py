@@ -44,7 +44,7 @@ def test_a_prediction_agrees_with_a_scan_and_is_kept(optimizer, tmp_path, monkey
 def test_a_pilot_that_cannot_support_a_prediction_says_why():
     reasons = {
         "sgd(lr=100)": "diverged",
-        "sgd(lr=1e-5)": "used up its budget",
+        "sgd(lr=1e-5)": "ran out of epochs",
         "sgd(lr=0.9)": "fewer than 20 steps",
         "sgd(lr=0.1,schedule=inverse-sqrt)": "schedule",
     }

@@ -35,6 +35,9 @@ def test_a_search_takes_the_scans_own_runs_and_agrees_for_less(scanned, searched
         assert list(run.curve["value"]) == list(full.curve["value"][: len(run.curve["value"])])
     ratio = searched.groups[0].recommended.value / scanned.fit().groups[0].recommended.value
     assert 0.5 <= ratio <= 2
+    low, high = searched.groups[0].recommended.interval
+    assert low < high
+    assert "too few" not in str(searched).lower()
     probed = sum(run.batch_size * gradients_within(run.steps) for run in searched.runs)
     assert searched.examples_used == probed + sum(run.sfo for run in searched.runs)
     assert searched.examples_used < sum(run.sfo for run in scanned.runs if run.seed == 0) / 2
@@ -45,9 +48,10 @@ def test_a_search_keeps_to_its_budget_and_goes_on_with_a_larger_one(searched, tm
     budget = searched.examples_used // 2
     short = cbs.search(PROBLEM, OPTIMIZER, budget=budget, out=tmp_path, **OPTIONS)
     assert 0.8 * budget < short.examples_used <= budget
-    assert "budget ran out" in str(short)
+    assert "budget of examples ran out" in str(short)
     whole = cbs.search(PROBLEM, OPTIMIZER, out=tmp_path, **OPTIONS)
     assert fingerprint(whole) == fingerprint(searched) == fingerprint(cbs.load(tmp_path))
+    assert cbs.search(PROBLEM, OPTIMIZER, budget=9, out=tmp_path, **OPTIONS).examples_used > budget
 
 
 def test_an_interrupted_search_resumes_and_a_scan_completes_it(
