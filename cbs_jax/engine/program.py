@@ -28,7 +28,7 @@ class Start(NamedTuple):
     stream: Any = TRAINING
 
 
-SMALL_LANE = 2**22
+SMALL_MODEL = 2**16
 _FILLER = Start(0, Choice(0, 0.0, 1, 0))
 
 
@@ -83,7 +83,8 @@ class Program:
     def compile(self) -> None:
         lowered = self._start.lower(), self.jitted.lower(*self.arguments)
         # With a run on each core, handing a small array to another thread only costs time.
-        serial = len(self.shape.widths) > 1 and self.lane_bytes < SMALL_LANE
+        weights = sum(x.size for x in self._start.out_info.training.params)
+        serial = len(self.shape.widths) > 1 and weights < SMALL_MODEL
         with ThreadPoolExecutor() as pool:
             self._starter, self.executable = pool.map(
                 functools.partial(compile_tuned, serial=serial), lowered
