@@ -69,7 +69,7 @@ def scan(
       hyperparameters: a value or a list by name, tried with each optimizer that takes that name.
       seeds: how many, or which.
       max_epochs, max_steps, max_examples: a run's budget is the tightest; 200 epochs if none.
-      stopping_rule: `full` (the training loss), `epoch-mean` or `validation`.
+      stopping_rule: `full` (the training loss), `epoch-mean`, `both` of those, or `validation`.
       metric: what `validation` watches: `loss` or `accuracy`.
       eval_examples: check on a fixed sample of this size instead of all the data.
       eval_chunk: the examples that a check takes at a time; about 128 by default.

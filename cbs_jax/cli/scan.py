@@ -76,7 +76,7 @@ def scan(
     seeds: Annotated[Text, option("N", "How many seeds (default 1), or a list of them.")] = None,
     target: Annotated[Text, option("X", "The loss or accuracy to reach (default 0.1).")] = None,
     stopping_rule: Annotated[
-        Text, option("NAME", "full (default), epoch-mean, validation.")
+        Text, option("NAME", "full (default), epoch-mean, both, validation.")
     ] = None,
     metric: Annotated[Text, option("NAME", "For validation: loss (default) or accuracy.")] = None,
     eval_examples: Annotated[Text, option("N", "Check the loss on a fixed sample.")] = None,

@@ -15,8 +15,11 @@ from cbs_jax.engine.evaluate import Measurement, measure
 from cbs_jax.engine.feed import count_examples
 from cbs_jax.engine.model import Model, PyTree
 
-STOPPING_RULES = ("full", "epoch-mean", "validation")
+STOPPING_RULES = ("full", "epoch-mean", "both", "validation")
 METRICS = ("loss", "accuracy")
+# The watched value, its standard error, and mean mini-batch losses: since the check before, and of
+# the last whole epoch.
+CURVE = ("value", "error", "batch_loss", "epoch_mean")
 MAX_STEPS = 2**31 - 2
 
 
@@ -45,13 +48,14 @@ class Data(NamedTuple):
 
 
 class Tally(NamedTuple):
-    """Sums of the mini-batch losses, kept at every step."""
+    """Sums of the mini-batch losses, kept at every step, and when each training rule passed."""
 
     since_check: jax.Array
     this_epoch: jax.Array
     epoch_start: jax.Array
     epoch_mean: jax.Array  # Of the last whole epoch; NaN before the first.
     epoch_mean_steps: jax.Array  # The first epoch's end whose mean met the target, or 0.
+    full_loss_steps: jax.Array  # The first check whose training loss met the target, or 0.
 
 
 class Checks(NamedTuple):
@@ -60,7 +64,7 @@ class Checks(NamedTuple):
     done: jax.Array
     last_step: jax.Array
     examples: jax.Array  # Evaluated so far; a float, since it can pass 2³¹.
-    curve: jax.Array  # The watched value, its standard error, and the mean mini-batch loss.
+    curve: jax.Array  # With the columns of `CURVE`.
     train: Measurement
     validation: Measurement
 
@@ -80,8 +84,9 @@ class StoppingRule:
             jnp.full((), np.nan, float),
         )
         unknown = Measurement(nan, nan, nan, jnp.zeros((), bool), none)
-        curve = jnp.full((len(GRID), 3), np.nan, float)
-        return Tally(zero, zero, none, nan, none), Checks(none, none, zero, curve, unknown, unknown)
+        curve = jnp.full((len(GRID), len(CURVE)), np.nan, float)
+        tally = Tally(zero, zero, none, nan, none, none)
+        return tally, Checks(none, none, zero, curve, unknown, unknown)
 
     def count(
         self, tally: Tally, loss: jax.Array, step: jax.Array, epoch_ends: jax.Array
@@ -90,16 +95,15 @@ class StoppingRule:
         total = tally.this_epoch + loss
         mean = jnp.where(epoch_ends, total / (step - tally.epoch_start), tally.epoch_mean)
         passes = epoch_ends & (mean <= self.target) & (self.metric == "loss")
-        tally = Tally(
+        tally = tally._replace(
             since_check=tally.since_check + loss,
             this_epoch=jnp.where(epoch_ends, 0, total),
             epoch_start=jnp.where(epoch_ends, step, tally.epoch_start),
             epoch_mean=mean,
-            epoch_mean_steps=jnp.where(
-                passes & (tally.epoch_mean_steps == 0), step, tally.epoch_mean_steps
-            ),
+            epoch_mean_steps=_first(tally.epoch_mean_steps, passes, step),
         )
-        return tally, _status(~jnp.isfinite(loss), passes & (self.name == "epoch-mean"), False)
+        ends = tally.full_loss_steps > 0 if self.name == "both" else self.name == "epoch-mean"
+        return tally, _status(~jnp.isfinite(loss), passes & ends, False)
 
     def check(
         self,
@@ -134,16 +138,29 @@ class StoppingRule:
         diverged, reached = status == Status.DIVERGED, status == Status.REACHED
         train, validation = checks.train, checks.validation
         value, error, examples = tally.epoch_mean, jnp.full((), np.nan), jnp.int32(0)
-        if self.name != "epoch-mean":
+        if self.name == "both":
+            # Once the full loss has passed, each look at it would cost a complete pass.
+            ends = (reached | last) & ~diverged
+            looks = ends | (tally.full_loss_steps == 0)
+            train = when(looks, lambda _: over(data.train, ends), train)
+            value, error = (jnp.where(looks, x, np.nan) for x in (train.loss, train.error))
+            examples = jnp.where(looks, train.examples, 0)
+            diverged |= ~jnp.isfinite(train.loss)
+            reached |= train.passed & (tally.epoch_mean_steps > 0)
+        elif self.name != "epoch-mean":
             part = data.train if self.name == "full" else data.validation
             found = over(part, last & ~diverged, self.metric == "accuracy")
             value, error, examples = getattr(found, self.metric), found.error, found.examples
             diverged, reached = diverged | ~jnp.isfinite(found.loss), found.passed
             train, validation = (found, validation) if self.name == "full" else (train, found)
-        if self.name != "full":
+        if self.name in ("full", "both"):
+            first = _first(tally.full_loss_steps, train.passed & ~diverged, step)
+            tally = tally._replace(full_loss_steps=first)
+        else:
             train = when((reached | last) & ~diverged, lambda _: over(data.train, True), train)
 
-        row = jnp.stack([value, error, tally.since_check / (step - checks.last_step)])
+        batch_loss = tally.since_check / (step - checks.last_step)
+        row = jnp.stack([value, error, batch_loss, tally.epoch_mean])
         checks = Checks(
             done=checks.done + 1,
             last_step=step,
@@ -159,7 +176,11 @@ class StoppingRule:
         """The loss that this rule watches, at the latest check."""
         if self.name == "epoch-mean":
             return tally.epoch_mean
-        return (checks.train if self.name == "full" else checks.validation).loss
+        return (checks.validation if self.name == "validation" else checks.train).loss
+
+
+def _first(known: jax.Array, passes: jax.Array, step: jax.Array) -> jax.Array:
+    return jnp.where(passes & (known == 0), step, known)
 
 
 def _status(diverged: jax.Array, reached: jax.Array, spent: jax.Array | bool) -> jax.Array:

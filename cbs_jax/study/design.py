@@ -14,7 +14,7 @@ from cbs_jax.engine.lane import TRAINING, TWIN, Lane, Task
 from cbs_jax.engine.model import PyTree
 from cbs_jax.engine.problem import Problem
 from cbs_jax.engine.program import Start
-from cbs_jax.engine.stopping import GRID, MAX_STEPS, Status, StoppingRule
+from cbs_jax.engine.stopping import CURVE, GRID, MAX_STEPS, Status, StoppingRule
 from cbs_jax.engine.task import make_task, parameter_shapes
 from cbs_jax.errors import InputError, check_choice
 from cbs_jax.optim.catalog import Factory
@@ -84,7 +84,7 @@ class Design:
         steps, status = int(now.step), Status(int(now.status))
         if status == Status.RUNNING and checks.last_step >= lane.limit:
             status = Status.STOPPED
-        value, error, batch_loss = np.asarray(checks.curve[: int(checks.done)], float).T
+        rows = np.asarray(checks.curve[: int(checks.done)], float)
         measured = {
             "final_loss": self.task.rule.final_loss(now.tally, checks),
             "train_loss": checks.train.loss,
@@ -103,12 +103,11 @@ class Design:
             sfo=int(now.cursor.epoch) * self.problem.num_examples + int(now.cursor.offset),
             seconds=step_seconds and step_seconds * steps,
             epoch_mean_steps=int(now.tally.epoch_mean_steps) or None,
+            full_loss_steps=int(now.tally.full_loss_steps) or None,
             examples_checked=int(checks.examples),
             curve={
-                "steps": np.minimum(GRID[: len(value)], steps),
-                "value": value,
-                "error": error,
-                "batch_loss": batch_loss,
+                "steps": np.minimum(GRID[: len(rows)], steps),
+                **dict(zip(CURVE, rows.T, strict=True)),
             },
             **ends,
         )

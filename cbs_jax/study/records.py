@@ -32,11 +32,12 @@ class Run:
     train_loss: float | None = None
     validation_accuracy: float | None = None
     epoch_mean_steps: int | None = None
+    full_loss_steps: int | None = None
     examples_checked: int = 0
     max_steps: int
     # Where the rate depends on the batch size: "tuned", or a formula such as "0.1*b/256".
     rate_rule: str | None = None
-    # At each check: "steps", the watched "value", its standard "error", and the mean "batch_loss".
+    # At each check: "steps", the watched "value" with its "error", "batch_loss" and "epoch_mean".
     curve: dict[str, np.ndarray] = dataclasses.field(
         default_factory=dict, repr=False, compare=False
     )

@@ -146,7 +146,8 @@ class Steering:
             gaps = settings.target - values
         else:
             # An epoch's mean is unknown in the first epoch, and lags after it.
-            values = run.curve["batch_loss"] if settings.stopping_rule == "epoch-mean" else values
+            by_epochs = settings.stopping_rule in ("epoch-mean", "both")
+            values = run.curve["batch_loss"] if by_epochs else values
             positive = settings.target > 0
             gaps = (
                 np.log(np.maximum(values / settings.target, 1e-9))

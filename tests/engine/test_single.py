@@ -26,9 +26,9 @@ def example_stream(n, epochs):
     return np.ravel(jax.vmap(epoch)(jnp.arange(epochs)))
 
 
-def numpy_sgd(batch_size, rate, n=600):
+def numpy_sgd(batch_size, rate, n=600, epochs=60):
     """Yields each step's number, mini-batch loss and new weights."""
-    (x, y), stream = regression_data(n), example_stream(n, 60)
+    (x, y), stream = regression_data(n), example_stream(n, epochs)
     w = 0.1 * np.array(jax.random.normal(KEY, (5,)), float)
     for step in range(1, len(stream) // batch_size):
         batch = stream[(step - 1) * batch_size : step * batch_size]
@@ -142,3 +142,28 @@ def test_a_traced_batch_size_needs_a_loss_that_can_be_padded():
     options = {"key": KEY, "target": 0.1, "max_steps": 5, "max_batch_size": 4}
     with pytest.raises(cbs.InputError, match="padded.*example_loss"):
         jax.jit(lambda b: cbs.steps_to_target(problem, cbs.sgd(0.1), b, **options))(2)
+
+
+# An epoch's mean lags behind the full loss, but an epoch of one step can end between two checks.
+@pytest.mark.parametrize(("size", "first"), [(10, "full"), (600, "epoch-mean")])
+def test_both_records_each_rules_steps_and_ends_on_the_later(size, first):
+    data, epoch, target = regression_data(600), 600 // size, 0.008
+    path = [(loss, loss_on(data, w)) for _, loss, w in numpy_sgd(size, 0.01, epochs=600 // epoch)]
+    batch_losses, full_losses = np.array(path[:540]).T
+    means = batch_losses.reshape(-1, epoch).mean(1)
+    expected = {
+        "full": next(k for k in GRID if full_losses[k - 1] <= target),
+        "epoch-mean": epoch * (np.argmax(means <= target) + 1),
+    }
+    assert expected[first] < max(expected.values())
+    (run,) = cbs.scan(
+        regression(600), cbs.sgd(0.01), batch_sizes=[size], seeds=[3], target=target,
+        stopping_rule="both", max_steps=900, statistics=False, timing=False,
+    ).runs  # fmt: skip
+    assert (run.full_loss_steps, run.epoch_mean_steps) == tuple(expected.values())
+    assert (run.status, run.steps) == ("reached", max(expected.values()))
+    assert run.train_loss == pytest.approx(full_losses[run.steps - 1], rel=1e-3)
+    assert run.curve["epoch_mean"][-1] == pytest.approx(means[run.steps // epoch - 1], rel=1e-3)
+    waiting = (run.curve["steps"] > expected["full"]) & (run.curve["steps"] < run.steps)
+    assert (np.isnan(run.curve["value"]) == waiting).all()
+    assert waiting.any() == (first == "full")

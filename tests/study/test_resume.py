@@ -226,7 +226,7 @@ def test_a_folder_of_format_1_opens_whole(cli):
     for run in result.runs:
         stored = json.loads((folder / "runs" / f"{run.run_id}.json").read_text())
         found = json.loads(fingerprint(cbs.ScanResult([run], {}))[0])
-        assert stored | {"seconds": None, "rate_rule": None} == found
+        assert stored | dict.fromkeys(["seconds", "rate_rule", "full_loss_steps"]) == found
     assert result.fit().groups[0].answers
     assert result.theory()[0].bound > result.theory()[0].vi > 0
 
