@@ -38,6 +38,9 @@ def theory(
 
 
 def _section(label: str, rows: list[dict[str, Any]]) -> str:
+    # A search lists its runs in the order that it chose them.
+    rows = sorted(rows, key=lambda row: (row["batch_size"], row["seed"]))
+
     def table(title: str, columns: dict[str, Any], part: str | None = None) -> str:
         cells = [
             [

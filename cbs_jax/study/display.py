@@ -60,8 +60,13 @@ class Display(Watcher):
             self._line, self._last_line = line, time.monotonic()
 
     def _describe(self, run: Run) -> str:
-        values = list(run.curve["value"][-1:]) if run.curve else []
-        latest = f"{values[-1]:.4g}" if values and math.isfinite(values[-1]) else "unknown"
+        # Under the rules that wait for an epoch, the watched value is not always known.
+        values = (
+            x
+            for name in ("value", "epoch_mean", "batch_loss")
+            for x in run.curve.get(name, [])[-1:]
+        )
+        latest = next((f"{x:.4g}" for x in values if math.isfinite(x)), "unknown")
         return printable(
             f"{run.label} b={run.batch_size} seed {run.seed}: {self._metric} {latest}, "
             f"target {self._target:g}, step {run.steps:,} of at most {run.max_steps:,}"

@@ -1,5 +1,6 @@
 import csv
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -141,3 +142,5 @@ def test_search_and_estimate_share_the_flags_and_account_for_every_optimizer(cli
         assert {name, f"{name}_interval"} <= document["groups"][0].keys()
     assert 2 <= document["groups"][0]["recommended"] <= 64
     assert ("prediction.json" in cli("fit", "results")[1]) == (command == "estimate")
+    sizes = re.findall(r"^ +(\d+) +\d+ ", cli("theory", "results")[1].split("Theorem")[0], re.M)
+    assert sizes == sorted(sizes, key=int) != []
