@@ -13,6 +13,7 @@ from cbs_jax.study import caches, cluster
 from cbs_jax.study.design import Design
 from cbs_jax.study.identity import speed_digest
 from cbs_jax.study.memory import Planner
+from cbs_jax.study.runner import LONGEST_SLICE, SLICE_STEPS
 
 # Long enough that the cost of the call itself does not count.
 REHEARSAL_SECONDS = 0.02
@@ -79,8 +80,17 @@ def _rehearse(planner: Planner, shape: Shape, width: Width, starts: Sequence[Sta
         started = time.perf_counter()
         rows = program.advance(data, rows, work, rehearse=True)
         elapsed = cluster.gather(time.perf_counter() - started)[0]
-        if elapsed >= REHEARSAL_SECONDS:
+        if (enough := rehearsal_steps(steps, elapsed)) == steps:
             trials.append(elapsed / steps)
-        else:
-            steps = int(steps * min(1.5 * REHEARSAL_SECONDS / elapsed, 100)) + 1
+        steps = enough
     return min(trials)
+
+
+def rehearsal_steps(steps: int, elapsed: float) -> int:
+    """`steps`, if a call of so many was long enough to time, and otherwise more.
+
+    A call has a cost of its own that grows with the model, so slow steps need company too.
+    """
+    if elapsed < REHEARSAL_SECONDS:
+        return int(steps * min(1.5 * REHEARSAL_SECONDS / elapsed, 100)) + 1
+    return max(steps, min(SLICE_STEPS, int(LONGEST_SLICE / 2 / (elapsed / steps))))
