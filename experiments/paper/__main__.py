@@ -1,0 +1,77 @@
+"""Runs one of the paper's studies and keeps its results, or rebuilds the figures and tables.
+
+With a study, any other flags go to `cbs-jax scan`. Without one, nothing is trained.
+"""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import cbs_jax as cbs
+from cbs_jax import cli
+from cbs_jax.study.folder import write_atomically
+from experiments.paper.figures import figures
+from experiments.paper.keeping import keep, keep_prediction
+from experiments.paper.rules import under
+from experiments.paper.studies import EXPERIMENTS, RESULTS, RULES, STUDIES, load_results
+from experiments.paper.tables import tables
+
+# A branch needs a K that is finer than whole epochs.
+_ESTIMATE = "--optimizer", "adam", "--stopping-rule", "full", "--no-timing"
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        "python -m experiments.paper", description=__doc__, allow_abbrev=False
+    )
+    parser.add_argument("study", nargs="?", choices=STUDIES)
+    parser.add_argument("--estimate", action="store_true", help="predict Adam's answer instead")
+    parser.add_argument("--out", type=Path, help="the scan's folder (default: in cbs-results)")
+    parser.add_argument("--results", type=Path, default=RESULTS, help="where results are kept")
+    parser.add_argument("--figures", type=Path, default=EXPERIMENTS.parent / "docs/figures")
+    options, flags = parser.parse_known_args(arguments)
+    if not options.study:
+        if flags or options.out or options.estimate:
+            parser.error("those flags need a study; name it first")
+        _draw(options.results, options.figures)
+        print("\n\n".join(f"{name}:\n\n{text}" for name, text in tables(options.results).items()))
+        return 0
+
+    command = ["estimate", *_ESTIMATE] if options.estimate else ["scan"]
+    folder = options.out or Path("cbs-results", f"{command[0]}-{options.study}")
+    file, kept = EXPERIMENTS / f"{options.study}.toml", options.results / options.study
+    if (
+        code := cli.main([*command, str(file), "--out", str(folder), *flags])
+    ) or "--dry-run" in flags:
+        return code
+    if options.estimate:
+        keep_prediction(folder, kept)
+        return 0
+    result = cbs.load(folder)
+    if any(run.steps for run in result.runs):
+        _report_and_keep(result, folder, kept)
+        _draw(options.results, options.figures)
+    return 0
+
+
+def _report_and_keep(result: cbs.ScanResult, folder: Path, kept: Path) -> None:
+    if result.settings["options"]["stopping_rule"] == "both":
+        for rule in RULES:
+            page = cbs.report.write_report(under(result, rule), folder / rule)
+            print(f"By the rule {rule}: {page}")
+        result = under(result, "epoch-mean")
+    keep(result, kept)
+    print(f"Kept in {kept}")
+
+
+def _draw(results: Path, folder: Path) -> None:
+    for name, content in figures(load_results(results)):
+        write_atomically(folder / name, content)
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main())
+    except cbs.InputError as error:
+        sys.exit(f"error: {error}")

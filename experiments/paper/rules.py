@@ -1,0 +1,56 @@
+"""Reads a scan that watched both stopping rules as if it had watched one."""
+
+import dataclasses
+
+import numpy as np
+
+import cbs_jax as cbs
+from cbs_jax.study.records import Run
+from experiments.paper.studies import EPOCHS, RULES
+
+NOTE = (
+    "The runs went on until both stopping rules had passed. Their training accuracy and their "
+    "statistics are from that end."
+)
+
+
+def under(result: cbs.ScanResult, rule: str) -> cbs.ScanResult:
+    """The runs that have started, with K by `rule`. What it returns can be read again."""
+    n = result.settings["problem"]["examples"]
+    runs = [_under(run, rule, n) for run in result.runs if run.steps]
+    options = result.settings["options"] | {"stopping_rule": rule, "max_epochs": EPOCHS}
+    return cbs.ScanResult(runs, result.settings | {"options": options, "notes": [NOTE]})
+
+
+def _under(run: Run, rule: str, n: int) -> Run:
+    epoch = -(-n // run.batch_size)
+    curve = {"full_loss": run.curve["value"], "full_loss_error": run.curve["error"]} | run.curve
+    if rule == "full":
+        curve |= {"value": curve["full_loss"], "error": curve["full_loss_error"]}
+    else:
+        curve |= {"value": curve["epoch_mean"], "error": np.full_like(curve["error"], np.nan)}
+
+    # The curve spans the whole run, whichever rule `run.steps` follows.
+    last = int(curve["steps"][-1])
+    if steps := getattr(run, RULES[rule]):
+        status = "reached"
+    elif run.status == "diverged":
+        steps, status = run.steps, run.status
+    else:
+        steps, status = last, "exhausted" if last >= EPOCHS * epoch else "stopped"
+
+    # An epoch's mean stands until the next epoch ends.
+    held = (curve["steps"] >= steps) & (curve["steps"] < steps + (1 if rule == "full" else epoch))
+    exact = rule != "full" or (curve["error"][held] == 0).all()
+    loss = next((float(x) for x in curve["value"][held] if exact and np.isfinite(x)), None)
+    return dataclasses.replace(
+        run,
+        stopping_rule=rule,
+        status=status,
+        steps=steps,
+        sfo=steps // epoch * n + steps % epoch * run.batch_size,
+        final_loss=loss,
+        seconds=run.seconds and run.seconds / run.steps * steps,
+        max_steps=EPOCHS * epoch,
+        curve=curve,
+    )

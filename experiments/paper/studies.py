@@ -1,0 +1,52 @@
+"""The study files, and what the paper reports about its workloads."""
+
+import dataclasses
+from pathlib import Path
+
+import cbs_jax as cbs
+from cbs_jax.analysis.prediction import GUESSED_EPSILON, GUESSED_SIGMA2
+
+EXPERIMENTS = Path(__file__).parents[1]
+RESULTS = EXPERIMENTS / "results"
+PREDICTION = "prediction.json"
+
+GRID = tuple(2**power for power in range(2, 15))
+OPTIMIZERS = {"adam": "Adam", "heavy-ball": "Heavy ball", "momentum": "Momentum", "sgd": "SGD"}
+RATE, EPOCHS = 1e-3, 200
+# Each stopping rule, with the column that holds its K.
+RULES = {"epoch-mean": "epoch_mean_steps", "full": "full_loss_steps"}
+RULE_NAMES = {"epoch-mean": "the authors' rule", "full": "the full loss"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    """As the paper describes it. Those with no `study` are from Zhang et al. (2019)."""
+
+    title: str
+    n: int
+    d: float
+    estimate: int  # Equation (11), as the paper rounds it.
+    b_star: int  # Adam's.
+    study: str = ""
+
+
+CIFAR = Workload("CIFAR-10, ResNet-20", 50_000, 1.1e7, 1600, 2048, "cifar10_resnet20")
+MNIST = Workload("MNIST, ResNet-18", 60_000, 1.0e7, 2000, 1024, "mnist_resnet18")
+BORROWED = (
+    Workload("MNIST, CNN", 60_000, 7.7e6, 2000, 2048),
+    Workload("CIFAR-10, ResNet-32", 50_000, 2.0e7, 1200, 1024),
+)
+MAIN = CIFAR, MNIST
+STUDIES = CIFAR.study, MNIST.study, "betas", "schedules", "schedules_at_equal_steps"
+
+Results = dict[str, cbs.ScanResult]
+
+
+def load_results(folder: Path) -> Results:
+    return {study: cbs.load(folder / study) for study in STUDIES}
+
+
+def equation_11(
+    n: int, d: float, sigma2: float = GUESSED_SIGMA2, epsilon: float = GUESSED_EPSILON
+) -> float:
+    return cbs.theory.b_star_estimate(sigma2=sigma2, n=n, d=d, learning_rate=RATE, epsilon=epsilon)

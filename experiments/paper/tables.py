@@ -1,0 +1,152 @@
+"""The tables of `docs/paper.md`, from the kept results."""
+
+import json
+import math
+from collections.abc import Iterator
+from pathlib import Path
+
+import cbs_jax as cbs
+from cbs_jax.study.records import Run
+from experiments.markdown import table
+from experiments.paper.cells import Cell, cells_of
+from experiments.paper.claims import theory_claims, workload_claims
+from experiments.paper.evidence import NOT_RUN, cheapest, listed, sweep, where_least
+from experiments.paper.rules import under
+from experiments.paper.studies import (
+    BORROWED,
+    GRID,
+    MAIN,
+    OPTIMIZERS,
+    PREDICTION,
+    Results,
+    Workload,
+    equation_11,
+    load_results,
+)
+
+# The run whose statistics stand for a workload: the size of the pilot of `estimate`.
+PILOT = 256
+
+
+def tables(folder: Path) -> dict[str, str]:
+    """Markdown, by name."""
+    results, made = load_results(folder), {}
+    for workload in MAIN:
+        made[f"{workload.study} claims"] = _claims(workload, results[workload.study])
+        made[f"{workload.study} runs"] = _runs(results[workload.study])
+    rows = [(claim, found.measured, found.verdict) for claim, found in theory_claims(results)]
+    return made | {
+        "theory claims": table(["Claim", "Measured", "Verdict"], rows),
+        "guesses": _guesses(),
+        "estimates": _estimates(results, folder),
+        "betas": _betas(results["betas"]),
+        "schedules": _schedules(results),
+    }
+
+
+def _claims(workload: Workload, result: cbs.ScanResult) -> str:
+    rows = []
+    for claim, test in workload_claims(workload):
+        theirs, full = (test(under(result, rule).runs) for rule in ("epoch-mean", "full"))
+        verdict = theirs.verdict
+        verdict += f" (full loss: {full.verdict})" * (full.verdict != verdict)
+        same = full.measured == theirs.measured != "–"
+        rows.append([claim, theirs.measured, "the same" if same else full.measured, verdict])
+    return table(["Claim", "By the authors' rule", "By the full loss", "Verdict"], rows)
+
+
+def _runs(result: cbs.ScanResult) -> str:
+    n, rows, missing = result.settings["problem"]["examples"], [], []
+
+    def cost(run: Run) -> list[str]:
+        sign = "" if run.status == "reached" else ">"
+        if run.status == "diverged":
+            return ["diverged", "–"]
+        return [f"{sign}{run.steps:,}", f"{sign}{run.sfo / n:.{3 if run.sfo < 10 * n else 4}g}"]
+
+    for name, title in OPTIMIZERS.items():
+        theirs, full = (sweep(under(result, rule).runs, name) for rule in ("epoch-mean", "full"))
+        for size, run in theirs.items():
+            sign = "" if run.status == "reached" else ">"
+            seconds = f"{sign}{run.seconds:,.0f}" if run.seconds else "–"
+            loss = "–" if run.train_loss is None else f"{run.train_loss:.3f}"
+            accuracy = "–" if run.train_accuracy is None else f"{run.train_accuracy:.1%}"
+            rows.append([title, size, *cost(run), *cost(full[size]), seconds, loss, accuracy])
+        if left := [size for size in GRID if size not in theirs]:
+            missing.append(
+                f"| {title} | {listed(left) if theirs else 'all'} | {NOT_RUN} |{' |' * 6}"
+            )
+    header = ["Optimizer", "b", "K", "Epochs", "K, full loss", "Epochs, full loss", "Seconds"]
+    return "\n".join([table([*header, "Last loss", "Accuracy"], rows), *missing])
+
+
+def _guesses() -> str:
+    rows = [
+        [x.title, f"{x.n:,}", _figure(x.d), f"{equation_11(x.n, x.d):.0f}", x.estimate, x.b_star]
+        for x in (*MAIN, *BORROWED)
+    ]
+    return table(["Workload", "n", "Guessed d", "(11)", "As the paper rounds it", "Its b⋆"], rows)
+
+
+def _estimates(results: Results, folder: Path) -> str:
+    columns = [dict(_estimates_of(results[x.study], folder / x.study)) for x in MAIN]
+    names = max(columns, key=len)
+    rows = [[name, *(column.get(name, NOT_RUN) for column in columns)] for name in names]
+    return table(["", *(workload.title for workload in MAIN)], rows)
+
+
+def _estimates_of(result: cbs.ScanResult, folder: Path) -> Iterator[tuple[str, str]]:
+    n, d = (result.settings["problem"][name] for name in ("examples", "parameters"))
+    yield "Measured d", f"{d:,}"
+    yield "(11) with that d", f"{equation_11(n, d):,.0f}"
+    pilot = sweep(result.runs, "adam").get(PILOT)
+    if pilot and (found := pilot.statistics) and found.max_sigma2 and found.vi:
+        yield "Measured σ², the largest", _figure(found.max_sigma2)
+        yield "(11) with that σ² too", _figure(equation_11(n, d, found.max_sigma2))
+        yield "Measured VI", _figure(found.vi)
+        yield "(11) with that for ε too", _figure(equation_11(n, d, found.max_sigma2, found.vi))
+    if (file := folder / PREDICTION).exists():
+        (group,) = json.loads(file.read_text())["groups"]
+        for name, title in ("b_star", "b⋆"), ("recommended", "recommended size"):
+            interval = group[f"{name}_interval"]
+            shown = "none" if not interval else "{} ({}-{})".format(group[name], *interval)
+            yield f"`estimate`'s {title}, with its 90% interval", shown
+    for rule, title in ("full", "by the full loss"), ("epoch-mean", "by the authors' rule"):
+        runs = sweep(under(result, rule).runs, "adam")
+        yield f"Measured N, {title}", where_least(runs) if cheapest(runs) else NOT_RUN
+
+
+def _betas(result: cbs.ScanResult) -> str:
+    rows = []
+    for cell in cells_of(result):
+        name, rate, b1 = (cell.settings[x] for x in ("optimizer", "rate", "b1"))
+        measured = _steps(cell), _figure(cell.vi), _figure(cell.bound)
+        rows.append([f"`{name}`", rate, b1, cell.settings.get("b2", ""), *measured])
+    rows.sort(key=lambda row: (row[0].strip("`"), *row[1:4]))
+    return table(["Optimizer", "α", "β1", "β2", "K", "VI", "Bound"], rows)
+
+
+def _schedules(results: Results) -> str:
+    to_target, fixed = (cells_of(results[x]) for x in ("schedules", "schedules_at_equal_steps"))
+    rows = [
+        [
+            cell.settings["rate"],
+            f"`{cell.settings['schedule']}`",
+            _steps(cell),
+            *map(_figure, (end.loss, end.vi, end.bound)),
+        ]
+        for cell, end in zip(to_target, fixed, strict=True)
+    ]
+    header = ["α", "Schedule", "K", "Loss at 2,000 steps", "VI there", "Bound there"]
+    return table(header, sorted(rows, key=lambda row: row[0]))
+
+
+def _steps(cell: Cell) -> str:
+    return f"{cell.steps:,.0f}" if math.isfinite(cell.steps) else "fell short"
+
+
+def _figure(value: float) -> str:
+    if 100 <= abs(value) < 1e5:
+        return f"{value:,.0f}"
+    digits, _, power = f"{value:.3g}".partition("e")
+    return f"{digits}e{int(power)}" if power else digits

@@ -1,0 +1,177 @@
+"""The reproduction of the paper: its studies, how they are read, and what is published."""
+
+import csv
+import dataclasses
+import shutil
+import tomllib
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import cbs_jax as cbs
+from cbs_jax.cli.options import resolve
+from cbs_jax.study.records import Run
+from experiments.paper import evidence
+from experiments.paper.__main__ import main
+from experiments.paper.evidence import FAILS, HOLDS, NOT_RUN, TIES
+from experiments.paper.rules import under
+from experiments.paper.studies import BORROWED, EXPERIMENTS, MAIN, RESULTS, STUDIES, equation_11
+from tests.problems import regression
+
+DOCS = Path(__file__).parents[1] / "docs"
+
+
+def options_of(study):
+    file = EXPERIMENTS / f"{study}.toml"
+    keys = (key.replace("-", "_") for key in tomllib.loads(file.read_text()))
+    return resolve(file, dict.fromkeys(keys))
+
+
+@pytest.mark.parametrize("workload", MAIN, ids=lambda workload: workload.study)
+def test_a_main_study_is_the_papers_whole_grid(workload):
+    options = options_of(workload.study)
+    assert options["batch_sizes"] == [2**power for power in range(2, 15)]
+    assert options["optimizer"] == "sgd,momentum,heavy-ball,adam"
+    assert (options["lr"], options["target"], options["max_epochs"]) == ([1e-3], 0.1, 200)
+
+
+@pytest.mark.parametrize("study", STUDIES)
+def test_kept_results_are_of_their_study_file(study):
+    options, result = options_of(study), cbs.load(RESULTS / study)
+    for name in options.keys() & {"target", "sampling", "max_epochs", "max_steps", "reference"}:
+        assert result.settings["options"][name] == options[name]
+    assert result.finished
+    assert {run.batch_size for run in result.runs} <= set(options["batch_sizes"])
+    with (RESULTS / study / "runs.csv").open() as file:
+        rows = [(row["run_id"], int(row["steps"])) for row in csv.DictReader(file)]
+    assert rows == [(run.run_id, run.steps) for run in result.runs]
+
+
+@pytest.mark.parametrize("workload", MAIN, ids=lambda workload: workload.study)
+def test_kept_main_runs_end_on_an_epoch_whose_mean_passed(workload):
+    result = cbs.load(RESULTS / workload.study)
+    assert result.settings["problem"]["examples"] == workload.n
+    assert {run.stopping_rule for run in result.runs} == {"epoch-mean"}
+    reached = [run for run in result.runs if run.status == "reached"]
+    assert reached
+    for run in reached:
+        assert run.sfo % workload.n == 0
+        assert not (run.curve["value"][run.curve["steps"] < run.steps] <= 0.1).any()
+
+
+def test_equation_11_on_the_papers_workloads():
+    found = [equation_11(workload.n, workload.d) for workload in (*MAIN, *BORROWED)]
+    assert found == pytest.approx([1675.06, 2108.19, 2402.50, 1242.26], abs=0.01)
+
+
+def test_the_page_and_figures_rebuild_without_training(tmp_path, capsys, compilations):
+    assert main(["--figures", str(tmp_path)]) == 0
+    rows = {line for line in capsys.readouterr().out.splitlines() if line.startswith("|")}
+    page = {line for line in (DOCS / "paper.md").read_text().splitlines() if line.startswith("|")}
+    assert len(rows) > 50
+    assert rows <= page
+    assert not compilations
+    names = {file.name for file in tmp_path.iterdir()}
+    assert names == {"paper.png", "cifar10_resnet20.png", "mnist_resnet18.png"}
+    for name in names:
+        with Image.open(tmp_path / name) as new, Image.open(DOCS / "figures" / name) as old:
+            assert new.width == old.width
+
+
+def test_one_scan_under_both_rules_equals_a_scan_under_each():
+    options = {"batch_sizes": [7, 50], "target": 0.008, "sampling": "epochs", "timing": False}
+
+    def scan(rule):
+        return cbs.scan(
+            regression(), "sgd(lr=0.02)", stopping_rule=rule, statistics=False, **options
+        )
+
+    def outcome(result):
+        return [(x.stopping_rule, x.status, x.steps, x.sfo, x.max_steps) for x in result.runs]
+
+    both = scan("both")
+    for rule in "full", "epoch-mean":
+        alone = scan(rule)
+        for read in under(both, rule), under(under(both, "epoch-mean"), rule):
+            assert outcome(read) == outcome(alone)
+            losses = [[run.final_loss for run in x.runs] for x in (read, alone)]
+            np.testing.assert_allclose(*losses, rtol=1e-5)
+
+
+def test_one_command_runs_a_study_and_keeps_a_short_run_as_a_lower_bound(tmp_path, monkeypatch):
+    monkeypatch.setattr("cbs_jax.report.write_report", lambda result, folder: folder)
+    monkeypatch.setattr("cbs_jax.api._write_page", lambda result: None)
+    monkeypatch.setattr("experiments.paper.__main__.figures", lambda results: [])
+    results = shutil.copytree(RESULTS, tmp_path / "results")
+    flags = "--data mnist5k --model mlp --optimizer adam(lr=0.01),sgd --batch-sizes 256 -q"
+    places = ["--out", str(tmp_path / "scan"), "--results", str(results)]
+    assert main(["mnist_resnet18", *flags.split(), "--max-epochs", "12", *places]) == 0
+
+    adam, sgd = cbs.load(results / "mnist_resnet18").runs
+    whole = cbs.load(tmp_path / "scan").runs[0]
+    assert (adam.status, adam.steps) == ("reached", whole.epoch_mean_steps)
+    assert (sgd.status, sgd.steps, sgd.max_steps) == ("stopped", 12 * 20, 200 * 20)
+    assert len(adam.curve["steps"]) < len(whole.curve["steps"])
+    assert adam.statistics.sigma2 == whole.statistics.sigma2
+    assert len(list(results.glob("mnist_resnet18/runs/*"))) == 2
+
+
+def runs(optimizer="adam", **epochs):
+    """From `b8=3` for a run that arrived after 3 epochs, `-3` if cut short, 0 if it never does."""
+    made = {}
+    for name, count in epochs.items():
+        size, examples = int(name[1:]), 4096 * (abs(count) or 200)
+        run = Run(
+            run_id=name, optimizer=optimizer, learning_rate=1e-3, hyperparameters={},
+            batch_size=size, seed=0, stopping_rule="epoch-mean", max_steps=0,
+        )  # fmt: skip
+        status = "reached" if count > 0 else "stopped" if count else "exhausted"
+        made[size] = dataclasses.replace(run, status=status, sfo=examples, steps=examples // size)
+    return made
+
+
+@pytest.mark.parametrize(
+    ("measured", "verdict"),
+    [
+        ({"b4": 5, "b8": 4, "b16": 4}, TIES),
+        ({"b4": -5, "b8": 4, "b16": 0}, HOLDS),
+        ({"b8": 4, "b16": 5}, NOT_RUN),
+        ({"b4": -3, "b8": 4, "b16": 5}, NOT_RUN),
+        ({"b4": 5, "b8": 4, "b16": 5, "b64": -1}, NOT_RUN),
+        ({"b8": -3, "b64": 4}, NOT_RUN),
+        ({"b64": 4}, NOT_RUN),
+        ({"b8": -3}, NOT_RUN),
+        ({"b8": 5, "b64": 4}, FAILS),
+        ({"b8": -5, "b64": 4}, FAILS),
+        ({"b8": 0, "b64": 4}, FAILS),
+    ],
+)
+def test_where_n_is_least(measured, verdict):
+    assert evidence.least_at(runs(**measured), 8).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("test", "measured", "verdict"),
+    [
+        (evidence.misses_from, {"b4": 9, "b8": 0}, HOLDS),
+        (evidence.misses_from, {"b8": -199, "b16": 0}, NOT_RUN),
+        (evidence.misses_from, {"b8": 0, "b16": 150}, FAILS),
+        (evidence.scales_perfectly, {"b4": 3, "b8": 4, "b16": 90}, HOLDS),
+        (evidence.scales_perfectly, {"b4": 3, "b8": -4}, NOT_RUN),
+        (evidence.scales_perfectly, {"b4": 3, "b8": 7}, FAILS),
+    ],
+)
+def test_claims_about_a_range_of_sizes(test, measured, verdict):
+    assert test(runs(**measured), 8).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("others", "verdict"),
+    [((5, -6, 0), HOLDS), ((5, -3, 0), NOT_RUN), ((5, 6), NOT_RUN), ((-1, 3), FAILS)],
+)
+def test_adam_must_beat_a_run_of_every_other_optimizer(others, verdict):
+    names = "sgd", "momentum", "heavy-ball"
+    field = [runs(b8=4)[8], *(runs(name, b8=x)[8] for name, x in zip(names, others, strict=False))]
+    assert evidence.adam_wins(field, 8, "sfo").verdict == verdict
