@@ -15,7 +15,8 @@ from cbs_jax.cli.options import resolve
 from cbs_jax.study.records import Run
 from experiments.paper import evidence
 from experiments.paper.__main__ import main
-from experiments.paper.evidence import FAILS, HOLDS, NOT_RUN, TIES
+from experiments.paper.evidence import FAILS, HOLDS, NOT_RUN, TIES, UNDECIDED
+from experiments.paper.keeping import keep
 from experiments.paper.rules import under
 from experiments.paper.studies import BORROWED, EXPERIMENTS, MAIN, RESULTS, STUDIES, equation_11
 from tests.problems import regression
@@ -69,9 +70,8 @@ def test_equation_11_on_the_papers_workloads():
 def test_the_page_and_figures_rebuild_without_training(tmp_path, capsys, compilations):
     assert main(["--figures", str(tmp_path)]) == 0
     rows = {line for line in capsys.readouterr().out.splitlines() if line.startswith("|")}
-    page = {line for line in (DOCS / "paper.md").read_text().splitlines() if line.startswith("|")}
-    assert len(rows) > 50
-    assert rows <= page
+    findings = (DOCS / "paper.md").read_text().partition("## CIFAR-10")[2]
+    assert rows == {line for line in findings.splitlines() if line.startswith("|")} != set()
     assert not compilations
     names = {file.name for file in tmp_path.iterdir()}
     assert names == {"paper.png", "cifar10_resnet20.png", "mnist_resnet18.png"}
@@ -103,8 +103,7 @@ def test_one_scan_under_both_rules_equals_a_scan_under_each():
 def test_one_command_runs_a_study_and_keeps_a_short_run_as_a_lower_bound(tmp_path, monkeypatch):
     monkeypatch.setattr("cbs_jax.report.write_report", lambda result, folder: folder)
     monkeypatch.setattr("cbs_jax.api._write_page", lambda result: None)
-    monkeypatch.setattr("experiments.paper.__main__.figures", lambda results: [])
-    results = shutil.copytree(RESULTS, tmp_path / "results")
+    results = tmp_path / "results"
     flags = "--data mnist5k --model mlp --optimizer adam(lr=0.01),sgd --batch-sizes 256 -q"
     places = ["--out", str(tmp_path / "scan"), "--results", str(results)]
     assert main(["mnist_resnet18", *flags.split(), "--max-epochs", "12", *places]) == 0
@@ -115,7 +114,7 @@ def test_one_command_runs_a_study_and_keeps_a_short_run_as_a_lower_bound(tmp_pat
     assert (sgd.status, sgd.steps, sgd.max_steps) == ("stopped", 12 * 20, 200 * 20)
     assert len(adam.curve["steps"]) < len(whole.curve["steps"])
     assert adam.statistics.sigma2 == whole.statistics.sigma2
-    assert len(list(results.glob("mnist_resnet18/runs/*"))) == 2
+    assert (results / "figures/paper.png").exists()
 
 
 def runs(optimizer="adam", **epochs):
@@ -137,15 +136,16 @@ def runs(optimizer="adam", **epochs):
     [
         ({"b4": 5, "b8": 4, "b16": 4}, TIES),
         ({"b4": -5, "b8": 4, "b16": 0}, HOLDS),
-        ({"b8": 4, "b16": 5}, NOT_RUN),
-        ({"b4": -3, "b8": 4, "b16": 5}, NOT_RUN),
-        ({"b4": 5, "b8": 4, "b16": 5, "b64": -1}, NOT_RUN),
-        ({"b8": -3, "b64": 4}, NOT_RUN),
+        ({"b8": 4, "b16": 5}, UNDECIDED),
+        ({"b4": -3, "b8": 4, "b16": 5}, UNDECIDED),
+        ({"b4": 5, "b8": 4, "b16": 5, "b64": -1}, UNDECIDED),
+        ({"b8": -3, "b64": 4}, UNDECIDED),
         ({"b64": 4}, NOT_RUN),
-        ({"b8": -3}, NOT_RUN),
+        ({"b8": -3}, UNDECIDED),
         ({"b8": 5, "b64": 4}, FAILS),
         ({"b8": -5, "b64": 4}, FAILS),
         ({"b8": 0, "b64": 4}, FAILS),
+        ({"b8": 0}, FAILS),
     ],
 )
 def test_where_n_is_least(measured, verdict):
@@ -156,11 +156,13 @@ def test_where_n_is_least(measured, verdict):
     ("test", "measured", "verdict"),
     [
         (evidence.misses_from, {"b4": 9, "b8": 0}, HOLDS),
-        (evidence.misses_from, {"b8": -199, "b16": 0}, NOT_RUN),
+        (evidence.misses_from, {"b8": -199, "b16": 0}, UNDECIDED),
         (evidence.misses_from, {"b8": 0, "b16": 150}, FAILS),
         (evidence.scales_perfectly, {"b4": 3, "b8": 4, "b16": 90}, HOLDS),
-        (evidence.scales_perfectly, {"b4": 3, "b8": -4}, NOT_RUN),
+        (evidence.scales_perfectly, {"b4": 3, "b8": -4}, UNDECIDED),
         (evidence.scales_perfectly, {"b4": 3, "b8": 7}, FAILS),
+        (evidence.scales_perfectly, {"b4": 0, "b8": 4}, FAILS),
+        (evidence.scales_perfectly, {"b4": -90, "b8": 4}, FAILS),
     ],
 )
 def test_claims_about_a_range_of_sizes(test, measured, verdict):
@@ -168,10 +170,46 @@ def test_claims_about_a_range_of_sizes(test, measured, verdict):
 
 
 @pytest.mark.parametrize(
-    ("others", "verdict"),
-    [((5, -6, 0), HOLDS), ((5, -3, 0), NOT_RUN), ((5, 6), NOT_RUN), ((-1, 3), FAILS)],
+    ("adam", "others", "verdict"),
+    [
+        (4, (5, -6, 0), HOLDS),
+        (4, (0, 0, 0), HOLDS),
+        (4, (5, -3, 0), UNDECIDED),
+        (4, (5, 6), UNDECIDED),
+        (-4, (5, 6, 7), UNDECIDED),
+        (4, (-1, 3), FAILS),
+        (0, (190,), FAILS),
+    ],
 )
-def test_adam_must_beat_a_run_of_every_other_optimizer(others, verdict):
+def test_adam_must_beat_a_run_of_every_other_optimizer(adam, others, verdict):
     names = "sgd", "momentum", "heavy-ball"
-    field = [runs(b8=4)[8], *(runs(name, b8=x)[8] for name, x in zip(names, others, strict=False))]
-    assert evidence.adam_wins(field, 8, "sfo").verdict == verdict
+    rivals = (runs(name, b8=x)[8] for name, x in zip(names, others, strict=False))
+    assert evidence.adam_wins([runs(b8=adam)[8], *rivals], 8, "sfo").verdict == verdict
+
+
+def test_a_scan_without_times_leaves_the_claim_about_them_open():
+    assert evidence.least_at(runs(b4=5, b8=4, b16=5), 8, "seconds").verdict == UNDECIDED
+
+
+def test_keeping_adds_runs_and_loses_none(tmp_path):
+    folder = shutil.copytree(RESULTS / "cifar10_resnet20", tmp_path / "kept")
+    before = cbs.load(folder)
+    first = before.runs[0]
+    shorter = dataclasses.replace(first, status="stopped", steps=5)
+    another = dataclasses.replace(first, run_id="another", seed=1)
+    keep(cbs.ScanResult([shorter, another], before.settings), folder)
+    after = cbs.load(folder).runs
+    assert {run.run_id: run for run in after} == {x.run_id: x for x in [*before.runs, another]}
+
+    with pytest.raises(cbs.InputError, match="its model differs"):
+        keep(cbs.load(RESULTS / "mnist_resnet18"), folder)
+    assert cbs.load(folder).runs == after
+
+
+def test_a_run_that_arrives_after_200_epochs_has_missed_the_target():
+    result = cbs.load(RESULTS / "cifar10_resnet20")
+    run = evidence.sweep(result.runs, "adam")[2048]
+    curve = run.curve | {"steps": run.curve["steps"] * 8}
+    late = dataclasses.replace(run, epoch_mean_steps=25 * 201, curve=curve)
+    (read,) = under(cbs.ScanResult([late], result.settings), "epoch-mean").runs
+    assert (read.status, read.sfo) == ("exhausted", 200 * 50_000)

@@ -83,7 +83,7 @@ def make_plan(
         buckets = by_cost(counts, costs, paddable, layout, int(min(most, concessions.lanes)), rows)
     else:
         reason, most = "as asked", lanes or (UNTIMED_LANES if layout == "fused" else 1)
-        if lanes is None and layout != "fused":
+        if lanes in (None, 1) and layout != "fused":
             reason = "a run on each core or device"
         most = int(min(most, concessions.lanes))
         # Runs go to other devices before they share one.

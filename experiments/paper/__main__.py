@@ -14,9 +14,17 @@ from cbs_jax.study.folder import write_atomically
 from experiments.paper.figures import figures
 from experiments.paper.keeping import keep, keep_prediction
 from experiments.paper.rules import under
-from experiments.paper.studies import EXPERIMENTS, RESULTS, RULES, STUDIES, load_results
+from experiments.paper.studies import (
+    EXPERIMENTS,
+    RESULTS,
+    RULES,
+    STUDIES,
+    load_results,
+    prediction_file,
+)
 from experiments.paper.tables import tables
 
+DOCS_FIGURES = EXPERIMENTS.parent / "docs/figures"
 # A branch needs a K that is finer than whole epochs.
 _ESTIMATE = "--optimizer", "adam", "--stopping-rule", "full", "--no-timing"
 
@@ -29,8 +37,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--estimate", action="store_true", help="predict Adam's answer instead")
     parser.add_argument("--out", type=Path, help="the scan's folder (default: in cbs-results)")
     parser.add_argument("--results", type=Path, default=RESULTS, help="where results are kept")
-    parser.add_argument("--figures", type=Path, default=EXPERIMENTS.parent / "docs/figures")
+    parser.add_argument("--figures", type=Path, help="default: the docs', or in another --results")
     options, flags = parser.parse_known_args(arguments)
+    own = options.results / "figures"
+    options.figures = options.figures or (DOCS_FIGURES if options.results == RESULTS else own)
     if not options.study:
         if flags or options.out or options.estimate:
             parser.error("those flags need a study; name it first")
@@ -46,7 +56,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     ) or "--dry-run" in flags:
         return code
     if options.estimate:
-        keep_prediction(folder, kept)
+        keep_prediction(folder, prediction_file(options.results, options.study))
         return 0
     result = cbs.load(folder)
     if any(run.steps for run in result.runs):

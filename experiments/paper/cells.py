@@ -19,7 +19,7 @@ class Cell(NamedTuple):
 
 def cells_of(result: cbs.ScanResult) -> list[Cell]:
     cells = []
-    for series in series_of(result.runs):
+    for series in series_of(run for run in result.runs if run.status != "running"):
         runs, first = series.runs, series.runs[0]
         assessed = cbs.ScanResult(runs, result.settings).theory()
         cells.append(

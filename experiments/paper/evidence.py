@@ -1,16 +1,19 @@
-"""What a few runs of a grid can say about a claim. A run that fell short is a lower bound."""
+"""What a few runs of a grid can say about a claim. A run that was cut short is a lower bound."""
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from cbs_jax.study.records import Run
-from experiments.paper.studies import GRID, OPTIMIZERS
+from cbs_jax.study.records import Run, describe
+from experiments.paper.studies import GRID, OPTIMIZERS, RATE
 
-HOLDS, TIES, FAILS, NOT_RUN = "holds", "holds, but only as a tie", "does not hold", "not run"
+HOLDS, TIES, FAILS = "holds", "holds, but only as a tie", "does not hold"
+UNDECIDED, NOT_RUN = "undecided", "not run"
 # The paper states K and N as powers of two, so figures agree with it within this factor.
 CLOSE = 2
+# Times this close count as equal.
+TIMING_NOISE = 1.1
 
 Sweep = Mapping[int, Run]  # One optimizer's runs, by batch size.
 
@@ -24,24 +27,26 @@ NOTHING = Finding("–", NOT_RUN)
 
 
 def sweep(runs: Sequence[Run], optimizer: str) -> Sweep:
-    """Of the first seed."""
-    chosen = (run for run in runs if run.optimizer == optimizer and run.seed == runs[0].seed)
+    """At the paper's settings, with seed 0."""
+    chosen = (x for x in runs if (x.label, x.seed) == (describe(optimizer, {}, RATE), 0))
     return {run.batch_size: run for run in sorted(chosen, key=lambda run: run.batch_size)}
 
 
 def costs(runs: Sweep, column: str = "sfo") -> dict[int, float]:
     """At the sizes that reached the target."""
-    return {b: getattr(run, column) for b, run in runs.items() if run.status == "reached"}
+    reached = {b: getattr(run, column) for b, run in runs.items() if run.status == "reached"}
+    return {size: cost for size, cost in reached.items() if cost is not None}
 
 
 def cheapest(runs: Sweep, column: str = "sfo") -> list[int]:
     """The sizes that tie for the least cost."""
-    known = costs(runs, column)
-    return [size for size, cost in known.items() if cost == min(known.values())]
+    known, slack = costs(runs, column), TIMING_NOISE if column == "seconds" else 1
+    return [size for size, cost in known.items() if cost <= slack * min(known.values())]
 
 
 def where_least(runs: Sweep, column: str = "sfo") -> str:
-    best = cheapest(runs, column)
+    if not (best := cheapest(runs, column)):
+        return f"unknown at {listed(runs)}" if runs else NOT_RUN
     if len(best) > 2 and best == [size for size in runs if best[0] <= size <= best[-1]]:
         return f"equally least from {best[0]} to {best[-1]}"
     edge = ", the smallest run" * (best == [min(runs)] and min(runs) > GRID[0])
@@ -50,38 +55,48 @@ def where_least(runs: Sweep, column: str = "sfo") -> str:
 
 def least_at(runs: Sweep, claimed: int, column: str = "sfo") -> Finding:
     """One cheaper size refutes it. To hold, it must also beat or tie its neighbours in the grid."""
-    if not (best := cheapest(runs, column)) or claimed not in runs:
-        return Finding(where_least(runs, column), NOT_RUN) if best else NOTHING
-    least = getattr(runs[best[0]], column)
-    ratio = _at_least(runs[claimed], column) / least
+    best, where = cheapest(runs, column), where_least(runs, column)
+    if claimed not in runs:
+        return Finding(where, NOT_RUN) if best else NOTHING
+    if math.isinf(there := _at_least(runs[claimed], column)):
+        return Finding(f"misses the target at {claimed}", FAILS)
+    if not best:
+        return Finding(where, UNDECIDED)
+    least = min(costs(runs, column).values())
     if claimed in best:
         rivals = (b for b in GRID if b in (claimed // 2, 2 * claimed) or b in runs)
         beaten = all(b in runs and _at_least(runs[b], column) >= least for b in rivals)
-        verdict = NOT_RUN if not beaten else HOLDS if len(best) == 1 else TIES
-        return Finding(where_least(runs, column), verdict)
-    sign = "" if runs[claimed].status == "reached" else "over "
-    there = f"{sign}{ratio:.2f} times that" if math.isfinite(ratio) else "out of reach"
+        return Finding(where, UNDECIDED if not beaten else HOLDS if len(best) == 1 else TIES)
     return Finding(
-        f"{where_least(runs, column)}; {there} at {claimed}", FAILS if ratio > 1 else NOT_RUN
+        f"{where}; {_over(runs[claimed])}{there / least:.2f} times that at {claimed}",
+        FAILS if there > least else UNDECIDED,
     )
 
 
 def scales_perfectly(runs: Sweep, up_to: int) -> Finding:
     """K halves as b doubles exactly where N is flat."""
-    flat = {size: cost for size, cost in costs(runs).items() if size <= up_to}
-    if len(flat) < 2:
+    small = {size: run for size, run in runs.items() if size <= up_to}
+    if len(small) < 2 or not (reached := costs(small)):
         return NOTHING
-    spread = max(flat.values()) / min(flat.values())
-    verdict = FAILS if spread > CLOSE else HOLDS if up_to in flat else NOT_RUN
-    return Finding(f"N varies {spread:.2f}-fold over b = {min(flat)} … {max(flat)}", verdict)
+    dearest = max(small.values(), key=lambda run: _at_least(run, "sfo"))
+    if math.isinf(spread := _at_least(dearest, "sfo") / min(reached.values())):
+        return Finding(f"misses the target at {dearest.batch_size}", FAILS)
+    known = up_to in reached and len(reached) == len(small)
+    return Finding(
+        f"N varies {_over(dearest)}{spread:.2f}-fold from b = {min(small)} to {max(small)}",
+        FAILS if spread > CLOSE else HOLDS if known else UNDECIDED,
+    )
 
 
 def costs_about(runs: Sweep, size: int, power: int) -> Finding:
-    if not (examples := costs(runs).get(size)):
+    if not (run := runs.get(size)):
         return NOTHING
-    return Finding(
-        f"N = 2^{math.log2(examples):.1f}", _if(1 / CLOSE <= examples / 2**power <= CLOSE)
-    )
+    if math.isinf(ratio := _at_least(run, "sfo") / 2**power):
+        return Finding("misses the target", FAILS)
+    measured = f"{_over(run)}2^{math.log2(run.sfo):.1f}"
+    if run.status == "stopped" and ratio <= CLOSE:
+        return Finding(measured, UNDECIDED)
+    return Finding(measured, HOLDS if 1 / CLOSE <= ratio <= CLOSE else FAILS)
 
 
 def misses_from(runs: Sweep, smallest: int) -> Finding:
@@ -90,30 +105,41 @@ def misses_from(runs: Sweep, smallest: int) -> Finding:
     if reached := costs(large):
         return Finding(f"reaches it at {listed(reached)}", FAILS)
     if missed := [size for size, run in large.items() if run.status != "stopped"]:
-        return Finding(f"misses it at {listed(missed)}", HOLDS if smallest in missed else NOT_RUN)
-    return Finding(f"cut short at {listed(large)}", NOT_RUN) if large else NOTHING
+        return Finding(f"misses it at {listed(missed)}", HOLDS if smallest in missed else UNDECIDED)
+    return Finding(f"cut short at {listed(large)}", UNDECIDED) if large else NOTHING
 
 
 def adam_wins(runs: Sequence[Run], size: int, column: str) -> Finding:
     """Against the best run of any other optimizer. To hold, it needs a run of each."""
-    adam = costs(sweep(runs, "adam"), column).get(size)
     others = [run for name in OPTIMIZERS if name != "adam" for run in sweep(runs, name).values()]
-    if not (adam and (finite := [x for x in others if math.isfinite(_at_least(x, column))])):
+    if not (others and (adam := sweep(runs, "adam").get(size))):
         return NOTHING
-    winners = [x for x in finite if x.status == "reached" and getattr(x, column) < adam]
-    best = min(winners or finite, key=lambda run: getattr(run, column))
-    ratio, sign = getattr(best, column) / adam, "" if best.status == "reached" else "over "
+    own = _at_least(adam, column)
+    winners = [x for x in others if x.status == "reached" and getattr(x, column) < own]
+    best = min(winners or others, key=lambda run: _at_least(run, column))
+    rival, name = _at_least(best, column), f"{OPTIMIZERS[best.optimizer]} at {best.batch_size}"
+    if adam.status != "reached":
+        return Finding(
+            f"Adam falls short; {name} is {best.status}", FAILS if winners else UNDECIDED
+        )
+    measured = f"the best of {len(others)} other runs, {name}, takes {_over(best)}"
+    measured += f"{rival / own:.3g} times as many"
     complete = len({run.optimizer for run in others}) == len(OPTIMIZERS) - 1
     return Finding(
-        f"{OPTIMIZERS[best.optimizer]} at {best.batch_size} takes {sign}{ratio:.2f} times as many",
-        FAILS if winners else HOLDS if complete and ratio >= 1 else NOT_RUN,
+        measured if math.isfinite(rival) else f"all {len(others)} other runs miss the target",
+        FAILS
+        if winners
+        else UNDECIDED
+        if not complete or rival < own
+        else HOLDS
+        if rival > own
+        else TIES,
     )
 
 
 def just_above(runs: Sweep, estimate: float) -> Finding:
-    """Whether b⋆ is above `estimate`, and close to it."""
-    wanted = [size for size in GRID if estimate < size <= CLOSE * estimate]
-    return least_at(runs, wanted[0])
+    """Whether b⋆ is the first size of the grid above `estimate`."""
+    return least_at(runs, min(size for size in GRID if size > estimate))
 
 
 def falls_convexly(runs: Sweep) -> Finding:
@@ -121,19 +147,19 @@ def falls_convexly(runs: Sweep) -> Finding:
     slopes = [(k2 - k1) / (b2 - b1) for (b1, k1), (b2, k2) in itertools.pairwise(steps)]
     if len(slopes) < 2:
         return NOTHING
-    shape = "falls" if max(slopes) <= 0 else "rises somewhere"
-    bend = "convex" if slopes == sorted(slopes) else "not convex"
-    return Finding(f"{shape}, {bend}", _if((shape, bend) == ("falls", "convex")))
+    falls, convex = max(slopes) <= 0, slopes == sorted(slopes)
+    measured = f"{'falls' if falls else 'rises somewhere'}, {'convex' if convex else 'not convex'}"
+    return Finding(measured, HOLDS if falls and convex else FAILS)
 
 
-def listed(sizes: Sequence[int] | Mapping[int, object]) -> str:
+def listed(sizes: Iterable[int]) -> str:
     return ", ".join(map(str, sizes))
 
 
 def _at_least(run: Run, column: str) -> float:
     """As in the paper, a run that has used up its epochs never arrives."""
-    return getattr(run, column) or 0 if run.status in ("reached", "stopped") else math.inf
+    return (getattr(run, column) or 0) if run.status in ("reached", "stopped") else math.inf
 
 
-def _if(true: bool) -> str:
-    return HOLDS if true else FAILS
+def _over(run: Run) -> str:
+    return "" if run.status == "reached" else "over "

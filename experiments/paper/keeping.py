@@ -3,35 +3,53 @@
 import dataclasses
 import json
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 import cbs_jax as cbs
 from cbs_jax.study.folder import Folder, write_atomically
-from cbs_jax.study.identity import listing
+from cbs_jax.study.identity import FIXED_OPTIONS, listing
 from cbs_jax.study.records import Run
-from experiments.paper.studies import PREDICTION
 
 CURVE_ROWS, HISTORY_ROWS, DIGITS = 60, 16, 5
 
 
 def keep(result: cbs.ScanResult, path: Path) -> None:
-    runs, folder = [_thinned(run) for run in result.runs], Folder(path)
-    folder.read_settings()  # Refuses a folder that holds other work.
-    folder.write_settings(result.settings | {"runs": [listing(run) for run in runs], "plan": {}})
-    for run in runs:
+    """Adds the runs to those in `path`. One that is there gives way only to one that got as far."""
+    folder, settings = Folder(path), result.settings
+    runs = {run.run_id: _thinned(run) for run in result.runs if run.steps}
+    if old := folder.read_settings():
+        _check_same_study(old, settings, path)
+        for run in folder.read_runs(old):
+            new = runs.get(run.run_id)
+            if not new or (new.status in ("running", "stopped") and new.steps < run.steps):
+                runs[run.run_id] = run
+        settings = settings | {"optimizers": old["optimizers"] | settings["optimizers"]}
+    listed = [listing(run) for run in runs.values()]
+    grid = {f"{x}s": sorted({run[x] for run in listed}) for x in ("batch_size", "seed")}
+    options = settings["options"] | grid | {"time_limit": None}
+    folder.write_settings(settings | {"runs": listed, "plan": {}, "options": options})
+    for run in runs.values():
         folder.write_run(run)
-    folder.write_table(runs)
-    for file in path.glob("runs/*.json"):
-        if file.stem not in {run.run_id for run in runs}:
-            file.unlink()
+    folder.write_table(list(runs.values()))
 
 
-def keep_prediction(source: Path, path: Path) -> None:
+def keep_prediction(source: Path, file: Path) -> None:
     """What `estimate` answered, without the path of its folder."""
-    prediction = json.loads((source / PREDICTION).read_text()) | {"folder": None}
+    prediction = json.loads((source / "prediction.json").read_text()) | {"folder": None}
     if prediction["finished"]:
-        write_atomically(path / PREDICTION, json.dumps(prediction, indent=1))
+        write_atomically(file, json.dumps(prediction, indent=1))
+
+
+def _check_same_study(old: dict[str, Any], new: dict[str, Any], path: Path) -> None:
+    for part, names in ("problem", ("model", "data")), ("options", FIXED_OPTIONS):
+        for name in names:
+            if old[part][name] != new[part][name]:
+                raise cbs.InputError(
+                    f"the scan is saved, but its {name} differs from that of the runs in {path}; "
+                    "name another folder with --results to keep it"
+                )
 
 
 def _thinned(run: Run) -> Run:

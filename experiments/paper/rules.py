@@ -31,13 +31,14 @@ def _under(run: Run, rule: str, n: int) -> Run:
         curve |= {"value": curve["epoch_mean"], "error": np.full_like(curve["error"], np.nan)}
 
     # The curve spans the whole run, whichever rule `run.steps` follows.
-    last = int(curve["steps"][-1])
-    if steps := getattr(run, RULES[rule]):
+    last, budget = int(curve["steps"][-1]), EPOCHS * epoch
+    if (steps := getattr(run, RULES[rule])) and steps <= budget:
         status = "reached"
-    elif run.status == "diverged":
-        steps, status = run.steps, run.status
+    elif last >= budget:
+        steps, status = budget, "exhausted"
     else:
-        steps, status = last, "exhausted" if last >= EPOCHS * epoch else "stopped"
+        steps, status = last, "stopped" if np.isfinite(curve["batch_loss"][-1]) else "diverged"
+        status = "diverged" if run.status == "diverged" else status
 
     # An epoch's mean stands until the next epoch ends.
     held = (curve["steps"] >= steps) & (curve["steps"] < steps + (1 if rule == "full" else epoch))
@@ -51,6 +52,6 @@ def _under(run: Run, rule: str, n: int) -> Run:
         sfo=steps // epoch * n + steps % epoch * run.batch_size,
         final_loss=loss,
         seconds=run.seconds and run.seconds / run.steps * steps,
-        max_steps=EPOCHS * epoch,
+        max_steps=budget,
         curve=curve,
     )

@@ -8,7 +8,6 @@ from cbs_jax.analysis.prediction import GUESSED_EPSILON, GUESSED_SIGMA2
 
 EXPERIMENTS = Path(__file__).parents[1]
 RESULTS = EXPERIMENTS / "results"
-PREDICTION = "prediction.json"
 
 GRID = tuple(2**power for power in range(2, 15))
 OPTIMIZERS = {"adam": "Adam", "heavy-ball": "Heavy ball", "momentum": "Momentum", "sgd": "SGD"}
@@ -43,7 +42,12 @@ Results = dict[str, cbs.ScanResult]
 
 
 def load_results(folder: Path) -> Results:
-    return {study: cbs.load(folder / study) for study in STUDIES}
+    """The published ones stand in for studies that `folder` lacks."""
+    return {x: cbs.load((folder if (folder / x).exists() else RESULTS) / x) for x in STUDIES}
+
+
+def prediction_file(folder: Path, study: str) -> Path:
+    return folder / "predictions" / f"{study}.json"
 
 
 def equation_11(

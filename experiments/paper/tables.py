@@ -10,18 +10,18 @@ from cbs_jax.study.records import Run
 from experiments.markdown import table
 from experiments.paper.cells import Cell, cells_of
 from experiments.paper.claims import theory_claims, workload_claims
-from experiments.paper.evidence import NOT_RUN, cheapest, listed, sweep, where_least
+from experiments.paper.evidence import NOT_RUN, listed, sweep, where_least
 from experiments.paper.rules import under
 from experiments.paper.studies import (
     BORROWED,
     GRID,
     MAIN,
     OPTIMIZERS,
-    PREDICTION,
     Results,
     Workload,
     equation_11,
     load_results,
+    prediction_file,
 )
 
 # The run whose statistics stand for a workload: the size of the pilot of `estimate`.
@@ -89,13 +89,15 @@ def _guesses() -> str:
 
 
 def _estimates(results: Results, folder: Path) -> str:
-    columns = [dict(_estimates_of(results[x.study], folder / x.study)) for x in MAIN]
+    columns = [
+        dict(_estimates_of(results[x.study], prediction_file(folder, x.study))) for x in MAIN
+    ]
     names = max(columns, key=len)
     rows = [[name, *(column.get(name, NOT_RUN) for column in columns)] for name in names]
     return table(["", *(workload.title for workload in MAIN)], rows)
 
 
-def _estimates_of(result: cbs.ScanResult, folder: Path) -> Iterator[tuple[str, str]]:
+def _estimates_of(result: cbs.ScanResult, prediction: Path) -> Iterator[tuple[str, str]]:
     n, d = (result.settings["problem"][name] for name in ("examples", "parameters"))
     yield "Measured d", f"{d:,}"
     yield "(11) with that d", f"{equation_11(n, d):,.0f}"
@@ -105,15 +107,15 @@ def _estimates_of(result: cbs.ScanResult, folder: Path) -> Iterator[tuple[str, s
         yield "(11) with that σ² too", _figure(equation_11(n, d, found.max_sigma2))
         yield "Measured VI", _figure(found.vi)
         yield "(11) with that for ε too", _figure(equation_11(n, d, found.max_sigma2, found.vi))
-    if (file := folder / PREDICTION).exists():
-        (group,) = json.loads(file.read_text())["groups"]
+    if prediction.exists():
+        (group,) = json.loads(prediction.read_text())["groups"]
         for name, title in ("b_star", "b⋆"), ("recommended", "recommended size"):
             interval = group[f"{name}_interval"]
             shown = "none" if not interval else "{} ({}-{})".format(group[name], *interval)
             yield f"`estimate`'s {title}, with its 90% interval", shown
     for rule, title in ("full", "by the full loss"), ("epoch-mean", "by the authors' rule"):
         runs = sweep(under(result, rule).runs, "adam")
-        yield f"Measured N, {title}", where_least(runs) if cheapest(runs) else NOT_RUN
+        yield f"Measured N, {title}", where_least(runs)
 
 
 def _betas(result: cbs.ScanResult) -> str:
@@ -135,7 +137,9 @@ def _schedules(results: Results) -> str:
             _steps(cell),
             *map(_figure, (end.loss, end.vi, end.bound)),
         ]
-        for cell, end in zip(to_target, fixed, strict=True)
+        for cell in to_target
+        for end in fixed
+        if cell.settings == end.settings
     ]
     header = ["α", "Schedule", "K", "Loss at 2,000 steps", "VI there", "Bound there"]
     return table(header, sorted(rows, key=lambda row: row[0]))
