@@ -23,6 +23,10 @@ def align(rows: Sequence[Sequence[str]], right: Container[int] = ()) -> str:
     )
 
 
+def counted(count: float, noun: str, ending: str = "s") -> str:
+    return f"{count:,.12g} {noun}{ending * (count != 1)}"
+
+
 def in_bytes(count: float) -> str:
     power = min(max(int(count).bit_length() - 1, 0) // 10, 4)
     return f"{count / 1024**power:.4g} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"

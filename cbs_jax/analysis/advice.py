@@ -15,10 +15,6 @@ from cbs_jax.analysis.text import number, span
 # A caveat, and the batch sizes whose runs would lift it.
 _Doubt = tuple[str, Sequence[float]]
 
-ONE_SEED = (
-    "Each size has one run, so the intervals leave out what a seed changes at all sizes alike; "
-    "add seeds."
-)
 _FLAT_RATIO = 4
 _VAGUE_RATIO = 2
 _POOR_RESIDUAL = 0.2
@@ -128,7 +124,11 @@ def _about_answers(group: GroupFit) -> Iterator[_Doubt]:
         elif recommended.value > _reached(group)[-1]:
             yield "The recommended size is above any that reached the target; confirm it.", nearby
         elif all(point.runs == 1 for point in group.points):
-            yield ONE_SEED, ()
+            caveat = (
+                "Each size has one run, so the intervals leave out what a seed changes at all "
+                "sizes alike; add seeds."
+            )
+            yield caveat, ()
     residual = next((form.residual for form in group.forms if form.name == "mccandlish"), 0)
     if residual > _POOR_RESIDUAL:
         caveat = (
@@ -166,7 +166,9 @@ def _recommend(group: GroupFit, overhead: float) -> str:
     if not reached:
         cure = "train for longer, loosen the target or change the learning rate"
         if all(run.stopped for run in group.observations):
-            cure = "every run was stopped short of the target, so let the study go on"
+            cure = (
+                "every run was stopped short of the target, so allow more time or a larger budget"
+            )
         elif all(run.diverged for run in group.observations):
             cure = "every run diverged, so lower the learning rate"
         return f"No recommendation: {cure}."

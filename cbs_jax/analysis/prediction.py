@@ -12,7 +12,7 @@ from cbs_jax.analysis.forecast import Branch
 from cbs_jax.analysis.results import CONFIDENCE, Estimate, flatten
 from cbs_jax.analysis.text import cells, number, span
 from cbs_jax.stats.record import Statistics
-from cbs_jax.text import align, printable
+from cbs_jax.text import align, counted, printable
 
 # The constants that the paper guesses for its equation (11).
 GUESSED_SIGMA2, GUESSED_EPSILON = 1e-2, 1e-3
@@ -136,10 +136,11 @@ def recommend(recommended: Estimate) -> str:
 
 
 def _describe(group: GroupPrediction) -> Iterator[str]:
-    interval, count = f"{CONFIDENCE:.0%} interval", len(group.branches)
+    interval, steps = f"{CONFIDENCE:.0%} interval", counted(group.pilot_steps, "step")
+    branches = counted(len(group.branches), "branch", "es")
     yield printable(
-        f"{group.label}: pilot at b = {group.pilot_batch or '?'} with K = {group.pilot_steps:,}, "
-        f"{count} branch{'es' * (count != 1)}, {group.examples_used:,} examples"
+        f"{group.label}: pilot at b = {group.pilot_batch or '?'} for {steps}, "
+        f"{branches}, {group.examples_used:,} examples"
     )
     if group.steps:
         rows = [[str(b), number(x.value), span(x.interval)] for b, x in group.steps.items()]

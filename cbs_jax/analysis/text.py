@@ -86,7 +86,9 @@ def _group(group: GroupFit, fit: Fit) -> Iterator[str]:
         yield from _table(["target", "b_star", interval, "recommended", interval], rows, ">><><")
     yield from (_paragraph(caveat, bullet="- ") for caveat in group.caveats)
     if group.next_batch_sizes:
-        yield _paragraph(f"Run next: b = {', '.join(map(str, group.next_batch_sizes))}.")
+        tried = {point.batch_size for point in group.points}
+        sizes = (f"{b}{' (more seeds)' * (b in tried)}" for b in group.next_batch_sizes)
+        yield _paragraph(f"Run next: b = {', '.join(sizes)}.")
 
 
 def _points(group: GroupFit) -> Iterator[str]:

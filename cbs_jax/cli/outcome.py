@@ -2,9 +2,10 @@
 
 import collections
 import json
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from cbs_jax.analysis.advice import ONE_SEED
+from cbs_jax.analysis import GroupFit
 from cbs_jax.study.result import ScanResult
 from cbs_jax.text import align, in_bytes, in_time, printable
 
@@ -24,15 +25,21 @@ def _where(result: Any) -> str:
 
 
 def _describe_scan(result: ScanResult) -> str:
-    groups = (
-        [group for group in result.fit().groups if group.is_headline] if result.finished else []
-    )
-    advice = [
-        f"{group.label}: {group.recommendation}" for group in groups if group.recommended.value
-    ]
-    advice += [ONE_SEED] * any(ONE_SEED in group.caveats for group in groups)
+    groups = result.fit().groups if result.finished else ()
+    advice = _advice([group for group in groups if group.is_headline and group.recommended.value])
     parts = str(result), "\n".join(map(printable, advice)), _where(result)
     return "\n\n".join(filter(None, parts))
+
+
+def _advice(groups: Sequence[GroupFit]) -> Iterator[str]:
+    """Each recommendation with its caveats. Those that all groups share stand once, at the end."""
+    # b_crit is not shown here, so neither are the doubts about it.
+    caveats = [[x for x in group.caveats if "b_crit" not in x] for group in groups]
+    shared = [x for own in caveats[:1] for x in own if all(x in other for other in caveats)]
+    for group, own in zip(groups, caveats, strict=True):
+        yield f"{group.label}: {group.recommendation}"
+        yield from (f"  - {caveat}" for caveat in own if caveat not in shared)
+    yield from shared
 
 
 def _describe_plan(result: ScanResult) -> str:

@@ -110,8 +110,11 @@ def make_plan(
         shape = Shape((width,) if layout == "split" else tuple(fellows), count, shared)
         for first in range(0, len(runs), count):
             groups.append(Group(shape, width, tuple(runs[first : first + count])))
-    if layout != "split":
-        layout = "fused" if len({group.shape for group in groups}) == 1 else "split"
+    shapes = {group.shape for group in groups}
+    if len(shapes) > 1:
+        layout = "split"
+    elif layout == "auto" and any(shape.lanes > 1 for shape in shapes):
+        layout = "fused"
     if concessions != Concessions():
         reason = "memory demands it"
     return Plan(layout, reason, tuple(groups))

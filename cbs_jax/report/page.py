@@ -16,6 +16,7 @@ from cbs_jax.report.table import Table, escape
 from cbs_jax.study.readings import assess_runs
 from cbs_jax.study.result import ScanResult
 from cbs_jax.study.summary import Series, series_of
+from cbs_jax.text import counted
 
 _TITLE = "Which batch size to train with"
 _PIXELS_AN_INCH = 108
@@ -81,7 +82,9 @@ def _subject(result: ScanResult) -> str:
     split = "validation" if options["stopping_rule"] == "validation" else "training"
     goal = f"{split} {options['metric']} of {options['target']:g}"
     model = result.settings.get("problem", {}).get("model")
-    return f"{f'{model}: ' if model else ''}{reached} of {len(runs)} runs reached a {goal}."
+    return (
+        f"{f'{model}: ' if model else ''}{reached} of {counted(len(runs), 'run')} reached a {goal}."
+    )
 
 
 def _card(group: GroupFit) -> str:

@@ -10,7 +10,7 @@ from rich.text import Text
 
 from cbs_jax.study.progress import Progress, Watcher
 from cbs_jax.study.records import Run
-from cbs_jax.text import in_time, printable
+from cbs_jax.text import counted, in_time, printable
 
 LINE_SECONDS = 10
 SHOWN_RUNS = 8
@@ -41,10 +41,10 @@ class Display(Watcher):
 
     def show(self, progress: Progress) -> None:
         left = [run for run in progress.runs if run.status == "running"]
-        headline = f"{len(progress.runs) - len(left)} of {len(progress.runs)} runs done"
+        headline = f"{len(progress.runs) - len(left)} of {counted(len(progress.runs), 'run')} done"
         if progress.open_ended:
             examples = sum(run.sfo for run in progress.runs)
-            headline = f"{len(progress.runs)} runs and {examples:,} examples so far"
+            headline = f"{counted(len(progress.runs), 'run')} and {examples:,} examples so far"
         elif left and progress.seconds_left is not None:
             how = "about" if len(left) < len(progress.runs) else "up to"
             headline += f", {how} {in_time(progress.seconds_left)} left"

@@ -14,14 +14,15 @@ from cbs_jax.stats.record import Statistics
 from cbs_jax.study.records import Run
 
 _SHORT = " The pilot took under 100 steps, so the start of training may have bent the prediction."
+_GO_ON = "repeat the command to go on, with a larger budget if it has one."
 _ENDINGS = {
     "diverged": "The pilot diverged; lower the rate, or try a larger pilot_batch.",
     "exhausted": (
         "The pilot ran out of epochs or steps short of the target; allow it more, loosen the "
         "target or try another pilot_batch."
     ),
-    "stopped": "The pilot was stopped short of the target; raise budget, or repeat the command.",
-    "running": "The pilot has not ended; raise budget, or repeat the command.",
+    "stopped": f"The pilot was stopped short of the target; {_GO_ON}",
+    "running": f"The pilot has not ended; {_GO_ON}",
 }
 
 

@@ -15,7 +15,7 @@ from cbs_jax.study.memory import Planner, device_memory
 from cbs_jax.study.progress import Watcher
 from cbs_jax.study.records import Run
 from cbs_jax.study.timing import device_costs, time_steps
-from cbs_jax.text import in_bytes
+from cbs_jax.text import counted, in_bytes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +47,7 @@ def prepare(
     """`runs` are the design's, as they stand. The plan covers them all, so resuming keeps it."""
     pending = {index for index, run in enumerate(runs) if run.status == "running"}
     widths = len({runs[index].batch_size for index in pending})
-    watcher.say(f"compiling, with runs to go at {widths} batch size{'s' * (widths > 1)}")
+    watcher.say(f"compiling, with runs to go at {counted(widths, 'batch size')}")
     limit = min(cluster.gather(design.settings.memory or device_memory()))
     planner = Planner(design, limit)
     # On a CPU, a run on each core is faster than vmapped lanes, so there is nothing to time.

@@ -87,10 +87,10 @@ class Study:
         size = check_count("pilot_batch", size, self._n) if size is not None else middle(sizes)
         if settings.lr_scaling in ("linear", "sqrt"):
             raise InputError("a pilot cannot tell where a scaled rate turns unstable; use search")
-        if not settings.statistics or settings.seeds[1:]:
-            raise InputError(
-                "estimate reads the statistics of one run; keep them on, with one seed"
-            )
+        if not settings.statistics:
+            raise InputError("estimate reads its pilot's statistics; keep them on")
+        if settings.seeds[1:]:
+            raise InputError("a pilot has one seed; to choose it, write --seeds '3,' or seeds=[3]")
         tuned = settings.lr_scaling == "tuned"
 
         def method(enter: Entrant) -> Strategy[None]:

@@ -68,9 +68,10 @@ class Series:
                 f"b⋆; {cure or 'raise the budget, loosen the target or change the rate'}."
             )
         least = best.mean("sfo") or 0
-        found = f"{self.label}: N is least at b⋆ = {best.batch_size} (N = {least:,.0f})"
+        found = f"{self.label}: of the sizes run, N is least at b⋆ = {best.batch_size}"
+        found += f" (N = {least:,.0f})"
         if len(self.cells) == 1:
-            return f"{found}, the only size tried; add others to compare."
+            return f"{found}, but no other was run; add some to compare."
         if best.mean("steps") == 1:
             return f"{found}, but one step met the target; set a harder one."
         # A run cut short below the least N might still have beaten it.

@@ -1,4 +1,8 @@
-"""Theorem 3.1 of Iiduka (2022) and its appendix, with the paper's equation numbers."""
+"""Theorem 3.1 of Iiduka (2022) and its appendix, with the paper's equation numbers.
+
+Throughout, `learning_rate` is α, `b1` and `b2` are β1 and β2, `steps` is K and `batch_size` is b.
+`epsilon` is the precision ε, and `eps` is what Adam adds to its denominator.
+"""
 
 from cbs_jax.theory.appendix import (
     adam_bound,

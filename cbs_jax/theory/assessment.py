@@ -21,7 +21,18 @@ NOT_COVERED = (
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Assessment:
-    """Theorem 3.1 on one run. None stands for what does not exist, and `notes` says why."""
+    """Theorem 3.1 on one run. None stands for what does not exist, and `notes` says why.
+
+    Attributes:
+      inputs: the theorem's inputs, as measured.
+      vi: the measured VI(K, θ).
+      epsilon: the precision at which `b_star` is taken.
+      C1, C2, C3, h: the constants of (6) and (8).
+      bound: C1/K + C2/b + C3, at the run's K and b.
+      b_star, b_star_floor: equations (5) and (10).
+      tight_estimate, tight_constants, tight_b_star: ours, not the paper's; estimates, not bounds.
+      slack: what each step of the proof adds to `tight_estimate`.
+    """
 
     inputs: Inputs
     vi: float | None = None
@@ -33,7 +44,6 @@ class Assessment:
     bound: float | None = None
     b_star: float | None = None
     b_star_floor: float | None = None
-    # Ours, not the paper's; estimates, not bounds.
     tight_estimate: float | None = None
     tight_constants: Constants | None = None
     tight_b_star: float | None = None

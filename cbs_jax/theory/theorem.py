@@ -10,16 +10,27 @@ COVERED = ("sgd", "momentum", "adam", "adam-monotone", "amsgrad")
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Inputs:
-    """What the theorem assumes about a run. Give those that your rule's constants use."""
+    """What the theorem assumes about a run. Give those that your rule's constants use.
 
-    sigma2: float | None = None  # Bounds E‖one example's gradient − ∇f‖².
-    G: float | None = None  # sup ‖∇f(θ_k)‖.
-    M: float | None = None  # sup g_{k,i}².
-    v_star: float | None = None  # inf v_{k,i}; for AMSGrad, inf ṽ_{k,i}.
-    Dist: float | None = None  # sup ‖θ_k − θ‖.
-    D: float | None = None  # sup (θ_{k,i} − θ_i)².
-    d: int | None = None  # The number of parameters.
-    initial_distance: float | None = None  # ‖θ_1 − θ‖.
+    Attributes:
+      sigma2: bounds E‖one example's gradient − ∇f‖².
+      G: sup ‖∇f(θ_k)‖.
+      M: sup g_{k,i}².
+      v_star: inf v_{k,i}; for AMSGrad, inf ṽ_{k,i}.
+      Dist: sup ‖θ_k − θ‖.
+      D: sup (θ_{k,i} − θ_i)².
+      d: the number of parameters.
+      initial_distance: ‖θ_1 − θ‖.
+    """
+
+    sigma2: float | None = None
+    G: float | None = None
+    M: float | None = None
+    v_star: float | None = None
+    Dist: float | None = None
+    D: float | None = None
+    d: int | None = None
+    initial_distance: float | None = None
 
 
 @dataclasses.dataclass(frozen=True)

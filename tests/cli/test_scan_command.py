@@ -1,6 +1,7 @@
 import csv
 import json
 import re
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -27,9 +28,10 @@ def test_a_study_file_scans_the_embedded_data(cli):
     )
     code, out, err = cli("scan", "study.toml", "--target", "0.8")
     assert code == 0
-    assert "adam (b1=0.8, lr=0.01): N is least at b⋆ = 32" in out
+    assert "adam (b1=0.8, lr=0.01): of the sizes run, N is least at b⋆ = 32" in out
     assert "edge of the grid" in out
-    assert "fused: one compiled program" in err
+    assert "auto: one compiled program" in err
+    assert "Too few batch sizes reached the target (2)" in out
     assert "2 of 2 runs done" in err
     assert "\x1b" not in err
     rows = list(csv.DictReader(Path("results/runs.csv").read_text().splitlines()))
@@ -43,6 +45,14 @@ def test_a_study_file_scans_the_embedded_data(cli):
     assert (settings["problem"]["examples"], settings["options"]["target"]) == (500, 0.8)
     assert settings["versions"]["jax"]
     assert Path("results/scaling.png").read_bytes().startswith(b"\x89PNG")
+    code, _, err = cli("fit", ".")
+    assert code == 2
+    assert "has scans inside it; name one, such as results" in err
+
+
+def test_the_version_is_the_projects(cli):
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    assert cli("--version")[:2] == (0, f"cbs-jax {project['version']}\n")
 
 
 def test_json_is_one_strict_document_even_when_a_run_diverges(cli):

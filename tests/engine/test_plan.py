@@ -58,3 +58,8 @@ def test_timings_decide_the_groups():
     assert collections.Counter(lanes(device(1e-3, 1.0, vmap_penalty=2)).values()) == {1: 13}
     mixed = lanes(device(1.0, 5e-3, vmap_penalty=3))
     assert (mixed[4] > 1, mixed[2**14]) == (True, 1)
+
+
+def test_lanes_that_run_alone_are_not_called_fused():
+    plan = make_plan([8, 16, 32], paddable=True, short_batches=False)
+    assert str(plan).startswith("auto: one compiled program, one run a call")

@@ -19,3 +19,13 @@ def test_a_run_that_waits_for_an_epoch_still_shows_a_loss(last_row, shown, capsy
     )  # fmt: skip
     Display(0.1, "loss").show(Progress([run], None))
     assert f"loss {shown}, target 0.1" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("count", "shown"), [(1, "1 of 1 run done"), (2, "2 of 2 runs done")])
+def test_a_count_agrees_with_its_noun(count, shown, capsys):
+    run = Run(
+        run_id="a", optimizer="sgd", learning_rate=0.1, hyperparameters={}, batch_size=8, seed=0,
+        stopping_rule="full", status="reached", max_steps=9,
+    )  # fmt: skip
+    Display(0.1, "loss").show(Progress([run] * count, None))
+    assert shown in capsys.readouterr().err

@@ -13,6 +13,7 @@ from cbs_jax.analysis.logs.sources import load_table
 from cbs_jax.analysis.logs.steps import read_steps
 from cbs_jax.analysis.logs.table import Table
 from cbs_jax.analysis.observations import Observation
+from cbs_jax.text import counted
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,10 +61,10 @@ def read_logs(source: Any, **options: Any) -> Logs:
         runs = [dataclasses.replace(run, batch_size=run.batch_size * devices) for run in runs]
         notes.append(f"The batch is per device, so it is multiplied by {devices}.")
     sizes = {run.batch_size for run in runs}
-    updates = f"{settings.updates_per_step:g} update{'s' * (settings.updates_per_step != 1)}"
     notes.append(
-        f"Found {len(runs):,} runs at {len(sizes)} batch sizes from {min(sizes)} to {max(sizes)}, "
-        f"and {sum(run.reached for run in runs):,} reached the target. A step is {updates}."
+        f"Found {counted(len(runs), 'run')} at {counted(len(sizes), 'batch size')} from "
+        f"{min(sizes)} to {max(sizes)}, and {sum(run.reached for run in runs):,} reached the "
+        f"target. A step is {counted(settings.updates_per_step, 'update')}."
     )
     return Logs(tuple(runs), tuple(notes), rising)
 

@@ -13,6 +13,7 @@ from cbs_jax.analysis.logs.options import Options
 from cbs_jax.analysis.logs.records import from_values, read_json
 from cbs_jax.analysis.logs.table import Table
 from cbs_jax.errors import InputError
+from cbs_jax.text import counted
 
 MAX_BYTES = 200_000_000
 _SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json")
@@ -47,7 +48,7 @@ def load_table(source: Any, options: Options, called: str = "the data") -> Table
     if not len(table):
         raise table.error(f"there are no rows{' under the header' * bool(table.names)}; add runs")
     table.decimal = options.decimal
-    table.notes.insert(0, f"Source: {table.source}, {len(table):,} rows, {layout}.")
+    table.notes.insert(0, f"Source: {table.source}, {counted(len(table), 'row')}, {layout}.")
     return table
 
 
@@ -59,7 +60,7 @@ def _from_path(path: Path, given: Collection[str]) -> tuple[Table, str]:
         return _from_file(path, given)
     if events := sorted(file for file in path.rglob("*tfevents*") if file.is_file()):
         _check_size(events, path)
-        return read_events(path, events), f"from {len(events)} TensorBoard event files"
+        return read_events(path, events), f"from {counted(len(events), 'TensorBoard event file')}"
     files = sorted(
         file
         for file in path.rglob("*")
@@ -67,8 +68,11 @@ def _from_path(path: Path, given: Collection[str]) -> tuple[Table, str]:
     )
     if not files:
         raise InputError(f"{path} holds no scan, event files, CSV or JSON Lines; name a file")
+    for file in path.glob("*/**/runs.csv"):
+        if file.with_name("settings.json").exists():
+            raise InputError(f"{path} has scans inside it; name one, such as {file.parent}")
     _check_size(files, path)
-    return _join(path, files, given), f"from {len(files)} files"
+    return _join(path, files, given), f"from {counted(len(files), 'file')}"
 
 
 def _check_size(files: Sequence[Path], source: Path, at_least: int = 0) -> None:
