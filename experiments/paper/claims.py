@@ -106,7 +106,7 @@ def _bounded(assessed: Sequence[Assessment]) -> Finding:
     inside = sum(vi <= bound for vi, bound in known)
     slack = min(bound / vi for vi, bound in known if vi > 0)
     return Finding(
-        f"in {inside} of {len(known)} runs, by a factor of {slack:.0f} or more",
+        f"in {inside} of {len(known)} runs, the closest by a factor of {slack:.3g}",
         HOLDS if inside == len(known) else FAILS,
     )
 
