@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, Unpack
 
 from cbs_jax.analysis.fit import Fit
+from cbs_jax.analysis.question import Question
 from cbs_jax.config import OPTIONS
 from cbs_jax.errors import InputError, check_count
 from cbs_jax.logs.fitting import fit_logs
-from cbs_jax.option_types import OVERHEAD
 from cbs_jax.results.prediction import Prediction
 from cbs_jax.results.scan import ScanResult, SearchResult
 from cbs_jax.stats.record import Statistics
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from cbs_jax.trainers.compiled.optimizers import Optimizers
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+_OF_A_LOOP = "batch_sizes", "overhead", "multiple_of"
 
 
 class ScanOptions(TypedDict, total=False):
@@ -49,6 +50,7 @@ class ScanOptions(TypedDict, total=False):
     microbatch_size: int | None
     precision: str | None
     mesh: Mesh | None
+    multiple_of: int | None
     layout: str
     lanes: int | None
     timing: bool
@@ -102,6 +104,7 @@ def scan(
     microbatch_size: int | None = None,
     precision: str | None = None,
     mesh: Mesh | None = None,
+    multiple_of: int | None = None,
     layout: str = "auto",
     lanes: int | None = None,
     timing: bool = True,
@@ -123,7 +126,7 @@ def scan(
       {options}
 
     Returns:
-      The runs. Print it for a table, or call its `fit()` for a recommendation.
+      The runs. Print it to read the answer, or call its `fit()` for that as values.
 
     Examples:
       >>> result = cbs.scan(problem, "sgd(lr=0.1)", batch_sizes=[4, 32], target=0.05)
@@ -206,12 +209,12 @@ def estimate(
         from cbs_jax.study import studies
 
         return studies.estimate(problem, studies.checked_options("estimate", problem, given))
-    if extra := [x for x in given if given[x] is not None and x not in ("batch_sizes", "overhead")]:
+    if extra := [x for x in given if given[x] is not None and x not in _OF_A_LOOP]:
         raise InputError(f"a loop's prediction is for the loss that it reached; drop {extra[0]}")
-    OVERHEAD.check("overhead", overhead)
+    question = Question(overhead, options.get("multiple_of"), "the loss that the loop has now")
     if not (sizes := sorted({check_count("a batch size", size) for size in batch_sizes})):
         raise InputError("give at least one batch size")
-    return Prediction((from_loop(problem, losses, sizes, overhead),), overhead)
+    return Prediction((from_loop(problem, losses, sizes, question),), overhead)
 
 
 def _given(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -236,6 +239,7 @@ def fit(
     target: float | None = None,
     overhead: float = 0.2,
     reference_batch: int = 256,
+    multiple_of: int | None = None,
     **reading: Any,
 ) -> Fit:
     """The batch size to train with, from a scan or from anyone's logs.
@@ -245,6 +249,7 @@ def fit(
       target: the loss that curves have to reach. For a scan, its own target or a looser one.
       overhead: the share of extra examples that `recommended` and `b_overhead` accept.
       reference_batch: B_ref in `b_overhead`.
+      multiple_of: what the size to use must be a multiple of, such as devices × micro-batch.
       **reading: how to read logs, as the manual's page on logs lists.
 
     Returns:
@@ -256,6 +261,7 @@ def fit(
       512
     """
     settings: dict[str, Any] = {"overhead": overhead, "reference_batch": reference_batch}
+    settings["multiple_of"] = multiple_of
     if isinstance(source, str | os.PathLike) and Folder(source).holds_a_scan():
         source = load(source)
     if not isinstance(source, ScanResult):

@@ -178,6 +178,15 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
             recorded=False,
         ),
     ] = None
+    multiple_of: Annotated[
+        int | None,
+        Option(
+            types.count(),
+            "What the size to use must be a multiple of, such as your devices × your micro-batch. "
+            "By default it is 2^k, 3·2^k or a size that was run.",
+            Role.OPERATIONAL,
+        ),
+    ] = None
     layout: Annotated[str, Option(types.choice(LAYOUTS), "How runs share compiled programs.")] = (
         "auto"
     )

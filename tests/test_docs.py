@@ -42,9 +42,8 @@ def test_commands_parse_and_links_lead_somewhere(page):
         name, *arguments = shlex.split(line, comments=True)
         flags = commands[name].make_context(name, arguments).params
         if name in ("scan", "search", "estimate"):
-            resolve(
-                None, {k: v for k, v in flags.items() if k not in ("study", "quiet", "as_json")}
-            )
+            own = "study", "quiet", "as_json", "details"
+            resolve(None, {k: v for k, v in flags.items() if k not in own})
     for block in blocks(page, "toml"):
         assert tomllib.loads(block).keys() <= {option.name for option in commands["scan"].params}
     for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):

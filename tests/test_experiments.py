@@ -13,7 +13,9 @@ from experiments.commands import __main__ as commands
 from experiments.commands import transformer
 from experiments.gpu_program import __main__ as gpu_program
 from experiments.gpu_program.compiler import Dump
-from experiments.suite import scoring
+from experiments.suite import coverage, scoring
+from experiments.suite.sweeps import Sweep
+from experiments.suite.workloads import workloads
 
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "experiments/results"
@@ -36,12 +38,29 @@ def test_the_transformers_tables():
     assert_published(transformer.markdown(measured), ROOT / "docs/performance.md")
 
 
+def suite():
+    """In the order of the published tables."""
+    development, held_out = workloads("", None)
+    return [Sweep.read(RESULTS / f"suite/{x.name}.json") for x in development + held_out]
+
+
+def held_out_record(method):
+    """Its good picks, its median cost and its highest, as the table has them."""
+    row = re.search(rf"^\| `{method}` \| held out \| (.*)", scoring.tables(suite()), re.M)
+    good, cost, *_ = row[1].split(" | ")
+    return good, *(float(x) for x in re.findall(r"[\d.]+", cost))
+
+
 def test_the_suites_tables_and_the_record_that_estimate_prints():
-    results = {file.stem: json.loads(file.read_text()) for file in RESULTS.glob("suite/*.json")}
-    markdown = scoring.tables(results)
-    assert_published(markdown, ROOT / "docs/evidence.md")
-    (row,) = (line for line in markdown.splitlines() if line.startswith("| `estimate` |"))
-    assert row.split(" | ")[1].partition(" (")[0] in ACCURACY
+    assert_published(scoring.tables(suite()), ROOT / "docs/evidence.md")
+    assert held_out_record("estimate")[0].partition(" (")[0] in ACCURACY
+
+
+def test_the_published_coverage_of_held_out_budgets():
+    # The whole table takes minutes, and needs MLPerf's runs.
+    budgets = [x for x in suite() if x.held_out and x.fixed_budget]
+    row = next(x for x in coverage.tables(budgets).splitlines() if "budget, held out" in x)
+    assert_published(row, ROOT / "docs/intervals.md")
 
 
 def test_the_benchmark_refuses_contenders_whose_losses_differ():
@@ -77,16 +96,10 @@ def test_the_whole_commands_tables_and_the_readmes_figures():
 
 
 def test_the_readmes_record_of_the_cheap_answers_is_the_measured_one():
-    results = {file.stem: json.loads(file.read_text()) for file in RESULTS.glob("suite/*.json")}
-    measured = dict(re.findall(r"^\| (.+?) \| (\d+ of .*)", scoring.tables(results), re.M))
-    for name in "`search`", "`estimate`":
-        share, _, cost, _ = measured[name].split(" | ")
-        good, median = readme_rows()[name]
-        assert (f"({good[:3]})" in share, median) == (True, f"{float(cost.split()[0]):.0%}")
-    assert (
-        f"({readme_rows()['The gradient noise scale'][0]})"
-        in measured["The noise scale"].split(" | ")[0]
-    )
+    for method in "search", "estimate":
+        good, median, most = held_out_record(method)
+        shown = readme_rows()[f"`{method}`"]
+        assert (f"({shown[0][:3]})" in good, shown[1][:11]) == (True, f"{median:.2f} ({most:.2f})")
 
 
 def test_the_count_of_a_gpus_kernels_and_waits_follows_its_loops():

@@ -4,13 +4,15 @@ import dataclasses
 import math
 from collections.abc import Iterable, Iterator, Sequence
 
-import numpy as np
-
+from cbs_jax.analysis.headline import recommend
+from cbs_jax.analysis.limits import size_within, spikes
 from cbs_jax.analysis.observations import Observation
-from cbs_jax.analysis.results import CONFIDENCE, Caveat, CriticalSizeCaveat, GroupFit
+from cbs_jax.analysis.question import Question
+from cbs_jax.analysis.results import Caveat, CheapestSizeCaveat, CriticalSizeCaveat, GroupFit
 from cbs_jax.analysis.sample import by_batch_size
 from cbs_jax.analysis.selection import FEWEST_SIZES
 from cbs_jax.analysis.text import number, span
+from cbs_jax.analysis.use import round_size, setting_at
 
 # A caveat, and the batch sizes whose runs would lift it.
 _Doubt = tuple[str, Sequence[float]]
@@ -19,24 +21,43 @@ AFTER_DIVERGING = (
     "check that the data and the initial loss are finite, then lower the learning rate"
 )
 _FLAT_RATIO = 4
-_VAGUE_RATIO = 2
+_VAGUE_RATIO = 3
 _POOR_RESIDUAL = 0.2
 
 
-def advise(
-    group: GroupFit, every_rate: Sequence[Observation], overhead: float, largest: float
-) -> GroupFit:
-    """Adds the words. `every_rate` includes the runs that an envelope left out."""
+def advise(group: GroupFit, every_rate: Sequence[Observation], question: Question) -> GroupFit:
+    """Adds the setting to use, and the words. `every_rate` has the runs that an envelope omits."""
     doubts = [*_about_runs(group), *_about_range(group), *_about_answers(group)]
     if group.is_envelope:
         doubts += _about_rates(group, every_rate)
-    wanted = sorted({round(size) for _, sizes in doubts for size in sizes if 1 <= size <= largest})
+    if uneven := spikes(group.points, question.overhead):
+        caveat = f"N is far higher at b = {_list(uneven)} than on both sides; check those runs."
+        doubts.append((caveat, uneven))
+    wanted = (size for _, sizes in doubts for size in sizes if 1 <= size <= question.largest_batch)
     group = dataclasses.replace(
         group,
         caveats=tuple(x if isinstance(x, Caveat) else Caveat(x) for x, _ in doubts),
-        next_batch_sizes=tuple(wanted),
+        next_batch_sizes=tuple(sorted(set(map(round, wanted)))),
     )
-    return dataclasses.replace(group, recommendation=_recommend(group, overhead))
+    if not (tradeoff := group.tradeoff):
+        return dataclasses.replace(group, recommendation=_without_answer(group))
+    limit, b_star = group.recommended, group.b_star
+    size = size_within(limit, b_star, tradeoff, _reached(group), question, group.points)
+    use = setting_at(size, _suited(group, every_rate), question.hyper_scaling) if size else None
+    return dataclasses.replace(
+        group,
+        use=use,
+        caveats=(*group.caveats, *map(Caveat, _about_rate_between(group, every_rate, size))),
+        doublings=tradeoff.doublings(size or round_size(int(limit.value or 0))),
+        recommendation=recommend(use, limit, b_star, tradeoff, question),
+    )
+
+
+def _suited(group: GroupFit, every_rate: Sequence[Observation]) -> list[Observation]:
+    """The runs whose rates suit their sizes: they arrived first, or had no rival to beat."""
+    rivals = by_batch_size(every_rate)
+    alone = {size for size, runs in rivals.items() if len({x.learning_rate for x in runs}) == 1}
+    return [run for run in group.observations if run.reached or run.batch_size in alone]
 
 
 def _list(sizes: Iterable[int]) -> str:
@@ -50,7 +71,7 @@ def _reached(group: GroupFit) -> list[int]:
 
 def _searched(group: GroupFit) -> bool:
     """Whether its runs were chosen to be few."""
-    return any(run.stopped for run in group.observations)
+    return any(run.searched or run.stopped for run in group.observations)
 
 
 def _beyond(group: GroupFit, size: int, factor: float) -> list[float]:
@@ -59,7 +80,10 @@ def _beyond(group: GroupFit, size: int, factor: float) -> list[float]:
     further = [other for other in tried if (other - size) * (factor - 1) > 0]
     if not further:
         return [size * factor, size * factor**2]
-    halfway = round(math.sqrt(size * min(further, key=lambda other: abs(other - size))))
+    nearest = min(further, key=lambda other: abs(other - size))
+    halfway = round_size(round(1.1 * math.sqrt(size * nearest)))
+    if not min(size, nearest) < halfway < max(size, nearest):
+        halfway = round(math.sqrt(size * nearest))
     return [] if halfway in tried else [halfway]
 
 
@@ -94,21 +118,18 @@ def _about_range(group: GroupFit) -> Iterator[_Doubt]:
         return
     smaller, larger = _beyond(group, reached[0], 0.5), _beyond(group, reached[-1], 2)
     if len(reached) < FEWEST_SIZES + 1 and not _searched(group):
-        caveat = (
-            f"Too few batch sizes reached the target ({len(reached)}): two of the forms need "
-            f"{FEWEST_SIZES}, and the other two {FEWEST_SIZES + 1}."
-        )
+        caveat = f"Too few batch sizes reached the target ({len(reached)}) to show N's shape."
         yield caveat, [*smaller, *larger]
     if group.recommended.edge == "upper":
         caveat = (
             f"N is still near its least at b = {reached[-1]}, the largest size that reached the "
-            "target, so the recommended size may be larger."
+            "target, so the limit may be larger."
         )
         yield caveat, larger
     elif group.b_star.edge == "lower" and reached[0] > 1:
         caveat = (
             f"N is least at the edge, b = {number(group.b_star.value)}. A smaller size may need "
-            "fewer examples still, which would lower b_star and the recommended size."
+            "fewer examples still, which would lower b⋆ and the limit."
         )
         yield caveat, smaller
 
@@ -116,24 +137,17 @@ def _about_range(group: GroupFit) -> Iterator[_Doubt]:
 def _about_answers(group: GroupFit) -> Iterator[_Doubt]:
     least, recommended = group.b_star_measured.interval, group.recommended
     if least and least[1] and least[1] >= _FLAT_RATIO * least[0]:
-        yield f"N is flat, within the noise, from b = {span(least)}, so b_star says little.", ()
+        caveat = f"N is flat, within the noise, from b = {span(least)}, so b⋆ says little."
+        yield CheapestSizeCaveat(caveat), ()
     if recommended.value and recommended.edge != "upper":
         # Halves of octaves, so that the sizes are round and can be new.
         octave = 2 ** math.floor(math.log2(recommended.value))
         nearby = [octave, 1.5 * octave, 2 * octave]
         low, high = recommended.interval or (0, None)
-        if high is None:
-            yield "One run at each of so few sizes tells nothing of the noise; add seeds.", ()
-        elif high > _VAGUE_RATIO * low:
-            yield "The recommended size is uncertain by over a factor of 2; add seeds.", nearby
+        if high and high > _VAGUE_RATIO * low:
+            yield f"The limit is uncertain by over a factor of {_VAGUE_RATIO}; add seeds.", nearby
         elif recommended.value > _reached(group)[-1]:
-            yield "The recommended size is above any that reached the target; confirm it.", nearby
-        elif all(point.runs == 1 for point in group.points):
-            caveat = (
-                "Each size has one run, so the intervals leave out what a seed changes at all "
-                "sizes alike; add seeds."
-            )
-            yield caveat, ()
+            yield "The limit is above any size that reached the target; confirm it.", nearby
     residual = next((form.residual for form in group.forms if form.name == "mccandlish"), 0)
     if residual > _POOR_RESIDUAL:
         caveat = (
@@ -166,56 +180,26 @@ def _about_rates(group: GroupFit, every_rate: Sequence[Observation]) -> Iterator
             yield f"At b = {_list(at_edge)} the best rate is the {word} that was tried.", ()
 
 
-def _recommend(group: GroupFit, overhead: float) -> str:
-    reached, size = _reached(group), group.recommended.value
-    if not reached:
-        cure = "train for longer, loosen the target or change the learning rate"
-        if all(run.stopped for run in group.observations):
-            cure = (
-                "every run was stopped short of the target, so allow more time or a larger budget"
-            )
-        elif all(run.diverged for run in group.observations):
-            cure = f"every run diverged, so {AFTER_DIVERGING}"
-        return f"No recommendation: {cure}."
-    following = f"run b = {_list(group.next_batch_sizes)}" if group.next_batch_sizes else ""
-    if size is None:
-        cure = following or "train the others for longer"
+def _about_rate_between(
+    group: GroupFit, every_rate: Sequence[Observation], size: int | None
+) -> Iterator[str]:
+    """A rule of scaling gives the rate between two sizes, but a tuning only suggests it."""
+    rivals = by_batch_size(every_rate)
+    is_tuned = any(len({run.learning_rate for run in runs}) > 1 for runs in rivals.values())
+    if size and is_tuned and size not in _reached(group):
+        yield f"The rate for b = {size} is a guess from the best rates of the sizes beside it."
+
+
+def _without_answer(group: GroupFit) -> str:
+    if reached := _reached(group):
+        following = group.next_batch_sizes
+        cure = f"run b = {_list(following)}" if following else "train the others for longer"
         return f"No recommendation yet: only b = {reached[0]} reached the target, so {cure}."
-
-    advice = f"Train with batch size {size:.0f}"
-    if group.recommended.interval and group.recommended.edge != "upper":
-        advice += f" ({CONFIDENCE:.0%} interval {span(group.recommended.interval)})"
-    if group.is_envelope and (rate := _rate_near(group, size)):
-        advice += f" at a learning rate near {rate:.3g}"
-    within = f"needs at most {100 * overhead:g}% more examples than the cheapest size"
-    if group.recommended.edge == "upper":
-        limit = f"; to find the limit, {following}" if following else ""
-        return f"{advice}: it is the largest that reached the target, and still {within}{limit}."
-    if len(reached) < FEWEST_SIZES and not _searched(group):
-        few = "two sizes are" if reached[1:] else "one size is"
-        return f"{advice} for now, but {few} too few to be sure: {following or 'add more'}."
-    return f"{advice}, the largest that {within}{_cost_of_doubling(group, size)}."
-
-
-def _rate_near(group: GroupFit, size: float) -> float | None:
-    """A rate that follows the batch size is interpolated; of fixed ones, the nearest size's won."""
-    rates = {p.batch_size: p.learning_rate for p in group.points if p.steps and p.learning_rate}
-    if rates and group.observations[0].rate_varies:
-        return math.exp(np.interp(math.log(size), np.log([*rates]), np.log([*rates.values()])))
-    return rates[min(rates, key=lambda b: abs(math.log(b / size)))] if rates else None
-
-
-def _cost_of_doubling(group: GroupFit, size: float) -> str:
-    reached = _reached(group)
-    if 2 * size > reached[-1]:
-        return ""
-    if group.chosen:
-        here, doubled = group.chosen([size, 2 * size])
-    else:
-        steps = np.log([point.steps for point in group.points if point.steps])
-        here, doubled = np.exp(np.interp(np.log([size, 2 * size]), np.log(reached), steps))
-    ratio = doubled / here
-    if not 0.5 < ratio < math.inf:
-        return ""
-    saving = f"save {1 - ratio:.0%} of the steps" if ratio < 0.995 else "save no steps"
-    return f"; doubling it would {saving} and take {2 * ratio - 1:.0%} more examples"
+    cure = "train for longer, loosen the target or change the learning rate"
+    if all(run.stopped for run in group.observations):
+        cure = "every run was stopped short of the target, so allow more time or a larger budget"
+    elif all(run.diverged for run in group.observations):
+        cure = f"every run diverged, so {AFTER_DIVERGING}"
+    answered = (rung.target for rung in group.looser_targets if rung.recommended.value)
+    offer = next((f" These runs can answer for --target {x:g}." for x in answered), "")
+    return f"No recommendation: {cure}.{offer}"

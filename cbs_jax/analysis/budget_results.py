@@ -1,9 +1,12 @@
 """What a fit of final losses reads, and what it returns."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
 
-from cbs_jax.analysis.results import ANSWERS, Caveat, Estimate, flatten
+from cbs_jax.analysis.results import ANSWERS, Caveat, Estimate, doubts_of, flatten, setting_entries
+from cbs_jax.analysis.tradeoff import Doubling
+from cbs_jax.analysis.use import Use
 
 _UNKNOWN = Estimate()
 
@@ -37,6 +40,7 @@ class FinalLoss(NamedTuple):
     shortened_by: float | None = None
     steps: int | None = None
     setting: Setting = Setting()
+    hyperparameters: Mapping[str, Any] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,6 +72,8 @@ class BudgetGroup:
         recommended: The largest size whose loss is no worse than `limit`.
         b_star: The size with the least loss.
         recommended_measured, b_star_measured: The same two, among the sizes that were run.
+        use: The largest practical size within `recommended`, with its settings.
+        doublings: What the doublings around that size save and cost.
         verdict: Where the limit and the noise come from.
     """
 
@@ -83,7 +89,14 @@ class BudgetGroup:
     caveats: tuple[Caveat, ...] = ()
     next_batch_sizes: tuple[int, ...] = ()
     recommendation: str = ""
+    use: Use | None = None
+    doublings: tuple[Doubling, ...] = ()
     is_headline: ClassVar[bool] = True
+
+    @property
+    def doubts(self) -> list[str]:
+        """The caveats that bear on `use`, and the runs that would lift them."""
+        return doubts_of(self.caveats, self.next_batch_sizes, self.points)
 
     @property
     def label(self) -> str:
@@ -99,6 +112,7 @@ class BudgetGroup:
         """Plain values that strict JSON can hold."""
         return {
             "label": self.label,
+            **setting_entries(self.use, self.doublings),
             "fixed_examples": self.setting.examples,
             "fixed_tokens": self.setting.tokens,
             "tokens_per_example": self.setting.tokens_per_example,

@@ -3,8 +3,9 @@
 from collections.abc import Iterator, Sequence
 
 from cbs_jax.analysis.budget_results import BudgetGroup
-from cbs_jax.analysis.results import CONFIDENCE, Estimate
-from cbs_jax.analysis.text import number, paragraph, span, table
+from cbs_jax.analysis.headline import instruction, no_setting, with_interval
+from cbs_jax.analysis.question import Question
+from cbs_jax.analysis.text import answer_table, number, paragraph, table
 from cbs_jax.text import encodable, printable
 
 NO_LOSS = "No size has a final loss: its runs diverged, or have not ended."
@@ -15,33 +16,38 @@ def definitions(overhead: float) -> dict[str, str]:
     return {
         "recommended": f"largest size as good as the best one on 1/{1 + overhead:g} of the data",
         "recommended_measured": "the same, among the sizes run",
-        "b_star": "where the final loss is least",
+        "b_star": "the cheapest size, where the final loss is least",
         "b_star_measured": "the same, among the sizes run",
     }
 
 
-def recommend(group: BudgetGroup, source: str | None, overhead: float) -> str:
+def recommend(group: BudgetGroup, source: str | None, question: Question) -> str:
     """`source` says whether the limit is from a shorter "run", from a "curve", or is unknown."""
     if group.b_star.value is None:
         return "Only one batch size has a final loss; add some to compare."
-    least = f"The loss is least at b⋆ = {_size(group.b_star, group)}."
+    use, limit, cheapest = group.use, group.recommended, round(group.b_star.value)
+    buys = f"the cheapest size is b⋆ = {cheapest}, where the loss is least"
+    if use and limit.value and use["batch_size"] > cheapest:
+        buys = (
+            f"it takes {1 - cheapest / use['batch_size']:.0%} fewer steps than the cheapest size, "
+            f"b⋆ = {cheapest}, where the loss is least"
+        )
     if source is None:
-        return (
-            f"{least} What a larger size costs in data is unknown without a second budget, or "
-            f"a run of the best size on 1/{1 + overhead:g} of this one."
+        bound = (
+            "What a larger size costs in data is unknown without a second budget, or a run of the "
+            f"best size on 1/{1 + question.overhead:g} of this one."
         )
-    if group.recommended.value is None:
-        return (
-            f"{least} Less data did no worse, so no size can be priced in data; add seeds, or "
-            "check whether the model overfits or has converged."
+    elif limit.value is None:
+        bound = (
+            "Less data did no worse, so no size can be priced in data; add seeds, or check "
+            "whether the model overfits or has converged."
         )
-    size, extra = (
-        _size(group.recommended, group),
-        f"{100 * overhead:g}% more data than the best size",
-    )
-    if group.recommended.edge == "upper":
-        return f"Even batch size {size}, the largest that was run, needs at most {extra}. {least}"
-    return f"Train with batch size {size}: the largest that needs at most {extra}. {least}"
+    else:
+        size = f"at least {number(limit.value)}" if limit.edge == "upper" else with_interval(limit)
+        bound = f"The limit, at {question.share} more data for that loss, is {size}."
+    tokens = group.setting.tokens_per_example
+    setting = instruction(use, tokens) if use else no_setting(question, limit)
+    return f"{setting} To train on {group.setting.budget_text}, {buys}. {bound}"
 
 
 def verdict(group: BudgetGroup, source: str | None, from_seeds: bool, overhead: float) -> str:
@@ -54,15 +60,17 @@ def verdict(group: BudgetGroup, source: str | None, from_seeds: bool, overhead: 
             f"1/{1 + overhead:g} of the budget."
         )
     if group.noise is not None:
-        how = "between seeds" if from_seeds else "around a smooth curve"
-        parts.append(f"A run's loss varies by {group.noise:.2g} {how}.")
+        how = "its seeds" if from_seeds else "the scatter between sizes"
+        prior = " and what is usual" * (group.limit is not None)
+        parts.append(
+            f"Near the best size a run's loss varies by {group.noise:.2g}, going by {how}{prior}."
+        )
     return " ".join(parts)
 
 
-def describe(groups: Sequence[BudgetGroup], notes: Sequence[str]) -> str:
-    """Each group's losses and answer, then the notes."""
-    lines = [line for group in groups for line in _group(group)]
-    lines += ["Notes", *map(paragraph, notes)] if notes else []
+def describe(groups: Sequence[BudgetGroup], overhead: float) -> str:
+    """Each group's losses, and every answer."""
+    lines = [line for group in groups for line in _group(group, definitions(overhead))]
     return encodable("\n".join(lines).rstrip())
 
 
@@ -82,7 +90,9 @@ def columns(group: BudgetGroup) -> dict[str, list[int | float | None]]:
     }
 
 
-def _group(group: BudgetGroup) -> Iterator[str]:
+def loss_table(group: BudgetGroup) -> Iterator[str]:
+    """The group's label, and the lines of its table of final losses."""
+
     def shown(name: str, value: float | None) -> str:
         if value is None:
             return "diverged" if name == "final loss" else "-"
@@ -92,15 +102,9 @@ def _group(group: BudgetGroup) -> Iterator[str]:
     cells = {name: [shown(name, x) for x in column] for name, column in columns(group).items()}
     yield printable(group.label)
     yield from table(list(cells), list(zip(*cells.values(), strict=True)), ">" * len(cells))
-    yield from map(paragraph, filter(None, (group.recommendation, group.verdict)))
-    yield from (paragraph(caveat, bullet="- ") for caveat in group.caveats)
-    if group.next_batch_sizes:
-        yield paragraph(f"Run next: b = {', '.join(map(str, group.next_batch_sizes))}.")
-    yield ""
 
 
-def _size(answer: Estimate, group: BudgetGroup) -> str:
-    size, tokens = round(answer.value or 0), group.setting.tokens_per_example
-    details = [f"{size * tokens:,} tokens"] if tokens else []
-    details += [f"{CONFIDENCE:.0%} interval {span(answer.interval)}"] if answer.interval else []
-    return number(size) + (f" ({'; '.join(details)})" if details else "")
+def _group(group: BudgetGroup, meaning: dict[str, str]) -> Iterator[str]:
+    yield from loss_table(group)
+    yield from answer_table(group.answers, meaning)
+    yield from (paragraph(group.verdict), "") if group.verdict else ()

@@ -13,19 +13,24 @@ from cbs_jax.analysis import budget_text, loss_curve
 from cbs_jax.analysis.budget_results import BudgetGroup, FinalLoss, LossPoint
 from cbs_jax.analysis.fit import BudgetFit
 from cbs_jax.analysis.observations import Floats
+from cbs_jax.analysis.question import Question
 from cbs_jax.analysis.results import CONFIDENCE, Caveat, Estimate
-from cbs_jax.option_types import OVERHEAD
+from cbs_jax.analysis.tradeoff import Doubling, doubling_starts
+from cbs_jax.analysis.use import practical_size, setting_at
 from cbs_jax.text import counted
 
 # The assumed relative error of a limit that comes from other budgets, whose curve is smooth.
 CURVE_ERROR = 0.2
 FEW_STEPS = 20
+# Sizes within this factor of each other end at much the same loss.
+_ALIKE = 1.25
 Cell = list[FinalLoss]
 
 
-def fit_final_losses(runs: Iterable[FinalLoss], overhead: float, notes: Sequence[str]) -> BudgetFit:
+def fit_final_losses(
+    runs: Iterable[FinalLoss], question: Question, notes: Sequence[str]
+) -> BudgetFit:
     """The answers for each setting. Settings that differ only in their budget inform each other."""
-    OVERHEAD.check("overhead", overhead)
     groups = []
     for family in _by(runs, lambda x: (x.setting.name, x.setting.tokens_per_example)).values():
         by_setting = _by(family, lambda x: x.setting)
@@ -35,15 +40,15 @@ def fit_final_losses(runs: Iterable[FinalLoss], overhead: float, notes: Sequence
             if (loss := min(map(_mean, _at_best_rates(own)), default=math.inf)) < math.inf
         }
         for setting in sorted(by_setting, key=lambda x: x.budget or 0):
-            groups.append(fit_budget(by_setting[setting], overhead, least))
-    return BudgetFit(tuple(groups), None, overhead, 256, tuple(notes))
+            groups.append(fit_budget(by_setting[setting], question, least))
+    return BudgetFit(tuple(groups), None, question.overhead, 256, tuple(notes))
 
 
 def fit_budget(
-    runs: Sequence[FinalLoss], overhead: float, least: dict[int, float] | None = None
+    runs: Sequence[FinalLoss], question: Question, least: dict[int, float] | None = None
 ) -> BudgetGroup:
     """The answers for the runs of one setting. `least` has the least loss at each known budget."""
-    setting, cells = runs[0].setting, _at_best_rates(runs)
+    setting, cells, overhead = runs[0].setting, _at_best_rates(runs), question.overhead
     sizes = np.array([cell[0].batch_size for cell in cells], float)
     finite = np.isfinite([_mean(cell) for cell in cells])
     if not finite.any():
@@ -52,29 +57,37 @@ def fit_budget(
 
     usable = [cell for cell, kept in zip(cells, finite, strict=True) if kept]
     parent, shorter = _shorter_run(runs, usable, 1 + overhead)
-    means = loss_curve.means_of([*usable, *filter(None, [shorter])])
+    deciding = [*loss_curve.around_best(np.array(list(map(_mean, usable)))), len(usable)]
+    means = loss_curve.means_of([*usable, *filter(None, [shorter])], deciding)
     from_seeds, means = means.degrees > 0, loss_curve.with_scatter(means, sizes[finite])
-    # The first row is what was measured, and the others are what it might as well have been.
+
+    def rise_of(rows: Floats, factor: float) -> Floats | None:
+        """For each row of means, what dividing the budget by `factor` adds to the loss."""
+        if shorter:
+            lost: Floats = rows[:, -1] - rows[:, parent]
+            return lost * math.log(factor, shorter[0].shortened_by or 0)
+        if not (setting.budget and least and max(least) >= min(least) * (1 + overhead)):
+            return None
+        errors = np.append(0, CURVE_ERROR * rng.standard_normal(len(rows) - 1))
+        rises: Floats = loss_curve.rise_on_less_data(least, setting.budget, factor) * np.exp(errors)
+        return rises
+
     rng = np.random.default_rng(0)
+    if (usual := rise_of(means.values[None], 1.2)) is not None and usual[0] > 0:
+        means = loss_curve.with_prior(means, usual[0])
+    # The first row is what was measured, and the others are what it might as well have been.
     rows = np.vstack([means.values, *([means.draws(rng)] if means.degrees else [])])
     losses = np.full((len(rows), len(cells)), np.inf)
     losses[:, finite] = rows[:, : len(usable)]
-
-    rise, best = None, int(losses[0].argmin())
-    if shorter:
-        rise = (rows[:, -1] - rows[:, parent]) * math.log(
-            1 + overhead, shorter[0].shortened_by or 0
-        )
-    elif setting.budget and least and max(least) >= min(least) * (1 + overhead):
-        errors = np.append(0, CURVE_ERROR * rng.standard_normal(len(rows) - 1))
-        rise = loss_curve.rise_on_less_data(least, setting.budget, 1 + overhead) * np.exp(errors)
+    rise, best = rise_of(rows, 1 + overhead), int(losses[0].argmin())
 
     answers: dict[str, Any] = {}
     if len(usable) > 1:
         answers["b_star"] = _estimate(loss_curve.least_at(sizes, losses), sizes)
     if len(usable) > 1 and rise is not None and rise[0] > 0:
         limits = losses[:, best] + rise
-        between, measured = loss_curve.largest_within(sizes, losses, limits)
+        chances = np.append(0, rng.uniform(size=len(rows) - 1))
+        between, measured = loss_curve.largest_within(sizes, losses, limits, chances)
         answers["recommended"] = _estimate(np.floor(between + 1e-9), sizes)
         answers["recommended_measured"] = _estimate(measured, sizes)
         answers["limit"] = float(limits[0])
@@ -85,13 +98,40 @@ def fit_budget(
         b_star_measured=_estimate(sizes[losses.argmin(1)], sizes),
         **answers,
     )
+    group = _with_setting(group, [cell[0] for cell in usable], question)
     source = None if rise is None else "run" if shorter else "curve"
     return dataclasses.replace(
         group,
         verdict=budget_text.verdict(group, source, from_seeds, overhead),
         caveats=tuple(map(Caveat, _caveats(group, runs, from_seeds))),
         next_batch_sizes=tuple(_next_sizes(group)),
-        recommendation=budget_text.recommend(group, source, overhead),
+        recommendation=budget_text.recommend(group, source, question),
+    )
+
+
+def _with_setting(group: BudgetGroup, runs: Sequence[FinalLoss], question: Question) -> BudgetGroup:
+    """Adds the setting to use. Without a limit, only the best size is known to be cheap."""
+    if group.b_star.value is None:
+        return group
+    sizes = [point.batch_size for point in group.points]
+    losses = [math.inf if x.above_least is None else x.above_least for x in group.points]
+    best = max(size for size, loss in zip(sizes, losses, strict=True) if loss == 0)
+    limit = int(group.recommended.value or best)
+    least = min(x.final_loss for x in group.points if x.final_loss is not None)
+
+    def loss(size: int) -> float:
+        return float(np.interp(math.log(size), np.log(sizes), losses, left=math.inf))
+
+    def is_cheap(size: int) -> bool:
+        is_alike = best <= _ALIKE * size and size <= best
+        return is_alike or (group.limit is not None and least + loss(size) <= group.limit + 1e-12)
+
+    size = practical_size(limit, is_cheap, [run.batch_size for run in runs], question.multiple_of)
+    rises = {b: loss(2 * b) - loss(b) for b in doubling_starts(size or best, sizes)}
+    return dataclasses.replace(
+        group,
+        use=setting_at(size, runs, question.hyper_scaling) if size else None,
+        doublings=tuple(Doubling(b, 0.5, None, x) for b, x in rises.items() if math.isfinite(x)),
     )
 
 
@@ -151,7 +191,7 @@ def _caveats(group: BudgetGroup, runs: Sequence[FinalLoss], from_seeds: bool) ->
         yield "The loss is least at the smallest size run; a smaller one may lower every answer."
     if group.b_star.value and not from_seeds:
         yield "No size has two seeds, so the noise is " + (
-            "judged from the scatter between sizes." if group.noise is not None else "unknown."
+            "only judged, and not measured." if group.noise is not None else "unknown."
         )
     deciding = group.b_star_measured.value, group.recommended_measured.value
     for point in (point for point in group.points if point.batch_size in deciding):

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from cbs_jax.analysis import budget_text
+from cbs_jax.analysis import budget_text, headline
 from cbs_jax.analysis.budget_results import BudgetGroup
 from cbs_jax.analysis.results import CONFIDENCE, GroupFit
 from cbs_jax.analysis.text import definitions, describe
@@ -40,8 +40,12 @@ class Fit:
             "notes": list(self.notes),
         }
 
+    def details(self) -> str:
+        """The evidence as text: the points, the forms, and every definition of the answer."""
+        return describe(self.groups, definitions(self.overhead, self.reference_batch))
+
     def __repr__(self) -> str:
-        return describe(self.groups, self.notes, definitions(self.overhead, self.reference_batch))
+        return headline.summary([group for group in self.groups if group.is_headline], self.notes)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -50,5 +54,6 @@ class BudgetFit(Fit):
 
     groups: tuple[BudgetGroup, ...]  # type: ignore[assignment]
 
-    def __repr__(self) -> str:
-        return budget_text.describe(self.groups, self.notes)
+    def details(self) -> str:
+        """The final losses, and every answer."""
+        return budget_text.describe(self.groups, self.overhead)

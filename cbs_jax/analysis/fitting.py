@@ -1,6 +1,7 @@
 """Sorts runs into groups and fits each."""
 
 import dataclasses
+import functools
 import math
 import numbers
 from collections import defaultdict
@@ -9,67 +10,65 @@ from collections.abc import Iterable, Sequence
 from cbs_jax.analysis.advice import advise
 from cbs_jax.analysis.fit import Fit
 from cbs_jax.analysis.group import fit_group
+from cbs_jax.analysis.limits import limits_of
 from cbs_jax.analysis.observations import Observation
+from cbs_jax.analysis.question import Question
 from cbs_jax.analysis.results import GroupFit, Point, TargetFit
 from cbs_jax.analysis.sample import by_batch_size, summarise
 from cbs_jax.analysis.targets import looser_targets
 from cbs_jax.errors import InputError
-from cbs_jax.option_types import OVERHEAD
 from cbs_jax.text import with_rate
 
 MAX_GROUPS = 500
+_USUAL = Question()
 
 
 def fit_observations(
     observations: Iterable[Observation],
+    question: Question = _USUAL,
     *,
     target: float | None = None,
     higher_is_better: bool = False,
-    overhead: float = 0.2,
     reference_batch: int = 256,
     notes: Iterable[str] = (),
-    largest_batch: float = math.inf,
 ) -> Fit:
     """Fits steps against batch size, for each group and learning rate.
 
     Args:
         observations: The runs.
+        question: What is asked of them.
         target: The target that their `steps` refer to; `at_target` converts them to another.
             Given this, runs with curves are also fitted at looser targets.
         higher_is_better: Whether the curves rise towards the target, as accuracy does.
-        overhead: The share of extra examples that `recommended` and `b_overhead` accept.
         reference_batch: B_ref in `b_overhead`.
         notes: How the runs were read, to be shown with the answer.
-        largest_batch: No size above this is suggested for the next runs.
     """
-    check_settings(target, overhead, reference_batch)
+    check_settings(target, reference_batch)
     target = None if target is None else float(target)
-    fit = Fit((), target, float(overhead), int(reference_batch), tuple(notes))
+    fit = Fit((), target, float(question.overhead), int(reference_batch), tuple(notes))
+    fit_curve = functools.partial(_fit_curve, fit, question, higher_is_better)
     groups = []
     for runs in _by_group(observations):
         if runs[0].rate_varies:
-            groups.append(_fit_curve(runs, fit, higher_is_better, largest_batch, is_envelope=True))
+            groups.append(fit_curve(runs, is_envelope=True))
             continue
         rates = _by_rate(runs)
         # A search runs each rate at sizes of its own, so there is no best rate to take at each.
-        apart = len(rates) == 1 or any(run.stopped for run in runs)
+        apart = len(rates) == 1 or any(run.searched or run.stopped for run in runs)
         for same_rate in rates:
             # A rate that was tried at one size, as under a scaling rule, has no curve of its own.
             if apart or len(by_batch_size(same_rate)) > 1:
-                group = _fit_curve(
-                    same_rate, fit, higher_is_better, largest_batch, is_envelope=False
-                )
+                group = fit_curve(same_rate, is_envelope=False)
                 groups.append(dataclasses.replace(group, is_headline=apart))
         if not apart:
-            groups.append(_fit_curve(runs, fit, higher_is_better, largest_batch, is_envelope=True))
+            groups.append(fit_curve(runs, is_envelope=True))
     return dataclasses.replace(fit, groups=tuple(groups))
 
 
-def check_settings(target: object, overhead: object, reference_batch: object) -> None:
+def check_settings(target: object, reference_batch: object) -> None:
     """Raises unless the fit's settings make sense."""
     if target is not None and not (isinstance(target, numbers.Real) and math.isfinite(target)):
         raise InputError(f"the target must be a finite number, not {target!r}")
-    OVERHEAD.check("overhead", overhead)
     if not (isinstance(reference_batch, numbers.Real) and 1 <= float(reference_batch) < math.inf):
         raise InputError(f"the reference batch size must be at least 1, not {reference_batch!r}")
 
@@ -135,25 +134,25 @@ def _first_arrivals(runs: Iterable[Observation]) -> list[Observation]:
 
 
 def _fit_curve(
-    runs: Sequence[Observation],
     fit: Fit,
+    question: Question,
     higher_is_better: bool,
-    largest: float,
+    runs: Sequence[Observation],
     *,
     is_envelope: bool,
 ) -> GroupFit:
     varies = runs[0].rate_varies
 
-    def answer(runs: Sequence[Observation]) -> GroupFit:
-        on_curve = _best_rates(runs) if is_envelope and not varies else runs
-        on_curve = _first_arrivals(runs) if varies else on_curve
-        return fit_group(on_curve, fit.overhead, fit.reference_batch)
+    def on_curve(runs: Sequence[Observation]) -> Sequence[Observation]:
+        return _first_arrivals(runs) if varies else _best_rates(runs) if is_envelope else runs
 
-    group = answer(runs)
+    group = fit_group(on_curve(runs), fit.overhead, fit.reference_batch)
     ladder = []
     if fit.target is not None and (looser := looser_targets(runs, fit.target, higher_is_better)):
-        rungs = [(fit.target, group), *((level, answer(easier)) for level, easier in looser)]
-        ladder = [TargetFit(level, rung.b_star, rung.recommended) for level, rung in rungs]
+        ladder.append(TargetFit(fit.target, group.b_star, group.recommended))
+        for level, easier in looser:
+            found = limits_of(summarise(own := on_curve(easier)).points, own, fit.overhead)
+            ladder.append(TargetFit(level, found.b_star, found.recommended))
 
     rate = None if is_envelope else group.learning_rate
     words = [
@@ -168,4 +167,4 @@ def _fit_curve(
         is_envelope=is_envelope,
         looser_targets=tuple(ladder),
     )
-    return advise(group, runs, fit.overhead, largest)
+    return advise(group, runs, question)

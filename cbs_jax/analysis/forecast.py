@@ -5,6 +5,7 @@ keeps it up by, which plays C2/b. That *excess* is α·tr(H⁻¹Σ)/(4b) on a qu
 real loss feels only a share of it, which is uncertain, and which branches measure.
 """
 
+import abc
 import dataclasses
 import math
 from collections.abc import Iterable, Sequence
@@ -14,8 +15,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import special
 
-from cbs_jax.analysis.observations import Floats
+from cbs_jax.analysis.observations import Floats, Observation
+from cbs_jax.analysis.posterior import KNEE_REACH
 from cbs_jax.analysis.results import CONFIDENCE, Estimate
+from cbs_jax.analysis.tradeoff import Tradeoff
 
 # Priors, as a median and a spread of the logarithm. `docs/estimate.md` says where they come from.
 FELT_SHARE = 0.55, 0.7
@@ -23,9 +26,12 @@ TAIL_POWER = 0.7, 0.8
 ADAPTATION = 0.5, 0.2
 # How far a branch's log steps, and the logarithm of an answer, stray from the model.
 BRANCH_NOISE, MISFIT = 0.15, 0.3
+# The same two for a run whose rate is tuned.
+TUNED_NOISE, TUNED_MISFIT = 0.1, 0.3
+# The mean and spread of log q, the sharpness of a tuned curve's knee.
+TUNED_SHARPNESS = 0.35, 0.25
 # In shares of the pilot: a branch starts before it could arrive, and may take longer if noisier.
 SMALLER_WINDOW, LARGER_WINDOW = (1 / 2, 3.0), (1 / 8, 1.2)
-TUNED_DOUBT = 4.0
 _DRAWS, _POINTS = 4000, 120
 
 
@@ -64,27 +70,16 @@ class Branch(NamedTuple):
     reached: bool
 
 
-class Forecast:
-    """Many plausible curves K(b), weighted by how well they explain the branches."""
+class Forecast(abc.ABC):
+    """Many plausible curves K(b), each with a weight and a factor by which its answers are off."""
 
-    def __init__(self, pilot: Pilot, branches: Sequence[Branch] = ()) -> None:
-        self._pilot, self._tried = pilot, {branch.batch_size for branch in branches}
-        normal = np.random.default_rng(0).standard_normal((5, _DRAWS, 1))
-        share = FELT_SHARE[0], FELT_SHARE[1] + pilot.vagueness
-        self._share, self._tail, self._power, self._misfit = (
-            median * np.exp(spread * draws)
-            for (median, spread), draws in zip(
-                (share, TAIL_POWER, ADAPTATION, (1, MISFIT)), normal[:4], strict=True
-            )
-        )
-        # Less noise may lower the excess in proportion (1), or go on helping for longer (0).
-        self._bend = special.ndtr(normal[4])
-        weights = np.prod([np.ones(_DRAWS), *map(self._likelihood, branches)], axis=0)
-        self._weights = weights / weights.sum()
+    _weights: Floats
+    _misfit: Floats
+    _largest_run: int
 
+    @abc.abstractmethod
     def _steps(self, sizes: ArrayLike) -> Floats:
         """A row for each curve. Below its pole a curve is infinite."""
-        return self._progress(sizes) / self._pilot.speed(sizes, self._power)
 
     def steps(self, sizes: Sequence[int]) -> dict[int, Estimate]:
         """K at each size, with a run's own noise; None where the target looks out of reach."""
@@ -103,9 +98,15 @@ class Forecast:
         )
         return b_star, recommended
 
+    def tradeoff(self, sizes: Sequence[int]) -> Tradeoff:
+        """The median curve, between the smallest and the largest of `sizes`."""
+        grid = np.geomspace(min(sizes), max(sizes), _POINTS)
+        picks = np.searchsorted(self._weights.cumsum(), np.linspace(0, 1, 501)[1:-1])
+        return Tradeoff.of(grid, np.log(grid * np.minimum(self._steps(grid)[picks], 2.0**31)))
+
     def critical(self, sizes: Sequence[int]) -> Estimate:
         """`b_crit`: the least examples over the least steps."""
-        grid = np.geomspace(min(sizes), max(*sizes, self._pilot.batch_size), _POINTS)
+        grid = np.geomspace(min(sizes), max(*sizes, self._largest_run), _POINTS)
         steps = self._steps(grid)
         return _ratio(self._quantiles((grid * steps).min(1) / steps.min(1) * self._misfit[:, 0]))
 
@@ -113,6 +114,33 @@ class Forecast:
         """Over the curves: the median of `values`, and the ends of their interval."""
         levels = [0.5, (1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2]
         return np.quantile(values, levels, weights=self._weights, method="inverted_cdf")
+
+
+class BranchForecast(Forecast):
+    """Many plausible curves K(b), weighted by how well they explain the branches."""
+
+    def __init__(self, pilot: Pilot, branches: Sequence[Branch] = ()) -> None:
+        self._pilot, self._tried = pilot, {branch.batch_size for branch in branches}
+        self._largest_run = pilot.batch_size
+        normal = np.random.default_rng(0).standard_normal((5, _DRAWS, 1))
+        share = FELT_SHARE[0], FELT_SHARE[1] + pilot.vagueness
+        self._share, self._tail, self._power, self._misfit = (
+            median * np.exp(spread * draws)
+            for (median, spread), draws in zip(
+                (share, TAIL_POWER, ADAPTATION, (1, MISFIT)), normal[:4], strict=True
+            )
+        )
+        # Less noise may lower the excess in proportion (1), or go on helping for longer (0).
+        self._bend = special.ndtr(normal[4])
+        weights = np.prod([np.ones(_DRAWS), *map(self._likelihood, branches)], axis=0)
+        self._weights = weights / weights.sum()
+
+    def _steps(self, sizes: ArrayLike) -> Floats:
+        return self._progress(sizes) / self._pilot.speed(sizes, self._power)
+
+    def scan_cost(self, sizes: Sequence[int]) -> float:
+        """The examples that a scan of `sizes` would take, but for any that look out of reach."""
+        return sum(size * (x.value or 0) for size, x in self.steps(sizes).items())
 
     def next_branch(self, sizes: Sequence[int], overhead: float) -> int | None:
         """The size whose branch is hardest to predict, if any would tell much."""
@@ -144,28 +172,31 @@ class Forecast:
         return np.asarray((1 + miss**2 / 4) ** -2.5 if branch.reached else special.stdtr(4, miss))
 
 
-class TunedForecast:
-    """With the rate tuned at each size, K is proportional to 1 + B/b (McCandlish et al. 2018).
+class TunedForecast(Forecast):
+    """With the rate tuned at each size, small batches scale perfectly up to a knee B.
 
-    The noise scale stands for B, to within a factor of `TUNED_DOUBT`.
+    K is proportional to (1 + (B / b)^q)^(1/q), which is McCandlish et al.'s curve at q = 1.
     """
 
-    def __init__(self, batch_size: int, steps: int, noise_scale: float) -> None:
-        self._scales = noise_scale * TUNED_DOUBT ** np.array([0.0, -1, 1])
-        self._least = steps / (1 + self._scales / batch_size)
+    def __init__(self, runs: Sequence[Observation]) -> None:
+        """`runs` has the best rate's run at each of a few sizes, of which some arrived."""
+        runs = [run for run in runs if run.steps and not run.diverged]
+        sizes, steps = np.array([(run.batch_size, run.steps) for run in runs], float).T
+        reached, rng = np.array([run.reached for run in runs]), np.random.default_rng(0)
+        span = math.log(sizes.min()) - KNEE_REACH, math.log(sizes.max()) + KNEE_REACH
+        self._knees = np.exp(np.linspace(*span, _DRAWS))[:, None]
+        self._sharpness = rng.lognormal(*TUNED_SHARPNESS, (_DRAWS, 1))
+        self._misfit = rng.lognormal(0, TUNED_MISFIT, (_DRAWS, 1))
+        self._scales, self._largest_run = np.ones((_DRAWS, 1)), int(sizes.max())
+        misses = np.log(steps / self._steps(sizes))
+        self._scales = np.exp(misses[:, reached].mean(1, keepdims=True))
+        errors = (misses - np.log(self._scales)) / TUNED_NOISE
+        likelihoods = np.where(reached, -(errors**2) / 2, special.log_ndtr(-errors))
+        self._weights = special.softmax(likelihoods.sum(1))
 
-    def steps(self, sizes: Sequence[int]) -> dict[int, Estimate]:
-        curves = {size: self._least * (1 + self._scales / size) for size in sizes}
-        noise = math.exp(1.645 * BRANCH_NOISE)
-        return {b: _count([x[0], x.min() / noise, x.max() * noise]) for b, x in curves.items()}
-
-    def answers(self, sizes: Sequence[int], overhead: float) -> tuple[Estimate, Estimate]:
-        grid = np.array(sorted(sizes))
-        recommended = _within((1 + overhead) * grid[0] + overhead * self._scales, grid)
-        return Estimate(min(sizes), (min(sizes), recommended.value), "lower"), recommended
-
-    def critical(self, sizes: Sequence[int]) -> Estimate:
-        return _ratio(self._scales)
+    def _steps(self, sizes: ArrayLike) -> Floats:
+        powers = (self._knees / np.asarray(sizes)) ** self._sharpness
+        return np.asarray(self._scales * (1 + powers) ** (1 / self._sharpness))
 
 
 def _ratio(quantiles: Floats) -> Estimate:

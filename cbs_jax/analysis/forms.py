@@ -38,10 +38,6 @@ class Form(abc.ABC):
         """K(b) at a scale of one."""
 
     @abc.abstractmethod
-    def b_star(self, shape: Floats) -> Floats:
-        """Where b K(b) is least, or zero if it only rises. It has no other local minimum."""
-
-    @abc.abstractmethod
     def parameters(self, shape: Floats, scale: float) -> dict[str, float]:
         """The values of the symbols in `formula`."""
 
@@ -71,9 +67,6 @@ class Paper(Form):
     def steps(self, shape: Floats, b: Floats) -> Floats:
         return _over_gap(b, b - self._pole(shape[0]))
 
-    def b_star(self, shape: Floats) -> Floats:
-        return 2 * self._pole(shape[0])
-
     def parameters(self, shape: Floats, scale: float) -> dict[str, float]:
         return {"K_inf": scale, "b0": float(self._pole(shape[0]))}
 
@@ -90,9 +83,6 @@ class McCandlish(Form):
 
     def steps(self, shape: Floats, b: Floats) -> Floats:
         return np.asarray(1 + np.exp(shape[0]) / b)
-
-    def b_star(self, shape: Floats) -> Floats:
-        return np.zeros(shape.shape[1:])
 
     def parameters(self, shape: Floats, scale: float) -> dict[str, float]:
         return {"S_min": scale, "E_min": scale * math.exp(shape[0])}
@@ -111,10 +101,6 @@ class Nested(Form):
     def steps(self, shape: Floats, b: Floats) -> Floats:
         return _over_gap(b + np.exp(shape[0]), b - self._pole(shape[1]))
 
-    def b_star(self, shape: Floats) -> Floats:
-        pole = np.maximum(self._pole(shape[1]), 0)
-        return np.asarray(pole + np.sqrt(pole * (pole + np.exp(shape[0]))))
-
     def parameters(self, shape: Floats, scale: float) -> dict[str, float]:
         return {"A": scale, "E": scale * math.exp(shape[0]), "b0": float(self._pole(shape[1]))}
 
@@ -131,10 +117,6 @@ class PowerLaw(Form):
 
     def steps(self, shape: Floats, b: Floats) -> Floats:
         return np.asarray(1 + np.exp(shape[0] - np.exp(shape[1]) * np.log(b / self.smallest)))
-
-    def b_star(self, shape: Floats) -> Floats:
-        p = np.exp(shape[1])
-        return np.asarray(self.smallest * (np.exp(shape[0]) * np.maximum(p - 1, 0)) ** (1 / p))
 
     def parameters(self, shape: Floats, scale: float) -> dict[str, float]:
         p = math.exp(shape[1])

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -55,8 +55,10 @@ class Observation:
         curve: The loss along the way, from which looser targets are answered.
         diverged: Whether the run blew up, so that no number of steps would have been enough.
         stopped: Whether it was ended on purpose, as by a search.
+        searched: Whether a search chose it, so that few sizes are no oversight.
         rate_varies: Whether the group's rate is scaled or tuned by batch size. The group is then
             one curve, of the first run to arrive at each size and seed.
+        hyperparameters: The optimizer's other settings, as they were in this run.
     """
 
     batch_size: int
@@ -69,7 +71,9 @@ class Observation:
     curve: Curve | None = None
     diverged: bool = False
     stopped: bool = False
+    searched: bool = False
     rate_varies: bool = False
+    hyperparameters: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
         if not 1 <= self.batch_size < math.inf:

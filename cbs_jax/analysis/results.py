@@ -1,12 +1,14 @@
 """What a fit returns."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 from numpy.typing import ArrayLike
 
 from cbs_jax.analysis.observations import Floats, Observation
+from cbs_jax.analysis.tradeoff import Doubling, Tradeoff
+from cbs_jax.analysis.use import Use
 
 CONFIDENCE = 0.9
 ANSWERS = (
@@ -39,6 +41,10 @@ class Caveat(str):
     """A sentence on what the runs cannot tell. `about` is the answer that it bears on."""
 
     about = "recommended"
+
+
+class CheapestSizeCaveat(Caveat):
+    about = "b_star"
 
 
 class CriticalSizeCaveat(Caveat):
@@ -112,8 +118,11 @@ class GroupFit:
         points: One for each batch size, in order.
         batch_range: The sizes between which `recommended` and `b_star` were sought.
         forms: The forms that there were enough sizes to fit.
-        chosen: The best form. If None, the answers are read off the measured points.
+        chosen: The best form, or None if none passes close to the points.
         verdict: Why that form was chosen, or why none was.
+        tradeoff: The median of the curves that the runs leave plausible.
+        use: The largest practical size within `recommended`, with its settings.
+        doublings: What the doublings around that size save and cost.
         recommended: The largest size whose N is within the overhead of the least.
         b_star: The size with the least N.
         recommended_measured, b_star_measured: The same two, among the sizes that were run.
@@ -134,6 +143,7 @@ class GroupFit:
     forms: tuple[FormFit, ...]
     chosen: FormFit | None
     verdict: str
+    tradeoff: Tradeoff | None = dataclasses.field(repr=False, compare=False)
     recommended: Estimate
     recommended_measured: Estimate
     b_star: Estimate
@@ -145,6 +155,13 @@ class GroupFit:
     next_batch_sizes: tuple[int, ...] = ()
     looser_targets: tuple[TargetFit, ...] = ()
     recommendation: str = ""
+    use: Use | None = None
+    doublings: tuple[Doubling, ...] = ()
+
+    @property
+    def doubts(self) -> list[str]:
+        """The caveats that bear on `use`, and the runs that would lift them."""
+        return doubts_of(self.caveats, self.next_batch_sizes, self.points)
 
     @property
     def answers(self) -> dict[str, Estimate]:
@@ -155,6 +172,7 @@ class GroupFit:
         """Everything but the observations, as plain values that strict JSON can hold."""
         return {
             "label": self.label,
+            **setting_entries(self.use, self.doublings),
             "group": {name: str(value) for name, value in self.group.items()},
             "learning_rate": self.learning_rate,
             "is_envelope": self.is_envelope,
@@ -181,6 +199,21 @@ class GroupFit:
             "next_batch_sizes": list(self.next_batch_sizes),
             "recommendation": self.recommendation,
         }
+
+
+def doubts_of(
+    caveats: Sequence[Caveat], following: Sequence[int], points: Sequence[Any]
+) -> list[str]:
+    """The caveats about the headline, then the `following` sizes to run beyond those `points`."""
+    doubts = [str(caveat) for caveat in caveats if caveat.about == "recommended"]
+    tried = {point.batch_size for point in points}
+    sizes = ", ".join(f"{size}{' (more seeds)' * (size in tried)}" for size in following)
+    return doubts + [f"Run next: b = {sizes}."] * bool(doubts and sizes)
+
+
+def setting_entries(use: Use | None, doublings: Sequence[Doubling]) -> dict[str, Any]:
+    """The entries that every kind of group has in JSON."""
+    return {"use": use, "doublings": [doubling._asdict() for doubling in doublings]}
 
 
 def flatten(answers: Mapping[str, Estimate]) -> dict[str, Any]:

@@ -17,6 +17,9 @@ _WORST_RESIDUAL = 0.2
 _WORST_SYSTEMATIC_RESIDUAL = 0.1
 _MISFIT_LEVEL = 0.01
 _PENALTY = 2.0
+_AVERAGED = (
+    "recommended and b_star rest on no one form: they average over all, and allow for misfit."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +28,7 @@ class Candidate:
 
     Attributes:
         slack: The rise in deviance that bounds its intervals.
-        fits: Whether it passes close enough to the points to answer from.
+        fits: Whether it passes close to the points.
     """
 
     surface: Surface
@@ -54,7 +57,7 @@ def verdict(ranked: list[Candidate], sample: Sample) -> str:
         )
     best = ranked[0].summary
     if ranked[0].fits:
-        return f"The {best.name} form is chosen: it has the lowest AIC."
+        return f"The {best.name} form has the lowest AIC. {_AVERAGED}"
     limit = (
         f"{_WORST_RESIDUAL:g}"
         if best.residual > _WORST_RESIDUAL
@@ -62,7 +65,7 @@ def verdict(ranked: list[Candidate], sample: Sample) -> str:
     )
     return (
         f"No form fits: the best by AIC, {best.name}, has a residual of {best.residual:.2f}, "
-        f"above {limit}. The answers are read off the measured points."
+        f"above {limit}. {_AVERAGED}"
     )
 
 

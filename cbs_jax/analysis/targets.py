@@ -9,7 +9,7 @@ import numpy as np
 from cbs_jax.analysis.observations import Curve, Floats, Observation
 from cbs_jax.errors import InputError
 
-_LOOSER_TARGETS = 7
+_LOOSER_TARGETS, _FEWEST_SIZES = 7, 3
 # In log steps. On a grid 3% apart it averages about a dozen values.
 _BANDWIDTH = 0.1
 _NEIGHBOURS = 12
@@ -30,19 +30,27 @@ def at_target(
 def looser_targets(
     runs: Sequence[Observation], target: float, higher_is_better: bool
 ) -> list[tuple[float, list[Observation]]]:
-    """A ladder of targets up to the loosest that the curves resolve, with the runs at each."""
+    """Targets over the losses that the runs reached, with the runs at each."""
     if any(run.curve is None and run.reached for run in runs):
         return []
     sign = -1 if higher_is_better else 1
     records = [_records(run, sign) for run in runs]
     early = [best[_EARLIEST_VALUE] for _, best in records if best.size > _EARLIEST_VALUE]
-    tightest = sign * target
+    lowest: dict[int, float] = {}
+    for run, (_, best) in zip(runs, records, strict=True):
+        lowest[run.batch_size] = min([*best[-1:], lowest.get(run.batch_size, math.inf)])
+    # A target that too few sizes reached leaves a stretch of losses that the runs say nothing of.
+    reached = sorted(level for level in lowest.values() if level < math.inf)[:_FEWEST_SIZES]
+    tightest = max([sign * target, *reached[-1:]])
     if not early or (loosest := min(early)) <= tightest:
         return []
     space = np.geomspace if tightest > 0 else np.linspace
-    ladder = {
-        float(f"{level:.3g}") for level in space(tightest, loosest, _LOOSER_TARGETS + 2)[1:-1]
-    }
+    levels = space(tightest, loosest, _LOOSER_TARGETS + 2)[1:-1]
+    # With digits enough to tell them apart.
+    digits = max(
+        3, math.ceil(math.log10(np.abs(levels).max() / (levels[-1] - levels[-2] or 1))) + 1
+    )
+    ladder = {float(f"{level:.{digits}g}") for level in levels}
     return [
         (sign * level, [_at_target(r, level, *rec) for r, rec in zip(runs, records, strict=True)])
         for level in sorted(ladder)

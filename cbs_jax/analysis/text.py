@@ -1,7 +1,7 @@
-"""A fit as plain text."""
+"""The evidence behind a fit as plain text, and the numbers, tables and paragraphs it is made of."""
 
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from cbs_jax.analysis.results import CONFIDENCE, Estimate, GroupFit
 from cbs_jax.text import encodable, printable
@@ -9,19 +9,10 @@ from cbs_jax.text import encodable, printable
 _WIDTH = 100
 
 
-def describe(groups: Sequence[GroupFit], notes: Sequence[str], meaning: dict[str, str]) -> str:
-    """How the input was read, each group's evidence, and last the recommendation."""
-    lines = []
-    if notes:
-        lines += ["How the runs were read", *map(paragraph, notes), ""]
-    for group in groups:
-        lines += [printable(group.label), *_group(group, meaning), ""]
-    lines += ["Recommendation"] * bool(groups)
-    headlines = [group for group in groups if group.is_headline]
-    for group in headlines:
-        label = f"{group.label}: " if len(headlines) > 1 else ""
-        lines.append(paragraph(label + group.recommendation))
-    return encodable("\n".join(lines))
+def describe(groups: Sequence[GroupFit], meaning: dict[str, str]) -> str:
+    """Each group's points, forms, every answer, and its looser targets."""
+    lines = [line for group in groups for line in (printable(group.label), *_group(group, meaning))]
+    return encodable("\n".join(lines).rstrip())
 
 
 def number(value: float | None) -> str:
@@ -45,7 +36,7 @@ def definitions(overhead: float, reference: int) -> dict[str, str]:
     return {
         "recommended": f"largest size with N within {share} of the least",
         "recommended_measured": "the same, among the sizes run",
-        "b_star": "where N is least",
+        "b_star": "the cheapest size, where N is least",
         "b_star_measured": "the same, among the sizes run",
         "b_crit": "E_min / S_min (McCandlish et al.)",
         "b_overhead": f"N {share} above that at b = {reference} (Zhang et al.)",
@@ -70,24 +61,24 @@ def _group(group: GroupFit, meaning: dict[str, str]) -> Iterator[str]:
         yield from table(["form", "K(b)", "residual", "AIC", "parameters"], rows, "<<>><")
     yield paragraph(group.verdict)
     yield ""
-    rows = [
-        [name, *cells(estimate), meaning[name]]
-        for name, estimate in group.answers.items()
-        if estimate.value is not None or estimate.interval
-    ]
-    if rows:
-        yield from table(["answer", "size", interval, "meaning"], rows, "<><<")
+    yield from answer_table(group.answers, meaning)
     if group.looser_targets:
         rows = [
             [f"{rung.target:g}", *cells(rung.b_star), *cells(rung.recommended)]
             for rung in group.looser_targets
         ]
         yield from table(["target", "b_star", interval, "recommended", interval], rows, ">><><")
-    yield from (paragraph(caveat, bullet="- ") for caveat in group.caveats)
-    if group.next_batch_sizes:
-        tried = {point.batch_size for point in group.points}
-        sizes = (f"{b}{' (more seeds)' * (b in tried)}" for b in group.next_batch_sizes)
-        yield paragraph(f"Run next: b = {', '.join(sizes)}.")
+    if unseen := [x for x in group.caveats if not group.is_headline or x not in group.doubts]:
+        yield from (*(paragraph(caveat, bullet="- ") for caveat in unseen), "")
+
+
+def answer_table(answers: Mapping[str, Estimate], meaning: Mapping[str, str]) -> Iterator[str]:
+    """The lines of a table of the answers that are known, if any is."""
+    rows = [
+        [name, *cells(x), meaning[name]] for name, x in answers.items() if x.value or x.interval
+    ]
+    if rows:
+        yield from table(["answer", "size", f"{CONFIDENCE:.0%} interval", "meaning"], rows, "<><<")
 
 
 def _points(group: GroupFit) -> Iterator[str]:
@@ -123,13 +114,13 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]], align: str) -> I
     yield ""
 
 
-def paragraph(text: str, bullet: str = "") -> str:
+def paragraph(text: str, bullet: str = "", indent: str = "  ") -> str:
     """`text`, indented and wrapped."""
     return textwrap.fill(
         printable(text),
         _WIDTH,
-        initial_indent=f"  {bullet}",
-        subsequent_indent="    ",
+        initial_indent=indent + bullet,
+        subsequent_indent=indent + " " * len(bullet),
         break_long_words=False,
         break_on_hyphens=False,
     )

@@ -6,8 +6,16 @@ from typing import Annotated, Any
 
 import typer
 
+from cbs_jax.config import OPTIONS
+
 _COLUMNS = "Columns, where their names are not the usual ones"
 _LOGS = "Reading logs"
+
+# Other commands have these flags too.
+Details = Annotated[
+    bool, typer.Option("--details", help="Also print the evidence, and every other definition.")
+]
+MultipleOf = Annotated[int | None, typer.Option(help=OPTIONS["multiple_of"].help, metavar="N")]
 
 
 def _column(what: str) -> Any:
@@ -28,8 +36,10 @@ def fit(
     ],
     target: Annotated[float | None, typer.Option(help="The loss that a run has to reach.")] = None,
     overhead: Annotated[float, typer.Option(help="The share of extra examples to accept.")] = 0.2,
+    multiple_of: MultipleOf = None,
     reference_batch: Annotated[int, typer.Option(help="B_ref in b_overhead.")] = 256,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False,
+    details: Details = False,
     by: Annotated[
         list[str] | None,
         _reading("Columns to group by, in place of optimizer, model and dataset.", "NAME,..."),
@@ -90,7 +100,9 @@ def fit(
     }
     # Only what the user gave is passed on, since a scan's folder takes none of these.
     given = {name: value for name, value in reading.items() if value is not None}
-    result = api.fit(
-        source, target=target, overhead=overhead, reference_batch=reference_batch, **given
-    )
-    typer.echo(json.dumps(result.to_dict(), indent=2, allow_nan=False) if as_json else str(result))
+    given |= {"overhead": overhead, "reference_batch": reference_batch, "multiple_of": multiple_of}
+    result = api.fit(source, target=target, **given)
+    if as_json:
+        typer.echo(json.dumps(result.to_dict(), indent=2, allow_nan=False))
+    else:
+        typer.echo(f"{result}\n\n{result.details()}" if details else str(result))

@@ -2,46 +2,22 @@
 
 import collections
 import json
-from collections.abc import Iterator, Sequence
 from typing import Any
 
-from cbs_jax.analysis.results import GroupFit
-from cbs_jax.results.scan import ScanResult, has_fixed_budget
+from cbs_jax.results.scan import ScanResult, fit_if_possible
 from cbs_jax.text import align, in_bytes, in_time, printable
 
 
-def render(result: Any, *, as_json: bool, dry_run: bool) -> str:
+def render(result: Any, *, as_json: bool, details: bool, dry_run: bool) -> str:
     if as_json:
         return json.dumps(result.to_dict(), indent=1, allow_nan=False)
     if dry_run:
         return _describe_plan(result)
-    if type(result) is ScanResult and not has_fixed_budget(result):
-        return _describe_scan(result)
-    return f"{result}\n{_where(result)}"
-
-
-def _where(result: Any) -> str:
-    has_page = isinstance(result, ScanResult) and result.runs
-    page = "; open report.html there" if has_page else ""
-    return printable(f"Results are in {result.folder}{page}.")
-
-
-def _describe_scan(result: ScanResult) -> str:
-    groups = result.fit().groups if result.finished else ()
-    advice = _advice([group for group in groups if group.is_headline and group.recommended.value])
-    parts = str(result), "\n".join(map(printable, advice)), _where(result)
-    return "\n\n".join(filter(None, parts))
-
-
-def _advice(groups: Sequence[GroupFit]) -> Iterator[str]:
-    """Each recommendation with its caveats. Those that all groups share stand once, at the end."""
-    # b_crit is not shown here, so neither are the doubts about it.
-    caveats = [[x for x in group.caveats if x.about != "b_crit"] for group in groups]
-    shared = [x for own in caveats[:1] for x in own if all(x in other for other in caveats)]
-    for group, own in zip(groups, caveats, strict=True):
-        yield f"{group.label}: {group.recommendation}"
-        yield from (f"  - {caveat}" for caveat in own if caveat not in shared)
-    yield from shared
+    is_scan = isinstance(result, ScanResult)
+    evidence = (fit_if_possible(result) if is_scan else result).details() if details else ""
+    page = "; open report.html there" if is_scan and result.runs else ""
+    where = printable(f"Results are in {result.folder}{page}.")
+    return "\n\n".join(filter(None, (str(result), evidence, where)))
 
 
 def _describe_plan(result: ScanResult) -> str:

@@ -1,11 +1,13 @@
 """`cbs-jax report`."""
 
+import dataclasses
 import json
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from cbs_jax.cli.fit import MultipleOf
 from cbs_jax.text import printable
 
 
@@ -14,6 +16,13 @@ def report(
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Where to write (default: the same folder).")
     ] = None,
+    target: Annotated[
+        float | None, typer.Option(help="Answer for a looser target than the scan's.")
+    ] = None,
+    overhead: Annotated[
+        float | None, typer.Option(help="The share of extra examples to accept.")
+    ] = None,
+    multiple_of: MultipleOf = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False,
 ) -> None:
     """Write a scan's figures, tables and HTML page."""
@@ -23,7 +32,7 @@ def report(
 
     from cbs_jax.report.write import fit_for_report, write_files
 
-    fit = fit_for_report(result, complete=True)
+    fit = fit_for_report(result, True, target, overhead, multiple_of)
     *files, page = write_files(result, fit, out or folder, complete=True)
     if as_json:
         document = {
@@ -34,11 +43,11 @@ def report(
         }
         print(json.dumps(document, indent=1))
         return
-    lines = [*fit.notes, *(f"{g.label}: {g.recommendation}" for g in fit.groups if g.is_headline)]
-    lines += [
-        "",
+    lines = [
         f"Figures, as PNG and PDF: {page.with_name('figures')}",
         f"Tables, as CSV and LaTeX: {page.with_name('tables')}",
         f"The page: {page}",
     ]
-    print("\n".join(map(printable, lines)))
+    # An unfinished scan's missing runs may move any answer, so only its notes are printed.
+    answer = fit if result.finished else dataclasses.replace(fit, groups=())
+    print("\n".join([str(answer), "", *map(printable, lines)]))

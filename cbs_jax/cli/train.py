@@ -11,6 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from cbs_jax.cli import hosts
+from cbs_jax.cli.fit import Details
 from cbs_jax.cli.flags import (
     DEFAULTS,
     FLAGS,
@@ -47,9 +48,10 @@ def make_command(name: str) -> Callable[..., None]:
         *,
         quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")] = False,
         as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False,
+        details: Details = False,
         **flags: Any,
     ) -> None:
-        _train(name, resolve(study, flags), quiet, as_json)
+        _train(name, resolve(study, flags), quiet, as_json, details)
 
     study, *output, _ = inspect.signature(command).parameters.values()
     command.__name__, command.__doc__, command.__annotations__ = name, SUMMARIES[name], {}
@@ -57,7 +59,7 @@ def make_command(name: str) -> Callable[..., None]:
     return command
 
 
-def _train(command: str, values: dict[str, Any], quiet: bool, as_json: bool) -> None:
+def _train(command: str, values: dict[str, Any], quiet: bool, as_json: bool, details: bool) -> None:
     from cbs_jax import api
     from cbs_jax.cli import outcome
     from cbs_jax.hosts import failing_together
@@ -72,7 +74,7 @@ def _train(command: str, values: dict[str, Any], quiet: bool, as_json: bool) -> 
                 arguments = _arguments(values)
             result = getattr(api, command)(progress=leads and not quiet, **arguments)
         if leads:
-            print(outcome.render(result, as_json=as_json, dry_run=dry_run))
+            print(outcome.render(result, as_json=as_json, details=details, dry_run=dry_run))
             if not (result.finished or dry_run):
                 earlier = "Runs from an earlier command are unfinished; repeat that command."
                 print(how_to_resume() if "time_limit" in values else earlier, file=sys.stderr)

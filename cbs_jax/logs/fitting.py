@@ -1,11 +1,13 @@
 """Reading and fitting in one call."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 from cbs_jax.analysis.final_loss import fit_final_losses
 from cbs_jax.analysis.fit import Fit
 from cbs_jax.analysis.fitting import check_settings, fit_observations
+from cbs_jax.analysis.question import Question
 from cbs_jax.logs import read_logs
 
 
@@ -15,6 +17,7 @@ def fit_logs(
     target: float | None = None,
     overhead: float = 0.2,
     reference_batch: int = 256,
+    multiple_of: int | None = None,
     higher_is_better: bool | None = None,
     by: str | Sequence[str] | None = None,
     batch_column: str | None = None,
@@ -38,6 +41,7 @@ def fit_logs(
         target: The loss that a curve has to reach.
         overhead: The share of extra examples that `recommended` and `b_overhead` accept.
         reference_batch: B_ref in `b_overhead`.
+        multiple_of: What the size to use must be a multiple of.
         higher_is_better: Whether the metric rises. By default its name decides.
         by: The columns to group by, in place of optimizer, model and dataset.
         batch_column, steps_column, loss_column, run_column, lr_column, time_column: Columns
@@ -50,7 +54,8 @@ def fit_logs(
         smooth: Below 1, TensorBoard's smoothing weight. From 1, values to average around each.
         decimal: The decimal mark, "." or ",", for a file that leaves it in doubt.
     """
-    check_settings(target, overhead, reference_batch)
+    check_settings(target, reference_batch)
+    question = Question(overhead, multiple_of)
     logs = read_logs(
         source,
         target=target,
@@ -70,12 +75,14 @@ def fit_logs(
         decimal=decimal,
     )
     if logs.final_losses:
-        return fit_final_losses(logs.final_losses, overhead, logs.notes)
+        return fit_final_losses(logs.final_losses, question, logs.notes)
+    if target is not None and any(run.curve for run in logs.observations):
+        question = dataclasses.replace(question, goal=f"the target of {target:g}")
     return fit_observations(
         logs.observations,
+        question,
         target=target,
         higher_is_better=logs.higher_is_better,
-        overhead=overhead,
         reference_batch=reference_batch,
         notes=logs.notes,
     )

@@ -40,7 +40,7 @@ def scaling_sheet(fit: Fit) -> Sheet:
     caption = (
         "Steps K and examples N needed to reach the target. Points are geometric means over the "
         "seeds, bands span the seeds, and thick lines are fits. Along a dashed line, doubling the "
-        "batch halves the steps. N is least at b⋆. The bar through the recommended size is its "
+        "batch halves the steps. N is least at b⋆. The bar through the limit is its "
         f"{CONFIDENCE:.0%} interval."
     )
     return Sheet("scaling", "answer", [partial(plot_steps, fit), partial(plot_sfo, fit)], caption)

@@ -10,11 +10,12 @@ from PIL import Image
 
 from cbs_jax.analysis import budget_text
 from cbs_jax.analysis.fit import BudgetFit, Fit
+from cbs_jax.analysis.headline import doubling_rows
 from cbs_jax.analysis.text import definitions
 from cbs_jax.report.figures import Section, Sheet
 from cbs_jax.report.sheet import DPI, Drawing, png
 from cbs_jax.report.table import Table
-from cbs_jax.results.readings import assess_runs
+from cbs_jax.results.readings import assess_runs, goal_of
 from cbs_jax.results.scan import ScanResult
 from cbs_jax.results.summary import Series, series_of
 from cbs_jax.status import Status
@@ -67,7 +68,8 @@ def render_page(
     return (
         environment.get_template("page.html.jinja")
         .render(
-            subject=_subject(result),
+            subject=_subject(result, fit),
+            doubling_rows=doubling_rows,
             fit=fit,
             figures=figures,
             tables=tables,
@@ -80,13 +82,15 @@ def render_page(
     )
 
 
-def _subject(result: ScanResult) -> str:
+def _subject(result: ScanResult, fit: Fit) -> str:
     options, runs = result.settings["options"], result.runs
     done = sum(run.status in (Status.REACHED, Status.COMPLETED) for run in runs)
     split = "validation" if options["stopping_rule"] == "validation" else "training"
     what = f"trained to the end of a fixed budget, and are judged by their {split} loss"
     if options["target"] is not None:
-        what = f"reached a {split} {options['metric']} of {options['target']:g}"
+        what = f"reached {goal_of(options, options['target'])}"
+    if fit.target not in (None, options["target"]):
+        what += f". The answers and costs are for {fit.target:g}, read from the runs' curves"
     model = result.settings.get("problem", {}).get("model")
     return f"{f'{model}: ' if model else ''}{done} of {counted(len(runs), 'run')} {what}."
 

@@ -1,6 +1,5 @@
 """Steps, examples and time against batch size, from a scan or from a fit of anyone's logs."""
 
-import dataclasses
 import itertools
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -16,7 +15,7 @@ from cbs_jax.errors import InputError
 from cbs_jax.report import style
 from cbs_jax.report.labels import literal
 from cbs_jax.report.style import Pen, axes_or_new, explain, finish, floats, positive, use_log
-from cbs_jax.results.scan import ScanResult
+from cbs_jax.results.scan import ScanResult, fit_of
 
 _SIZE, _STEPS, _EXAMPLES = "batch size b", "steps K", "examples N = bK"
 _NOTHING = "No run reached the target"
@@ -53,7 +52,7 @@ def plot_steps(source: ScanResult | Fit, ax: Axes | None = None, *, rates: bool 
 
 
 def plot_sfo(source: ScanResult | Fit, ax: Axes | None = None, *, rates: bool = False) -> Axes:
-    """Draws N(b) = b K(b), with b⋆ and the recommended size marked.
+    """Draws N(b) = b K(b), with b⋆, the limit and the size to use marked.
 
     Args:
       source: A scan, or a fit of a scan or of logs.
@@ -94,14 +93,14 @@ def plot_tradeoff(source: ScanResult | Fit, ax: Axes | None = None, *, rates: bo
     curves, ax = _curves(source, rates), axes_or_new(ax)
     for group, pen in curves:
         sizes, steps = _measured(group)
-        _draw_points(ax, sizes * steps, steps, group, pen, joined=group.chosen is None)
+        _draw_points(ax, sizes * steps, steps, group, pen, joined=False)
         grid, fitted = _fitted(group)
         ax.plot(grid * fitted, fitted, color=pen.color, gid="fit")
     for group, pen in curves:
         if size := group.recommended.value:
             there = _steps_at(group, size)
             ax.plot(size * there, there, color=pen.color, mec="black", zorder=4, **style.DIAMOND)
-            explain(ax, "recommended", **style.DIAMOND)
+            explain(ax, "limit", **style.DIAMOND)
     use_log(ax, x=2, y=2)
     return finish(ax, _EXAMPLES, _STEPS, if_empty=_NOTHING)
 
@@ -130,7 +129,7 @@ def plot_time(source: ScanResult | Fit, ax: Axes | None = None, *, rates: bool =
 
 
 def plot_targets(source: ScanResult | Fit, ax: Axes | None = None, *, rates: bool = False) -> Axes:
-    """Draws b⋆ and the recommended size at looser targets.
+    """Draws b⋆ and the limit at looser targets.
 
     Args:
       source: A scan, or a fit of a scan or of logs.
@@ -155,23 +154,17 @@ def plot_targets(source: ScanResult | Fit, ax: Axes | None = None, *, rates: boo
         ax.plot(targets, floats(r.recommended.value for r in rungs), color=pen.color, ls=":")
     if curves:
         explain(ax, f"b⋆, with {CONFIDENCE:.0%} interval", marker="o", markersize=4)
-        explain(ax, "recommended", ls=":")
+        explain(ax, "limit", ls=":")
     low, high = ax.dataLim.intervalx
     use_log(ax, x=10 if 0 < 4 * low < high else None, y=2)
     return finish(ax, "target", _SIZE, if_empty="The curves resolve no looser target")
-
-
-def fit_at_target(result: ScanResult) -> Fit:
-    """`result.fit()` without the looser targets, which take most of its time."""
-    runs = [dataclasses.replace(run, curve={}) for run in result.runs]
-    return dataclasses.replace(result, runs=runs).fit()
 
 
 def _curves(
     source: ScanResult | Fit, rates: bool, *, looser_targets: bool = False
 ) -> list[tuple[GroupFit, Pen]]:
     if isinstance(source, ScanResult):
-        source = source.fit() if looser_targets else fit_at_target(source)
+        source = fit_of(source, looser_targets=looser_targets)
     if not isinstance(source, Fit):
         raise InputError(
             f"cannot plot a {type(source).__name__}; give what cbs_jax.scan, load or fit returns"
@@ -191,19 +184,15 @@ def _measured(group: GroupFit) -> tuple[Floats, Floats]:
 
 
 def _fitted(group: GroupFit) -> tuple[Floats, Floats]:
-    """The chosen form over the sizes that it speaks for, cut short of any pole."""
-    if group.chosen is None or group.batch_range is None:
+    """The median curve over the sizes that it speaks for, cut short of any pole."""
+    if group.tradeoff is None:
         return np.empty(0), np.empty(0)
-    grid = np.geomspace(*group.batch_range, 200)
-    steps = positive(group.chosen(grid))
+    steps = group.tradeoff.steps(grid := group.tradeoff.sizes)
     return grid, np.where(steps < 4 * np.nanmax(_measured(group)[1]), steps, np.nan)
 
 
 def _steps_at(group: GroupFit, size: float) -> float:
-    if group.chosen is not None:
-        return float(group.chosen([size])[0])
-    sizes, steps = np.log([(p.batch_size, p.steps) for p in group.points if p.steps]).T
-    return float(np.exp(np.interp(np.log(size), sizes, steps)))
+    return float(group.tradeoff.steps(size)) if group.tradeoff else np.nan
 
 
 def _draw_points(
@@ -219,7 +208,7 @@ def _draw_costs(
     """Each group's points, seed band, fit and failed runs, as `cost(batch sizes, steps)`."""
     for group, pen in curves:
         sizes, steps = _measured(group)
-        _draw_points(ax, sizes, cost(sizes, steps), group, pen, joined=group.chosen is None)
+        _draw_points(ax, sizes, cost(sizes, steps), group, pen, joined=False)
         grid, fitted = _fitted(group)
         ax.plot(grid, cost(grid, fitted), color=pen.color, gid="fit")
     # Runs that share a budget stop at one point, so their marks nest to stay visible.
@@ -284,9 +273,12 @@ def _mark_answers(ax: Axes, group: GroupFit, pen: Pen) -> None:
         explain(ax, f"{name}, at the edge" if answer.edge else name, **look)
         return examples
 
+    if group.use:
+        ax.axvline(group.use["batch_size"], color=pen.color, lw=1, ls=":", gid="use")
+        explain(ax, "size to use", lw=1, ls=":")
     mark(group.b_star, "b⋆", style.STAR)
     height, interval = (
-        mark(group.recommended, "recommended", style.DIAMOND),
+        mark(group.recommended, "limit", style.DIAMOND),
         group.recommended.interval,
     )
     if height and interval:

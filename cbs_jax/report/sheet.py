@@ -32,13 +32,14 @@ class Drawing:
     """A sheet's pixels, whole and in parts."""
 
     figure: Figure
+    fonts: Sequence[str]
     whole: Image.Image
     panels: list[tuple[Image.Image, str]]  # Each with a description.
     key: tuple[Image.Image, str] | None
 
     def pdf(self) -> bytes:
         stream = io.BytesIO()
-        with _house_style():
+        with _house_style(self.fonts):
             # With no date, the same runs give the same file.
             self.figure.savefig(stream, format="pdf", metadata={"CreationDate": None})
         return stream.getvalue()
@@ -50,10 +51,12 @@ def png(image: Image.Image) -> bytes:
     return stream.getvalue()
 
 
-def draw(panels: Sequence[Panel]) -> Drawing:
+def draw(panels: Sequence[Panel], labels: str = "") -> Drawing:
+    """`labels` has the characters of the users' text, which decide the fonts."""
+    fonts = font_families(labels)
     columns = 2 if len(panels) == 4 else min(len(panels), _MOST_COLUMNS)
     rows = math.ceil(len(panels) / columns)
-    with _house_style():
+    with _house_style(fonts):
         figure = Figure(figsize=(columns * _WIDTH, 1), dpi=DPI)
         canvas = FigureCanvasAgg(figure)
         axes = [figure.add_axes((0, 0, 1, 1)) for _ in panels]
@@ -80,18 +83,18 @@ def draw(panels: Sequence[Panel]) -> Drawing:
 
         parts = [(cut(*box), _describe(ax)) for box, ax in zip(boxes, axes, strict=True)]
         if key is None:
-            return Drawing(figure, whole, parts, None)
+            return Drawing(figure, fonts, whole, parts, None)
         left, right = key.get_window_extent().intervalx / DPI
         names = "; ".join(text.get_text() for text in key.get_texts())
         strip = cut(max(left, 0), rows * height, right, total[1])
-        return Drawing(figure, whole, parts, (strip, f"Key: {names}"))
+        return Drawing(figure, fonts, whole, parts, (strip, f"Key: {names}"))
 
 
 @contextlib.contextmanager
-def _house_style() -> Iterator[None]:
+def _house_style(fonts: Sequence[str]) -> Iterator[None]:
     """Sets the user's own style aside for a while; it may ask for TeX, or white on black."""
     # Publishers refuse Type 3 fonts, which are matplotlib's default.
-    settings = {"font.family": font_families(), "font.size": 9, "pdf.fonttype": 42}
+    settings = {"font.family": list(fonts), "font.size": 9, "pdf.fonttype": 42}
     settings |= {"axes.spines.top": False, "axes.spines.right": False, "lines.linewidth": 1.4}
     settings |= {"xtick.labelsize": 8, "ytick.labelsize": 8, "axes.titlepad": 4}
     with matplotlib.style.context(["default", settings]):

@@ -25,7 +25,11 @@ def make_tables(result: ScanResult, fit: Fit) -> dict[str, Table]:
     """By name, those that have a figure to show."""
     series = series_of(result.runs)
     evidence = _of_final_losses(fit) if isinstance(fit, BudgetFit) else _of_fit(fit)
-    tables = [_answers(fit), *evidence, *_by_batch_size(series), *_of_statistics(series)]
+    # Times and accuracies were recorded at the scan's own target, and at no other.
+    at_end = _by_batch_size(
+        series if fit.target in (None, result.settings["options"]["target"]) else ()
+    )
+    tables = [_answers(fit), *evidence, *at_end, *_of_statistics(series)]
     return {table.name: table for table in tables if table.rows}
 
 

@@ -1,5 +1,6 @@
 """Writes a report's files."""
 
+import dataclasses
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -7,18 +8,24 @@ from pathlib import Path
 from cbs_jax.analysis.fit import Fit
 from cbs_jax.errors import InputError, check_local
 from cbs_jax.report.figures import Section, further_sheets, scaling_sheet
+from cbs_jax.report.labels import missing_fonts
 from cbs_jax.report.page import PageFigure, page_figure, render_page
-from cbs_jax.report.scaling import fit_at_target
 from cbs_jax.report.sheet import draw, png
 from cbs_jax.report.tables import make_tables
-from cbs_jax.results.scan import ScanResult, notes_on
+from cbs_jax.results.scan import ScanResult, fit_if_possible, fit_of
 from cbs_jax.store.folder import write_atomically
 
 PAGE = "report.html"
 
 
 def write_report(
-    result: ScanResult, folder: str | os.PathLike[str], *, complete: bool = True
+    result: ScanResult,
+    folder: str | os.PathLike[str],
+    *,
+    complete: bool = True,
+    target: float | None = None,
+    overhead: float | None = None,
+    multiple_of: int | None = None,
 ) -> Path:
     """Writes `report.html` and `scaling.png` into `folder`.
 
@@ -27,6 +34,9 @@ def write_report(
       folder: made if need be. The report's own files in it are replaced.
       complete: also write every figure as PNG and PDF under `figures/`, and every table as CSV
         and LaTeX under `tables/`. Without it the page has all the answers but only one figure.
+      target: a looser target than the scan's, to answer for.
+      overhead: the share of extra examples to accept; by default a search's own, or 0.2.
+      multiple_of: what the size to use must be a multiple of.
 
     Returns:
       The page's path.
@@ -39,15 +49,27 @@ def write_report(
         raise InputError(
             f"cannot report on a {type(result).__name__}; give what cbs_jax.scan or load returns"
         )
-    return write_files(result, fit_for_report(result, complete), Path(folder), complete)[-1]
+    fit = fit_for_report(result, complete, target, overhead, multiple_of)
+    return write_files(result, fit, Path(folder), complete)[-1]
 
 
-def fit_for_report(result: ScanResult, complete: bool) -> Fit:
-    try:
-        return result.fit() if complete else fit_at_target(result)
-    except InputError as error:
-        # A scan can be too large to fit, and its tables are still worth having.
-        return Fit((), None, 0.2, 256, (*notes_on(result), f"There is no fit: {error}."))
+def fit_for_report(
+    result: ScanResult,
+    complete: bool,
+    target: float | None,
+    overhead: float | None,
+    multiple_of: int | None,
+) -> Fit:
+    """The fit, with a note for any label that no installed font can draw."""
+    if (target, overhead, multiple_of) == (None, None, None):
+        fit = fit_if_possible(result, looser_targets=complete)
+    else:
+        fit = fit_of(result, target, overhead, multiple_of=multiple_of, looser_targets=complete)
+    return dataclasses.replace(fit, notes=(*fit.notes, *missing_fonts(_labels(result))))
+
+
+def _labels(result: ScanResult) -> str:
+    return "".join({run.label for run in result.runs})
 
 
 def write_files(result: ScanResult, fit: Fit, folder: Path, complete: bool) -> list[Path]:
@@ -62,7 +84,7 @@ def write_files(result: ScanResult, fit: Fit, folder: Path, complete: bool) -> l
 def _contents(result: ScanResult, fit: Fit, complete: bool) -> Iterator[tuple[str, str | bytes]]:
     figures: dict[Section, list[PageFigure]] = {}
     for sheet in [scaling_sheet(fit), *(further_sheets(result, fit) if complete else ())]:
-        drawing = draw(sheet.panels)
+        drawing = draw(sheet.panels, _labels(result))
         image = png(drawing.whole)
         if sheet.section == "answer":
             yield f"{sheet.name}.png", image

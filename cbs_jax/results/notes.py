@@ -37,10 +37,7 @@ def notes_on(runs: Sequence[Run], settings: dict[str, Any]) -> Iterator[str]:
         yield from _data(budget, settings)
     if any(run.scaled_hyperparameters for run in runs):
         rule, size = (settings["options"][name] for name in ("hyper_scaling", "lr_batch"))
-        yield (
-            f"The given settings are those at b = {size}, and follow the size by the rule {rule}. "
-            "Each run's own are its scaled_hyperparameters."
-        )
+        yield f"A label's settings hold at b = {size}; the rule {rule} gives each size its own."
 
 
 def _progress(runs: Sequence[Run], settings: dict[str, Any]) -> Iterator[str]:

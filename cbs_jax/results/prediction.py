@@ -2,15 +2,17 @@
 
 import dataclasses
 import math
-import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from cbs_jax import theory
+from cbs_jax.analysis import headline
 from cbs_jax.analysis.forecast import Branch
-from cbs_jax.analysis.results import CONFIDENCE, Estimate, flatten
+from cbs_jax.analysis.results import CONFIDENCE, Estimate, flatten, setting_entries
 from cbs_jax.analysis.text import cells, number, span
+from cbs_jax.analysis.tradeoff import Doubling
+from cbs_jax.analysis.use import Use
 from cbs_jax.stats.record import Statistics
 from cbs_jax.text import align, counted, encodable, printable
 
@@ -19,7 +21,7 @@ GUESSED_SIGMA2, GUESSED_EPSILON = 1e-2, 1e-3
 REFERENCE_BATCH = 256
 MEANINGS = {
     "recommended": "largest size with N within the overhead of the least",
-    "b_star": "where N is least",
+    "b_star": "the cheapest size, where N is least",
     "b_crit": "E_min / S_min (McCandlish et al.)",
     "b_overhead": f"N above that at b = {REFERENCE_BATCH} by the overhead (Zhang et al.)",
     "paper_floor": "the paper's (10): a floor on its bound's b_star, not on the true one",
@@ -28,9 +30,9 @@ MEANINGS = {
     "noise_scale": "σ²/‖∇f‖²: where N doubles, if the rate is tuned at each size",
 }
 ACCURACY = (
-    "This is a prediction. On 15 small workloads it was within a factor of 2 of a full scan's "
-    "answer in 26 of 30 trials; all 4 misses had tuned rates, and were up to 6 times too low. Use "
-    "search to measure it."
+    "This is a rough prediction. On small held-out workloads it was within a factor of 2 of a full "
+    "scan's answer in 35 of 50 trials, and with tuned rates in only 10 of 20. It was up to 5 times "
+    "too low or too high. Use search to measure it."
 )
 
 
@@ -39,6 +41,8 @@ class GroupPrediction:
     """The prediction for one optimizer and rate. Its values are None if the pilot cannot tell.
 
     Attributes:
+        use: The largest practical size within `recommended`, with its settings.
+        examples_checked: By the checks of the loss; None if an earlier release left it uncounted.
         steps: K at each batch size. A value is None where the target looks out of reach.
         references: Other people's estimates, by name; `MEANINGS` says what each predicts.
     """
@@ -46,6 +50,10 @@ class GroupPrediction:
     label: str
     recommendation: str
     examples_used: int
+    examples_checked: int | None = 0
+    use: Use | None = None
+    doublings: tuple[Doubling, ...] = ()
+    doubts: list[str] = dataclasses.field(default_factory=list)
     pilot_batch: int | None = None
     pilot_steps: int = 0
     branches: tuple[Branch, ...] = ()
@@ -66,6 +74,8 @@ class GroupPrediction:
         named = "label", "recommendation", "examples_used", "pilot_batch", "pilot_steps"
         return {
             **{name: getattr(self, name) for name in named},
+            **setting_entries(self.use, self.doublings),
+            "caveats": self.doubts,
             **flatten(self.answers),
             **{name: self.references.get(name) for name in MEANINGS if name not in self.answers},
             "branches": [branch._asdict() for branch in self.branches],
@@ -99,11 +109,22 @@ class Prediction:
         """By the pilots' steps, probes and branches; checks are not counted."""
         return sum(group.examples_used for group in self.groups)
 
+    @property
+    def examples_checked(self) -> int | None:
+        """By their checks of the loss; None if an earlier release left some uncounted."""
+        counts = [group.examples_checked for group in self.groups]
+        return None if None in counts else sum(filter(None, counts))
+
+    def details(self) -> str:
+        """The evidence as text: the predicted steps, and every definition of the answer."""
+        return encodable("\n\n".join(part for group in self.groups for part in _describe(group)))
+
     def to_dict(self) -> dict[str, Any]:
         """Plain values that strict JSON can hold."""
         return {
             "groups": [group.to_dict() for group in self.groups],
             "examples_used": self.examples_used,
+            "examples_checked": self.examples_checked,
             "overhead": self.overhead,
             "confidence": CONFIDENCE,
             "meanings": MEANINGS,
@@ -113,9 +134,8 @@ class Prediction:
         }
 
     def __repr__(self) -> str:
-        parts = [part for group in self.groups for part in _describe(group)]
         predicted = any(group.recommended.value for group in self.groups)
-        return encodable("\n\n".join([*parts, *[textwrap.fill(ACCURACY, 100)] * predicted]))
+        return headline.summary(self.groups, [ACCURACY] * predicted)
 
 
 def references(statistics: Statistics, n: int | None) -> dict[str, float | None]:
@@ -138,15 +158,6 @@ def references(statistics: Statistics, n: int | None) -> dict[str, float | None]
     return {name: x if x and math.isfinite(x) else None for name, x in found.items()}
 
 
-def recommend(recommended: Estimate) -> str:
-    advice = f"Train with about batch size {recommended.value}"
-    advice += f" ({CONFIDENCE:.0%} interval {span(recommended.interval)})."
-    if recommended.edge:
-        side = "smallest" if recommended.edge == "lower" else "largest"
-        return f"{advice} That is the {side} size on offer, so the answer may lie beyond it."
-    return advice
-
-
 def _describe(group: GroupPrediction) -> Iterator[str]:
     interval, steps = f"{CONFIDENCE:.0%} interval", counted(group.pilot_steps, "step")
     branches = counted(len(group.branches), "branch", "es")
@@ -161,4 +172,3 @@ def _describe(group: GroupPrediction) -> Iterator[str]:
     rows = [[name, *cells(x), MEANINGS[name]] for name, x in answers.items() if x.value]
     if rows:
         yield align([["answer", "size", interval, "what it predicts"], *rows], right=[1])
-    yield textwrap.fill(group.recommendation, 100)

@@ -10,6 +10,7 @@ from cbs_jax.analysis.budget_results import FinalLoss, Setting
 from cbs_jax.analysis.final_loss import fit_final_losses
 from cbs_jax.analysis.fit import Fit
 from cbs_jax.analysis.fitting import fit_observations
+from cbs_jax.analysis.question import Question
 from cbs_jax.analysis.targets import at_target
 from cbs_jax.errors import InputError, check_number
 from cbs_jax.results.run import Run, describe, plain
@@ -17,13 +18,41 @@ from cbs_jax.results.summary import observation_of, series_label, series_of
 from cbs_jax.status import Status
 
 
+def question_of(
+    settings: dict[str, Any], target: float | None, overhead: float, multiple_of: int | None
+) -> Question:
+    """What is asked of the study with these `settings`, whose own options fill any None."""
+    options = settings["options"]
+    target = options["target"] if target is None else check_number("target", target)
+    return Question(
+        overhead,
+        options.get("multiple_of") if multiple_of is None else multiple_of,
+        goal=goal_of(options, target or 0),
+        hyper_scaling=options.get("hyper_scaling", "none"),
+        largest_batch=settings["problem"]["examples"] or math.inf,
+    )
+
+
+def goal_of(options: dict[str, Any], target: float) -> str:
+    """The target in words."""
+    split = "validation" if options.get("stopping_rule") == "validation" else "training"
+    return f"a {split} {options['metric']} of {target:g}"
+
+
 def fit_runs(
-    runs: Sequence[Run], options: dict[str, Any], target: float | None, **settings: Any
+    runs: Sequence[Run],
+    options: dict[str, Any],
+    question: Question,
+    target: float | None,
+    *,
+    looser_targets: bool,
+    searched: bool,
+    **settings: Any,
 ) -> Fit:
     """The fit at the scan's own target, or from its curves at a looser one."""
-    observations = [observation_of(run) for run in runs]
+    observations = [dataclasses.replace(observation_of(run), searched=searched) for run in runs]
     own, rising = options["target"], options["metric"] == "accuracy"
-    if target is not None and check_number("target", target) != own:
+    if target is not None and target != own:
         if (target > own) == rising:
             raise InputError(
                 f"the runs stopped at {own:g}, so they cannot tell about {target:g}; "
@@ -31,7 +60,11 @@ def fit_runs(
             )
         observations = at_target(observations, target, higher_is_better=rising)
     target = own if target is None else target
-    return fit_observations(observations, target=target, higher_is_better=rising, **settings)
+    given = target if looser_targets else None
+    fit = fit_observations(
+        observations, question, target=given, higher_is_better=rising, **settings
+    )
+    return dataclasses.replace(fit, target=float(target))
 
 
 def final_loss_of(run: Run, tokens_per_example: int | None = None) -> FinalLoss:
@@ -51,6 +84,7 @@ def final_loss_of(run: Run, tokens_per_example: int | None = None) -> FinalLoss:
             budget and tokens_per_example and budget * tokens_per_example,
             tokens_per_example,
         ),
+        hyperparameters=run.own_hyperparameters,
     )
 
 
@@ -58,7 +92,7 @@ def fit_fixed_runs(
     runs: Sequence[Run],
     tokens_per_example: int | None,
     target: float | None,
-    overhead: float,
+    question: Question,
     notes: Sequence[str],
 ) -> Fit:
     """The fit of those runs that have ended."""
@@ -67,7 +101,7 @@ def fit_fixed_runs(
             "these runs had a fixed budget, and are judged at their ends; drop the target"
         )
     ended = [final_loss_of(run, tokens_per_example) for run in runs if run.status.has_ended]
-    return fit_final_losses(ended, overhead, notes)
+    return fit_final_losses(ended, question, notes)
 
 
 def assess_runs(runs: Sequence[Run], epsilon: float | None) -> list[theory.Assessment]:

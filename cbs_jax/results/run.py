@@ -68,6 +68,11 @@ class Run:
         """The optimizer and its hyperparameters in words, without the rate."""
         return describe(self.optimizer, self.hyperparameters, None)
 
+    @property
+    def own_hyperparameters(self) -> dict[str, Any]:
+        """The hyperparameters as they were in this run, after any scaling."""
+        return self.hyperparameters | (self.scaled_hyperparameters or {})
+
     def to_dict(self) -> dict[str, Any]:
         """The columns of `runs.csv`."""
         return {name: getattr(self, name) for name in COLUMNS} | {"status": str(self.status)}

@@ -2,17 +2,18 @@
 
 import dataclasses
 import html
-import math
 from pathlib import Path
 from typing import Any
 
-from cbs_jax.analysis.fit import Fit
+from cbs_jax.analysis.budget_text import loss_table
+from cbs_jax.analysis.fit import BudgetFit, Fit
 from cbs_jax.analysis.results import GroupFit
+from cbs_jax.errors import InputError
 from cbs_jax.results import notes, readings
 from cbs_jax.results.run import Run, plain
 from cbs_jax.results.summary import series_of, table_of
 from cbs_jax.status import Status
-from cbs_jax.text import align, encodable, printable
+from cbs_jax.text import align, encodable
 from cbs_jax.theory import Assessment
 
 
@@ -37,21 +38,15 @@ class ScanResult:
         return not (running or self.settings.get("unfinished"))
 
     def fit(
-        self, *, target: float | None = None, overhead: float = 0.2, reference_batch: int = 256
+        self,
+        *,
+        target: float | None = None,
+        overhead: float = 0.2,
+        reference_batch: int = 256,
+        multiple_of: int | None = None,
     ) -> Fit:
         """The batch size to train with, and how sure that is. `target` may be a looser one."""
-        if has_fixed_budget(self):
-            tokens = self.settings["problem"].get("tokens_per_example")
-            return readings.fit_fixed_runs(self.runs, tokens, target, overhead, notes_on(self))
-        return readings.fit_runs(
-            self.runs,
-            self.settings["options"],
-            target,
-            overhead=overhead,
-            reference_batch=reference_batch,
-            notes=notes_on(self),
-            largest_batch=self.settings["problem"]["examples"] or math.inf,
-        )
+        return fit_of(self, target, overhead, reference_batch, multiple_of)
 
     def theory(self, *, epsilon: float | None = None) -> list[Assessment]:
         """Theorem 3.1 on each of `runs`, in their order. ε defaults to each run's measured VI."""
@@ -65,31 +60,26 @@ class ScanResult:
             "plan": self.settings["plan"],
             "runs": [run.to_dict() for run in self.runs],
             "series": [series.to_dict() for series in series_of(self.runs)],
+            "groups": [group.to_dict() for group in fit_if_possible(self).groups],
             "notes": notes_on(self),
         }
-        if has_fixed_budget(self):
-            document |= {"series": [], "groups": self.fit().to_dict()["groups"]}
-        return dict(plain(document))
+        return dict(plain(document | ({"series": []} if has_fixed_budget(self) else {})))
 
     def __repr__(self) -> str:
-        if has_fixed_budget(self):
-            return str(self.fit())
-        table = align(table_of(series_of(self.runs)), right=range(1, 5))
-        return encodable("\n".join([table, "", *map(printable, self._sentences())]))
+        fit = fit_if_possible(self, looser_targets=False)
+        if isinstance(fit, BudgetFit):
+            table = "\n".join(line for group in fit.groups for line in loss_table(group)).rstrip()
+        else:
+            table = align(table_of(series_of(self.runs)), right=range(1, 5))
+        return encodable("\n\n".join(filter(None, [self._answer(fit), table])))
 
     def _repr_html_(self) -> str:
-        if has_fixed_budget(self):
-            return f"<pre>{html.escape(str(self))}</pre>"
-        header, *rows = table_of(series_of(self.runs))
-        cells = [[f"<th>{html.escape(x)}</th>" for x in header]]
-        cells += [[f"<td>{html.escape(x)}</td>" for x in row] for row in rows]
-        table = "".join(f"<tr>{''.join(row)}</tr>" for row in cells)
-        text = "".join(f"<p>{html.escape(sentence)}</p>" for sentence in self._sentences())
         # These classes keep a notebook from reading dollar signs in a label as mathematics.
-        return f'<div class="tex2jax_ignore mathjax_ignore"><table>{table}</table>{text}</div>'
+        return f'<pre class="tex2jax_ignore mathjax_ignore">{html.escape(str(self))}</pre>'
 
-    def _sentences(self) -> list[str]:
-        return [*map(str, series_of(self.runs)), *notes_on(self)]
+    def _answer(self, fit: Fit) -> str:
+        """An unfinished scan's missing runs may move any answer, so it prints only its notes."""
+        return str(fit if self.finished else dataclasses.replace(fit, groups=()))
 
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
@@ -99,6 +89,7 @@ class SearchResult(ScanResult):
     Attributes:
       overhead: The share of extra examples that its answer accepts.
       examples_used: By every step and probe that the search asked for; checks are not counted.
+      examples_checked: By the checks of the loss in those runs.
       out_of_budget: Whether `budget` ended it.
 
     Examples:
@@ -110,6 +101,7 @@ class SearchResult(ScanResult):
     overhead: float
     examples_used: int
     out_of_budget: bool
+    examples_checked: int = 0
 
     @property
     def groups(self) -> tuple[GroupFit, ...]:
@@ -122,35 +114,73 @@ class SearchResult(ScanResult):
         target: float | None = None,
         overhead: float | None = None,
         reference_batch: int = 256,
+        multiple_of: int | None = None,
     ) -> Fit:
         """As for a scan, with the search's own overhead by default."""
-        overhead = self.overhead if overhead is None else overhead
-        if self.runs or has_fixed_budget(self):
-            return super().fit(target=target, overhead=overhead, reference_batch=reference_batch)
-        target = self.settings["options"]["target"] if target is None else target
-        return Fit((), target, overhead, reference_batch, tuple(notes_on(self)))
+        return fit_of(self, target, overhead, reference_batch, multiple_of)
 
     def to_dict(self) -> dict[str, Any]:
         """The fit and the runs, as strict JSON data."""
-        cost = {"examples_used": self.examples_used, "out_of_budget": self.out_of_budget}
-        scan = super().to_dict()
-        return self.fit().to_dict() | cost | {x: scan[x] for x in ("finished", "folder", "runs")}
+        names = "examples_used", "examples_checked", "out_of_budget", "finished"
+        runs = {
+            "folder": self.folder and str(self.folder),
+            "runs": [x.to_dict() for x in self.runs],
+        }
+        return dict(plain(self.fit().to_dict() | {x: getattr(self, x) for x in names} | runs))
 
     def __repr__(self) -> str:
-        return f"{self.fit()}\n\n{self._cost()}"
-
-    def _sentences(self) -> list[str]:
-        fit = self.fit()
-        advice = (f"{x.label}: {x.recommendation}" for x in fit.groups if x.is_headline)
-        return [*advice, *fit.notes, self._cost()]
+        return f"{fit_of(self, looser_targets=False)}\n\n{self._cost()}"
 
     def _cost(self) -> str:
         if self.finished:
-            return f"The search used {self.examples_used:,} examples."
+            used, checked = self.examples_used, self.examples_checked
+            return f"The search used {used:,} examples, and its checks {checked:,} more."
         return (
             f"The search is unfinished after {self.examples_used:,} examples, so this is not its "
             "answer yet; repeat it to go on."
         )
+
+
+def fit_of(
+    result: ScanResult,
+    target: float | None = None,
+    overhead: float | None = None,
+    reference_batch: int = 256,
+    multiple_of: int | None = None,
+    *,
+    looser_targets: bool = True,
+) -> Fit:
+    """`result.fit()`, where the looser targets, which take most of its time, can be left out."""
+    if overhead is None:
+        overhead = result.overhead if isinstance(result, SearchResult) else 0.2
+    runs, settings, notes = result.runs, result.settings, notes_on(result)
+    question = readings.question_of(settings, target, overhead, multiple_of)
+    if has_fixed_budget(result):
+        tokens = settings["problem"].get("tokens_per_example")
+        return readings.fit_fixed_runs(runs, tokens, target, question, notes)
+    if isinstance(result, SearchResult) and not runs:
+        target = settings["options"]["target"] if target is None else target
+        return Fit((), target, overhead, reference_batch, tuple(notes))
+    return readings.fit_runs(
+        runs,
+        settings["options"],
+        question,
+        target,
+        looser_targets=looser_targets,
+        searched=isinstance(result, SearchResult),
+        reference_batch=reference_batch,
+        notes=notes,
+    )
+
+
+def fit_if_possible(result: ScanResult, *, looser_targets: bool = True) -> Fit:
+    """A scan can be too large to fit, and its runs are still worth showing."""
+    if "options" not in result.settings:  # Its runs were put together by hand.
+        return Fit((), None, 0.2, 256, ())
+    try:
+        return fit_of(result, looser_targets=looser_targets)
+    except InputError as error:
+        return Fit((), None, 0.2, 256, (*notes_on(result), f"There is no fit: {error}."))
 
 
 def has_fixed_budget(result: ScanResult) -> bool:

@@ -29,6 +29,7 @@ def observation_of(run: Run) -> Observation:
         diverged=run.status == Status.DIVERGED,
         stopped=run.status == Status.STOPPED,
         rate_varies=run.rate_rule is not None,
+        hyperparameters=run.own_hyperparameters,
     )
 
 

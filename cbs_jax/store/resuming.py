@@ -109,8 +109,8 @@ def merge(old: Description, new: Description, study: Recognisable, where: object
         }
     )
     superseded = [x["run_id"] for x in old["runs"] if Run(**x).optimizer_name in outdated]
-    if "branches" in old:
-        settings["branches"] = {k: x for k, x in old["branches"].items() if k not in superseded}
+    for name in old.keys() & {"branches", "branch_checks"}:
+        settings[name] = {k: x for k, x in old[name].items() if k not in superseded}
     return Merged(settings, superseded, warnings)
 
 

@@ -5,7 +5,7 @@ import dataclasses
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 from cbs_jax import hosts
 from cbs_jax.analysis.forecast import Branch
@@ -100,7 +100,14 @@ class RunStore:
         known = self.settings.get("branches", {}).get(pilot.run_id, ())
         return next((Branch(*branch) for branch in known if branch[0] == batch_size), None)
 
-    def add_branch(self, pilot: Run, branch: Branch) -> None:
+    def branch_checks(self, pilot: Run, batch_size: int) -> int | None:
+        """The examples that the checks of that branch took. Format 1 did not count them."""
+        checked = self.settings.get("branch_checks", {}).get(pilot.run_id, {})
+        return cast("int | None", checked.get(str(batch_size)))
+
+    def add_branch(self, pilot: Run, branch: Branch, examples_checked: int) -> None:
+        checked = self.settings.setdefault("branch_checks", {}).setdefault(pilot.run_id, {})
+        checked[str(branch.batch_size)] = examples_checked
         self.settings.setdefault("branches", {}).setdefault(pilot.run_id, []).append(branch)
         self._write(lambda folder: folder.write_settings(self.settings))
 

@@ -39,6 +39,7 @@ class _Options(TypedDict):
     sampling: str
     statistics: bool
     reference: str
+    multiple_of: NotRequired[_Count | None]
 
 
 class _Optimizer(TypedDict):
@@ -85,6 +86,7 @@ class _Settings(TypedDict):
     unfinished: NotRequired[bool]
     notes: NotRequired[list[str]]
     branches: NotRequired[dict[str, list[tuple[_Count, int, int, bool]]]]
+    branch_checks: NotRequired[dict[str, dict[str, int]]]
 
 
 def check_settings(document: dict[str, Any]) -> None:

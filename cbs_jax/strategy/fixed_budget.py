@@ -8,8 +8,10 @@ from collections.abc import Callable, Iterable, Sequence
 
 from cbs_jax.analysis.budget_results import BudgetGroup, FinalLoss
 from cbs_jax.analysis.final_loss import fit_budget
+from cbs_jax.analysis.question import Question
 from cbs_jax.config import MAX_STEPS
 from cbs_jax.strategy.rates import MAX_CANDIDATES, RateGrid
+from cbs_jax.strategy.searching import FEWEST_RUNS, MOST_SHARE
 from cbs_jax.strategy.trials import Strategy, Trial, ask, middle, together
 
 # A search steps over so many sizes of the grid until it has passed what it looks for.
@@ -51,23 +53,22 @@ class FixedBudget:
 
     def search(self) -> Strategy[None]:
         """Goes downhill to the least loss, then bisects for the size that passes the limit."""
-        spare = self._seeds[1:]
         yield from self._try([middle(self._sizes)])
-        while True:
-            while size := self._downhill():
-                yield from self._try([size])
+        while size := self._downhill():
+            yield from self._try([size])
+        yield from self._shorten()
+        # A seed's luck can hide what less data costs, and then there is no limit.
+        for seed in self._seeds[1:]:
+            if (group := self._answer()).recommended.value or not group.b_star.value:
+                break
+            yield from self._train([self._at(int(group.b_star_measured.value or 0), seed)])
             yield from self._shorten()
-            if not (best := (group := self._answer()).b_star_measured.value):
+        most = max(MOST_SHARE * len(self._sizes), FEWEST_RUNS)
+        while (limit := self._answer().recommended_measured).value:
+            size = self._above(int(limit.value))
+            if not size or (len(self._positions) >= most and limit.edge != "upper"):
                 return
-            within = int(group.recommended_measured.value or best)
-            if group.recommended.value and (size := self._above(within)):
-                yield from self._try([size])
-            elif spare and not group.recommended.interval:
-                beyond = min((x for x in self._positions if x > within), default=within)
-                seed = spare.pop(0)
-                yield from self._train(self._at(b, seed) for b in (int(best), within, beyond))
-            else:
-                return
+            yield from self._try([size])
 
     def _downhill(self) -> int | None:
         """A size on a side of the best on which none has been tried."""
@@ -127,4 +128,4 @@ class FixedBudget:
             FinalLoss(x.batch_size, loss, x.learning_rate, x.seed, x.shortened_by)
             for x, loss in self._losses.items()
         ]
-        return fit_budget(runs, self._overhead)
+        return fit_budget(runs, Question(self._overhead))

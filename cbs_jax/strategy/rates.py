@@ -2,8 +2,11 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
+import numpy as np
+
+from cbs_jax.analysis.observations import Observation
 from cbs_jax.config import MAX_STEPS
 from cbs_jax.status import Status
 from cbs_jax.strategy.trials import RELEASE, Outcome, Strategy, Trial, ask, middle, together
@@ -14,6 +17,8 @@ IN_STEP = 1.2
 # Before this many steps the highest rate nearly always leads, so a lead says little.
 FIRST_LOOK = 32
 FIRST_CANDIDATES, MAX_CANDIDATES = 3, 24
+# Beyond the sizes that are tuned, the best rate is guessed to follow these powers of the size.
+POWER_BELOW, POWER_ABOVE = 0.75, 0.5
 
 
 def scaled_rate(rate: float, scaling: str, batch_size: int, reference_batch: int) -> float:
@@ -65,6 +70,11 @@ class RateCandidates:
             floor = near.best.steps * min(near.batch_size / self.batch_size, 1) / 2
             self._level = max(int(floor), 1)
 
+    def start_around(self, position: int) -> None:
+        """Before any has trained, moves the first candidates to a better guess than `near`'s."""
+        if self._grid:
+            self._outcomes = dict.fromkeys(self._grid.around(position), Outcome())
+
     @property
     def leader(self) -> int:
         """The position that arrived first, or else the nearest to the target."""
@@ -93,6 +103,19 @@ class RateCandidates:
     def examples(self) -> int:
         """N if the target was reached, and otherwise a bound on it."""
         return self.batch_size * self.best.steps
+
+    def observation(self) -> Observation:
+        """The leading candidate, as the fit reads it."""
+        status = self.best.status
+        return Observation(
+            self.batch_size,
+            self.best.steps,
+            self.reached,
+            learning_rate=self._at(self.leader).learning_rate,
+            seed=self.trial.seed,
+            diverged=status == Status.DIVERGED,
+            rate_varies=self._grid is not None,
+        )
 
     def advance(self, steps: float = math.inf) -> Strategy[None]:
         """Goes on to about so many steps, unless a candidate reaches the target sooner."""
@@ -132,6 +155,21 @@ class RateCandidates:
 
 # batch size, seed, candidates to take a first guess from -> new candidates
 MakeCandidates = Callable[[int, int, RateCandidates | None], RateCandidates]
+
+
+def among(
+    others: Sequence[RateCandidates], make_candidates: MakeCandidates, size: int, seed: int
+) -> RateCandidates:
+    """New candidates, around the rate that those at `others`' sizes suggest."""
+    begun = [x for x in others if x.best.steps]
+    known = sorted([x for x in begun if x.reached] or begun, key=lambda x: x.batch_size)
+    near = min(known, key=lambda x: abs(math.log(x.batch_size / size)), default=None)
+    candidates = make_candidates(size, seed, near)
+    if near:
+        x, here = np.log2([each.batch_size for each in known]), math.log2(size)
+        beyond = min(here - x[0], 0) * POWER_BELOW + max(here - x[-1], 0) * POWER_ABOVE
+        candidates.start_around(round(np.interp(here, x, [each.leader for each in known]) + beyond))
+    return candidates
 
 
 def every_size(

@@ -1,26 +1,31 @@
-"""Finds the least N on a grid of batch sizes, and the largest size within an overhead of it."""
+"""Trains, one after another, the sizes that tell most about the limit for what they cost."""
 
 import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from cbs_jax.analysis.measured import read_off
-from cbs_jax.analysis.observations import Floats
-from cbs_jax.analysis.sample import ASSUMED_NOISE
-from cbs_jax.status import Status
-from cbs_jax.strategy.rates import MakeCandidates, RateCandidates
-from cbs_jax.strategy.trials import Strategy, middle, together
+from cbs_jax.analysis.limits import limits_of, plausible_curves
+from cbs_jax.analysis.noise import FLOOR, STEEPNESS
+from cbs_jax.analysis.observations import Floats, Observation
+from cbs_jax.analysis.posterior import Curves
+from cbs_jax.analysis.sample import summarise
+from cbs_jax.analysis.tradeoff import read_off
+from cbs_jax.strategy.rates import MakeCandidates, RateCandidates, among
+from cbs_jax.strategy.trials import Strategy, together
 
 FIRST_STEPS = 64
-# Sizes this far apart are compared while nothing has reached the target, and when N looks flat.
+# Sizes this far apart are compared while nothing has reached the target.
 STRIDE = 4
 # A run has stalled if doubling its steps closed less than this share of its gap to the target.
-STALLED = 0.25
-# Seeds are added while the answer's interval spans more than this factor, and one would shrink
-# the interval, on a log scale, by this share.
-VAGUE, WORTHWHILE = 3.0, 0.05
-_DRAWS = 400
+STALLED = 0.1
+# It ends once this share of the plausible curves have their limit within a factor of its answer.
+SURE, FACTOR = 0.95, 2.0
+# A run is stopped at so many times the least N and the overhead: below the best size, and above.
+SMALLER_CAP, LARGER_CAP = 1.2, 3.0
+# Once the answer lies between sizes that have run, it trains no more than this share of a scan's.
+MOST_SHARE, FEWEST_RUNS = 0.4, 4
+_BINS = 8
 
 
 class Search:
@@ -34,28 +39,88 @@ class Search:
         overhead: float,
     ) -> None:
         self._make_candidates, self._sizes, self._seeds = make_candidates, list(sizes), list(seeds)
-        self._allowed = 1 + overhead
-        self._groups: dict[
-            int, list[RateCandidates]
-        ] = {}  # For each size, one for each seed so far.
+        self._overhead = overhead
+        # For each size, the candidates of each seed so far.
+        self._groups: dict[int, list[RateCandidates]] = {}
+        # The sizes in the order in which they were trained to their caps, after the first arrival.
+        self._settled: list[int] = []
 
     def run(self) -> Strategy[None]:
         yield from self._first_arrival()
-        while self._costs():
-            if size := self._cheaper() or self._larger():
-                yield from self._settle(size)
-            elif size := self._most_telling():
-                self._groups[size].append(self._new_group(size))
-                yield from self._settle(size)
-            else:
-                return
+        while self._least() and not self._is_done() and (size := self._most_telling()):
+            yield from self._settle(size)
+
+    def _curves(self) -> Curves:
+        """The curves over all the sizes on offer that the runs so far leave plausible."""
+        runs = self._observations()
+        return plausible_curves(summarise(runs).points, runs, self._sizes[0], self._sizes[-1])
+
+    def _most_telling(self) -> int | None:
+        """The size at which a run would most reduce the variance of the log limit, for its cost."""
+        curves = self._curves()
+        limits = np.log(read_off(curves.sizes, curves.log_examples, self._overhead)[2])
+        # A wild curve should count for no more than any other that misses.
+        limits = np.clip(limits - np.median(limits), -1, 1)
+        sizes = np.array(self._sizes, float)
+        examples = curves.at(sizes).log_examples
+        slopes = np.gradient(examples, np.log(sizes), axis=1) - 1
+        noise = np.random.default_rng(0).standard_normal(examples.shape)
+        seen = examples + (FLOOR + STEEPNESS * np.abs(slopes)) * noise
+        worth = {}
+        for size, column in zip(self._sizes, seen.T, strict=True):
+            if self._can_add(size):
+                shown = np.minimum(column, math.log(self._cap(size)))
+                # Checks cost about as much at every size.
+                cost = np.exp(shown).mean() + np.exp(examples.min(1)).mean()
+                worth[size] = _explained(limits, shown) / cost
+        return max(worth, key=worth.__getitem__, default=None)
+
+    def _settle(self, size: int) -> Strategy[None]:
+        """Trains a size until it arrives or is too dear: its run so far, or else one more seed."""
+        if size in self._settled or self._group(size).ended:
+            self._groups[size].append(self._new_group(size))
+        self._settled.append(size)
+        yield from self._groups[size][-1].advance(self._cap(size) / size)
+
+    def _is_done(self) -> bool:
+        runs, curves = self._observations(), self._curves()
+        answer = limits_of(summarise(runs).points, runs, self._overhead).recommended
+        if answer.value is None:
+            return len(self._sizes) == 1
+        if answer.edge and answer.value not in (self._sizes[0], self._sizes[-1]):
+            return False
+        limits = read_off(curves.sizes, curves.log_examples, self._overhead)[2]
+        is_near = np.abs(np.log(np.floor(limits + 1e-6) / answer.value)) <= math.log(FACTOR)
+        most = max(MOST_SHARE * len(self._sizes), FEWEST_RUNS)
+        return is_near.mean() >= SURE or 1 + len(self._settled) >= most
+
+    def _can_add(self, size: int) -> bool:
+        if not (groups := self._groups.get(size)):
+            return True
+        if size not in self._settled and not groups[0].ended:
+            return groups[0].examples < self._cap(size)
+        return groups[-1].reached and len(groups) < len(self._seeds)
+
+    def _cap(self, size: int) -> float:
+        """The most examples to spend on a run. A large size's run is worth finishing."""
+        best, least = self._least() or (size, math.inf)
+        return least * (1 + self._overhead) * (SMALLER_CAP if size < best else LARGER_CAP)
+
+    def _least(self) -> tuple[int, float] | None:
+        """The size with the least N so far, and that N."""
+        points = summarise(self._observations()).points
+        costs = [(point.examples, point.batch_size) for point in points if point.examples]
+        return min(costs)[::-1] if costs else None
+
+    def _observations(self) -> list[Observation]:
+        return [group.observation() for groups in self._groups.values() for group in groups]
 
     def _first_arrival(self) -> Strategy[None]:
         """Follows the size that is nearest the target after equal examples, doubling them.
 
         Its neighbours only have to catch up when it stalls, so most of the work is one run's.
         """
-        leader = middle(self._sizes)
+        leader = self._sizes[len(self._sizes) // 2]
         examples = FIRST_STEPS * leader
         while True:
             group = self._group(leader)
@@ -65,7 +130,7 @@ class Search:
             if group.ended or not group.best.gap() < (1 - STALLED) * group.best.gap(0.5):
                 rivals = sorted({self._beside(leader, way) for way in (-1, 1)} - {leader})
                 yield from together([self._group(size).advance(examples / size) for size in rivals])
-                if self._costs():
+                if self._least():
                     return
                 nearest = min([leader, *rivals], key=lambda size: self._group(size).best.gap())
                 if nearest == leader and group.ended:
@@ -78,99 +143,6 @@ class Search:
                     nearest = left[0]
                 leader = nearest
             examples *= 2
-
-    def _cheaper(self) -> int | None:
-        """A size beside the best that might need fewer examples still."""
-        costs, settled = self._costs(), self._settled()
-        best = min(costs, key=costs.__getitem__)
-        floor = max((size for size in settled if size < best), default=0)
-        ceiling = min((size for size in settled if size > best), default=best)
-        # Two equal costs can hide a valley between them. Three in a row mean that N is flat.
-        cheap = [size for size, cost in costs.items() if cost <= self._allowed * costs[best]]
-        flat = len(cheap) >= 3
-        if below := [size for size in self._sizes if floor < size < best]:
-            if not floor:
-                # Where N has been falling towards the best, it is likely to go on falling.
-                return self._beside(best, -1) if ceiling in costs.keys() - {best} else below[-1]
-            if not (flat and floor in cheap):
-                return below[len(below) // 2]
-        above = [size for size in self._sizes if best < size < ceiling]
-        return middle(above) if above and not flat else None
-
-    def _larger(self) -> int | None:
-        """A size between the largest that is cheap enough and the next that is not."""
-        costs = self._costs()
-        least = min(costs.values())
-        cheap = max(size for size, cost in costs.items() if cost <= self._allowed * least)
-        dear = min((size for size in self._settled() if size > cheap), default=math.inf)
-        if not (between := [size for size in self._sizes if cheap < size < dear]):
-            return None
-        if dear < math.inf:
-            return middle(between)
-        rising = costs[cheap] > math.sqrt(self._allowed) * least
-        return between[0] if rising else self._beside(cheap, 1)
-
-    def _settle(self, size: int) -> Strategy[None]:
-        self._group(size)
-        steps = self._worth(size) / size
-        yield from together([group.advance(steps) for group in self._groups[size]])
-
-    def _worth(self, size: int) -> float:
-        """The most examples at `size` that could still matter.
-
-        Above the best size that includes a margin, since the answer is interpolated towards it.
-        """
-        costs = self._costs()
-        best = min(costs, key=costs.__getitem__)
-        return costs[best] * self._allowed ** (1 if size < best else 2)
-
-    def _settled(self) -> list[int]:
-        """The sizes that have ended, or are known to cost too much."""
-        limit = self._allowed * min(self._costs().values())
-        return [
-            size
-            for size, groups in self._groups.items()
-            if all(group.ended or group.examples >= limit for group in groups)
-        ]
-
-    def _costs(self) -> dict[int, float]:
-        """N at each size that has reached the target. A seed that has not counts as its bound."""
-        return {
-            size: math.exp(np.mean(self._log_examples(size)))
-            for size, groups in self._groups.items()
-            if any(group.reached for group in groups)
-        }
-
-    def _log_examples(self, size: int) -> Floats:
-        usable = [group for group in self._groups[size] if group.best.status != Status.DIVERGED]
-        return np.log([max(group.examples, 1) for group in usable])
-
-    def _most_telling(self) -> int | None:
-        """The size at which one more seed would narrow the answer most, if that is worth it."""
-        costs = self._costs()
-        sizes = np.array(sorted(costs))
-        logs = [self._log_examples(size) for size in sizes]
-        repeats = sum(len(x) - 1 for x in logs)
-        scatter = sum(len(x) * np.var(x) for x in logs)
-        noise = math.sqrt((scatter + ASSUMED_NOISE**2) / (repeats + 1))
-        draws = noise * np.random.default_rng(0).standard_normal((_DRAWS, len(sizes)))
-
-        def width(counts: Floats) -> float:
-            redrawn = np.array([x.mean() for x in logs]) + draws / np.sqrt(counts)
-            _, _, answers = read_off(sizes, redrawn, self._allowed - 1)
-            return float(2 * 1.645 * np.log(answers).std())
-
-        counts = np.array([len(x) for x in logs], float)
-        widths = {
-            int(size): width(counts + (sizes == size))
-            for size in sizes
-            if len(self._groups[size]) < len(self._seeds)
-        }
-        best = min(widths, key=widths.__getitem__, default=None)
-        now = width(counts)
-        if best and now > math.log(VAGUE) and widths[best] < (1 - WORTHWHILE) * now:
-            return best
-        return None
 
     def _beside(self, size: int, way: int) -> int:
         """The size nearest to a stride up or down, or `size` itself at the grid's edge."""
@@ -185,9 +157,13 @@ class Search:
         return self._groups[size][0]
 
     def _new_group(self, size: int) -> RateCandidates:
-        def distance(other: int) -> tuple[bool, float]:
-            return not self._group(other).reached, abs(math.log(other / size))
+        others = [groups[0] for groups in self._groups.values()]
+        seed = self._seeds[len(self._groups.get(size, ()))]
+        return among(others, self._make_candidates, size, seed)
 
-        begun = [other for other in self._groups if self._group(other).best.steps]
-        near = self._group(min(begun, key=distance)) if begun else None
-        return self._make_candidates(size, self._seeds[len(self._groups.get(size, ()))], near)
+
+def _explained(values: Floats, seen: Floats) -> float:
+    """The variance of `values` that knowing `seen` would explain, going by bins of it."""
+    bins = np.searchsorted(np.quantile(seen, np.arange(1, _BINS) / _BINS), seen, "right")
+    sums, counts = np.bincount(bins, values - values.mean()), np.bincount(bins)
+    return float((sums**2 / np.maximum(counts, 1)).sum() / len(values))

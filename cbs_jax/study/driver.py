@@ -79,6 +79,11 @@ class Driver:
             hosts.decide(lambda: keep(store.result()))
             return store.result()
 
+    def runs_asked(self, series: int | None = None) -> list[Run]:
+        """The runs that the strategy has asked for, as they stand: all, or those of one series."""
+        asked = (self.trials.run(x) for x in self.budget.spent if series in (None, x.series))
+        return [self.store.runs.get(run.run_id, run) for run in asked]
+
     def _follow(self, strategy: Strategy[None]) -> None:
         limits = next(strategy, None)
         while limits is not None or self._in_hand:
@@ -87,9 +92,8 @@ class Driver:
                 if job.parent and job.fork:
                     steps = job.limit if run.status == Status.DIVERGED else run.steps
                     reached, start = run.status == Status.REACHED, job.fork.step
-                    self.store.add_branch(
-                        job.parent, Branch(run.batch_size, start, steps - start, reached)
-                    )
+                    branch = Branch(run.batch_size, start, steps - start, reached)
+                    self.store.add_branch(job.parent, branch, run.examples_checked)
                 trial = self._in_hand.pop(run.run_id)
                 outcomes[trial] = self._outcome(trial, job)
             limits = None

@@ -5,16 +5,23 @@ from typing import Any
 
 import numpy as np
 
-from cbs_jax.analysis.fitted import overhead_rule
-from cbs_jax.analysis.forecast import Branch, Forecast, Pilot, TunedForecast
-from cbs_jax.analysis.pilots import Unsupported, noise_scale_of, pilot_of, slope_of
+from cbs_jax.analysis.critical import overhead_rule
+from cbs_jax.analysis.forecast import Branch, BranchForecast, Forecast, Pilot, TunedForecast
+from cbs_jax.analysis.headline import recommend
+from cbs_jax.analysis.limits import size_within
+from cbs_jax.analysis.observations import Observation
+from cbs_jax.analysis.pilots import Unsupported, pilot_of, slope_of
+from cbs_jax.analysis.question import Question
+from cbs_jax.analysis.use import Tried, Use, round_size, setting_at
 from cbs_jax.errors import InputError
-from cbs_jax.results.prediction import REFERENCE_BATCH, GroupPrediction, recommend, references
+from cbs_jax.results.prediction import REFERENCE_BATCH, GroupPrediction, references
 from cbs_jax.results.run import Run
+from cbs_jax.results.summary import observation_of
 from cbs_jax.stats.record import Statistics
 from cbs_jax.status import Status
+from cbs_jax.strategy.rates import POWER_BELOW
 
-_SHORT = " The pilot took under 100 steps, so the start of training may have bent the prediction."
+_SHORT = "The pilot took under 100 steps, so the start of training may have bent the prediction."
 _GO_ON = "repeat the command to go on, with a larger budget if it has one."
 _ENDINGS = {
     Status.DIVERGED: "The pilot diverged; lower the rate, or try a larger pilot_batch.",
@@ -39,15 +46,16 @@ def read_pilot(run: Run, target: float) -> Pilot:
 def from_run(
     run: Run,
     branches: Sequence[Branch],
-    examples_used: int,
+    tuned: Sequence[Run],
     sizes: Sequence[int],
-    overhead: float,
+    question: Question,
     target: float,
     n: int | None,
+    **cost: Any,
 ) -> GroupPrediction:
-    found: dict[str, Any] = {
+    """The prediction from the pilot `run`, and its `branches` or the `tuned` runs beside it."""
+    found: dict[str, Any] = cost | {
         "label": run.label,
-        "examples_used": examples_used,
         "pilot_batch": run.batch_size,
         "pilot_steps": run.steps,
         "branches": tuple(branches),
@@ -55,10 +63,17 @@ def from_run(
     try:
         found["references"] = references(_statistics(run), n)
         if run.rate_rule == "tuned":
-            found |= _tuned(run, sizes, overhead)
+            runs = list(map(observation_of, tuned))
+            suited = [x for x in runs if x.reached]
+            if not suited[1:] and sizes[1:]:
+                raise Unsupported(
+                    "No second size reached the target to compare it with; use search."
+                )
+            found |= _answers(TunedForecast(runs), sizes, question, suited, guesses_rate=True)
         else:
-            found |= _answers(Forecast(read_pilot(run, target), branches), sizes, overhead)
-        found["recommendation"] += _SHORT * (run.steps < 100)
+            forecast = BranchForecast(read_pilot(run, target), branches)
+            found |= _answers(forecast, sizes, question, [observation_of(run)])
+        found["doubts"] += [_SHORT] * (run.steps < 100 and run.rate_rule != "tuned")
     except Unsupported as reason:
         found["recommendation"] = f"No prediction. {reason}"
     return GroupPrediction(**found)
@@ -68,8 +83,9 @@ def without_answers(group: GroupPrediction) -> GroupPrediction:
     """For a pilot whose branches were cut short: those still to come may move every answer."""
     return GroupPrediction(
         label=group.label,
-        recommendation="No prediction yet. The branches have not ended; repeat the command.",
+        recommendation="No prediction yet. Its runs have not ended; repeat the command.",
         examples_used=group.examples_used,
+        examples_checked=group.examples_checked,
         pilot_batch=group.pilot_batch,
         pilot_steps=group.pilot_steps,
         branches=group.branches,
@@ -77,7 +93,7 @@ def without_answers(group: GroupPrediction) -> GroupPrediction:
 
 
 def from_loop(
-    statistics: Statistics, losses: Any, sizes: Sequence[int], overhead: float
+    statistics: Statistics, losses: Any, sizes: Sequence[int], question: Question
 ) -> GroupPrediction:
     """For the loss that the loop has reached. `losses` has the mini-batch loss of each step."""
     found: dict[str, Any] = {
@@ -97,7 +113,10 @@ def from_loop(
                 "The optimizer hides its rate; track one of cbs_jax's with "
                 "track_statistics(inner=...), or give estimate a Problem."
             )
-        found |= _answers(Forecast(pilot), sizes, overhead)
+        own = Observation(
+            pilot.batch_size, pilot.steps, True, learning_rate=statistics.learning_rate
+        )
+        found |= _answers(BranchForecast(pilot), sizes, question, [own])
     except Unsupported as reason:
         found["recommendation"] = f"No prediction. {reason}"
     return GroupPrediction(**found)
@@ -122,24 +141,43 @@ def _statistics(run: Run) -> Statistics:
 
 
 def _answers(
-    forecast: Forecast | TunedForecast, sizes: Sequence[int], overhead: float
+    forecast: Forecast,
+    sizes: Sequence[int],
+    question: Question,
+    runs: Sequence[Tried],
+    *,
+    guesses_rate: bool = False,
 ) -> dict[str, Any]:
+    """The fields of a prediction that `forecast` decides, with the settings of `runs`."""
     if len(sizes) < 2:
         raise Unsupported("One batch size leaves nothing to choose; give a range of them.")
-    b_star, recommended = forecast.answers(sizes, overhead)
+    b_star, limit = forecast.answers(sizes, question.overhead)
+    tradeoff, use, doubts = forecast.tradeoff(sizes), None, []
+    if size := size_within(limit, b_star, tradeoff, sizes, question):
+        use = setting_at(size, runs, "none")
+    if use and guesses_rate and all(run.batch_size != size for run in runs):
+        use = _with_guessed_rate(use, runs)
+        doubts.append("The rate is a guess from those of other sizes; tune it at this one.")
+    if limit.edge:
+        side = "smallest" if limit.edge == "lower" else "largest"
+        doubts.append(f"The limit is the {side} size on offer, so it may lie beyond.")
+    elif b_star.edge == "lower" and min(sizes) > 1:
+        doubts.append("N is least at the smallest size on offer; a smaller may lower the limit.")
     return {
+        "use": use,
+        "doublings": tradeoff.doublings(size or round_size(int(limit.value or 0))),
+        "doubts": doubts,
         "b_star": b_star,
         "b_crit": (b_crit := forecast.critical(sizes)),
-        "b_overhead": overhead_rule(b_crit, overhead, REFERENCE_BATCH),
-        "recommended": recommended,
+        "b_overhead": overhead_rule(b_crit, question.overhead, REFERENCE_BATCH),
+        "recommended": limit,
         "steps": forecast.steps(sizes),
-        "recommendation": recommend(recommended),
+        "recommendation": recommend(use, limit, b_star, tradeoff, question),
     }
 
 
-def _tuned(run: Run, sizes: Sequence[int], overhead: float) -> dict[str, Any]:
-    if not (scale := noise_scale_of(_statistics(run))):
-        raise Unsupported("The pilot was too short to measure the noise; set a harder target.")
-    found = _answers(TunedForecast(run.batch_size, run.steps, scale), sizes, overhead)
-    rate = f" Tune the rate there; at b = {run.batch_size} the best was {run.learning_rate:g}."
-    return found | {"recommendation": found["recommendation"] + rate}
+def _with_guessed_rate(use: Use, runs: Sequence[Tried]) -> Use:
+    """Below the sizes that were tuned, their rate would be too large for the noise."""
+    share = min(use["batch_size"] / min(run.batch_size for run in runs), 1)
+    rate = (use["learning_rate"] or 0) * share**POWER_BELOW
+    return use | {"learning_rate": float(f"{rate:.3g}")}

@@ -18,8 +18,10 @@ from cbs_jax.problem.meshes import mesh_of, on_mesh
 from cbs_jax.problem.problem import Problem, model_of
 from cbs_jax.results.notes import ANNEALED
 from cbs_jax.results.prediction import GroupPrediction, Prediction
+from cbs_jax.results.readings import question_of
 from cbs_jax.results.scan import ScanResult, SearchResult
 from cbs_jax.results.summary import series_of
+from cbs_jax.status import Status
 from cbs_jax.store.folder import write_atomically
 from cbs_jax.strategy.pilot import Pilots, branch_examples
 from cbs_jax.strategy.rates import FIRST_CANDIDATES, every_size
@@ -82,6 +84,7 @@ def search(problem: Problem, options: Options, keep: Keep) -> SearchResult:
             **vars(driver.run(together(searches), keep)),
             overhead=options.overhead,
             examples_used=driver.budget.used,
+            examples_checked=sum(run.examples_checked for run in driver.runs_asked()),
             out_of_budget=driver.budget.ran_out,
         )
 
@@ -102,7 +105,7 @@ def estimate(problem: Problem, options: Options) -> Prediction:
         raise InputError("a pilot has one seed; to choose it, write --seeds '3,' or seeds=[3]")
     sizes, tuned = options.batch_sizes, options.lr_scaling == "tuned"
     size = options.pilot_batch or middle(sizes)
-    offered = _for_a_strategy(options, (size,) if tuned else tuple(sorted({*sizes, size})))
+    offered = _for_a_strategy(options, tuple(sorted({*sizes, size})))
     with _driving(problem, offered, forks=not tuned) as (driver, trainer):
         if accumulating := [run.label for run in trainer.runs if run.accumulation]:
             raise InputError(
@@ -113,7 +116,9 @@ def estimate(problem: Problem, options: Options) -> Prediction:
         def read(trial: Trial) -> Pilot | None:
             run = driver.store.runs[driver.trials.run(trial).run_id]
             with contextlib.suppress(Unsupported):
-                return read_pilot(run, target) if trainer.can_branch(run) else None
+                # A branch would anneal over another number of steps, and so tell nothing.
+                anneals = run.optimizer_name in driver.store.settings["annealed"]
+                return read_pilot(run, target) if trainer.can_branch(run) and not anneals else None
             return None
 
         def predict(result: ScanResult) -> Prediction:
@@ -128,28 +133,43 @@ def estimate(problem: Problem, options: Options) -> Prediction:
                 text = json.dumps(predict(result).to_dict(), indent=1)
                 write_atomically(result.folder / "prediction.json", text)
 
-        candidates = [make(size, options.seeds[0], None) for make in driver.trials.makers()]
+        makers = driver.trials.makers()
+        candidates = [make(size, options.seeds[0], None) for make in makers]
         pilots = Pilots(sizes, options.overhead, read, lambda: driver.budget.left)
-        return predict(driver.run(pilots.run(candidates, tuned=tuned), keep, [_PILOT_NOTE]))
+        strategy = pilots.run(candidates)
+        if tuned:
+            strategy = together(list(map(pilots.run_tuned, candidates, makers)))
+        return predict(driver.run(strategy, keep, [_PILOT_NOTE]))
 
 
 def _predict(
     driver: Driver, pilots: Pilots, first: Trial, options: Options, target: float, n: int | None
 ) -> GroupPrediction:
     """The prediction for the series of the trial `first`, from the best of its candidates."""
-    spent = {trial: x for trial, x in driver.budget.spent.items() if trial.series == first.series}
-    asked = [driver.trials.run(trial) for trial in spent or [first]]
-    (series,) = series_of(driver.store.runs.get(run.run_id, run) for run in asked)
-    branches = pilots.branches.get(first.series, [])
-    used = sum(spent.values()) + branch_examples(branches)
+    store, asked = driver.store, driver.runs_asked(first.series) or [driver.trials.run(first)]
+    (series,) = series_of(asked)
+    by_size = {cell.batch_size: cell.runs[0] for cell in series.cells}
+    pilot, branches = by_size.pop(first.batch_size), pilots.branches.get(first.series, [])
+    spent = (x for trial, x in driver.budget.spent.items() if trial.series == first.series)
+    checked = [store.branch_checks(pilot, branch.batch_size) for branch in branches]
+    checked += [run.examples_checked for run in asked]
     group = from_run(
-        series.runs[0], branches, used, options.batch_sizes, options.overhead, target, n
+        pilot,
+        branches,
+        [pilot, *by_size.values()],
+        options.batch_sizes,
+        question_of(store.settings, None, options.overhead, options.multiple_of),
+        target,
+        n,
+        examples_used=sum(spent) + branch_examples(branches),
+        examples_checked=None if None in checked else sum(filter(None, checked)),
     )
-    if (name := series.runs[0].optimizer_name) in driver.store.settings["annealed"]:
-        warning = ANNEALED.format(name)
-        group = dataclasses.replace(group, recommendation=f"{group.recommendation} {warning}")
+    if pilot.optimizer_name in store.settings["annealed"]:
+        warning = ANNEALED.format(pilot.optimizer_name)
+        group = dataclasses.replace(group, doubts=[*group.doubts, warning])
     is_final = first.series in pilots.decided or not driver.store.settings["unfinished"]
-    return group if is_final or not group.recommended.value else without_answers(group)
+    is_final &= not (driver.budget.ran_out and options.lr_scaling == "tuned")
+    return group if is_final or pilot.status != Status.REACHED else without_answers(group)
 
 
 def _for_a_strategy(options: Options, batch_sizes: tuple[int, ...], at_once: int = 1) -> Options:

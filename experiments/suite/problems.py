@@ -1,5 +1,6 @@
 """The suite's problems, all small enough for two cores."""
 
+from pathlib import Path
 from typing import Any
 
 import flax.linen as nn
@@ -25,6 +26,24 @@ def quadratic(noise: float) -> cbs.Problem:
         example_loss=lambda w, batch: (batch[0] @ w - batch[1]) ** 2 / 2,
         data=(x.astype(np.float32), y.astype(np.float32)),
     )
+
+
+def factorisation() -> cbs.Problem:
+    """Noisy entries of a matrix of rank 4. An example moves only one row of each factor."""
+    rng = np.random.RandomState(0)
+    left, right = rng.randn(2, 128, 4)
+    rows, columns = rng.randint(128, size=(2, 8192))
+    entries = (left[rows] * right[columns]).sum(1) / 2 + 0.2 * rng.randn(8192)
+    return cbs.Problem(
+        init=lambda key: 0.1 * jax.random.normal(key, (2, 128, 8)),
+        example_loss=lambda w, batch: ((w[0, batch[0]] * w[1, batch[1]]).sum(1) - batch[2]) ** 2,
+        data=(rows, columns, entries.astype(np.float32)),
+    )
+
+
+def default_problem() -> cbs.Problem:
+    """What `cbs-jax scan` trains when it is given no flags."""
+    return classifier("mlp", cbs.load_data("mnist5k").train)
 
 
 def digits(shrink: int = 1) -> Pairs:
@@ -60,6 +79,28 @@ def classifier(model: str, data: Pairs, **shape: Any) -> cbs.Problem:
 def small_resnet() -> cbs.Problem:
     """Six convolutions with BatchNorm, on 7×7 digits."""
     return cbs.Problem.from_flax(ResNet(widths=(16, 32), blocks=1), data=digits(4))
+
+
+def autoencoder() -> cbs.Problem:
+    """14×14 digits through a code of 16 numbers, with the squared error of each image."""
+    images = digits(2)[0].reshape(-1, 196)
+    model = nn.Sequential(
+        [nn.Dense(48), nn.gelu, nn.Dense(16), nn.Dense(48), nn.gelu, nn.Dense(196)]
+    )
+    return cbs.Problem(
+        init=lambda key: model.init(key, images[:1]),
+        example_loss=lambda params, x: ((model.apply(params, x) - x) ** 2).sum(1),
+        data=images,
+    )
+
+
+def characters(text: Path, context: int, width: int, depth: int) -> cbs.Problem:
+    """The built-in transformer on a text, with its last 32,768 characters held out."""
+    alphabet, tokens = np.unique(np.fromfile(text, np.uint8), return_inverse=True)
+    rows = np.lib.stride_tricks.sliding_window_view(tokens, context + 1)[::context]
+    train, test = ((x[:, :-1], x[:, 1:]) for x in np.split(rows, [-(2**15) // context]))
+    model = cbs.make_model("transformer", num_classes=len(alphabet), width=width, depth=depth)
+    return cbs.Problem.from_flax(model, data=train, eval_data=test)
 
 
 class Transformer(nn.Module):

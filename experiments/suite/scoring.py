@@ -1,24 +1,34 @@
-"""The suite's tables in Markdown."""
+"""The picks of `search`, `estimate` and three cheap guesses, against the answer of many seeds."""
 
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from experiments.markdown import table
+from experiments.suite.sweeps import Sweep
 
 CONSTANT_GUESS = 32
-Results = dict[str, dict[str, Any]]
+Trial = dict[str, Any]
 
 
 class Method(NamedTuple):
     source: str  # Whose trials it reads.
-    pick: Callable[[dict[str, Any]], float | None]
-    pays: bool = False
+    pick: Callable[[Trial], float | None] = lambda trial: trial["recommended"]
+
+    def trials(self, sweeps: Sequence[Sweep]) -> list[tuple[Sweep, Trial]]:
+        return [(sweep, trial) for sweep in sweeps for trial in getattr(sweep, self.source)]
+
+    def is_good(self, sweep: Sweep, trial: Trial) -> bool:
+        """Within a factor of 2, once moved onto the range of sizes. No answer is a miss."""
+        pick, sizes, truth = self.pick(trial), sweep.batch_sizes, sweep.truth()
+        return pick is not None and truth / 2 <= min(max(pick, sizes[0]), sizes[-1]) <= 2 * truth
+
+    def good_picks(self, sweeps: Sequence[Sweep]) -> str:
+        return _share([self.is_good(*pair) for pair in self.trials(sweeps)])
 
 
-METHODS = {
-    "`search`": Method("search", lambda trial: trial["recommended"], pays=True),
-    "`estimate`": Method("estimate", lambda trial: trial["recommended"], pays=True),
+METHODS = {"`search`": Method("search"), "`estimate`": Method("estimate")}
+GUESSES = {
     "The paper's (11), or else (10)": Method(
         "estimate", lambda trial: trial["paper_estimate"] or trial["paper_floor"]
     ),
@@ -27,51 +37,61 @@ METHODS = {
 }
 
 
-def picks(method: Method, workload: dict[str, Any]) -> list[float | None]:
-    """Moved onto the grid's range, as the truth is."""
-    sizes = workload["batch_sizes"]
-    raw = map(method.pick, workload[method.source])
-    return [pick and min(max(pick, sizes[0]), sizes[-1]) for pick in raw]
+def cost(sweep: Sweep, trial: Trial) -> float:
+    """Against a one-seed scan. An example that is only checked counts like one that is trained."""
+    spent = trial["examples_used"] + trial["examples_checked"]
+    return float(spent / (sweep.scan_examples + sweep.scan_checked))
 
 
-def is_good(pick: float | None, truth: float) -> bool:
-    """No answer counts as a miss."""
-    return pick is not None and truth / 2 <= pick <= 2 * truth
-
-
-def tables(results: Results) -> str:
-    held = [x for x in results.values() if x["held_out"]]
-    summary = []
-    for name, method in METHODS.items():
-        row = [name, _share(method, list(results.values())), _share(method, held)]
-        trials = [(x, trial) for x in results.values() for trial in x[method.source]]
-        if method.pays:
-            costs = [trial["examples_used"] / x["scan_cost"] for x, trial in trials]
-            inside = sum(_covers(trial["recommended_interval"], x["truth"]) for x, trial in trials)
-            spread = f"({min(costs):.2f}–{max(costs):.2f})"
-            row += [f"{statistics.median(costs):.3f} {spread}", f"{inside} of {len(trials)}"]
-        summary.append(row + ["–"] * (5 - len(row)))
-    header = "Method", "Good picks", "Held out", "Cost, median (range)", "Truth in the interval"
-    rows = [
-        [f"`{name}`" + " †" * x["held_out"], x["truth"], *(_cell(m, x) for m in METHODS.values())]
-        for name, x in results.items()
+def tables(sweeps: Sequence[Sweep]) -> str:
+    """The methods, then the guesses, then each workload."""
+    held, others = ([x for x in sweeps if x.held_out == side] for side in (True, False))
+    subsets = {
+        "held out": held,
+        **{f"held out, {x.kind}": [y for y in held if y.kind == x.kind] for x in held},
+        "development": others,
+    }
+    methods = [
+        [name, subset, *_record(method, chosen)]
+        for name, method in METHODS.items()
+        for subset, chosen in subsets.items()
+        if method.trials(chosen)
     ]
-    details = table(["Workload", "Truth", *list(METHODS)[:-1]], [row[:-1] for row in rows])
-    return f"{table(header, summary)}\n\n{details}"
+    columns = "Good picks", "Cost, median (most)", "Training alone", "Covers", "Median width"
+    guesses = [[name, x.good_picks(held), x.good_picks(others)] for name, x in GUESSES.items()]
+    each = [
+        [f"`{x.name}`" + " †" * x.held_out, x.truth(), *(_picks(m, x) for m in METHODS.values())]
+        for x in sweeps
+    ]
+    parts = (
+        table(["Method", "Workloads", *columns], methods),
+        table(["Guess", "Good picks, held out", "Development"], guesses),
+        table(["Workload", "Truth", *METHODS], each),
+    )
+    return "\n\n".join(parts)
 
 
-def _share(method: Method, workloads: list[dict[str, Any]]) -> str:
-    good = [is_good(pick, x["truth"]) for x in workloads for pick in picks(method, x)]
-    return f"{sum(good)} of {len(good)} ({statistics.mean(good):.0%})" if good else "–"
+def _record(method: Method, sweeps: Sequence[Sweep]) -> list[str]:
+    trials = method.trials(sweeps)
+    costs = [cost(*pair) for pair in trials]
+    training = [trial["examples_used"] / sweep.scan_examples for sweep, trial in trials]
+    intervals = [(sweep, trial["recommended_interval"]) for sweep, trial in trials]
+    widths = [high / low for low, high in (sweep.ends(x) for sweep, x in intervals)]
+    return [
+        method.good_picks(sweeps),
+        *(f"{statistics.median(x):.2f} ({max(x):.2f})" for x in (costs, training)),
+        _share([sweep.covers(x, sweep.truth()) for sweep, x in intervals]),
+        f"{statistics.median(widths):.1f}×",
+    ]
 
 
-def _covers(interval: list[float | None] | None, truth: float) -> bool:
-    return interval is not None and (interval[0] or 0) <= truth <= (interval[1] or truth)
+def _share(hits: Sequence[bool]) -> str:
+    return f"{sum(hits)} of {len(hits)} ({statistics.mean(hits):.0%})" if hits else "–"
 
 
-def _cell(method: Method, workload: dict[str, Any]) -> str:
-    def show(pick: float | None) -> str:
-        text = "none" if pick is None else f"{pick:.0f}"
-        return text if is_good(pick, workload["truth"]) else f"**{text}**"
+def _picks(method: Method, sweep: Sweep) -> str:
+    def show(trial: Trial) -> str:
+        text = "none" if (pick := method.pick(trial)) is None else f"{pick:.0f}"
+        return text if method.is_good(sweep, trial) else f"**{text}**"
 
-    return ", ".join(map(show, picks(method, workload)))
+    return ", ".join(show(trial) for _, trial in method.trials([sweep])) or "–"

@@ -1,42 +1,77 @@
-"""One workload's truth, and each method's picks."""
+"""One workload's scan with many seeds, and each cheap method's picks."""
 
-from pathlib import Path
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import cbs_jax as cbs
+from cbs_jax.results.summary import series_of
 from experiments.suite.workloads import Workload
 
-TRUTH_SEEDS = [0, 1, 2]
-# Each method is tried twice, on seeds that the truth never saw.
-TRIAL_SEEDS = [3, 4, 5], [6, 7, 8]
+# The methods are tried on seeds that the scan never saw. A search may use three from each.
+FIRST_TRIAL_SEED, SEEDS_A_TRIAL = 100, 3
+_KEPT = "recommended", "recommended_interval", "paper_floor", "paper_estimate", "noise_scale"
 
 
-def measure(workload: Workload, folder: Path) -> dict[str, Any]:
+def scan(workload: Workload, seeds: int) -> dict[str, Any]:
+    """The runs that intervals are scored on, and those that pin the truth between their sizes."""
     problem, options = workload.problem(), workload.options
-    scan = cbs.scan(problem, seeds=TRUTH_SEEDS, out=folder / "scan", **options)
-    (truth,) = scan.fit().groups
-    found: dict[str, Any] = {
-        "batch_sizes": options["batch_sizes"],
-        "examples": [point.examples for point in truth.points],
-        "truth": truth.recommended.value,
-        # Its probes are left out, though the methods pay for theirs.
-        "scan_cost": sum(run.sfo for run in scan.runs) / len(TRUTH_SEEDS),
-        "search": [],
-        "estimate": [],
+    options["statistics"] = False
+    runs, between = cbs.scan(problem, seeds=seeds, **options).runs, []
+    if sizes := sizes_between(workload, runs):
+        options["batch_sizes"] = sizes
+        between = cbs.scan(problem, seeds=seeds, **options).runs
+    return record(workload, runs, between)
+
+
+def sizes_between(workload: Workload, runs: Sequence[cbs.Run]) -> list[int]:
+    """The halfway sizes beside the least N and at the limit. Only one rate bends N that fast."""
+    if workload.rate is None or "target" not in workload.options:
+        return []
+    costs = {x.batch_size: n for x in series_of(runs)[0].cells if (n := x.point.examples)}
+    best = min(costs, key=costs.__getitem__)
+    cheap = max(size for size, cost in costs.items() if cost <= 1.2 * costs[best])
+    inside = range(max(2, workload.smallest), workload.largest)
+    return sorted({size * 3 // 2 for size in (best // 2, best, cheap) if size in inside})
+
+
+def record(
+    workload: Workload, runs: Sequence[cbs.Run], between: Sequence[cbs.Run]
+) -> dict[str, Any]:
+    """What is kept of a scan. Its cost has the checks, but not the probes that the methods pay."""
+    first = [run for run in runs if run.seed == 0]
+    # Under a fixed budget only the first seed is tuned, so it alone is a one-seed scan.
+    priced = runs if "target" in workload.options else first
+    seeds = len({run.seed for run in priced})
+    return {
+        "batch_sizes": workload.options["batch_sizes"],
+        "tuned": workload.rate is None,
+        "fixed_budget": "target" not in workload.options,
+        "scan_examples": round(sum(run.sfo for run in priced) / seeds),
+        "scan_checked": round(sum(run.examples_checked for run in priced) / seeds),
+        "runs": _rows(runs),
+        "between": _rows(between),
     }
-    kept = "recommended", "recommended_interval", "paper_floor", "paper_estimate", "noise_scale"
-    for seeds in TRIAL_SEEDS:
-        results = {
-            "search": cbs.search(
-                problem, seeds=seeds, out=folder / f"search-{seeds[0]}", **options
-            ),
-            "estimate": cbs.estimate(
-                problem, seeds=seeds[:1], out=folder / f"estimate-{seeds[0]}", **options
-            ),
-        }
-        for method, result in results.items():
-            document = result.to_dict()  # type: ignore[attr-defined]
-            (group,) = document["groups"]
-            answers = {name: group[name] for name in kept if name in group}
-            found[method].append(answers | {"examples_used": document["examples_used"]})
-    return found
+
+
+def try_method(workload: Workload, method: str, trial: int) -> dict[str, Any]:
+    """One answer of `search` or `estimate`, with its cost."""
+    first = FIRST_TRIAL_SEED + SEEDS_A_TRIAL * trial
+    seeds = range(first, first + (SEEDS_A_TRIAL if method == "search" else 1))
+    document = getattr(cbs, method)(workload.problem(), seeds=seeds, **workload.options).to_dict()
+    (group,) = document["groups"]
+    cost = {name: document[name] for name in ("examples_used", "examples_checked")}
+    return {name: group[name] for name in _KEPT if name in group} | cost
+
+
+def _rows(runs: Iterable[cbs.Run]) -> list[list[Any]]:
+    """Each size and seed at its best rate: the size, seed, rate, status and result."""
+    if (runs := list(runs)) and runs[0].fixed_examples:
+        rates = {run.batch_size: run.learning_rate for run in runs if run.seed == 1}
+        return [
+            [x.batch_size, x.seed, x.learning_rate, "shorter" if x.shortened_by else "whole", loss]
+            for x in runs
+            if x.learning_rate == rates[x.batch_size]
+            for loss in [x.final_loss and round(x.final_loss, 5)]
+        ]
+    best = (run for series in series_of(runs) for run in series.runs)
+    return [[x.batch_size, x.seed, x.learning_rate, str(x.status), x.steps] for x in best]

@@ -9,11 +9,13 @@ from scipy.optimize import brentq
 import cbs_jax as cbs
 from cbs_jax.analysis.budget_results import FinalLoss
 from cbs_jax.analysis.final_loss import fit_budget
+from cbs_jax.analysis.question import Question
 from cbs_jax.strategy.fixed_budget import FixedBudget
 from cbs_jax.strategy.rates import RateGrid
 from cbs_jax.strategy.trials import Outcome, Trial
 
 SIZES = [4, 8, 16, 32, 64, 128, 256]
+ASKED = Question(overhead=0.2)
 
 
 def surface(size, data):
@@ -29,7 +31,7 @@ def noisy_runs(rng, seeds, noise):
     for seed in range(seeds):
         shift = rng.normal(0, 5 * noise)
         runs += [FinalLoss(b, surface(b, 1e4) + rng.normal(shift, noise), 1, seed) for b in SIZES]
-    best = int(fit_budget(runs, 0.2).b_star_measured.value)
+    best = int(fit_budget(runs, ASKED).b_star_measured.value)
     for run in [x for x in runs if x.batch_size == best]:
         shift = np.mean(
             [x.loss - surface(x.batch_size, 1e4) for x in runs[: 7 * seeds] if x.seed == run.seed]
@@ -41,7 +43,7 @@ def noisy_runs(rng, seeds, noise):
 
 
 def test_without_noise_the_answers_are_the_surfaces():
-    group = fit_budget(noisy_runs(np.random.default_rng(0), 1, 0), 0.2)
+    group = fit_budget(noisy_runs(np.random.default_rng(0), 1, 0), ASKED)
     assert group.b_star.value == pytest.approx(20, rel=0.05)
     assert group.recommended.value == pytest.approx(TRUTH, rel=0.08)
     assert (group.b_star_measured.value, group.recommended_measured.value) == (16, 64)
@@ -52,23 +54,47 @@ def test_without_noise_the_answers_are_the_surfaces():
 def test_intervals_cover_the_truth(seeds):
     rng, covered = np.random.default_rng(seeds), []
     for _ in range(100):
-        group = fit_budget(noisy_runs(rng, seeds, 0.006), 0.2)
+        group = fit_budget(noisy_runs(rng, seeds, 0.006), ASKED)
         pairs = (group.recommended, TRUTH), (group.b_star, 20)
         covered.append([x.interval[0] <= true <= (x.interval[1] or np.inf) for x, true in pairs])
     assert (np.mean(covered, 0) >= 0.8).all()
     assert (np.mean(covered, 0) < 1).any()
 
 
+def test_the_size_to_use_is_practical_and_its_doublings_add_loss():
+    runs = noisy_runs(np.random.default_rng(0), 1, 0)
+    group = fit_budget(runs, ASKED)
+    assert (group.use["batch_size"], group.use["learning_rate"]) == (64, 1)
+    added = {x.batch_size: x.loss_added for x in group.doublings}
+    assert added == pytest.approx({b: surface(2 * b, 1e4) - surface(b, 1e4) for b in (32, 64, 128)})
+    assert fit_budget(runs, Question(multiple_of=20)).use["batch_size"] == 80
+    too_coarse = fit_budget(runs, Question(multiple_of=128))
+    assert (too_coarse.use, "No multiple of 128" in too_coarse.recommendation) == (None, True)
+
+
+def test_the_interval_reaches_towards_a_size_that_diverged():
+    runs = noisy_runs(np.random.default_rng(0), 3, 0.001)
+    runs = [x._replace(loss=np.inf) if x.batch_size > 64 else x for x in runs]
+    group = fit_budget(runs, ASKED)
+    assert group.recommended.interval[0] <= TRUTH <= group.recommended.interval[1] < 128
+    assert (group.use["batch_size"], [x.batch_size for x in group.doublings]) == (64, [32])
+
+
+def test_of_sizes_that_end_at_the_same_loss_the_largest_is_used():
+    runs = [FinalLoss(b, loss, 1, 0) for b, loss in ((8, 2.1), (16, 2), (32, 2), (64, 2.1))]
+    assert fit_budget(runs, ASKED).use["batch_size"] == 32
+
+
 def test_a_lucky_seed_at_one_size_does_not_move_the_answer():
     runs = noisy_runs(np.random.default_rng(0), 1, 0)
     lucky = [x._replace(seed=1, loss=x.loss - 0.3) for x in runs if x.batch_size in (64, 128)]
-    before, after = (fit_budget(x, 0.2) for x in (runs, runs + lucky))
+    before, after = (fit_budget(x, ASKED) for x in (runs, runs + lucky))
     assert after.recommended.value == before.recommended.value
 
 
 def test_a_shorter_run_that_is_no_worse_gives_no_recommendation():
     runs = [FinalLoss(b, surface(b, 1e4)) for b in SIZES]
-    group = fit_budget([*runs, runs[2]._replace(shortened_by=1.2)], 0.2)
+    group = fit_budget([*runs, runs[2]._replace(shortened_by=1.2)], ASKED)
     assert (group.recommended.value, "did no worse" in group.recommendation) == (None, True)
 
 
@@ -104,7 +130,7 @@ def test_logged_tokens_that_differ_by_part_of_a_batch_are_one_budget():
 
 def test_a_diverged_neighbour_leaves_b_star_at_the_best_size():
     runs = [FinalLoss(8, 1.9), FinalLoss(16, 1.8), FinalLoss(32, np.inf)]
-    assert fit_budget(runs, 0.2).b_star.value == 16
+    assert fit_budget(runs, ASKED).b_star.value == 16
 
 
 def test_curves_whose_sizes_are_in_a_second_table_are_still_curves():
@@ -169,7 +195,7 @@ def follow(command, sizes):
 def test_a_search_finds_what_a_tuned_scan_does_with_fewer_runs(first):
     sizes = [2**power for power in range(first, first + 9)]
     scanned, searched = follow("scan", sizes), follow("search", sizes)
-    whole, part = fit_budget(scanned, 0.2), fit_budget(searched, 0.2)
+    whole, part = fit_budget(scanned, ASKED), fit_budget(searched, ASKED)
     assert part.recommended.value == pytest.approx(whole.recommended.value, rel=0.1)
     assert len(searched) < 0.6 * len(scanned)
     assert all(0.7 <= x.learning_rate * 8 / x.batch_size**0.5 <= 1.42 for x in whole.points)

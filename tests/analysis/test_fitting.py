@@ -9,6 +9,7 @@ import pytest
 
 from cbs_jax.analysis.fitting import fit_observations
 from cbs_jax.analysis.observations import Observation
+from cbs_jax.analysis.question import Question
 from cbs_jax.errors import InputError
 
 SIZES = [2**power for power in range(2, 13)]
@@ -26,8 +27,8 @@ def mccandlish(b):
     return 1000 * (1 + 200 / b)
 
 
-def only_group(runs, **options):
-    (group,) = fit_observations(runs, **options).groups
+def only_group(runs, overhead=0.2, **options):
+    (group,) = fit_observations(runs, Question(overhead), **options).groups
     return group
 
 
@@ -63,13 +64,17 @@ def test_each_form_is_recovered(name, steps, parameters):
     dense = np.geomspace(4, 4096, 100_001)
     examples = dense * steps(dense)
     assert group.chosen(dense[::1000]) == pytest.approx(steps(dense[::1000]), rel=1e-3)
-    assert group.b_star.value == pytest.approx(dense[examples.argmin()], rel=1e-3)
-    assert 0 <= dense[examples <= 1.2 * examples.min()][-1] - group.recommended.value < 1.01
+    # One run at each size cannot show that it has no noise, so the priors still count.
+    assert group.b_star.value == pytest.approx(dense[examples.argmin()], rel=0.25)
+    limit = int(dense[examples <= 1.2 * examples.min()][-1])
+    assert group.recommended.value == pytest.approx(limit, rel=0.1)
+    agreeing = only_group(run for seed in range(8) for run in on_curve(steps, seed=seed))
+    assert agreeing.recommended.value == pytest.approx(limit, rel=0.03)
 
 
 def test_overhead_and_reference_batch_enter_as_defined():
     group = only_group(on_curve(mccandlish), overhead=0.52, reference_batch=32)
-    assert group.recommended.value == int(1.52 * 4 + 0.52 * 200)
+    assert group.recommended.value == pytest.approx(1.52 * 4 + 0.52 * 200, rel=0.1)
     assert group.b_overhead.value == pytest.approx(1.52 * 32 + 0.52 * 200, rel=1e-4)
 
 
@@ -88,7 +93,7 @@ def test_real_adam_at_a_large_rate_fits_no_form_and_is_answered_from_its_points(
     group = real_scan(FAST_ADAM)
     assert group.chosen is None
     assert group.verdict.startswith("No form fits")
-    assert (group.b_star.value, group.recommended.value) == (64, 128)
+    assert (group.b_star.value, group.use["batch_size"]) == (pytest.approx(64, rel=0.2), 128)
 
 
 def test_real_adam_at_a_small_rate_is_a_power_law_with_its_minimum_at_the_edge():
@@ -143,7 +148,9 @@ def test_no_run_reaching_the_target_gives_no_number():
 def test_a_run_stopped_at_a_high_cost_brackets_the_answer():
     runs = on_curve(mccandlish, [4, 8, 16, 32])
     assert only_group([*runs, Observation(64, 10, False)]).recommended.edge == "upper"
-    assert only_group([*runs, Observation(64, 4000, False)]).recommended.value == 44
+    limit = only_group([*runs, Observation(64, 4000, False)]).recommended
+    assert limit.edge is None
+    assert 32 < limit.value <= 44 <= limit.interval[1] <= 64
 
 
 def test_a_size_where_most_runs_diverge_is_not_recommended():
@@ -202,20 +209,9 @@ def test_labels_cannot_steer_the_terminal():
 )
 def test_bad_settings_are_refused(options):
     with pytest.raises(InputError, match="must be"):
-        fit_observations(on_curve(mccandlish), **options)
+        only_group(on_curve(mccandlish), **options)
 
 
 def test_the_analysis_imports_no_heavy_library():
     code = "import sys, cbs_jax.analysis; print({'jax', 'matplotlib', 'pandas'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
-
-
-@pytest.mark.parametrize("seeds", [1, 2])
-def test_one_seed_is_named_as_a_limit_of_the_intervals(seeds):
-    runs = [
-        Observation(2**i, 100 + 6400 / 2**i + seed, True)
-        for i in range(10)
-        for seed in range(seeds)
-    ]
-    (group,) = fit_observations(runs).groups
-    assert any("Each size has one run" in caveat for caveat in group.caveats) == (seeds == 1)

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from cbs_jax.analysis.forecast import FELT_SHARE, Branch, Forecast, Pilot, TunedForecast
+from cbs_jax.analysis.forecast import FELT_SHARE, Branch, BranchForecast, Pilot, TunedForecast
+from cbs_jax.analysis.observations import Observation
 from cbs_jax.analysis.pilots import Unsupported, slope_of
 
 SIZES = [2**power for power in range(12)]
@@ -20,7 +21,7 @@ def papers_curve(pole):
 @pytest.mark.parametrize("pole", [1.5, 6, 25])
 def test_the_answers_follow_the_papers_curve(pole):
     steps, pilot = papers_curve(pole)
-    forecast = Forecast(pilot)
+    forecast = BranchForecast(pilot)
     b_star, recommended = forecast.answers(SIZES, 0.2)
     # N = b²/(b − pole) is least at twice the pole, and 20% more at 3.38 times.
     assert b_star.value == pytest.approx(2 * pole, rel=0.3)
@@ -33,20 +34,26 @@ def test_the_answers_follow_the_papers_curve(pole):
 def test_branches_correct_a_wrong_excess_and_narrow_the_interval(truth):
     (steps, _), (_, pilot) = papers_curve(truth), papers_curve(7)
     branches = []
-    while len(branches) < 3 and (size := Forecast(pilot, branches).next_branch(SIZES, 0.2)):
+    while len(branches) < 3 and (size := BranchForecast(pilot, branches).next_branch(SIZES, 0.2)):
         start, end = map(int, pilot.window(size))
         reached = size > truth and steps(size) < end
         branches.append(Branch(size, start, int(steps(size) if reached else end) - start, reached))
-    before, after = (Forecast(pilot, x).answers(SIZES, 0.2)[1] for x in ([], branches))
+    before, after = (BranchForecast(pilot, x).answers(SIZES, 0.2)[1] for x in ([], branches))
     assert not before.value / 2 < 3.38 * truth < 2 * before.value
     assert after.value / 1.6 < 3.38 * truth < 1.6 * after.value
     assert np.ptp(np.log(after.interval)) < np.ptp(np.log(before.interval))
 
 
-def test_a_tuned_rate_follows_mccandlish():
-    forecast = TunedForecast(batch_size=100, steps=600, noise_scale=500)
-    assert forecast.steps([500])[500].value == 200
-    assert forecast.answers([10, 4096], 0.2)[1].value == 112
+@pytest.mark.parametrize("knee", [100, 300, 1000])
+def test_two_tuned_sizes_find_the_knee_between_them(knee):
+    def steps(size):
+        return 100 * (1 + (knee / size) ** 1.4) ** (1 / 1.4)
+
+    forecast = TunedForecast([Observation(b, steps(b), True) for b in (64, 1024)])
+    assert forecast.steps([256])[256].value == pytest.approx(steps(256), rel=0.05)
+    limit = forecast.answers(SIZES, 0.2)[1]
+    # N is 20% over its least where (b / knee)^q is 1.2^q − 1.
+    assert limit.value == pytest.approx(knee * (1.2**1.4 - 1) ** (1 / 1.4), rel=0.15)
 
 
 def test_the_slope_is_found_under_noise_and_refused_on_a_plateau():

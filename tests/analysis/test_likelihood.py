@@ -1,8 +1,5 @@
 """The likelihood and its intervals, against SciPy on the runs themselves."""
 
-import runpy
-from pathlib import Path
-
 import numpy as np
 import pytest
 from scipy import optimize, stats
@@ -45,10 +42,3 @@ def test_the_interval_of_b_crit_inverts_the_f_test():
     for end in group.b_crit.interval:
         statistic = freedom * (variance(end) / variance(group.b_crit.value) - 1)
         assert stats.f.cdf(statistic, 1, freedom) == pytest.approx(0.9, abs=0.005)
-
-
-def test_intervals_cover_the_truth_in_a_short_simulation():
-    script = runpy.run_path(Path(__file__).parents[2] / "experiments" / "coverage.py")
-    outcomes = script["simulate"](trials=25, seed=0)
-    # Three standard errors of 100 trials either side of 90%.
-    assert 0.81 <= np.mean(outcomes["all", "recommended"]) <= 0.99

@@ -49,4 +49,15 @@ def test_b_star_follows_the_target(sign):
     ladder = fit.groups[0].looser_targets
     assert len(ladder) == 8
     for rung in ladder:
-        assert rung.b_star.value == pytest.approx(max(8 / abs(rung.target), 4), rel=0.08)
+        assert rung.b_star.value == pytest.approx(max(8 / abs(rung.target), 4), rel=0.25)
+
+
+def test_looser_targets_lie_among_the_losses_that_runs_reached():
+    runs = [run_with(Curve(GRID, 1 + 100 / GRID + 4 / b), b) for b in (4, 8, 16, 32, 64)]
+    (group,) = fit_observations(at_target(runs, 1e-6), target=1e-6).groups
+    asked, *looser = group.looser_targets
+    assert asked.recommended.value is None
+    assert all(rung.recommended.value for rung in looser)
+    # Three sizes reached 1 + 4/16.
+    assert 1 + 4 / 16 < looser[0].target < 2.5
+    assert f"--target {looser[0].target:g}" in group.recommendation

@@ -22,14 +22,19 @@ def table(tmp_path):
     return path
 
 
-def test_text_says_how_the_file_was_read_and_ends_with_advice_without_loading_jax(table):
+def test_text_leads_with_the_answer_and_says_how_the_file_was_read_without_loading_jax(table):
     result = run(table, flags=["-X", "importtime"])
     assert "'Batch Size' as batch size" in result.stdout
-    assert "\n[bold]net\n" in result.stdout
-    assert result.stdout.split("\nRecommendation\n")[1].startswith("  Train with batch size")
+    assert result.stdout.startswith("[bold]net\n  Use batch size 512.\n")
+    assert "b_overhead" not in result.stdout
     imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
     assert "numpy" in imported
     assert not {"jax", "matplotlib"} & imported
+
+
+def test_details_has_the_other_definitions_and_a_multiple_moves_the_size(table):
+    text = run(table, "--details", "--multiple-of", 80).stdout
+    assert ("Use batch size 640." in text, "b_overhead" in text) == (True, True)
 
 
 def test_json_is_one_strict_document(table):

@@ -28,8 +28,9 @@ def test_a_study_file_scans_the_embedded_data(cli):
     )
     code, out, err = cli("scan", "study.toml", "--target", "0.8")
     assert code == 0
-    assert "adam (b1=0.8, lr=0.01): of the sizes run, N is least at b⋆ = 32" in out
-    assert "edge of the grid" in out
+    assert "\n  Use batch size 32, with learning rate 0.01, b1=0.8.\n" in out
+    assert "To reach a training loss of 0.8" in out
+    assert "N is least at the edge" in out
     assert "auto: one compiled program" in err
     assert "Too few batch sizes reached the target (2)" in out
     assert "2 of 2 runs done" in err

@@ -32,7 +32,9 @@ def test_steps_has_points_band_fit_and_perfect_scaling_on_log2_axes(ax):
     assert tuple(sizes) == scans.SIZES
     np.testing.assert_allclose(steps, 1.02 * scans.true_steps(sizes), rtol=0.005)
     grid, fitted = drawn(ax, "fit")
-    np.testing.assert_allclose(fitted, 1.02 * scans.true_steps(grid), rtol=0.01)
+    # Near the pole a run is taken to be noisy, so the curve follows it less closely.
+    assert fitted == pytest.approx(1.02 * scans.true_steps(grid), rel=0.15)
+    assert fitted[grid > 16] == pytest.approx(1.02 * scans.true_steps(grid[grid > 16]), rel=0.02)
     np.testing.assert_allclose(np.prod(drawn(ax, "perfect scaling"), 0), min(sizes * steps))
     (band,) = [each for each in ax.collections if each.get_gid() == "seeds"]
     assert set(band.get_paths()[0].vertices[:, 1]) == {run.steps for run in scan.runs}
@@ -45,7 +47,8 @@ def test_sfo_marks_the_answers_on_the_curve(ax):
     (size,), (examples,) = drawn(ax, "b⋆")
     assert size == group.b_star.value == pytest.approx(12, rel=0.02)
     assert examples == pytest.approx(drawn(ax, "fit")[1].min(), rel=1e-3)
-    assert drawn(ax, "recommended")[0] == group.recommended.value
+    assert drawn(ax, "use")[0][0] == group.use["batch_size"]
+    assert drawn(ax, "limit")[0] == group.recommended.value
     assert tuple(drawn(ax, "interval")[0]) == group.recommended.interval
 
 

@@ -11,7 +11,7 @@ from PIL import Image
 
 from cbs_jax import report
 from cbs_jax.analysis import fitting
-from cbs_jax.report import figures, sheet
+from cbs_jax.report import figures, labels, sheet
 from cbs_jax.report.table import Table
 from cbs_jax.report.tables import make_tables
 from tests.report import scans
@@ -39,7 +39,7 @@ def test_the_quick_page_leads_with_the_answer_and_needs_no_other_file(tmp_path):
         assert image.getpixel((0, 0)) == (255, 255, 255)
     source = page.read_text(encoding="utf-8")
     answer = html.escape(scan.fit().groups[0].recommendation)
-    assert source.index(answer) < source.index("<img") < source.index("<table")
+    assert source.index(answer) < source.index("steps saved") < source.index("<img")
     assert {link[:15] for link in re.findall(r'(?:src|href)="(.*?)"', source)} == {
         "data:image/png;"
     }
@@ -69,7 +69,7 @@ def test_writing_loads_neither_jax_nor_pyplot(tmp_path):
         ("bare", "statistics switched off", {"time", "theory", "bound"}),
         ("accuracy", "training accuracy of 0.95", set()),
         ("negative", "training loss of -0.9", set()),
-        ("rates", "at a learning rate near 0.03", set()),
+        ("rates", "with learning rate 0.03", set()),
     ],
 )
 def test_awkward_scans_get_a_report(tmp_path, ax, case, words, absent):
@@ -97,6 +97,31 @@ def test_labels_stay_text_on_the_page(tmp_path):
     page = report.write_report(scans.AWKWARD["labels"](), tmp_path, complete=False)
     assert "<b>" not in page.read_text(encoding="utf-8")
     assert all(label in text_of(page) for label in scans.LABELS)
+
+
+def test_labels_are_drawn_in_a_font_that_has_them_or_the_font_is_named(tmp_path, monkeypatch):
+    scan = scans.make_scan(scans.make_runs("优化器 ℊ", seeds=1))
+    # Of matplotlib's own fonts, only those for mathematics have the script g.
+    monkeypatch.setattr(labels, "_installed", lambda: ["STIXGeneral"])
+    assert labels.font_families("ℊ Ω") == ("DejaVu Sans", "STIXGeneral")
+    with matplotlib.rc_context({"font.family": labels.font_families("ℊ")}):
+        assert labels.literal("优ℊ") == "\\u4f18ℊ"
+    text = text_of(report.write_report(scan, tmp_path, complete=False))
+    assert "to draw them, install Noto Sans CJK." in text
+
+
+def test_the_page_answers_for_a_looser_target(tmp_path):
+    text = text_of(report.write_report(scans.make_scan(), tmp_path, complete=False, target=0.5))
+    assert scans.make_scan().fit(target=0.5).groups[0].recommendation in text
+    assert "To reach a training loss of 0.5" in text
+
+
+def test_without_times_the_costs_still_show_steps_and_examples(tmp_path):
+    scan = scans.make_scan(scans.make_runs(seconds=None, seeds=1))
+    source = report.write_report(scan, tmp_path, complete=False).read_text(encoding="utf-8")
+    costs = source.partition("<h2>What each size costs")[2].partition("</section>")[0]
+    steps = round(scans.true_steps(8))
+    assert (f"{steps:,}" in costs, f"{8 * steps:,}" in costs) == (True, True)
 
 
 def test_a_large_key_lies_inside_the_figure_and_clear_of_the_axes():

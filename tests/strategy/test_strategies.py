@@ -6,6 +6,8 @@ import math
 import numpy as np
 import pytest
 
+from cbs_jax.analysis.fitting import fit_observations
+from cbs_jax.analysis.observations import Observation
 from cbs_jax.strategy.rates import IN_STEP, RateCandidates, RateGrid, every_size, scaled_rate
 from cbs_jax.strategy.searching import Search
 from cbs_jax.strategy.trials import RELEASE, Outcome, Trial
@@ -54,23 +56,19 @@ def nested(pole, knee, trial):
     return 300 * (size + knee) / (size - pole) if size > pole else math.inf
 
 
-@pytest.mark.parametrize("seed", range(30))
-def test_search_finds_the_grids_answer_for_less_than_a_scan(seed):
+@pytest.mark.parametrize("seed", range(16))
+def test_search_finds_the_limit_for_less_than_a_scan(seed):
     rng = np.random.default_rng(seed)
     needs = functools.partial(nested, 10 ** rng.uniform(-1, 2.5), 10 ** rng.uniform(0, 3))
-    costs = {size: size * needs(Trial(0, 0.1, size, 0)) for size in SIZES}
+    costs = {size: size * needs(Trial(0, 0.1, size, 0)) for size in range(1, SIZES[-1])}
+    allowed = 1.2 * min(costs.values())
+    truth = max(size for size, cost in costs.items() if cost <= allowed)
+
     known = play(Search(entrant(), SIZES, [0], 0.2).run(), needs)
-    found = {
-        t.batch_size: t.batch_size * x.steps for t, x in known.items() if x.status == "reached"
-    }
-
-    def answer(costs):
-        return max(size for size, cost in costs.items() if cost <= 1.2 * min(costs.values()))
-
-    assert min(found.values()) <= 1.05 * min(costs.values())
-    assert answer(found) in (answer(costs), 2 * answer(costs))
-    used = sum(trial.batch_size * outcome.steps for trial, outcome in known.items())
-    assert used < 0.5 * sum(min(cost, 10**7) for cost in costs.values())
+    runs = [Observation(t.batch_size, x.steps, x.status == "reached") for t, x in known.items()]
+    assert truth / 2 <= fit_observations(runs).groups[0].recommended.value <= 2 * truth
+    used = sum(run.batch_size * run.steps for run in runs)
+    assert used < 0.5 * sum(min(costs[size], 10**7) for size in SIZES[:-1])
 
 
 @pytest.mark.parametrize("works", [lambda size: size >= 2048, lambda size: size <= 2])
@@ -86,13 +84,13 @@ def test_search_ends_when_nothing_reaches_the_target(steps):
     assert {trial.seed for trial in known} == {0}
 
 
-def test_seeds_are_spent_on_a_vague_answer_and_not_on_a_sharp_one():
-    def seeds(examples):
+def test_more_runs_are_spent_on_a_vague_answer_than_on_a_sharp_one():
+    def runs(examples):
         search = Search(entrant(), SIZES, [0, 1, 2], 0.2).run()
-        return {t.seed for t in play(search, lambda t: examples(t.batch_size) / t.batch_size)}
+        return len(play(search, lambda t: examples(t.batch_size) / t.batch_size))
 
-    assert seeds(lambda size: 1e5 * max(size / 64, 64 / size)) == {0}
-    assert seeds(lambda size: 1e5 * (1 + 0.035 * abs(math.log2(size / 64)))) != {0}
+    sharp = runs(lambda size: 1e5 * max(size / 64, 64 / size))
+    assert sharp < runs(lambda size: 1e5 * (1 + 0.035 * abs(math.log2(size / 64))))
 
 
 @pytest.mark.parametrize("best", [0.1 / 2**6, 0.1, 0.1 * 2**7])

@@ -69,6 +69,25 @@ def test_a_branch_that_is_cut_short_gives_no_answer_and_goes_on_from_there(tmp_p
     assert not list(tmp_path.glob("checkpoints/*"))
 
 
+def test_tuned_rates_are_compared_at_a_few_sizes():
+    options = OPTIONS | {"batch_sizes": [2, 8, 32, 128], "lr_scaling": "tuned", "pilot_batch": 8}
+    truth = {k: v for k, v in options.items() if k != "pilot_batch"} | {"statistics": False}
+    (scanned,) = cbs.scan(PROBLEM, "sgd", **truth).fit().groups
+    (group,) = cbs.estimate(PROBLEM, "sgd", **options).groups
+    assert 0.5 <= group.recommended.value / scanned.recommended.value <= 2
+    assert 0.5 <= group.use["learning_rate"] / scanned.use["learning_rate"] <= 2
+    assert not group.branches
+
+
+def test_an_annealed_pilot_is_all_that_is_paid_for():
+    def annealed(learning_rate, total_steps):
+        return optax.sgd(optax.cosine_decay_schedule(learning_rate, total_steps))
+
+    (group,) = cbs.estimate(PROBLEM, annealed, learning_rates=0.3, max_epochs=20, **OPTIONS).groups
+    assert (group.branches, group.recommended.value is None) == ((), False)
+    assert group.examples_used < 1.5 * group.pilot_batch * group.pilot_steps
+
+
 def test_a_pilot_that_cannot_support_a_prediction_says_why():
     reasons = {
         "sgd(lr=100)": "diverged",

@@ -47,7 +47,7 @@ def test_no_size_above_the_data_is_suggested():
     assert max(group.next_batch_sizes) == 32
 
 
-def test_the_table_and_the_fit_name_the_same_least_size():
+def test_the_series_and_the_fit_name_the_same_least_size():
     settings = {"problem": {"examples": 999}, "options": {"target": 0.1, "metric": "loss"}}
     # By arithmetic means 8 is the cheaper, with 400 against 416; by geometric ones 4, with 160.
     cases = [[run_record(b, k, seed=k) for b, k in [(4, 8), (4, 200), (8, 49), (8, 51)]]]
@@ -64,5 +64,6 @@ def test_the_table_and_the_fit_name_the_same_least_size():
         )
     for runs in cases:
         result = cbs.ScanResult(runs, settings)
-        assert f"b⋆ = {result.fit().groups[0].b_star_measured.value} " in str(result)
-    assert "b⋆ = 4 (N = 160)" in str(cbs.ScanResult(cases[0], settings))
+        least = result.fit().groups[0].b_star_measured.value
+        assert f"b⋆ = {least} " in str(series_of(runs)[0])
+    assert "b⋆ = 4 (N = 160)" in str(series_of(cases[0])[0])

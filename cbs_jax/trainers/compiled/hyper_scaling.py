@@ -1,12 +1,10 @@
-"""Makes an optimizer's other settings follow the batch size, by one of three published rules.
-
-The rules use plain arithmetic, so that one function serves the compiled program and the records.
-"""
+"""Makes an optimizer's other settings follow the batch size, by one of three published rules."""
 
 import dataclasses
 import numbers
 from typing import Any
 
+from cbs_jax.analysis.use import rescaled
 from cbs_jax.config import Options
 from cbs_jax.errors import InputError
 from cbs_jax.trainers.compiled.optimizers import OptimizerSpec
@@ -29,16 +27,11 @@ def following_size(spec: OptimizerSpec, options: Options) -> OptimizerSpec:
 
     def scale(rate: Any, batch_size: Any, total_steps: Any) -> dict[str, Any]:
         ratio = batch_size / reference
-        if rule == "half-life":
-            return {"b2": given["b2"] ** ratio}
-        if rule == "sde":
-            decays = {name: 1 - ratio * (1 - given[name]) for name in ("b1", "b2")}
-            return decays | {"eps": given["eps"] / ratio**0.5}
-        # b / (α λ D) keeps its value at the first given rate and the smallest budget.
-        if options.fixed_examples:
+        # Under timescale, b / (α λ D) keeps its value at the first rate and the smallest budget.
+        if rule == "timescale" and options.fixed_examples:
             ratio = options.fixed_examples[0] / reference / total_steps
-        slower = spec.rates[0] / rate if spec.rates[0] else 1
-        return {"weight_decay": given["weight_decay"] * ratio * slower}
+        slower = spec.rates[0] / rate if rule == "timescale" and spec.rates[0] else 1
+        return rescaled(rule, given, ratio, slower)
 
     def build(*arguments: Any) -> Any:
         return spec.build(*arguments, **scale(*arguments))

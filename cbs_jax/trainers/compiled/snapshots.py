@@ -51,7 +51,8 @@ def branch_from(optimizers: OptimizerSet, fresh: Lane, state: State, speed: floa
         found = find_moment(own, now.params, names) or find_moment(own, tree, names)
         squares.update(map(id, jax.tree.leaves(found)))
     pool = [(x / speed**2).astype(x.dtype) if id(x) in squares else x for x in now.pool]
-    return lane._replace(training=now._replace(pool=pool))
+    checks = lane.checks._replace(examples=fresh.checks.examples)
+    return lane._replace(training=now._replace(pool=pool), checks=checks)
 
 
 def without_weights(lane: Lane) -> Lane:

@@ -1,0 +1,125 @@
+"""How far the mean of some seeds lies from that of all seeds, at each batch size.
+
+The priors were measured on real runs; `docs/intervals.md` has the model and its record.
+"""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from cbs_jax.analysis.observations import Floats, Observation
+from cbs_jax.analysis.results import Point
+
+# A run's log K has the standard deviation FLOOR + STEEPNESS · |d log K / d log b|, times a level.
+FLOOR, STEEPNESS = 0.015, 0.1
+# The levels that a problem may have, and their prior probabilities.
+LEVELS = np.array([0.05, 0.25, 0.5, 0.7, 1.0, 1.4, 2.0, 4.0])
+LEVEL_PRIOR = np.array([0.002, 0.02, 0.1, 0.21, 0.34, 0.21, 0.1, 0.018])
+# The prior of one size's variance weighs as much as so many seeds.
+PRIOR_SEEDS = 8
+# In log steps, the gap between a scan's checks. A table does not tell its own, and gets this too.
+FINEST_CHECKS = 0.03
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Means:
+    """The mean log K at each size, and what is known of its error.
+
+    Attributes:
+        is_bound: Whether no run reached the target there, so that K is only known to be larger.
+        seeds: The runs behind each mean.
+        squares, degrees: Their summed squared residuals, and the degrees of freedom in those.
+        spread: The prior's standard deviation of one run, at a level of 1.
+        rounding: The variance that comes from checking the loss only now and then.
+        rate_varies: Whether the sizes have rates of their own.
+    """
+
+    sizes: Floats
+    log_steps: Floats
+    is_bound: np.ndarray
+    seeds: Floats
+    squares: Floats
+    degrees: Floats
+    spread: Floats
+    rounding: Floats
+    rate_varies: bool
+
+    def variances(self, level: float) -> tuple[Floats, float]:
+        """The variance of each mean at this level of noise, and the level's log likelihood.
+
+        A size's variance has an inverse gamma prior. Seeds do not average the rounding away, since
+        they may all cross the target between the same two checks.
+        """
+        prior = PRIOR_SEEDS * ((level * self.spread) ** 2 + self.rounding)
+        total, degrees = prior + self.squares, PRIOR_SEEDS + self.degrees
+        likelihood = (PRIOR_SEEDS * np.log(prior) - degrees * np.log(total)).sum() / 2
+        return np.maximum(total / degrees / self.seeds, self.rounding), float(likelihood)
+
+
+def means_of(points: Sequence[Point], runs: Sequence[Observation]) -> Means:
+    """The means of `runs`, whose sizes `points` sum up. Some must have reached the target."""
+    points = [point for point in points if point.steps or point.at_least]
+    sizes = np.array([point.batch_size for point in points], float)
+    log_steps = np.log([point.steps or point.at_least or 0 for point in points])
+    known = np.array([point.steps is not None for point in points])
+    spread = FLOOR + STEEPNESS * np.abs(_slopes(np.log(sizes), log_steps, known))
+
+    place = {point.batch_size: index for index, point in enumerate(points) if point.steps}
+    reached = [run for run in runs if run.reached and run.batch_size in place]
+    places = np.array([place[int(run.batch_size)] for run in reached])
+    counts = np.bincount(places, minlength=len(sizes))
+
+    def mean(values: Floats) -> Floats:
+        return np.asarray(np.bincount(places, values, len(sizes)) / np.maximum(counts, 1))
+
+    logs = np.log([max(run.steps or 0, 1) for run in reached])
+    seeds, weights = _seed_numbers(reached), spread[places] ** -2
+    # A seed that ran at several sizes moves them all alike. One that did not cannot show that.
+    shares = weights / np.bincount(seeds, weights)[seeds] * (np.bincount(seeds)[seeds] > 1)
+    shifts = np.zeros_like(logs)
+    for _ in range(10):
+        shifts = np.bincount(seeds, shares * (logs - mean(logs - shifts)[places]))[seeds]
+    residuals = logs - shifts - mean(logs - shifts)[places]
+
+    gaps = np.maximum(mean(np.array([_gap_before(run) for run in reached])), FINEST_CHECKS)
+    return Means(
+        sizes=sizes,
+        # A run crosses the target halfway between two checks, so wider gaps make it look later.
+        log_steps=log_steps - mean(shifts) - known * (gaps - gaps[known].mean()) / 2,
+        is_bound=~known,
+        seeds=np.array([point.reached or point.runs for point in points], float),
+        squares=counts * mean(residuals**2),
+        degrees=np.maximum(counts - 1, 0) * mean(1 - shares),
+        spread=spread,
+        rounding=gaps**2 / 12,
+        rate_varies=len({run.learning_rate for run in runs}) > 1 or runs[0].rate_varies,
+    )
+
+
+def _slopes(log_sizes: Floats, log_steps: Floats, known: np.ndarray) -> Floats:
+    """The slope of log K at each size, from the `known` ones. One alone gets perfect scaling."""
+    # Where K rises again, training has broken down, which makes the sizes before it no noisier.
+    x, y = log_sizes[known], np.minimum.accumulate(log_steps[known])
+    if len(x) < 2:
+        return np.full_like(log_sizes, -1)
+    # Over an octave either way, since the noise would swamp the slope between close sizes.
+    low, high = (np.clip(np.clip(log_sizes, x[0], x[-1]) + way, x[0], x[-1]) for way in (-0.7, 0.7))
+    return np.asarray((np.interp(high, x, y) - np.interp(low, x, y)) / (high - low))
+
+
+def _seed_numbers(runs: Sequence[Observation]) -> np.ndarray:
+    """A number for each run's seed. A run without one shares its number with none."""
+    numbers: dict[object, int] = {}
+    seeds = ((index,) if run.seed is None else run.seed for index, run in enumerate(runs))
+    return np.array([numbers.setdefault(seed, len(numbers)) for seed in seeds])
+
+
+def _gap_before(run: Observation) -> float:
+    """In log steps, from the check before the one that found the target met; at most log 2."""
+    steps = max(run.steps or 0, 1)
+    before = steps - 1
+    if run.curve is not None:
+        before = run.curve.steps[run.curve.steps < steps].max(initial=0)
+    return math.log(steps / max(before, steps / 2))

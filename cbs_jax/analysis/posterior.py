@@ -1,0 +1,159 @@
+"""Draws the curves K(b) that some runs leave plausible, so that no one form decides an answer.
+
+A curve is S (1 + (B / b)^pq)^(1/q) / (1 − b0 / b), which holds all four forms, times a misfit that
+is a Gaussian process in log b. Curves from the prior are resampled by their likelihood. The misfit
+is integrated out, and sizes that fell short of the target are drawn one by one above their bounds
+(the GHK simulator: Hajivassiliou, McFadden and Ruud 1996). `docs/intervals.md` has the priors.
+"""
+
+import dataclasses
+import itertools
+import math
+
+import numpy as np
+from scipy import special
+
+from cbs_jax.analysis.breakdown import breakdowns, onsets
+from cbs_jax.analysis.noise import FLOOR, LEVEL_PRIOR, LEVELS, STEEPNESS, Means
+from cbs_jax.analysis.observations import Floats
+
+# The misfit's standard deviation in log K where scaling is perfect, and its prior probabilities
+# for each of the two kinds of curve below.
+MISFITS = np.array([0.005, 0.02, 0.06, 0.2])
+MISFIT_PRIOR = np.array([[0.3, 0.55, 0.13, 0.02], [0.05, 0.3, 0.5, 0.15]])
+# The misfit varies over this distance in log b. Beside that, each size has a share more variance
+# of its own: one that was run, whose settings may suit it well or badly, and one that was not.
+MISFIT_LENGTH, MISFIT_OWN = 1.0, (0.4, 0.08)
+# The mean and spread of log p and of log q: where small batches scale perfectly, and where they
+# are too noisy for the rate. Only those have a pole b0.
+SCALING = (0.0, 0.04), (0.35, 0.4)
+TOO_NOISY = (0.25, 0.4), (0.2, 0.6)
+# The prior probability of the second kind: for one rate, and for a rate that follows the size.
+NOISY_SHARE, NOISY_SHARE_IF_TUNED = 0.6, 0.05
+# How far in log b the knee B may lie beyond the sizes that were run.
+KNEE_REACH = 3.0
+_SHAPES, _DRAWS, _POINTS = 2048, 1000, 128
+# The prior variance of log S, which is to say that nothing is known of it.
+_VAGUE = 25.0
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Curves:
+    """Equally likely curves: a row of log N for each, with a column for each of `sizes`."""
+
+    sizes: Floats
+    log_examples: Floats
+
+    def at(self, sizes: Floats) -> "Curves":
+        """The same curves at other sizes within their range."""
+        x, count = np.log(self.sizes), len(self.sizes)
+        places = np.interp(np.log(sizes), x, np.arange(count))
+        shares = np.maximum(1 - np.abs(places - np.arange(count)[:, None]), 0)
+        return Curves(sizes, self.log_examples @ shares)
+
+
+def draw_curves(means: Means, smallest: int, largest: int) -> Curves:
+    """The curves from one size to another. The same means always give the same curves."""
+    rng, count = np.random.default_rng(0), len(means.sizes)
+    order = np.argsort(means.is_bound, kind="stable")
+    noisy_share = NOISY_SHARE_IF_TUNED if means.rate_varies else NOISY_SHARE
+    shapes = _shapes(means.sizes[~means.is_bound], noisy_share)
+    kinds = (shapes[-1] > 0).astype(int)
+    misses = means.log_steps[order, None] - _log_steps(shapes, means.sizes[order, None])
+    centres = misses[: count - means.is_bound.sum()].mean(0)
+    chances = np.log(rng.uniform(size=misses.shape))
+    knots = np.union1d(_knots(means.sizes, smallest, largest), onsets(means))
+
+    usual, factors, errors, weights = _misfit_covariance(means, knots), [], [], []
+    for (level, a), (misfit, b), (breakdown, c) in itertools.product(
+        zip(LEVELS, LEVEL_PRIOR, strict=True),
+        zip(MISFITS, MISFIT_PRIOR.T, strict=True),
+        breakdowns(means, knots),
+    ):
+        variances, likelihood = means.variances(level)
+        covariance = misfit**2 * usual + breakdown
+        factor = _joint_factor(covariance, np.searchsorted(knots, means.sizes), variances, order)
+        error, fit = _whiten(
+            factor[:count, :count], misses - centres, means.is_bound[order], chances
+        )
+        factors.append(factor[count:])
+        errors.append(error)
+        weights.append(fit + likelihood + np.log(a * b * c)[kinds])
+
+    cumulative = special.softmax(weights).cumsum()
+    picks = np.searchsorted(cumulative, (np.arange(_DRAWS) + 0.5) / _DRAWS)
+    setting, shape = np.divmod(picks, _SHAPES)
+    normal = np.hstack(
+        [np.array(errors)[setting, :, shape], rng.standard_normal((_DRAWS, len(knots)))]
+    )
+    misfits = np.vstack([normal[setting == x] @ factors[x].T for x in np.unique(setting)])
+
+    kinks = np.append(means.sizes, onsets(means))
+    inside = kinks[(smallest <= kinks) & (kinks <= largest)]
+    sizes = np.union1d(np.geomspace(smallest, largest, _POINTS), inside)
+    forms = _log_steps(shapes[:, shape, None], sizes) + centres[shape, None]
+    return Curves(sizes, Curves(knots, misfits).at(sizes).log_examples + forms + np.log(sizes))
+
+
+def _knots(measured: Floats, smallest: int, largest: int) -> Floats:
+    """The sizes between which the misfit is a straight line: about half an octave apart."""
+    ends = np.union1d(measured, [smallest, largest])
+    parts = np.clip(np.round(2 * np.diff(np.log2(ends))), 1, 8).astype(int)
+    between = map(np.geomspace, ends, ends[1:], parts + 1)
+    return np.union1d(ends, [size for sizes in between for size in sizes[1:-1]])
+
+
+def _shapes(reached: Floats, noisy_share: float) -> Floats:
+    """The prior's B, p, q and b0, in rows."""
+    # Weyl's sequence spreads the shapes more evenly than random numbers would.
+    knee, *exponents, pole, kind = (
+        np.sqrt([[2], [3], [5], [7], [11]]) * np.arange(1, _SHAPES + 1) % 1
+    )
+    low, high = math.log(reached[0]) - KNEE_REACH, math.log(reached[-1]) + KNEE_REACH
+    is_noisy = kind < noisy_share
+    mean, spread = np.where(is_noisy[:, None, None], TOO_NOISY, SCALING).T
+    powers = np.exp(mean + spread * special.ndtri(exponents))
+    return np.stack([np.exp(low + (high - low) * knee), *powers, is_noisy * reached[0] * pole**2])
+
+
+def _log_steps(shapes: Floats, sizes: Floats) -> Floats:
+    """log K for S = 1. Near a pole and below it, K stays finite but out of any run's reach."""
+    knee, power, sharpness, pole = shapes
+    falling = np.logaddexp(0, power * sharpness * (np.log(knee) - np.log(sizes))) / sharpness
+    return np.asarray(falling - np.log(np.maximum(1 - pole / sizes, 1e-3)))
+
+
+def _misfit_covariance(means: Means, knots: Floats) -> Floats:
+    """At `knots`, for a misfit of 1."""
+    x = np.log(knots)
+    smooth = np.exp(-0.5 * ((x[:, None] - x) / MISFIT_LENGTH) ** 2)
+    # The forms miss by more where K is steep.
+    scales = np.sqrt(np.interp(x, np.log(means.sizes), means.spread) / (FLOOR + STEEPNESS))
+    own = np.where(np.isin(knots, means.sizes), *MISFIT_OWN)
+    return np.asarray(np.outer(scales, scales) * (smooth + np.diag(own)))
+
+
+def _joint_factor(
+    covariance: Floats, measured: np.ndarray, variances: Floats, order: np.ndarray
+) -> Floats:
+    """The Cholesky factor for the means less the form, in `order`, and its misfit at each knot."""
+    places = np.append(measured[order], np.arange(len(covariance)))
+    noise = np.diag(np.append(variances[order], np.zeros(len(covariance))))
+    return np.linalg.cholesky(_VAGUE + covariance[places][:, places] + noise).astype(float)
+
+
+def _whiten(
+    factor: Floats, misses: Floats, is_bound: np.ndarray, chances: Floats
+) -> tuple[Floats, Floats]:
+    """For each shape's column of `misses`: its standard normal errors, and its log likelihood.
+
+    The bounds come last. Each is replaced by a draw from above it, at the log quantile `chances`.
+    """
+    errors = np.linalg.inv(factor) @ misses
+    scales = np.diag(factor)
+    likelihood = -0.5 * (errors[~is_bound] ** 2).sum(0) - np.log(scales[~is_bound]).sum()
+    for row in np.flatnonzero(is_bound):
+        above = special.log_ndtr((factor[row, :row] @ errors[:row] - misses[row]) / scales[row])
+        errors[row] = -special.ndtri_exp(above + chances[row])
+        likelihood += above
+    return errors, likelihood

@@ -1,0 +1,36 @@
+"""What a user asks of a set of runs."""
+
+import dataclasses
+import math
+
+from cbs_jax.errors import check_count
+from cbs_jax.option_types import OVERHEAD
+
+
+@dataclasses.dataclass(frozen=True)
+class Question:
+    """Which size to use, within this overhead and on these devices.
+
+    Attributes:
+        overhead: The share of extra examples to accept.
+        multiple_of: What the size to use must be a multiple of; None for any round size.
+        goal: The target in words, to follow "to reach".
+        hyper_scaling: The rule by which the runs' hyperparameters follow their size.
+        largest_batch: No size above this is suggested for the next runs.
+    """
+
+    overhead: float = 0.2
+    multiple_of: int | None = None
+    goal: str = "the target"
+    hyper_scaling: str = "none"
+    largest_batch: float = math.inf
+
+    def __post_init__(self) -> None:
+        OVERHEAD.check("overhead", self.overhead)
+        if self.multiple_of is not None:
+            object.__setattr__(self, "multiple_of", check_count("multiple_of", self.multiple_of))
+
+    @property
+    def share(self) -> str:
+        """The overhead in words."""
+        return f"{100 * self.overhead:g}%"

@@ -1,0 +1,102 @@
+"""How often the interval that a scan gives from a few seeds holds the answer of many."""
+
+import collections
+import math
+import statistics
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from cbs_jax.analysis.budget_results import FinalLoss
+from cbs_jax.analysis.final_loss import fit_budget
+from cbs_jax.analysis.limits import limits_of
+from cbs_jax.analysis.observations import Observation
+from cbs_jax.analysis.question import Question
+from cbs_jax.analysis.results import Estimate
+from cbs_jax.analysis.sample import summarise
+from experiments.markdown import table
+from experiments.suite.sweeps import OVERHEAD, Row, Sweep
+
+SEED_COUNTS = 1, 2, 3, 5
+# Each sweep is scored on as many scans, so that all weigh the same.
+SCANS = 24
+
+
+class Score(NamedTuple):
+    """One scan: whether it covers the answer of all seeds and of the others, and its width."""
+
+    covers: bool
+    covers_others: bool
+    width: float
+
+
+def scans(sweep: Sweep, seeds: int, count: int = SCANS) -> Iterator[list[Row]]:
+    """The runs of `count` scans. Each takes the next few seeds, going round when they run out."""
+    cells = collections.defaultdict(list)
+    for run in sorted(sweep.runs, key=lambda run: run.seed):
+        cells[run.batch_size, run.status == "shorter"].append(run)
+    for first in range(count):
+        yield [cell[(first + i) % len(cell)] for cell in cells.values() for i in range(seeds)]
+
+
+def limit_from(sweep: Sweep, rows: Sequence[Row]) -> Estimate:
+    """The `recommended` that a scan with these runs reports."""
+    if sweep.fixed_budget:
+        losses = [
+            FinalLoss(size, loss or math.inf, rate, seed, 1.2 if status == "shorter" else None)
+            for size, seed, rate, status, loss in rows
+        ]
+        return fit_budget(losses, Question(OVERHEAD)).recommended
+    runs = [
+        Observation(
+            size,
+            steps,
+            reached=status == "reached",
+            seed=None if sweep.published else seed,
+            diverged=status == "diverged",
+            rate_varies=sweep.tuned,
+        )
+        for size, seed, _, status, steps in rows
+    ]
+    return limits_of(summarise(runs).points, runs, OVERHEAD).recommended
+
+
+def scores(sweep: Sweep, seeds: int, count: int = SCANS) -> list[Score]:
+    def score(rows: Sequence[Row]) -> Score:
+        interval = limit_from(sweep, rows).interval
+        low, high = sweep.ends(interval)
+        truths = sweep.truth(), sweep.truth(without=rows)
+        return Score(
+            sweep.covers(interval, truths[0]), sweep.covers(interval, truths[1]), high / low
+        )
+
+    return list(map(score, scans(sweep, seeds, count)))
+
+
+def tables(sweeps: Sequence[Sweep]) -> str:
+    """Coverage by the number of seeds, and then by the kind of sweep."""
+    found = {(x.name, seeds): scores(x, seeds) for x in sweeps for seeds in SEED_COUNTS}
+
+    def cells(chosen: Sequence[Sweep], seeds: int) -> list[str]:
+        if not (own := [score for x in chosen for score in found[x.name, seeds]]):
+            return ["–"] * 3
+        covers, others, widths = zip(*own, strict=True)
+        shares = [f"{statistics.mean(x):.0%}" for x in (covers, others)]
+        return [*shares, f"{statistics.median(widths):.1f}×"]
+
+    sets = {"Held out": True, "Development": False}
+    by_seeds = [
+        [f"{name} ({len(chosen)})", seeds, *cells(chosen, seeds)]
+        for name, held_out in sets.items()
+        for chosen in [[x for x in sweeps if x.held_out == held_out]]
+        for seeds in SEED_COUNTS
+    ]
+    by_kind = [
+        [f"{kind}, {name.lower()} ({len(chosen)})"]
+        + [", ".join(cells(chosen, seeds)[::2]) for seeds in SEED_COUNTS]
+        for kind in dict.fromkeys(x.kind for x in sweeps)
+        for name, held_out in sets.items()
+        for chosen in [[x for x in sweeps if (x.kind, x.held_out) == (kind, held_out)]]
+    ]
+    header = "Workloads", "Seeds", "Covers all seeds' answer", "The other seeds'", "Median width"
+    counts = [f"{seeds} seed{'s' * (seeds > 1)}" for seeds in SEED_COUNTS]
+    return f"{table(header, by_seeds)}\n\n{table(['Workloads', *counts], by_kind)}"

@@ -1,0 +1,99 @@
+"""The limit and its interval, on real runs with many seeds and on what makes runs real."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from cbs_jax.analysis.fitting import fit_observations
+from cbs_jax.analysis.observations import Curve, Observation
+from experiments.suite import coverage
+from experiments.suite.sweeps import Row, Sweep
+
+SUITE = Path(__file__).parents[2] / "experiments/results/suite"
+SIZES = [2**power for power in range(3, 11)]
+
+
+def steps(size):
+    """N is within 20% of its least up to b = 159."""
+    return 40 * (size + 300) / (size - 6)
+
+
+def limit(runs):
+    return fit_observations(runs).groups[0].recommended
+
+
+def width(estimate):
+    return estimate.interval[1] / estimate.interval[0]
+
+
+@pytest.mark.parametrize("name", ["default-sgd", "default-adam"])
+def test_one_seed_of_the_default_scan_covers_the_answer_of_24(name):
+    covers, _, widths = zip(*coverage.scores(Sweep.read(SUITE / f"{name}.json"), 1), strict=True)
+    assert np.mean(covers) >= 0.85
+    assert 1.2 < np.median(widths) < 2.5
+
+
+def test_the_suites_truth_is_the_closed_form():
+    runs = [Row(size, 0, None, "reached", 100 + 20_000 / size) for size in range(4, 100)]
+    cut_short = Row(2, 0, None, "exhausted", 50)
+    assert Sweep("", False, [2, 99], [cut_short, *runs]).truth() == int(1.2 * 4 + 0.2 * 200)
+
+
+def test_a_seed_that_moves_the_whole_curve_moves_no_answer():
+    def runs(factors):
+        return [
+            Observation(size, 100 * factor * steps(size), True, seed=seed)
+            for seed, factor in enumerate(factors)
+            for size in SIZES
+        ]
+
+    even, shifted = limit(runs([1, 1, 1])), limit(runs([0.5, 1, 2]))
+    assert (shifted.value, *shifted.interval) == pytest.approx((even.value, *even.interval), abs=1)
+    lucky_at_two_sizes = [run for run in runs([1, 1, 1, 0.5])[-8:] if run.batch_size in (128, 256)]
+    assert limit(runs([1, 1, 1]) + lucky_at_two_sizes).value == pytest.approx(even.value, rel=0.03)
+
+
+def test_seeds_that_agree_between_rare_checks_do_not_narrow_the_interval():
+    def runs(ratio):
+        checks = ratio ** np.arange(1.0, 14 / np.log(ratio))
+        for size in SIZES:
+            seen = checks[: np.searchsorted(checks, 100 * steps(size)) + 1]
+            for seed in range(5):
+                yield Observation(size, seen[-1], True, seed=seed, curve=Curve(seen, 1 / seen))
+
+    often, rarely = limit(runs(1.03)), limit(runs(1.6))
+    assert width(rarely) > 1.3 * width(often)
+    assert rarely.interval[0] <= 159 <= rarely.interval[1]
+
+
+def test_four_points_on_a_curve_of_three_parameters_leave_room_for_doubt():
+    assert width(limit(Observation(b, steps(b), True) for b in (16, 64, 256, 1024))) > 1.4
+
+
+def test_the_interval_is_open_below_if_n_rises_at_once_from_the_smallest_size():
+    assert limit(Observation(size, 150, True) for size in (8, 32)).interval == (1, 9)
+
+
+def test_the_limit_does_not_jump_where_another_form_wins():
+    def fit(power):
+        runs = [Observation(b, 300 + 1e5 / b**power, True) for b in SIZES]
+        return fit_observations(runs).groups[0]
+
+    groups = [fit(power) for power in np.linspace(0.9, 1.2, 16)]
+    assert len({group.chosen.name for group in groups}) > 1
+    assert np.abs(np.diff(np.log([group.recommended.value for group in groups]))).max() < 0.25
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_limit_stays_below_sizes_that_were_all_measured_as_plainly_too_dear(seed):
+    rng = np.random.default_rng(seed)
+    examples = np.array([b * steps(b) for b in SIZES]) * rng.lognormal(0, 0.25, len(SIZES))
+    found = limit(Observation(b, n / b, True) for b, n in zip(SIZES, examples, strict=True))
+    too_dear_from = np.flatnonzero(examples <= 1.26 * examples.min())[-1] + 1
+    assert found.value < [*SIZES, np.inf][too_dear_from]
+
+
+def test_hundreds_of_sizes_give_the_answer_of_a_few():
+    runs = [Observation(size, 100 * steps(size), True) for size in range(8, 1025, 2)]
+    assert limit(runs).value == pytest.approx(159, rel=0.03)
