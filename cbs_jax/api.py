@@ -12,7 +12,6 @@ from cbs_jax.analysis.fit import Fit
 from cbs_jax.analysis.question import Question
 from cbs_jax.config import OPTIONS
 from cbs_jax.errors import InputError, check_count
-from cbs_jax.logs.fitting import fit_logs
 from cbs_jax.results.prediction import Prediction
 from cbs_jax.results.scan import ScanResult, SearchResult
 from cbs_jax.stats.record import Statistics
@@ -260,14 +259,16 @@ def fit(
       >>> round(cbs.fit(steps).groups[0].b_crit.value)
       512
     """
-    settings: dict[str, Any] = {"overhead": overhead, "reference_batch": reference_batch}
-    settings["multiple_of"] = multiple_of
     if isinstance(source, str | os.PathLike) and Folder(source).holds_a_scan():
         source = load(source)
     if not isinstance(source, ScanResult):
-        return fit_logs(source, target=target, **settings, **reading)
+        from cbs_jax.logs.reading import fit_logs  # Only logs need pandas.
+
+        return fit_logs(source, Question(overhead, multiple_of), target, reference_batch, **reading)
     if reading:
         raise InputError(
             f"{min(reading)} is for reading logs; drop it, or name the scan's runs.csv"
         )
-    return source.fit(target=target, **settings)
+    return source.fit(
+        target=target, overhead=overhead, reference_batch=reference_batch, multiple_of=multiple_of
+    )

@@ -4,7 +4,6 @@ The priors were measured on real runs; `docs/intervals.md` has the model and its
 """
 
 import dataclasses
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -74,7 +73,7 @@ def means_of(points: Sequence[Point], runs: Sequence[Observation]) -> Means:
     def mean(values: Floats) -> Floats:
         return np.asarray(np.bincount(places, values, len(sizes)) / np.maximum(counts, 1))
 
-    logs = np.log([max(run.steps or 0, 1) for run in reached])
+    logs = np.log(steps := np.maximum([run.steps or 0 for run in reached], 1.0))
     seeds, weights = _seed_numbers(reached), spread[places] ** -2
     # A seed that ran at several sizes moves them all alike. One that did not cannot show that.
     shares = weights / np.bincount(seeds, weights)[seeds] * (np.bincount(seeds)[seeds] > 1)
@@ -83,7 +82,7 @@ def means_of(points: Sequence[Point], runs: Sequence[Observation]) -> Means:
         shifts = np.bincount(seeds, shares * (logs - mean(logs - shifts)[places]))[seeds]
     residuals = logs - shifts - mean(logs - shifts)[places]
 
-    gaps = np.maximum(mean(np.array([_gap_before(run) for run in reached])), FINEST_CHECKS)
+    gaps = np.maximum(mean(_gaps_before(reached, steps)), FINEST_CHECKS)
     return Means(
         sizes=sizes,
         # A run crosses the target halfway between two checks, so wider gaps make it look later.
@@ -111,15 +110,16 @@ def _slopes(log_sizes: Floats, log_steps: Floats, known: np.ndarray) -> Floats:
 
 def _seed_numbers(runs: Sequence[Observation]) -> np.ndarray:
     """A number for each run's seed. A run without one shares its number with none."""
-    numbers: dict[object, int] = {}
-    seeds = ((index,) if run.seed is None else run.seed for index, run in enumerate(runs))
-    return np.array([numbers.setdefault(seed, len(numbers)) for seed in seeds])
+    seeds = [run.seed for run in runs]
+    numbers = {seed: number for number, seed in enumerate(dict.fromkeys(seeds))} | {None: -1}
+    found = np.array([numbers[seed] for seed in seeds])
+    return np.where(found < 0, len(numbers) + np.arange(len(runs)), found)
 
 
-def _gap_before(run: Observation) -> float:
+def _gaps_before(runs: Sequence[Observation], steps: Floats) -> Floats:
     """In log steps, from the check before the one that found the target met; at most log 2."""
-    steps = max(run.steps or 0, 1)
     before = steps - 1
-    if run.curve is not None:
-        before = run.curve.steps[run.curve.steps < steps].max(initial=0)
-    return math.log(steps / max(before, steps / 2))
+    for index, run in enumerate(runs):
+        if run.curve is not None:
+            before[index] = run.curve.steps[run.curve.steps < steps[index]].max(initial=0)
+    return np.log(steps / np.maximum(before, steps / 2))

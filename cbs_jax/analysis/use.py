@@ -1,6 +1,7 @@
 """From a limit on the batch size to a setting that can be pasted into a trainer."""
 
 import math
+import operator
 import statistics
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Protocol, TypedDict
@@ -58,8 +59,9 @@ def setting_at(size: int, runs: Iterable[Tried], hyper_scaling: str) -> Use:
     Rates are joined by straight lines on log axes, which is exact for a rule of scaling.
     """
     rates: dict[int, list[float]] = {}
-    runs = sorted(runs, key=lambda run: run.batch_size)
-    for run in runs:
+    first: dict[int, Tried] = {}
+    for run in sorted(runs, key=operator.attrgetter("batch_size")):
+        first.setdefault(run.batch_size, run)
         if run.learning_rate and run.learning_rate > 0:
             rates.setdefault(run.batch_size, []).append(run.learning_rate)
     rate = None
@@ -69,7 +71,7 @@ def setting_at(size: int, runs: Iterable[Tried], hyper_scaling: str) -> Use:
         given = (x for own in rates.values() for x in own if math.isclose(x, between))
         rate = next(given, float(f"{between:.4g}"))
 
-    nearest = min(runs, key=lambda run: abs(math.log(run.batch_size / size)))
+    nearest = first[min(first, key=lambda other: abs(math.log(other / size)))]
     values = dict(nearest.hyperparameters or {})
     if hyper_scaling != "none":
         slower = nearest.learning_rate / rate if nearest.learning_rate and rate else 1

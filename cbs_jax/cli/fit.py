@@ -31,7 +31,7 @@ def fit(
         Path,
         typer.Argument(
             metavar="FILE|DIR",
-            help="A scan's folder, a table of steps or of final losses, or loss curves.",
+            help="A scan's folder, a trainer's logs, or a table of steps or of final losses.",
         ),
     ],
     target: Annotated[float | None, typer.Option(help="The loss that a run has to reach.")] = None,
@@ -50,6 +50,22 @@ def fit(
     pattern: Annotated[
         str | None, _reading(r"Finds the batch size in a run's name, as 'bs(\d+)' does.", "REGEX")
     ] = None,
+    line_pattern: Annotated[
+        str | None,
+        _reading(r"Reads a text log, as 'it (?P<step>\d+) ce (?P<loss>\S+)' does.", "REGEX"),
+    ] = None,
+    steps_unit: Annotated[
+        str | None, _reading("What the steps count.", "updates|epochs|examples|tokens")
+    ] = None,
+    examples_per_epoch: Annotated[
+        int | None, _reading("The size of the training set, for a log by epoch.", "N")
+    ] = None,
+    first_epoch: Annotated[
+        int | None, _reading("The number that a log gives to its first epoch.", "0|1")
+    ] = None,
+    tokens_per_example: Annotated[
+        int | None, _reading("The length of a sequence, for a log by token.", "N")
+    ] = None,
     updates_per_step: Annotated[
         float | None, _reading("Optimizer updates in one logged step.", "N")
     ] = None,
@@ -65,7 +81,7 @@ def fit(
         bool | None,
         typer.Option(
             "--higher-is-better/--lower-is-better",
-            help="Which way the metric improves. By default its name decides.",
+            help="Which way the metric improves. By default its curves tell.",
             rich_help_panel=_LOGS,
         ),
     ] = None,
@@ -86,6 +102,11 @@ def fit(
         "by": [name.strip() for names in by for name in names.split(",")] if by else None,
         "runs": runs,
         "pattern": pattern,
+        "line_pattern": line_pattern,
+        "steps_unit": steps_unit,
+        "examples_per_epoch": examples_per_epoch,
+        "first_epoch": first_epoch,
+        "tokens_per_example": tokens_per_example,
         "updates_per_step": updates_per_step,
         "devices": int(devices) if devices and devices.isdecimal() else devices,
         "smooth": smooth,

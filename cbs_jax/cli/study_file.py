@@ -4,6 +4,7 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
+from cbs_jax.decoding import decoded
 from cbs_jax.errors import InputError, check_local, unknown_name
 from cbs_jax.text import in_bytes
 
@@ -21,8 +22,7 @@ def read_study(file: Path, names: list[str]) -> dict[str, Any]:
             raise InputError(
                 f"the study file {file} is over the limit of {in_bytes(MAX_STUDY_BYTES)}"
             )
-        utf16 = raw[:2] in (b"\xff\xfe", b"\xfe\xff")
-        document = tomllib.loads(raw.decode("utf-16" if utf16 else "utf-8-sig"))
+        document = tomllib.loads(decoded(raw, file))
         if _depth(document) > MAX_STUDY_DEPTH:
             raise RecursionError
     except InputError:
@@ -34,7 +34,7 @@ def read_study(file: Path, names: list[str]) -> dict[str, Any]:
     except OSError as error:
         raise InputError(f"cannot read the study file {file}: {error.strerror}") from None
     except ValueError as error:
-        raise InputError(f"the study file {file} is not TOML in UTF-8: {error}") from None
+        raise InputError(f"the study file {file} is not TOML: {error}") from None
     study = {}
     for key, value in document.items():
         name = _ALIASES.get(key.replace("-", "_"), key.replace("-", "_"))

@@ -1,10 +1,6 @@
-"""Anyone's logs as observations.
+"""Anyone's logs as runs.
 
-`sources` turns a path or a value into a `Table`. `steps` reads that as runs to a target,
-`final_losses` as runs of a fixed budget, or `curves` as loss curves. Whatever they have to decide
-on the way, they add to the table's notes.
+`sources` turns a path or a value into a `Table`, with a module of `formats` for each tool's
+folders. `steps` reads that as runs to a target, `final_losses` as runs of a fixed budget, or
+`curves` as loss curves. Whatever they decide on the way, they add to the table's notes.
 """
-
-from cbs_jax.logs.reading import Logs, read_logs
-
-__all__ = ["Logs", "read_logs"]

@@ -2,124 +2,114 @@
 
 import csv
 import io
-import itertools
-from collections.abc import Collection, Iterator
-from operator import itemgetter
+from collections.abc import Collection
+
+import pandas as pd
 
 from cbs_jax.errors import InputError
 from cbs_jax.logs import names, numerals
-from cbs_jax.logs.table import Table
+from cbs_jax.logs.table import TEXT, Table
 
-_DELIMITERS = {"\t": "tabs", ";": "semicolons", ",": "commas", "|": "bars", " ": "spaces"}
+_DELIMITERS = "\t", ";", ",", "|", " "
 _LINES_TO_SEARCH = 50
-_SUMMARIES = ("total", "totals", "grandtotal", "sum", "mean", "average", "avg", "median")
+_SUMMARIES = "total", "totals", "grandtotal", "sum", "mean", "average", "avg", "median"
+_RULE = "[ \t\xa0\\-:=`\x1a]*"
 
 
-def read_delimited(text: str, source: str, given_names: Collection[str]) -> tuple[Table, str]:
-    """The table, and its layout in words. The header may lie below a title."""
-    stream = io.StringIO(text, newline=None)
-    top = list(itertools.islice(stream, _LINES_TO_SEARCH))
-    delimiter, start = _find_header(top, source, {names.simplified(n) for n in given_names})
-    reader = csv.reader(
-        itertools.chain(top[start:], stream), delimiter=delimiter, skipinitialspace=True
-    )
-    rows, lines, short = [], [], []
+def read_delimited(text: str, source: str, given_names: Collection[str] = ()) -> Table:
+    """The table under the header, which may lie below a title."""
+    lines = text.split("\n", _LINES_TO_SEARCH)
+    mark, start = _find_header(lines[:_LINES_TO_SEARCH], source, given_names)
+    header = _split(lines[start], mark)
+    # One column more than the header's catches the rows that have too many cells.
+    lines[start] += f"{mark}x"
     try:
-        header = next(reader)
-        width = len(header)
-        for row in reader:
-            if _is_filler(row, header):
-                continue
-            line = start + reader.line_num
-            if len(row) != width:
-                if any(cell.strip() for cell in row[width:]):
-                    raise InputError(
-                        f"{source}, line {line}: {len(row)} cells under {width} column names; "
-                        f"put quotes around any value that contains {_DELIMITERS[delimiter]}"
-                    )
-                if len(row) < width:
-                    short.append(line)
-                row = (row + [""] * width)[:width]
-            rows.append(row)
-            lines.append(line)
-    except csv.Error as error:
-        place = f"{source}, line {start + reader.line_num}"
-        raise InputError(f"{place}: {error}; check that every quote is closed") from None
-
-    summaries = _drop_summaries(rows, lines)
-    header = [" ".join(name.lstrip("#").split()) for name in header]
-    table = Table(source, header, [list(map(itemgetter(i), rows)) for i in range(width)], lines)
-    table.delimiter = delimiter
-    table.notes += summaries
-    _check_quotes(table, start)
-    if short:
-        table.notes.append(
-            f"Rows with too few cells ({len(short):,}, first on line {short[0]}) end in empty ones."
+        frame = pd.read_csv(
+            io.BytesIO("\n".join(lines[start:]).encode()),
+            sep=mark,
+            header=None,
+            usecols=range(len(header) + 1),
+            dtype=TEXT,
+            na_filter=False,
+            skipinitialspace=True,
+            skip_blank_lines=False,
         )
-    below = f", header on line {start + 1}" if start else ""
-    return table, f"separated by {_DELIMITERS[delimiter]}{below}"
+    except ValueError:
+        raise InputError(f"{source}: a quote is never closed; close or remove it") from None
+    frame.index += start
+    table = Table(source, _without_filler(frame, header), "line", mark)
+    if len(extra := (table.frame.pop(len(header)) != "").to_numpy(bool).nonzero()[0]):
+        problem = f"{len(header) + 1} cells or more under {len(header)} column names"
+        raise table.error(f"{problem}; put quotes around any value that has {mark!r}", extra[0])
+    _drop_summaries(table)
+    table.is_cut = not text.endswith("\n") and _is_cut(text[-10_000:].split("\n")[1:], mark)
+    table.frame.columns = [" ".join(name.lstrip("#").split()) for name in header]
+    table.frame = table.frame.loc[:, table.frame.columns != ""]
+    return table
 
 
-def _is_filler(row: list[str], header: list[str]) -> bool:
-    """Blank rows, comments, rules, and the header again where files were joined."""
-    if row and row[0][:1].isalnum():
-        return row == header
-    if not any(cell.strip(" \t\xa0-:=`\x1a") for cell in row) or row == header:
-        return True
+def _without_filler(frame: pd.DataFrame, header: list[str]) -> pd.DataFrame:
+    """Drops blank rows, rules, comments, and the header wherever it stands."""
+    blank, headers = frame, frame
+    for column, name in enumerate(header):
+        blank = blank[blank[column].str.fullmatch(_RULE)]
+        headers = headers[headers[column] == name]
     # A run may be named "#1", so a comment is also too short or has no number of its own.
-    return row[0].startswith("#") and (len(row) < len(header) or not _has_number(row))
+    marked = frame[frame[0].str.startswith("#")].itertuples()
+    comments = [line for line, *row in marked if not (row[-2] and _has_number(row))]
+    return frame[~frame.index.isin([*blank.index, *headers.index, *comments])]
 
 
-def _drop_summaries(rows: list[list[str]], lines: list[int]) -> list[str]:
+def _drop_summaries(table: Table) -> None:
     """Removes a spreadsheet's closing totals, which would pass for a run, and says so."""
-    notes = []
-    while rows and names.simplified(label := next(filter(None, rows[-1]))) in _SUMMARIES:
-        if any(label in row for row in rows[:-1]):
-            break  # It is the name of a group.
-        rows.pop()
-        notes.append(f"Line {lines.pop()} is skipped: {names.quoted(label)} is no run.")
-    return notes
+    while len(frame := table.frame):
+        label = next(filter(None, frame.iloc[-1]), "")
+        if names.simplified(label) not in _SUMMARIES or (frame == label).sum().sum() > 1:
+            return
+        table.notes.append(f"Line {frame.index[-1] + 1} is skipped: {label!r} is no run.")
+        table.frame = frame.iloc[:-1]
+
+
+def _is_cut(lines: list[str], mark: str) -> bool:
+    """Whether the last line lacks cells, or digits that matter, beside those before it."""
+    *before, last = [_split(line, mark) for line in lines[-4:]] or [[]]
+    if not (before and all(before) and _has_number(last)):
+        return False
+    is_precise = "." in last[-1] and len(last[-1]) > 5 and numerals.is_number(last[-1])
+    is_short = not is_precise and len(last[-1]) < max(len(row[-1]) for row in before)
+    return len(last) < len(before[-1]) or is_short
 
 
 def _has_number(row: list[str]) -> bool:
-    return any(numerals.is_number(numerals.tidy(cell)) for cell in row)
+    return any(map(numerals.is_number, row))
 
 
-def _find_header(top: list[str], source: str, given: set[str]) -> tuple[str, int]:
+def _find_header(top: list[str], source: str, given: Collection[str]) -> tuple[str, int]:
     """The delimiter and line that give the most familiar names above rows of numbers."""
-    candidates = []
-    for delimiter in _DELIMITERS:
-        rows = list(_split_each(top, delimiter))
+    candidates, simple = [], set(map(names.simplified, given))
+    for mark in _DELIMITERS:
+        rows = [_split(line, mark) for line in top]
         for index, row in enumerate(rows):
-            cells = [cell.strip() for cell in row if cell.strip()]
-            if len(cells) < 2:
+            if len(cells := [cell.strip() for cell in row if cell.strip()]) < 2:
                 continue
-            following = next((r for r in rows[index + 1 :] if not _is_filler(r, row)), [])
-            known = sum(names.is_known(c) or names.simplified(c) in given for c in cells[:100])
+            below = (x for x in rows[index + 1 :] if x != row and x and not x[0].startswith("#"))
+            following = next((x for x in below if any(map(str.isalnum, "".join(x)))), [])
+            known = sum(names.is_known(x) or names.simplified(x) in simple for x in cells[:100])
             above_data = len(following) > 1 and _has_number(following)
             # Any sentence splits at spaces, so they are the last resort.
-            score = (known > 0 and delimiter != " ", above_data, known, not _has_number(row))
-            candidates.append((score, -index, len(cells) * (delimiter != " "), delimiter))
+            score = (known > 0 and mark != " ", above_data, known, not _has_number(row))
+            candidates.append((score, -index, len(cells) * (mark != " "), mark))
     if not candidates:
         raise InputError(
             f"{source}: found no header of two or more columns in the first {_LINES_TO_SEARCH} "
             "lines; start with a line such as batch_size,steps"
         )
-    _, line, _, delimiter = max(candidates)
-    return delimiter, -line
+    _, line, _, mark = max(candidates)
+    return mark, -line
 
 
-def _split_each(lines: list[str], delimiter: str) -> Iterator[list[str]]:
-    for line in lines:
-        try:
-            yield next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-        except csv.Error:
-            yield []
-
-
-def _check_quotes(table: Table, start: int) -> None:
-    """A quote that is never closed swallows the rest of the file into the last row."""
-    for column in table.columns:
-        if column and column[-1].count("\n") > 1 and column[-1].count(table.delimiter) > 1:
-            line = table.lines[-2] if table.lines and len(table) > 1 else start + 1
-            raise table.error(f"a quote after line {line} is never closed; close or remove it")
+def _split(line: str, mark: str) -> list[str]:
+    try:
+        return next(csv.reader([line], delimiter=mark, skipinitialspace=True), [])
+    except csv.Error:
+        return []

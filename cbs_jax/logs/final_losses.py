@@ -1,26 +1,27 @@
 """A table with a row for each run of a fixed budget, and its final loss."""
 
-import collections
 import contextlib
 import math
-from collections.abc import Sequence
+import re
 
 import numpy as np
+import pandas as pd
 
 from cbs_jax.analysis.budget_results import FinalLoss, Setting
 from cbs_jax.analysis.observations import Floats
 from cbs_jax.errors import InputError
 from cbs_jax.logs import names
-from cbs_jax.logs.names import quoted
+from cbs_jax.logs.finished import speaks_of_a_target
+from cbs_jax.logs.layouts import run_numbers
+from cbs_jax.logs.names import GROUP_ROLES, quoted
 from cbs_jax.logs.options import Options
-from cbs_jax.logs.settings import as_rate, as_seed, find_batch_column, read_counts
-from cbs_jax.logs.steps import may_hold_steps, read_run_settings, read_statuses
+from cbs_jax.logs.settings import read_counts
+from cbs_jax.logs.steps import read_runs, read_statuses, wide_columns
 from cbs_jax.logs.table import Table
 
 # In a ragged sweep, some budgets may have had only one size.
 _MOST = 0.75
-# These show that runs had a target.
-_TARGET_WORDS = {"reached", "converged", "exhausted", "not reached"}
+_LABELS = dict.fromkeys(GROUP_ROLES, "{1}") | {"parameters": "{1} parameters"}
 
 
 def holds_final_losses(table: Table, options: Options) -> bool:
@@ -28,143 +29,135 @@ def holds_final_losses(table: Table, options: Options) -> bool:
 
     A table of steps to a target may list final losses too, but its sizes took unequal data.
     """
-    # A second table may have the batch sizes, but only for curves or steps.
-    if options.steps_column or options.runs is not None:
+    batch = table.find("batch size", table.own(options.batch_column))
+    loss = table.own(options.loss_column) or table.find("loss")
+    if options.steps_column or not (batch and (loss or table.find("final loss"))):
         return False
-    if not (batch := find_batch_column(table, options)):
+    budget, steps, epochs = _budget(table), table.find("steps"), table.find("epochs")
+    if budget == "fixed_examples":  # A scan's own.
+        return True
+    if (loss and options.target is not None) or speaks_of_a_target(table):
         return False
-    if "fixed_examples" in table.names and not table.is_empty("fixed_examples"):  # A scan's own.
-        return _has_final_loss(table, options)
-    has_curves = options.target is not None and (options.loss_column or table.find("loss"))
-    if has_curves or not _has_final_loss(table, options):
+    keys = table.find("learning rate", table.own(options.lr_column)), table.find("parameters")
+    if not table.find("final loss") and run_numbers(table, options, *keys).max() + 1 < len(table):
         return False
-    budget, steps = _budget(table), table.find("steps")
-    if _speaks_of_a_target(table, steps):
-        return False
-    sizes = list(map(str, table.cells(batch)))
+    sizes = table.numbers(batch, counts=True)
     if not steps:
-        return not budget or _shared(_budgets(table, budget, batch).tolist(), sizes) >= _MOST
+        if budget:
+            return _shared(_budgets(table, budget, sizes), sizes) >= _MOST
+        if epochs:
+            return bool(table.text(epochs).nunique() == 1)
+        # Nothing says how long the runs were, so nothing may hint that they differed.
+        named = {loss, *map(table.own, (options.batch_column, options.lr_column, *options.by))}
+        others = [x for x in table.names if not (names.is_known(x) or x in named)]
+        has_count = wide_columns(table) or re.search(
+            "step|iter|update", " ".join(table.names).lower()
+        )
+        return not has_count and bool(table.find("final loss") or not others)
     with contextlib.suppress(InputError):  # The reader of steps knows bounds, or names the fault.
         # A column of examples could be the data set's size, so the steps must bear it out.
-        totals = _examples(table, batch, steps)
-        if (rows := np.flatnonzero(np.isfinite(totals) & read_statuses(table)[0])).size:
-            share = _shared(totals[rows].tolist(), [sizes[x] for x in rows])
-            return share >= (_MOST if budget else 1)
+        totals = _evened(sizes * table.numbers(steps, counts=True), sizes)
+        if (rows := np.isfinite(totals) & read_statuses(table)[0]).any():
+            return _shared(totals[rows], sizes[rows]) >= (_MOST if budget else 1)
     return False
 
 
 def read_final_losses(table: Table, options: Options) -> list[FinalLoss]:
     """The rows that have ended, of a table that `holds_final_losses`."""
-    if options.target is not None or options.smooth or options.higher_is_better:
+    column = (
+        table.find("final loss", options.loss_column, "--loss-column") or table.find("loss") or ""
+    )
+    is_loss = names.is_loss(column) or column == "value" or options.higher_is_better is False
+    if options.target is not None or options.smooth or options.higher_is_better or not is_loss:
         raise table.error(
-            "these are final losses of runs with a fixed budget, which have no target, smoothing "
-            "or rising metric; drop that option, or name steps to a target with --steps-column"
+            f"these runs had a fixed budget, and are judged by {quoted(column)} at its end, with "
+            "no target or smoothing. It must fall, which --lower-is-better confirms. If the "
+            "table has steps to a target, name them with --steps-column"
         )
-    settings, (finished, diverged) = read_run_settings(table, options), read_statuses(table)
-    devices = options.devices if isinstance(options.devices, int) else 1
-    column = table.find("final loss", options.loss_column, "--loss-column") or table.find("loss")
-    losses = table.numbers(column or "", "final loss")
+    runs, (finished, diverged) = read_runs(table, options), read_statuses(table)
+    losses = table.numbers(column, "final loss")
     if lost := np.count_nonzero(finished & np.isnan(losses)):
         table.notes.append(f"There is no finite loss in {lost:,} rows, which count as diverged.")
     if left := np.count_nonzero(~finished & ~diverged):
         table.notes.append(f"{left:,} rows have not ended, and are left out.")
     losses = np.where(diverged | np.isnan(losses), np.inf, losses)
-    lengths = _optional(table, table.find("tokens an example"), "tokens an example")
-    steps = np.full(len(table), np.nan)
+    lengths = steps = factors = np.full(len(table), np.nan)
+    if name := table.find("tokens an example"):
+        lengths = read_counts(table, name, "tokens an example")
     if name := table.find("steps"):
         steps = options.updates_per_step * table.numbers(name, "steps", counts=True)
-    budgets, in_tokens = _read_budgets(table, options, devices)
-    models = [""] * len(table)
-    if not options.by and (name := table.find("parameters")):
-        models = [cell and f"{cell} parameters" for cell in table.labels(name, "group")]
-    factors = np.full(len(table), np.nan)
     if "shortened_by" in table.names:
         factors = table.numbers("shortened_by", "shortening")
         table.require(~(factors <= 1), "shortened_by", "give a factor above 1, or leave it empty")
+    lengths = np.where(np.isnan(lengths), options.tokens_per_example or np.nan, lengths)
+    examples, tokens = _read_budgets(table, runs.batch_sizes, steps, lengths)
 
     def run(row: int) -> FinalLoss:
-        budget, length = budgets[row], lengths[row]
-        examples, tokens = budget, budget and length and budget * length
-        if in_tokens:
-            examples, tokens = budget and length and budget // length, budget
-        labels = (
-            x if role in ("optimizer", "model", "dataset") else f"{role}={x}"
-            for role, x in settings.group(row).items()
-        )
-        return FinalLoss(
-            int(settings.batch_sizes[row]) * devices,
-            float(losses[row]),
-            as_rate(settings.rates[row]),
-            as_seed(settings.seeds[row]),
-            None if math.isnan(factors[row]) else float(factors[row]),
-            None if math.isnan(steps[row]) else round(steps[row]),
-            Setting(", ".join(filter(None, (*labels, models[row]))), examples, tokens, length),
-        )
+        group, rate, seed = runs.setup(row)
+        name = ", ".join(_LABELS.get(key, "{0}={1}").format(key, x) for key, x in group.items())
+        count, *budget = (_whole(x[row]) for x in (steps, examples, tokens, lengths))
+        factor = None if math.isnan(factors[row]) else float(factors[row])
+        size, loss = int(runs.batch_sizes[row]), float(losses[row])
+        return FinalLoss(size, loss, rate, seed, factor, count, Setting(name, *budget))
 
-    if not (runs := list(map(run, np.flatnonzero(finished | diverged).tolist()))):
+    if not (ended := list(map(run, np.flatnonzero(finished | diverged).tolist()))):
         raise table.error("no run has ended; add the finished ones")
-    if len({run._replace(loss=0, steps=0) for run in runs}) < len(runs):
+    if len({run._replace(loss=0, steps=0) for run in ended}) < len(ended):
         raise table.error(
             "some rows have the same size, rate, budget and seed; group by what differs with --by, "
             "or add a seed column if they are repeats"
         )
-    return runs
+    return ended
 
 
-def _has_final_loss(table: Table, options: Options) -> bool:
-    """A loss that is not called final could be a curve's, if anything counts along it."""
-    if table.find("final loss"):
-        return True
-    roles = "learning rate", "seed", "optimizer", "model", "dataset", "parameters"
-    known = {*map(table.find, roles), find_batch_column(table, options), options.lr_column}
-    loss = options.loss_column or table.find("loss")
-    return set(table.names) - known - set(options.by) == {loss}
+def _read_budgets(
+    table: Table, sizes: Floats, steps: Floats, lengths: Floats
+) -> tuple[Floats, Floats]:
+    """Each row's budget in examples and in tokens, NaN where unknown."""
+    if name := _budget(table):
+        table.require(np.isfinite(read_counts(table, name, "budget")), name, "give its budget")
+        budgets = _budgets(table, name, sizes)
+        return (
+            (budgets // lengths, budgets) if _is_in_tokens(name) else (budgets, budgets * lengths)
+        )
+    if not (name := table.find("steps")):
+        table.notes.append(
+            "There is no column of tokens or examples, so all runs share one budget."
+        )
+        return steps, steps
+    table.notes.append(
+        f"The batch size times {quoted(name)} is alike across sizes, so these are fixed budgets. "
+        "If they are steps to a target, say so with --steps-column."
+    )
+    table.require(np.isfinite(steps), name, "give every row its steps, or add a column of tokens")
+    return (budgets := _evened(sizes * steps, sizes)), budgets * lengths
+
+
+def _whole(value: float) -> int | None:
+    return None if math.isnan(value) else round(value)
 
 
 def _budget(table: Table) -> str | None:
-    ranked = [(names.rank(name, "budget"), name) for name in table.names]
-    known = [(rank, name) for rank, name in ranked if rank is not None and not table.is_empty(name)]
-    return min(known, key=lambda pair: pair[0])[1] if known else None
+    filled = (
+        x for x in table.names if names.rank(x, "budget") is not None and table.text(x).ne("").any()
+    )
+    return next(iter(names.best(filled, "budget")), None)
 
 
-def _speaks_of_a_target(table: Table, steps: str | None) -> bool:
-    if (steps and names.rank(steps, "steps") == 0) or table.find("stopping_rule"):
-        return True
-    simple = list(map(names.simplified, table.names))
-    if any("target" in x for x in simple) or (not steps and any(map(may_hold_steps, simple))):
-        return True
-    if not (status := table.find("status")):
-        return False
-    words = {str(cell).strip().lower() for cell in table.cells(status)}
-    return names.rank(status, "status") == 1 or bool(words & _TARGET_WORDS)
-
-
-def _shared(budgets: Sequence[object], sizes: Sequence[str]) -> float:
+def _shared(budgets: Floats, sizes: Floats) -> float:
     """The share of the rows whose budget another batch size has too."""
-    company = collections.defaultdict(set)
-    for budget, size in zip(budgets, sizes, strict=True):
-        company[budget].add(size)
-    return sum(len(company[budget]) > 1 for budget in budgets) / len(budgets)
+    return float((pd.Series(sizes).groupby(budgets).transform("nunique") > 1).mean())
 
 
-def _examples(table: Table, batch: str, steps: str) -> Floats:
-    """Steps times batch size, evened out."""
-    sizes, counts = (table.parse(table.cells(x), x, counts=True) for x in (batch, steps))
-    return _evened(sizes * counts, sizes)
-
-
-def _budgets(table: Table, budget: str, batch: str) -> Floats:
+def _budgets(table: Table, budget: str, sizes: Floats) -> Floats:
     """A column of tokens or examples, evened out, since trainers log what whole batches came to."""
-
-    def column(name: str | None) -> Floats:
-        return table.parse(table.cells(name), name, counts=True) if name else np.ones(len(table))
-
+    totals = table.numbers(budget, counts=True)
     if budget == "fixed_examples":
-        return column(budget)
+        return totals
     if steps := table.find("steps"):
-        return _evened(column(budget), column(budget) / np.maximum(column(steps), 1))
-    length = table.find("tokens an example") if _is_in_tokens(budget) else None
-    return _evened(column(budget), column(batch) * column(length))
+        return _evened(totals, totals / np.maximum(table.numbers(steps, counts=True), 1))
+    length = _is_in_tokens(budget) and table.find("tokens an example")
+    return _evened(totals, sizes * (table.numbers(length, counts=True) if length else 1))
 
 
 def _evened(totals: Floats, batches: Floats) -> Floats:
@@ -179,30 +172,3 @@ def _evened(totals: Floats, batches: Floats) -> Floats:
 
 def _is_in_tokens(budget: str) -> bool:
     return names.simplified(budget).endswith("tokens")
-
-
-def _read_budgets(table: Table, options: Options, devices: int) -> tuple[list[int | None], bool]:
-    """Each row's budget, and whether they are in tokens."""
-    batch = find_batch_column(table, options) or ""
-    if name := _budget(table):
-        table.require(np.isfinite(read_counts(table, name, "budget")), name, "give its budget")
-        return [int(x) for x in _budgets(table, name, batch)], _is_in_tokens(name)
-    if not (steps := table.find("steps")):
-        table.notes.append(
-            "There is no column of tokens or examples, so all runs share one budget."
-        )
-        return [None] * len(table), False
-    if isinstance(options.devices, str):
-        raise table.error("with a column of devices, add one of tokens or examples too")
-    table.notes.append(
-        f"The batch size times {quoted(steps)} is alike across sizes, so these are fixed budgets. "
-        "If they are steps to a target, say so with --steps-column."
-    )
-    totals = _examples(table, batch, steps)
-    table.require(np.isfinite(totals), steps, "give every row its steps, or add a column of tokens")
-    return [round(x * devices * options.updates_per_step) for x in totals.tolist()], False
-
-
-def _optional(table: Table, name: str | None, role: str) -> list[int | None]:
-    values = read_counts(table, name, role) if name else np.full(len(table), np.nan)
-    return [None if math.isnan(x) else int(x) for x in values.tolist()]

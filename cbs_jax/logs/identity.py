@@ -1,58 +1,71 @@
-"""A run's settings from its name: by a table of runs, or by a pattern."""
+"""Completes a table of runs from the user's own table, a tool's settings or the runs' names."""
 
 import dataclasses
 import re
-from collections import defaultdict
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
-from cbs_jax.errors import InputError
 from cbs_jax.logs import names
+from cbs_jax.logs.formats.log import BATCHES, EPOCH_STEPS, LOG_NAME
 from cbs_jax.logs.names import listed, quoted
 from cbs_jax.logs.options import Options
-from cbs_jax.logs.settings import Settings, find_batch_column, read_settings
 from cbs_jax.logs.sources import load_table
 from cbs_jax.logs.table import Table
 
+# The column of what remains of a run's name, once its settings are taken out.
+REMAINDER = "rest of the name"
+# What the columns of a pattern's own labels start with.
+LABEL = "label "
 _START = r"(?<![a-z])"
 # Not bs1k, bs2^10 or bs1,024, whose first digits are not the size.
 _WHOLE = r"(?![\dkm^]|[.,]\d)"
 _USUAL = {
-    "batch size": (rf"{_START}(?:batch[-_ ]?size|batch|g?bsz?|b)[-_=: ]*(\d+){_WHOLE}|^(\d+)$"),
+    "batch size": rf"{_START}(?:batch[-_ ]?size|batch|g?bsz?|b)[-_=: ]*(\d+){_WHOLE}|^(\d+)$",
     "learning rate": rf"{_START}(?:lr|learning[-_ ]?rate)[-_=: ]*(\d*\.?\d+(?:e-?\d+)?)",
     "seed": rf"{_START}(?:seed|s|trial|rep)[-_=: ]*(\d+)",
 }
+_ROLES = *_USUAL, *names.GROUP_ROLES
 
 
-def identify(runs: Sequence[str], own: Settings, table: Table, options: Options) -> Settings:
-    """Completes the settings that `table` itself gives for each of the named runs."""
-    distinct = list(dict.fromkeys(runs))
+def completed(runs: Table, options: Options) -> Table:
+    """`runs`, which has a row for each, with columns for their settings."""
+    own = runs.own(options.batch_column) if options.batch_column else runs.find("batch size")
+    if own:
+        if options.runs is not None or options.pattern is not None:
+            runs.notes.append(f"{quoted(own)} is used, and not --runs or --pattern.")
+        return runs
+    index, column = runs.frame.index, runs.find("run", runs.own(options.run_column))
+    called = runs.labels(column, "run name").tolist() if column else [_name_of(runs)] * len(runs)
+    recorded = pd.DataFrame(index=index)
+    if runs.settings is not None:
+        recorded = runs.settings.loc[runs.cells(LOG_NAME)].set_axis(index)
+    # What a tool's size leaves out does not apply to a size from elsewhere.
+    others = recorded[[x for x in recorded if not (x in (BATCHES, EPOCH_STEPS) or "accum" in x)]]
     if options.runs is not None:
-        about = load_table(options.runs, options, "the table of runs")
-        rows = _look_up(distinct, about, options)
-    else:
-        about = _from_names(distinct, table, options)
-        rows = {run: row for row, run in enumerate(distinct)}
-        options = dataclasses.replace(options, batch_column=None, lr_column=None)
-    by = [name for name in options.by if name not in table.names]
-    if options.runs is None and not options.by:
-        by = [name for name in about.names if name not in ("batch size", "learning rate", "seed")]
-    found = read_settings(about, options, by)
-    table.notes += about.account() if options.runs is not None else about.notes
+        about = _looked_up(called, runs, options)
+        return about.holding(_joined(about.frame, others, runs.frame))
 
-    index = [rows[run] for run in runs]
-    sizes = found.batch_sizes[index]
-    if np.isnan(sizes).any():
-        run = runs[int(np.isnan(sizes).argmax())]
-        raise about.error(f"run {quoted(run)} has no batch size; fill it in", rows[run])
-    labels = {name: [cells[row] for row in index] for name, cells in found.labels.items()}
-    return Settings(
-        sizes,
-        np.where(np.isnan(found.rates[index]), own.rates, found.rates[index]),
-        [found.seeds[row] or seed for row, seed in zip(index, own.seeds, strict=True)],
-        own.labels | (labels if by or not options.by else {}),
-    )
+    parsed = [_parse(name, options.pattern) for name in called]
+    named, tool = pd.DataFrame(parsed, index), runs.holding(recorded)
+    lacking = [
+        name for name, parts in zip(called, parsed, strict=True) if "batch size" not in parts
+    ]
+    size = tool.find("batch size", tool.own(options.batch_column), "--batch-column")
+    if size and not options.pattern and (lacking or not _says_more(named, tool, size, options)):
+        return runs.holding(_joined(recorded, named, runs.frame))
+    if options.batch_column:
+        runs.named(options.batch_column)
+    if lacking:
+        raise runs.error(
+            f"found no batch size for {quoted(lacking[0])}; name its column with --batch-column, "
+            r"or give a table of runs with --runs, or a --pattern such as 'bs(\d+)' for the names"
+        )
+    example = ", ".join(f"{key} {value}" for key, value in parsed[0].items() if value)
+    runs.notes.append(f"Settings come from the run names: {quoted(called[0])} has {example}.")
+    return runs.holding(_joined(named, others, runs.frame))
 
 
 def states_a_size(name: str) -> bool:
@@ -60,81 +73,77 @@ def states_a_size(name: str) -> bool:
     return re.search(_USUAL["batch size"], name, re.IGNORECASE) is not None
 
 
-def _look_up(runs: Sequence[str], about: Table, options: Options) -> dict[str, int]:
-    """Each run's row in the table of runs."""
-    column = about.find("run", options.run_column if options.run_column in about.names else None)
-    if column is None or find_batch_column(about, options) is None:
+def _name_of(runs: Table) -> str:
+    """A lone file's run is named after it, and if need be after its folder."""
+    file = Path(runs.source).absolute()
+    is_enough = states_a_size(file.stem) or not file.exists()
+    return file.stem if is_enough else f"{file.parent.name}/{file.stem}"
+
+
+def _says_more(named: pd.DataFrame, tool: Table, size: str, options: Options) -> bool:
+    """Whether the names have the whole batch, where the tool has only one device's, or none."""
+    factors = named["batch size"].to_numpy(float) / tool.numbers(size)
+    known = np.nan_to_num(tool.numbers(BATCHES), nan=1) if BATCHES in tool.names else 1
+    is_larger = options.devices is None and (factors % 1 == 0).all() and (factors > known).any()
+    return not options.batch_column and bool(is_larger or np.isnan(factors).any())
+
+
+def _joined(*frames: pd.DataFrame) -> pd.DataFrame:
+    """The frames side by side, where an earlier one's column displaces others for its role."""
+    joined, *others = frames
+    for frame in others:
+        taken = [role for role in _ROLES if names.best(joined, role)]
+        new = [x not in joined and all(names.rank(x, y) is None for y in taken) for x in frame]
+        joined = pd.concat([joined, frame.loc[:, new].set_axis(joined.index)], axis=1)
+    return joined
+
+
+def _looked_up(called: Sequence[str], runs: Table, options: Options) -> Table:
+    """The row of the user's table for each run, by its name or ID, or by a folder of its path."""
+    about = load_table(options.runs, dataclasses.replace(options, line_pattern=None), "--runs")
+    given = about.own(options.run_column)
+    columns = [given] if given else [x for x in about.names if names.rank(x, "run") is not None]
+    if not (columns and about.find("batch size", options.batch_column)):
         raise about.error(
             f"the table of runs needs a name and a batch size, and has {listed(about.names)}; "
             "name them with --run-column and --batch-column"
         )
-    rows = defaultdict(list)
-    for row, name in enumerate(about.labels(column, "run name")):
-        rows[name].append(row)
-    if missing := [run for run in runs if run not in rows]:
-        raise about.error(f"found no row for {listed(missing)}; add one for every run")
-    if repeated := [run for run in runs if len(rows[run]) > 1]:
-        raise about.error(f"several rows are named {listed(repeated)}; keep one for each run")
-    return {run: rows[run][0] for run in runs}
+    rows: dict[str, set[int]] = {}
+    for column in columns:
+        for row, name in enumerate(about.labels(column, "run name")):
+            rows.setdefault(name, set()).add(row)
+    ids = [runs.text(x) for x in runs.names if names.rank(x, "run") == 1] or [called]
+    found = []
+    for name, own_id in zip(called, ids[0], strict=True):
+        near = (rows[x] for x in rows if x.startswith(f"{name}/") or name.startswith(f"{x}/"))
+        matches = rows.get(own_id) or rows.get(name) or set().union(*near)
+        if len(matches) != 1:
+            problem = "several rows" if matches else "no row"
+            raise about.error(f"found {problem} for {quoted(name)}; give one for every run")
+        found.append(min(matches))
+    runs.notes += about.notes
+    return dataclasses.replace(
+        about, frame=about.frame.iloc[found], notes=runs.notes, used=runs.used
+    )
 
 
-def _from_names(runs: Sequence[str], table: Table, options: Options) -> Table:
-    """A table of runs, made from what their names say."""
-    parts = [_parse(run, table, options) for run in runs]
-    sizes = defaultdict(set)
-    for part in parts:
-        sizes[part["name"]].add(part["batch size"])
-    # What remains of a name is a label ("adam") if it recurs, and else just an id ("brisk-sun-7").
-    is_label = len(sizes) > 1 and any(len(seen) > 1 for seen in sizes.values())
-    header = [
-        key for key in dict.fromkeys(k for p in parts for k in p) if key != "name" or is_label
-    ]
-    columns: list[Sequence[str]] = [[part.get(key, "") for part in parts] for key in header]
-    example = ", ".join(f"{key} {parts[0][key]}" for key in header if parts[0].get(key))
-    note = f"Settings come from the run names: {quoted(runs[0])} has {example}."
-    return Table(f"the run names in {table.source}", header, columns, decimal=".", notes=[note])
-
-
-def _parse(run: str, table: Table, options: Options) -> dict[str, str]:
-    parts, rest = {}, run
-    if options.pattern is not None:
-        pattern = _compile(options.pattern)
-        if match := pattern.search(run):
-            for key, value in match.groupdict("").items():
-                role = next((role for role in _USUAL if names.rank(key, role) is not None), key)
-                parts[role] = value
-            unnamed = set(range(1, pattern.groups + 1)) - set(pattern.groupindex.values())
-            parts.setdefault("batch size", match[min(unnamed)] or "" if unnamed else "")
-            rest = _without_groups(match)
+def _parse(name: str, pattern: str | None) -> dict[str, str]:
+    """What a run's name says. A named group that is no usual setting is a label."""
+    parts, rest = {}, name
+    if pattern is not None and (match := re.search(pattern, name)):
+        for key, value in match.groupdict("").items():
+            parts[next((x for x in _USUAL if names.rank(key, x) is not None), LABEL + key)] = value
+        if unnamed := set(range(1, match.re.groups + 1)) - set(match.re.groupindex.values()):
+            parts.setdefault("batch size", match[min(unnamed)])
+        spans = [range(*match.span(group)) for group in range(1, match.re.groups + 1)]
+        rest = "".join(c for i, c in enumerate(name) if not any(i in span for span in spans))
     for role, usual in _USUAL.items():
-        if role in parts or (role == "batch size" and options.pattern is not None):
-            continue
         matches = list(re.finditer(usual, rest, re.IGNORECASE))
         # "b1" may be Adam's, so a longer spelling wins. Two equal spellings settle nothing.
         matches = [m for m in matches if re.match(r"(?i)b[as]|g", m[0])] or matches
-        if len(matches) == 1:
+        if len(matches) == 1 and role not in parts and not (role == "batch size" and pattern):
             parts[role] = next(filter(None, matches[0].groups()))
             rest = rest[: matches[0].start()] + rest[matches[0].end() :]
-    if not parts.get("batch size"):
-        raise table.error(
-            f"found no batch size for {quoted(run)}; give a table of runs with --runs, a "
-            r"--pattern such as 'bs(\d+)' that fits the names, or --batch-column"
-        )
-    remainder = re.sub(r"([-_/, ])[-_/, ]+", r"\1", rest).strip("-_/, ")
+    rest = re.sub(r"([-_/, ])[-_/, ]+", r"\1", re.sub(r"version_\d+", "", rest)).strip("-_/, ")
     has_labels = any(key not in _USUAL for key in parts)
-    return {"name": "" if has_labels else remainder} | parts
-
-
-def _without_groups(match: re.Match[str]) -> str:
-    spans = [range(*match.span(group)) for group in range(1, match.re.groups + 1)]
-    return "".join(c for i, c in enumerate(match.string) if not any(i in span for span in spans))
-
-
-def _compile(pattern: str) -> re.Pattern[str]:
-    try:
-        compiled = re.compile(pattern)
-    except re.error as error:
-        raise InputError(f"--pattern {pattern!r} is no regular expression: {error}") from None
-    if not compiled.groups:
-        raise InputError(rf"--pattern {pattern!r} needs brackets around the size, as in 'bs(\d+)'")
-    return compiled
+    return {key: x for key, x in parts.items() if x} | ({} if has_labels else {REMAINDER: rest})

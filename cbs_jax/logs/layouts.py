@@ -1,190 +1,199 @@
-"""Splits loss curves into runs, from a long table (all in one column) or a wide one."""
+"""Splits a table into curves: a long one by its rows, and a wide one by its columns."""
 
-import dataclasses
 import re
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from cbs_jax.analysis.observations import Floats
+from cbs_jax.errors import InputError
 from cbs_jax.logs import names
-from cbs_jax.logs.identity import identify, states_a_size
+from cbs_jax.logs.axis import find_axis
+from cbs_jax.logs.formats.log import LOG_NAME
+from cbs_jax.logs.identity import states_a_size
 from cbs_jax.logs.names import listed, quoted
 from cbs_jax.logs.options import Options
-from cbs_jax.logs.settings import Settings, find_batch_column, read_settings
+from cbs_jax.logs.series import DATE, Series
 from cbs_jax.logs.table import Table
-from cbs_jax.logs.times import read_times
 
-MAX_RUNS = 20_000
-_MAX_RATES = 100
+MAX_RUNS, _MAX_RATES = 20_000, 100
+_LABELS = *names.GROUP_ROLES, "hyperparameters", "stopping_rule"
 _EXPORTED = re.compile(r"(?P<run>.+) [-–] (?P<metric>.+?)(?P<twin>__MIN|__MAX)?", re.IGNORECASE)
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Logged:
-    """Curves as they were logged. `series` holds each run's steps, values and times."""
+class Logged(NamedTuple):
+    """Curves as they were logged. Each has a row in `runs`."""
 
     metric: str
-    runs: list[str]
-    series: list[tuple[Floats, Floats, Floats]]
-    settings: Settings
+    axis: str
+    runs: Table
+    series: list[Series]
 
 
 def is_wide(table: Table, options: Options) -> bool:
     """Whether each run has its own column."""
     if any(_EXPORTED.fullmatch(name) for name in table.names) and not table.find("batch size"):
         return True
-    roles = [("batch size", options.batch_column), ("run", options.run_column), ("loss", None)]
-    in_rows = any(given in table.names or table.find(role) for role, given in roles)
-    return not in_rows and options.loss_column not in table.names
+    given = options.batch_column, options.run_column, options.loss_column
+    return not (any(map(table.own, given)) or any(map(table.find, ("batch size", "run", "loss"))))
 
 
 def read_wide(table: Table, options: Options) -> Logged:
     """Columns are named after runs, or `run - metric` as Weights & Biases exports them."""
-    steps_column, steps = _steps(table, options)
-    times = np.full(len(table), np.nan)  # A shared column cannot time each run.
-    others = [name for name in table.names if name and name != steps_column]
+    axis, steps = _axis(table, options)
+    others = [name for name in table.names if name != axis]
     exported = [match for name in others if (match := _EXPORTED.fullmatch(name))]
     # In "adam - bs64" the dash is part of the run's name.
     if not all(states_a_size(match["metric"]) for match in exported):
-        metric = _choose_metric(table, [match["metric"] for match in exported], options)
-        columns = {m["run"]: m[0] for m in exported if m["metric"] == metric and not m["twin"]}
+
+        def columns_of(metric: str) -> dict[str, str]:
+            return {m["run"]: m[0] for m in exported if m["metric"] == metric and not m["twin"]}
+
+        def varies(metric: str) -> bool:
+            return any(
+                pd.Series(table.numbers(x)).nunique() > 1 for x in columns_of(metric).values()
+            )
+
+        metric = _choose_metric(table, [match["metric"] for match in exported], varies, options)
+        columns = columns_of(metric)
         table.used |= {match[0]: "" for match in exported if match["twin"]}
     else:
-        simple = set(map(names.simplified, others))
-        twins = {name + end for name in simple for end in ("min", "max")}
-        metric = "loss"
-        columns = {
-            n: n for n in others if not names.is_known(n) and names.simplified(n) not in twins
-        }
+        twins = {names.simplified(name) + end for name in others for end in ("min", "max")}
+        columns = {x: x for x in others if not (names.is_known(x) or names.simplified(x) in twins)}
+        metric = "value"
     if not columns:
         raise table.error(f"found no loss among {listed(table.names)}; name it with --loss-column")
-    series = [(steps, table.numbers(name, ""), times) for name in columns.values()]
+    times = np.full(len(table), np.nan)  # A shared column cannot time each run.
+    series = [Series(steps, table.numbers(name, ""), times) for name in columns.values()]
     for _, values, _ in series:
-        table.require(np.isfinite(steps) | np.isnan(values), steps_column, "give the step")
-    runs = list(columns)
-    table.notes.append(f"Each of {len(runs)} columns is one run's {quoted(metric)}.")
-    unknown = np.full(len(runs), np.nan)
-    settings = identify(runs, Settings(unknown, unknown, [""] * len(runs), {}), table, options)
-    return Logged(metric, runs, series, settings)
+        table.require(np.isfinite(steps) | np.isnan(values), axis, "give the step")
+    table.notes.append(f"Each of {len(columns)} columns is one run's {quoted(metric)}.")
+    return Logged(metric, axis, table.holding(pd.DataFrame({"run": list(columns)})), series)
 
 
 def read_long(table: Table, options: Options) -> Logged:
     """Rows that agree in name, batch size, seed and group are one run."""
-    steps_column, steps = _steps(table, options)
-    metric, values, wanted = _values(table, options)
-    table.require(np.isfinite(steps) | np.isnan(values), steps_column, "give the step")
-    times = read_times(table, options)
-    run_column = table.find("run", options.run_column)
-    runs = table.labels(run_column, "run name") if run_column else [""] * len(table)
-
-    # With a table of runs, the columns that the user names may be its columns.
-    here = options
-    if options.runs is not None:
-        batch, rate = (n if n in table.names else None for n in (here.batch_column, here.lr_column))
-        here = dataclasses.replace(options, batch_column=batch, lr_column=rate)
-    batch_column = find_batch_column(table, here)
-    by = options.by if batch_column else [name for name in options.by if name in table.names]
-    own = read_settings(table, here, by)
-    if batch_column:
-        sized = np.isfinite(own.batch_sizes)
-        table.require(sized | np.isnan(values), batch_column, "give every row its batch size")
-        wanted &= sized
-    elif run_column is None:
+    axis, steps = _axis(table, options)
+    ids = run_numbers(table, options)
+    metric, values = _values(table, ids, options)
+    table.require(np.isfinite(steps) | np.isnan(values), axis, "give the step")
+    if ids.max() >= MAX_RUNS:
         raise table.error(
-            f"found neither a batch size nor a run name among {listed(table.names)}; "
-            "name one with --batch-column or --run-column"
+            f"the rows form {ids.max() + 1:,} runs, and {MAX_RUNS:,} can be read; "
+            "check --run-column and --batch-column"
         )
+    rows = list(pd.Series(ids).groupby(ids).indices.values())
+    if not (rows := [same for same in rows if np.isfinite(values[same]).any()]):
+        raise table.error(f"{quoted(metric)} has no values; name another with --loss-column")
+    if empty := ids.max() + 1 - len(rows):
+        table.notes.append(f"{empty:,} of the runs have no {quoted(metric)}, and are left out.")
+    rate_column = table.find("learning rate", table.own(options.lr_column))
+    if rate_column:
+        rates = table.numbers(rate_column)
+        rows = [part for same in rows for part in _split_by_rate(same, rates, steps, table)]
+    runs = table.frame.iloc[[same[np.isfinite(values[same]).argmax()] for same in rows]]
+    if rate_column:
+        runs = runs.assign(**{rate_column: [np.fmax.reduce(rates[same]) for same in rows]})
+    whole = Series(steps, values, read_times(table, options))
+    return Logged(metric, axis, table.holding(runs), list(map(whole.at, rows)))
 
-    keys = [runs, np.nan_to_num(own.batch_sizes).tolist(), own.seeds, *own.labels.values()]
-    rows = _split(keys, wanted, table)
-    rows = _split_by_rate(rows, own.rates, steps, table)
-    first = [int(same[0]) for same in rows]
-    settings = Settings(
-        own.batch_sizes[first],
-        np.array([np.fmax.reduce(own.rates[same]) for same in rows]),
-        [own.seeds[row] for row in first],
-        {name: [cells[row] for row in first] for name, cells in own.labels.items()},
+
+def run_numbers(table: Table, options: Options, *others: str | None) -> np.ndarray:
+    """For each row a number, which those share that agree in their settings and `others`."""
+    given = table.own(options.run_column)
+    runs = [given] if given else [x for x in table.names if names.rank(x, "run") is not None]
+    batch = table.find("batch size", table.own(options.batch_column))
+    labels = map(table.own, options.by) if options.by else map(table.find, _LABELS)
+    keys = [*runs, table.own(LOG_NAME), table.find("seed"), *labels, *others]
+    columns = {name: table.text(name).array for name in filter(None, keys)}
+    frame = pd.DataFrame(
+        columns | {"": table.numbers(batch, counts=True) if batch else np.zeros(len(table))}
     )
-    runs = [runs[row] for row in first]
-    if batch_column is None:
-        settings = identify(runs, settings, table, options)
-    elif options.runs is not None or options.pattern is not None:
-        table.notes.append(f"{quoted(batch_column)} is used, and not --runs or --pattern.")
-    return Logged(metric, runs, [(steps[s], values[s], times[s]) for s in rows], settings)
+    return np.asarray(frame.groupby(list(frame), sort=False, dropna=False).ngroup())
 
 
-def _steps(table: Table, options: Options) -> tuple[str, Floats]:
+def read_times(table: Table, options: Options) -> Floats:
+    """Seconds for each row, NaN where unknown. A column that nobody asked for cannot fail."""
+    if name := table.find("time", options.time_column):
+        try:
+            times = table.numbers(name, "seconds")
+            return np.where(times > 1000 * DATE, times / 1000, times)  # From milliseconds.
+        except InputError:
+            if options.time_column is not None:
+                raise
+            table.notes.append(f"{quoted(name)} does not hold plain seconds, so times are unknown.")
+    return np.full(len(table), np.nan)
+
+
+def _axis(table: Table, options: Options) -> tuple[str, Floats]:
     if len(options.steps_column) > 1:
         raise table.error("loss curves have one column of steps; give --steps-column once")
-    name = table.find("steps", next(iter(options.steps_column), None), "--steps-column")
-    if name is None:
+    if not (name := find_axis(table, *options.steps_column)):
         raise table.error(
-            f"found no column of steps among {listed(table.names)}; name it with --steps-column"
+            f"found no steps among {listed(table.names)}; name them with --steps-column"
         )
-    steps = table.numbers(name, "steps", counts=True)
+    steps = table.numbers(name, "steps", counts="epoch" not in name.lower())
     table.require(~(steps < 0), name, "a step cannot be negative")
     return name, steps
 
 
-def _values(table: Table, options: Options) -> tuple[str, Floats, np.ndarray]:
-    """The metric's name, its values, and the rows that are about it."""
-    tag_column, value_column = table.find("metric"), table.find("loss")
-    if tag_column and value_column and names.simplified(value_column) == "value":
-        tags = table.labels(tag_column, "the metric's name")
-        metric = _choose_metric(table, tags, options)
-        wanted = np.array([tag == metric for tag in tags])
-        return metric, np.where(wanted, table.numbers(value_column, "its value"), np.nan), wanted
-    name = table.find("loss", options.loss_column, "--loss-column")
-    if name is None:
-        raise table.error(f"found no loss among {listed(table.names)}; name it with --loss-column")
-    return name, table.numbers(name, "loss"), np.ones(len(table), dtype=bool)
-
-
-def _choose_metric(table: Table, metrics: Sequence[str], options: Options) -> str:
-    metrics = [name for name in dict.fromkeys(metrics) if names.rank(name, "steps") is None]
-    if options.loss_column is not None:
-        wanted = names.simplified(options.loss_column)
-        best = [name for name in metrics if names.simplified(name) == wanted]
+def _values(table: Table, ids: np.ndarray, options: Options) -> tuple[str, Floats]:
+    """The metric's name, and its values, with NaN in the rows that are about something else."""
+    tag_column, value_column = table.find("metric"), table.own("value")
+    if tag_column and value_column:
+        tags, values = (
+            table.labels(tag_column, "the metric's name"),
+            table.numbers(value_column, "its value"),
+        )
+        metrics = tags.unique().tolist()
     else:
-        ranks = {name: rank for name in metrics if (rank := names.rank(name, "loss")) is not None}
-        best = [name for name, rank in ranks.items() if rank == min(ranks.values())] or metrics
+        metrics = [
+            x for x in table.names if not names.is_known(x) or names.rank(x, "loss") is not None
+        ]
+        if options.loss_column is None and not table.find("loss"):
+            raise table.error(f"found no loss among {listed(metrics)}; name one with --loss-column")
+        metrics = metrics if options.loss_column is None else [table.named(options.loss_column)]
+
+    def values_of(metric: str) -> Floats:
+        if tag_column and value_column:
+            return np.where((tags == metric).to_numpy(bool), values, np.nan)
+        return table.numbers(metric)
+
+    def varies(metric: str) -> bool:
+        return bool(pd.Series(values_of(metric)).groupby(ids).nunique().max() > 1)
+
+    metric = _choose_metric(table, metrics, varies, options)
+    table.used |= {metric: "loss"} if metric in table.names else {}
+    return metric, values_of(metric)
+
+
+def _choose_metric(
+    table: Table, metrics: Sequence[str], varies: Callable[[str], bool], options: Options
+) -> str:
+    """The one that the user names, or else the likeliest loss that is a curve and not a summary."""
+    metrics = [name for name in dict.fromkeys(metrics) if names.rank(name, "steps") is None]
+    losses = [name for name in metrics if names.rank(name, "loss") is not None]
+    if options.loss_column is not None:
+        best = names.meant(options.loss_column, metrics)
+    else:
+        curves = list(filter(varies, losses)) if losses[1:] else losses
+        best = names.best(curves or losses, "loss") or metrics
     if len(best) != 1:
-        raise table.error(f"the metrics are {listed(metrics)}; name one with --loss-column")
+        raise table.error(f"the metrics are {listed(best or metrics)}; name one with --loss-column")
     return best[0]
 
 
-def _split(keys: Sequence[Sequence[object]], wanted: np.ndarray, table: Table) -> list[np.ndarray]:
-    """The wanted rows, in sets that agree in every key."""
-    rows = defaultdict(list)
-    for row, (is_wanted, key) in enumerate(
-        zip(wanted.tolist(), zip(*keys, strict=True), strict=True)
-    ):
-        if is_wanted:
-            rows[key].append(row)
-    if not 0 < len(rows) <= MAX_RUNS:
-        raise table.error(
-            f"the rows form {len(rows):,} runs, and 1 to {MAX_RUNS:,} can be read; "
-            "check --run-column and --batch-column"
-        )
-    return [np.array(same) for same in rows.values()]
-
-
 def _split_by_rate(
-    rows: list[np.ndarray], rates: Floats, steps: Floats, table: Table
+    rows: np.ndarray, rates: Floats, steps: Floats, table: Table
 ) -> list[np.ndarray]:
     """Rates that start at the same step belong to different runs. Others are a schedule."""
-    runs = []
-    for same in rows:
-        distinct = np.unique(rates[same][np.isfinite(rates[same])])
-        if 1 < len(distinct) <= min(_MAX_RATES, len(same) / 2):
-            parts = [same[rates[same] == rate] for rate in distinct]
-            starts = [np.fmin.reduce(steps[part]) for part in parts]
-            if len(set(starts)) < len(starts):
-                runs += parts
-                continue
-        if len(distinct) > 1:
-            table.notes.append("The learning rate changes within runs, so its peak is used.")
-        runs.append(same)
-    return runs
+    distinct = np.unique(rates[rows][np.isfinite(rates[rows])])
+    if 1 < len(distinct) <= min(_MAX_RATES, len(rows) / 2):
+        parts = [rows[rates[rows] == rate] for rate in distinct]
+        if len({np.fmin.reduce(steps[part]) for part in parts}) < len(parts):
+            return parts
+    if len(distinct) > 1:
+        table.notes.append("The learning rate changes within runs, so its peak is used.")
+    return [rows]

@@ -1,46 +1,55 @@
 """The usual names of columns."""
 
+import functools
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
+_TRAINING, _HELD_OUT = "train(ing)?", "(val|valid|validation|eval|test)"
 # For each role, patterns for a `simplified` name, the most telling first.
 ROLES = {
     "batch size": (
         r"(global|effective|total)(train)?(batch(size)?|bsz?)|gbs",
-        r"(train|mini)?batchsizes?(b|samples|examples)?|bs|bsz",
+        r"(train|mini)?batchsizes?(b|samples|examples)?|bs|bsz|bsize",
         r"per(device|gpu|replica)(train)?batch(size)?|(micro|local|device)batch(size)?"
         r"|batchsizeper(device|gpu|replica)",
         r"b|batch",
     ),
     "steps": (
-        r"(steps|iterations|iters|updates)to(target|result|convergence)",
+        r"(steps|iter(ation)?s|updates|epochs|samples|examples|tokens)to(target|result|conver\w+)",
         r"globalsteps?|(train|training|optimizer)steps?",
         r"(n|num|numberof)?(steps?k?|iterations?|iters?|iternum|updates?)",
         r"k",
     ),
+    "data so far": (r"(n|num|consumed)?(input)?(examples|samples|tokens)(seen|count|processed)?",),
+    "epochs": (r"epoch(num)?", r"(n|num|max)?(train)?epochs"),
+    "most steps": (r"(max|total)(train)?(steps|iters|iterations)",),
     "loss": (
-        r"train(ing)?loss|losstrain",
-        r"loss",
-        r"(val|valid|validation|eval|test)loss|loss(val|valid|validation|eval|test)",
+        rf"{_TRAINING}(epoch)?loss(epoch)?|losstrain",
+        r"(epoch)?loss(epoch)?",
+        rf"({_TRAINING})?lossstep",
+        rf"{_HELD_OUT}(epoch)?loss(epoch)?|loss{_HELD_OUT}",
         r"value",
     ),
     "final loss": (
-        r"final(smooth(ed)?)?(val|valid|validation|eval|test)loss",
-        r"final(smooth(ed)?)?(train(ing)?)?loss",
+        rf"final(smooth(ed)?)?{_HELD_OUT}loss",
+        rf"final(smooth(ed)?)?({_TRAINING})?loss",
     ),
-    "budget": (r"fixedexamples", r"(fixed|total|train(ing)?|num|n)?(tokens|examples)"),
+    "budget": (r"fixedexamples", rf"(fixed|total|{_TRAINING}|num|n)?(tokens|examples)"),
     "tokens an example": (r"tokensperexample", r"seq(uence)?len(gth)?|context(length)?"),
     "parameters": (r"(n|num)?(parameters|params)",),
-    "run": (r"run(name)?|name|displayname|experiment", r"runid"),
+    "target": (r"target(loss)?",),
+    "benchmark": (r"benchmark",),
+    "run": (r"run(name)?|name|displayname|experiment|tagsmlflowrunname", r"run(uu)?id"),
     "learning rate": (r"(peak|max|base)?(learningrate|lr)",),
     "time": (
-        r"seconds|secs?|(elapsed|train|training|run|total)?time(s|sec|seconds)?|elapsed|duration",
-        r"wall(clock)?(time)?(s|sec|seconds)?",
+        r"seconds|secs?|(elapsed|train|training|run|total)?time(s|sec|seconds|totals)?"
+        r"|elapsed|duration",
+        r"wall(clock)?(time)?(s|sec|seconds)?|timestamp",
     ),
     "seed": (r"(random)?seed|trial|repeat|replicate",),
     "status": (r"status", r"reached(target)?|converged", r"state"),
-    "metric": (r"tag|metric",),
+    "metric": (r"tag|metric|key",),
     "optimizer": (r"optimi[sz]er(name)?|optim|opt",),
     "model": (r"model(name)?|arch(itecture)?",),
     "dataset": (r"dataset(name)?",),
@@ -48,8 +57,13 @@ ROLES = {
     "stopping_rule": (r"stoppingrule",),
 }
 PER_DEVICE_RANK = 2
-# Weights & Biases and other trackers file their columns under these.
-_SECTION = re.compile(r"^(config|params?|hparams|args|summary|metrics|trainer|train|training)[./]")
+GROUP_ROLES = "optimizer", "model", "dataset"
+# Trackers file their columns under these. The first are settings, and may be nested.
+SETTING = re.compile(r"^(config|params?|hparams|args)[./]")
+_SECTION = re.compile(
+    r"^((config|params?|hparams|args|summary|metrics|trainer|train|training)[./])+"
+)
+_NESTED = "batch size", "learning rate", "seed"
 
 
 def simplified(name: str) -> str:
@@ -57,13 +71,38 @@ def simplified(name: str) -> str:
     return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name).casefold())
 
 
+def spellings(name: str) -> set[str]:
+    """A name simplified, with its section and without."""
+    return {simplified(name), simplified(_SECTION.sub("", name.casefold()))}
+
+
+@functools.lru_cache(maxsize=2**16)
 def rank(name: str, role: str) -> int | None:
     """Which of the role's patterns the name fits first, if any."""
-    spellings = {simplified(name), simplified(_SECTION.sub("", name.casefold()))}
-    for index, pattern in enumerate(ROLES[role]):
-        if any(re.fullmatch(pattern, spelling) for spelling in spellings):
-            return index
-    return None
+    own = spellings(name)
+    if role in _NESTED and SETTING.match(name) and not re.search(f"[./]{_HELD_OUT}[./]", name):
+        own.add(simplified(re.split("[./]", name)[-1]))
+    fits = (i for i, pattern in enumerate(ROLES[role]) for x in own if re.fullmatch(pattern, x))
+    return next(fits, None)
+
+
+def best(names: Iterable[str], role: str) -> list[str]:
+    """Those of `names` that are the most telling for a role."""
+    ranks = {name: found for name in names if (found := rank(name, role)) is not None}
+    return [name for name in ranks if ranks[name] == min(ranks.values())]
+
+
+def meant(given: str, names: Sequence[str]) -> list[str]:
+    """Those of `names` that a user may mean by the `given` one."""
+    alike = [name for name in names if simplified(name) == simplified(given)]
+    near = [name for name in names if spellings(name) & spellings(given)]
+    return [given] if given in names else alike or near
+
+
+def is_loss(name: str) -> bool:
+    """Whether the name is that of a metric which falls as a model improves."""
+    words = r"loss|error|perplexity|(?<![a-z])(err|ppl|nll|ce|r?mse|mae|wer|bp[bc])(?![a-z])"
+    return re.search(words, name, re.IGNORECASE) is not None
 
 
 def is_known(name: str) -> bool:
@@ -73,8 +112,8 @@ def is_known(name: str) -> bool:
 
 def listed(names: Sequence[str]) -> str:
     """The first few names, quoted and cut short, for a one-line message."""
-    shown = ", ".join(quoted(name) for name in names[:8])
-    return shown + (f" and {len(names) - 8:,} more" if len(names) > 8 else "")
+    shown = ", ".join(quoted(name) for name in names[:12])
+    return shown + (f" and {len(names) - 12:,} more" if len(names) > 12 else "")
 
 
 def quoted(cell: object) -> str:

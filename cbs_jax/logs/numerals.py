@@ -4,11 +4,10 @@ import math
 import re
 import unicodedata
 
-_MISSING = frozenset(
+MISSING = frozenset(
     {"", "nan", "na", "n/a", "#n/a", "<na>", "nat", "null", "none", "\\n", "-", "--", "–", "—"}
     | {"inf", "-inf", "infinity", "-infinity", "∞", "dnf", "never", "not reached"}
 )
-_MARK_NAMES = {".": "point", ",": "comma"}
 
 
 def _grammar(decimal: str, thousands: str) -> re.Pattern[str]:
@@ -37,14 +36,9 @@ def tidy(cell: str) -> str:
     return cell.replace("−", "-").strip().lower()
 
 
-def is_missing(text: str) -> bool:
-    """Whether tidied text stands for no value."""
-    return text in _MISSING
-
-
-def is_number(text: str) -> bool:
-    """Whether tidied text is a number under either decimal mark."""
-    return any(grammar.fullmatch(text) for grammar in _GRAMMARS.values())
+def is_number(cell: str) -> bool:
+    """Whether text is a number under either decimal mark."""
+    return any(grammar.fullmatch(tidy(cell)) for grammar in _GRAMMARS.values())
 
 
 def is_ambiguous(text: str) -> bool:
@@ -54,8 +48,6 @@ def is_ambiguous(text: str) -> bool:
 
 def implied_mark(text: str) -> str | None:
     """The only decimal mark under which tidied text is a number, if just one will do."""
-    if "." not in text and "," not in text:
-        return None
     marks = [mark for mark, grammar in _GRAMMARS.items() if grammar.fullmatch(text)]
     return marks[0] if len(marks) == 1 else None
 
@@ -64,9 +56,4 @@ def parse(text: str, mark: str) -> float | None:
     """The value of tidied text: NaN if it is missing, and None if it is no number."""
     if _GRAMMARS[mark].fullmatch(text):
         return float(text.translate(_TO_PLAIN[mark]))
-    return math.nan if text in _MISSING else None
-
-
-def mark_name(mark: str) -> str:
-    """For messages."""
-    return f"decimal {_MARK_NAMES[mark]}"
+    return math.nan if text in MISSING else None

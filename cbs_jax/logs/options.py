@@ -1,16 +1,17 @@
 """What a user can say about a log."""
 
 import dataclasses
-import math
-import numbers
+import re
 from typing import Any
 
-from cbs_jax.errors import InputError, check_choice
+from cbs_jax.errors import InputError, check_choice, check_count, check_number
+
+UNITS = "updates", "epochs", "examples", "tokens"
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class Options:
-    """The reading options of `fit_logs`, which documents them, checked."""
+    """The keywords of `fit` that are about reading, checked. `docs/logs.md` explains each."""
 
     target: float | None = None
     higher_is_better: bool | None = None
@@ -23,31 +24,46 @@ class Options:
     time_column: str | None = None
     runs: Any = None
     pattern: str | None = None
+    line_pattern: str | None = None
+    steps_unit: str | None = None
     updates_per_step: float = 1
+    examples_per_epoch: int | None = None
+    tokens_per_example: int | None = None
+    first_epoch: int | None = None
     devices: int | str | None = None
     smooth: float = 0
     decimal: str | None = None
 
     def __post_init__(self) -> None:
-        for name in ("by", "steps_column"):
-            value = getattr(self, name) or ()
-            object.__setattr__(self, name, (value,) if isinstance(value, str) else tuple(value))
-        if not _is_at_least(self.updates_per_step, 1e-9):
-            raise InputError(f"--updates-per-step must be above 0, not {self.updates_per_step!r}")
-        if not isinstance(self.devices, str | None) and not _is_count(self.devices):
-            raise InputError(f"--devices must be 1 or more, or a column, not {self.devices!r}")
-        if not (_is_at_least(self.smooth, 0) and (self.smooth < 1 or _is_count(self.smooth))):
-            raise InputError(
-                "--smooth must be a weight below 1 or a whole number of values to average, "
-                f"not {self.smooth!r}"
-            )
+        self.by, self.steps_column = (
+            (x,) if isinstance(x, str) else tuple(x or ()) for x in (self.by, self.steps_column)
+        )
+        check_number("--updates-per-step", self.updates_per_step, above=0)
+        for name in "examples_per_epoch", "tokens_per_example", "devices":
+            value = getattr(self, name)
+            if value is not None and not (name == "devices" and isinstance(value, str)):
+                setattr(self, name, check_count(f"--{name.replace('_', '-')}", value))
+        if not 0 <= check_number("--smooth", self.smooth) < 1:
+            check_count("--smooth, unless it is a weight below 1,", self.smooth)
+        if self.first_epoch not in (None, 0, 1):
+            raise InputError(f"--first-epoch must be 0 or 1, not {self.first_epoch!r}")
+        if self.steps_unit is not None:
+            check_choice("unit", self.steps_unit, UNITS)
         if self.decimal is not None:
             check_choice("decimal mark", self.decimal, (".", ","))
+        if self.pattern is not None and _groups(self.pattern) >= {"step", "loss"}:
+            self.pattern, self.line_pattern = None, self.pattern
+        if self.line_pattern is not None and len(_groups(self.line_pattern)) < 2:
+            raise InputError(
+                r"--line-pattern needs named groups, as in '(?P<step>\d+) (?P<loss>\S+)'"
+            )
 
 
-def _is_at_least(value: object, least: float) -> bool:
-    return isinstance(value, numbers.Real) and least <= float(value) < math.inf
-
-
-def _is_count(value: Any) -> bool:
-    return _is_at_least(value, 1) and value == int(value)
+def _groups(pattern: str) -> set[str]:
+    try:
+        compiled = re.compile(pattern)
+    except re.error as error:
+        raise InputError(f"the pattern {pattern!r} is no regular expression: {error}") from None
+    if not compiled.groups:
+        raise InputError(rf"the pattern {pattern!r} needs brackets around a value, as in 'bs(\d+)'")
+    return set(compiled.groupindex)

@@ -1,65 +1,71 @@
-"""Decides what kind of log a source is, and reads it."""
+"""Decides what kind of log a source is, reads it and fits it."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 from cbs_jax.analysis.budget_results import FinalLoss
+from cbs_jax.analysis.final_loss import fit_final_losses
+from cbs_jax.analysis.fit import Fit
+from cbs_jax.analysis.fitting import check_settings, fit_observations
 from cbs_jax.analysis.observations import Observation
+from cbs_jax.analysis.question import Question
 from cbs_jax.logs.curves import read_curves
 from cbs_jax.logs.final_losses import holds_final_losses, read_final_losses
 from cbs_jax.logs.layouts import is_wide
 from cbs_jax.logs.options import Options
 from cbs_jax.logs.sources import load_table
 from cbs_jax.logs.steps import read_steps
-from cbs_jax.logs.table import Table
 from cbs_jax.text import counted
 
 
-@dataclasses.dataclass(frozen=True)
-class Logs:
-    """The runs in a source.
+class Logs(NamedTuple):
+    """The runs in a source, and how it was read. Those of fixed budgets are `final_losses`."""
 
-    Attributes:
-        notes: How it was read, in sentences.
-        higher_is_better: Whether its curves rise towards the target.
-        final_losses: The runs, in place of `observations`, if they had fixed budgets.
-    """
-
-    observations: tuple[Observation, ...]
-    notes: tuple[str, ...]
+    observations: list[Observation]
+    notes: list[str]
     higher_is_better: bool = False
     final_losses: tuple[FinalLoss, ...] = ()
 
 
-def read_logs(source: Any, **options: Any) -> Logs:
-    """Reads a table of steps or final losses, or curves, with the arguments of `fit_logs`."""
-    settings = Options(**options)
-    table = load_table(source, settings)
-    if holds_final_losses(table, settings):
-        ended = read_final_losses(table, settings)
-        return Logs((), tuple(table.account()), final_losses=tuple(ended))
-    rising = False
-    if settings.target is not None and _holds_curves(table, settings):
-        runs, rising = read_curves(table, settings, settings.target)
-    elif table.find("metric") and table.find("loss"):
+def read_logs(source: Any, **given: Any) -> Logs:
+    """Reads a table of steps or of final losses, or curves, with the keywords of `Options`."""
+    options = Options(**given)
+    table, rising = load_table(source, options), False
+    if holds_final_losses(table, options):
+        ended = tuple(read_final_losses(table, options))
+        return Logs([], table.account(), final_losses=ended)
+    # A tool's runs are curves, whatever their metrics are called.
+    are_curves = (table.find("metric") and table.find("loss")) or table.is_of_curves
+    has_loss = are_curves or options.loss_column or table.find("loss") or is_wide(table, options)
+    if options.target is not None and has_loss and not table.find("stopping_rule"):
+        runs, rising = read_curves(table, options, options.target)
+    elif are_curves:
         raise table.error("these are curves, so give --target, the loss that a run has to reach")
     else:
-        runs = read_steps(table, settings)
-
-    notes = table.account()
-    # A column of devices has been applied where the batch sizes were read.
-    if not isinstance(settings.devices, str) and (devices := int(settings.devices or 1)) > 1:
-        runs = [dataclasses.replace(run, batch_size=run.batch_size * devices) for run in runs]
-        notes.append(f"The batch is per device, so it is multiplied by {devices}.")
-    sizes = {run.batch_size for run in runs}
-    notes.append(
+        runs = read_steps(table, options)
+    sizes, reached = {run.batch_size for run in runs}, sum(run.reached for run in runs)
+    found = (
         f"Found {counted(len(runs), 'run')} at {counted(len(sizes), 'batch size')} from "
-        f"{min(sizes)} to {max(sizes)}, and {sum(run.reached for run in runs):,} reached the "
-        f"target. A step is {counted(settings.updates_per_step, 'update')}."
+        f"{min(sizes)} to {max(sizes)}, and {reached:,} reached the target."
     )
-    return Logs(tuple(runs), tuple(notes), rising)
+    return Logs(runs, [*table.account(), found], rising)
 
 
-def _holds_curves(table: Table, options: Options) -> bool:
-    has_loss = options.loss_column is not None or table.find("loss") is not None
-    return has_loss or is_wide(table, options)
+def fit_logs(
+    source: Any, question: Question, target: float | None, reference_batch: int, **given: Any
+) -> Fit:
+    """Reads a source as `read_logs` does, and answers the question from its runs."""
+    check_settings(target, reference_batch)
+    runs, notes, rising, final_losses = read_logs(source, target=target, **given)
+    if final_losses:
+        return fit_final_losses(final_losses, question, notes)
+    if any(run.curve for run in runs):
+        question = dataclasses.replace(question, goal=f"the target of {target:g}")
+    return fit_observations(
+        runs,
+        question,
+        target=target,
+        higher_is_better=rising,
+        reference_batch=reference_batch,
+        notes=notes,
+    )

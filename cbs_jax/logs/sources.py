@@ -1,140 +1,132 @@
 """From a path or a Python value to one table."""
 
-import codecs
+import collections
 import os
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from cbs_jax.errors import InputError
-from cbs_jax.logs.delimited import read_delimited
-from cbs_jax.logs.events import read_events
+from cbs_jax.logs.files import SETTINGS_FILE, check_size, parse_table, read_text, settings_beside
+from cbs_jax.logs.formats import (
+    huggingface,
+    lightning,
+    mlflow,
+    mlperf,
+    ray,
+    tensorboard,
+    text,
+    timm,
+    ultralytics,
+)
+from cbs_jax.logs.formats.log import Log, stacked
 from cbs_jax.logs.options import Options
-from cbs_jax.logs.records import from_values, read_json
+from cbs_jax.logs.records import JSON_START, from_values
 from cbs_jax.logs.table import Table
 from cbs_jax.text import counted
 
-MAX_BYTES = 200_000_000
-_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json")
-# UTF-32 first: its little-endian mark begins with UTF-16's.
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "UTF-32",
-    codecs.BOM_UTF32_BE: "UTF-32",
-    codecs.BOM_UTF16_LE: "UTF-16",
-    codecs.BOM_UTF16_BE: "UTF-16",
-}
-_JSON_START = re.compile(r"\s*(?:(?:#|//|```)[^\n]*\n\s*)*(?:\{|\[\s*[\[\]{])")
-_OTHER_FORMATS = {
-    b"PK\x03\x04": "a spreadsheet or zip archive; save the table as CSV",
-    b"\xd0\xcf\x11\xe0": "a spreadsheet; save the table as CSV",
-    b"\x1f\x8b": "compressed with gzip; unpack it first",
-    b"PAR1": "a Parquet file; save it as CSV, or pass the data frame to cbs.fit",
-}
+
+class Format(NamedTuple):
+    """A tool's files are known by their names, and by one of the names `beside` them, if any."""
+
+    tool: str
+    read: Callable[[Sequence[Path]], Iterator[Log]]
+    name: str
+    beside: Sequence[str] = (".",)
+
+    def has(self, file: Path) -> bool:
+        is_named = re.fullmatch(self.name, file.name) is not None
+        return is_named and any((file.parent / name).exists() for name in self.beside)
+
+
+# TensorBoard is last, since the others may write events too.
+FORMATS = (
+    Format("Hugging Face", huggingface.read, r"trainer_state\.json"),
+    Format("Lightning", lightning.read, r"metrics\.csv", ["hparams.yaml"]),
+    Format("Ultralytics", ultralytics.read, r"results\.csv", ["args.yaml", "opt.yaml"]),
+    Format("timm", timm.read, r"summary\.csv", ["args.yaml"]),
+    Format("Ray Tune", ray.read, r"progress\.csv|result\.json", ["params.json"]),
+    Format("MLflow", mlflow.read, r"meta\.yaml", ["metrics"]),
+    Format("TensorBoard", tensorboard.read, r".*tfevents.*"),
+)
+# Of any other folder, the first of these kinds that it has is read.
+_SUFFIXES = r"\.(csv|tsv|jsonl?|ndjson)", r"\.(log|out)", r"\.txt", r"\.(db|wandb|parquet|xlsx|gz)"
 
 
 def load_table(source: Any, options: Options, called: str = "the data") -> Table:
     """The source's rows. The table's first note says what the source is."""
     if isinstance(source, str | os.PathLike):
-        columns = (options.batch_column, options.loss_column, options.run_column)
-        given = [*filter(None, columns), *options.steps_column, *options.by]
         try:
-            table, layout = _from_path(Path(source).expanduser(), given)
+            table, origin = _from_path(Path(source).expanduser(), options)
         except OSError as error:
             place = error.filename or source
             raise InputError(f"cannot read {place}: {error.strerror}; check the path") from None
     else:
-        table, layout = from_values(source, called), f"from a {type(source).__name__}"
+        table, origin = from_values(source, called), f"a {type(source).__name__}"
     if not len(table):
         raise table.error(f"there are no rows{' under the header' * bool(table.names)}; add runs")
     table.decimal = options.decimal
-    table.notes.insert(0, f"Source: {table.source}, {counted(len(table), 'row')}, {layout}.")
+    table.notes.insert(0, f"Source: {table.source}, {counted(len(table), 'row')}, from {origin}.")
     return table
 
 
-def _from_path(path: Path, given: Collection[str]) -> tuple[Table, str]:
+def _from_path(path: Path, options: Options) -> tuple[Table, str]:
+    root, files = (path, _files_in(path)) if path.is_dir() else (path.parent, [path])
+    for tool in () if options.line_pattern else FORMATS:
+        if own := list(filter(tool.has, files)):
+            check_size(sum(file.stat().st_size for file in own), path)
+            table = stacked(logs := list(tool.read(own)), root)
+            table.is_of_curves, read = True, {log.path for log in logs}
+            others = (x for x in files if any(other.has(x) for other in FORMATS if other != tool))
+            if left := next((x for x in others if read.isdisjoint(x.parents)), None):
+                table.notes.append(f"Only {tool.tool}'s logs are read, and so not {left}.")
+            return table, f"{tool.tool}'s logs"
     if not path.is_dir():
-        _check_size([path], path)
-        if "tfevents" in path.name:
-            return read_events(path.parent, [path]), "TensorBoard events"
-        return _from_file(path, given)
-    if events := sorted(file for file in path.rglob("*tfevents*") if file.is_file()):
-        _check_size(events, path)
-        return read_events(path, events), f"from {counted(len(events), 'TensorBoard event file')}"
-    files = sorted(
-        file
-        for file in path.rglob("*")
-        if file.suffix.lower() in _SUFFIXES and file.is_file() and not file.name.startswith(".")
-    )
-    if not files:
-        raise InputError(f"{path} holds no scan, event files, CSV or JSON Lines; name a file")
-    for file in path.glob("*/**/runs.csv"):
-        if file.with_name("settings.json").exists():
+        return _from_file(path, options), "a file"
+    for file in files:
+        if file.name == "runs.csv" and file.with_name("settings.json").exists():
             raise InputError(f"{path} has scans inside it; name one, such as {file.parent}")
-    _check_size(files, path)
-    return _join(path, files, given), f"from {counted(len(files), 'file')}"
+    runs = Path(options.runs).resolve() if isinstance(options.runs, str | os.PathLike) else None
+    files = [x for x in files if not SETTINGS_FILE.fullmatch(x.name) and x.resolve() != runs]
+    for kind in _SUFFIXES[bool(options.line_pattern) :]:
+        if own := [file for file in files if re.fullmatch(kind, file.suffix.lower())]:
+            check_size(sum(file.stat().st_size for file in own), path)
+            return stacked(_same_tables(own, options), root), counted(len(own), "file")
+    raise InputError(f"{path} holds no scan, tables or logs that can be read; name a file")
 
 
-def _check_size(files: Sequence[Path], source: Path, at_least: int = 0) -> None:
-    if max(at_least, sum(file.stat().st_size for file in files)) > MAX_BYTES:
-        raise InputError(
-            f"{source} is over the limit of {MAX_BYTES // 10**6} MB; "
-            "export fewer columns, or every tenth step"
-        )
+def _files_in(folder: Path) -> list[Path]:
+    """Those that are not hidden, with a folder's own before those of the folders in it."""
+    shown = (x for x in folder.rglob("*") if "/." not in f"/{x.relative_to(folder).as_posix()}")
+    return sorted(filter(Path.is_file, shown), key=lambda file: (file.parent, file.name))
 
 
-def _from_file(path: Path, given: Collection[str]) -> tuple[Table, str]:
-    with path.open("rb") as file:
-        data = file.read(MAX_BYTES + 1)
-    _check_size([], path, len(data))  # A pipe has no size until it is read.
-    text, encoding = _decode(data, path)
-    if not text.strip():
-        raise InputError(f"{path} is empty; give a table of batch size and steps, or loss curves")
-    is_json = _JSON_START.match(text) is not None
-    table, layout = (
-        read_json(text, str(path)) if is_json else read_delimited(text, str(path), given)
-    )
-    return table, f"{encoding}, {layout}"
+def _from_file(file: Path, options: Options) -> Table:
+    content = read_text(file)
+    if options.line_pattern:
+        return text.read(content, file, options.line_pattern)
+    if ":::MLLOG" in content:
+        return mlperf.read_log(content, file, has_target=options.target is not None)
+    if (is_json := JSON_START.match(content)) and mlperf.POINTS.search(content[:10_000]):
+        return mlperf.read_points(content, file)
+    if not is_json and text.seems_like_log(content):
+        return text.read(content, file, None)
+    columns = options.batch_column, options.loss_column, options.run_column
+    return parse_table(content, file, [*filter(None, columns), *options.steps_column, *options.by])
 
 
-def _decode(data: bytes, path: Path) -> tuple[str, str]:
-    for signature, problem in _OTHER_FORMATS.items():
-        if data.startswith(signature):
-            raise InputError(f"{path} is {problem}")
-    encodings = [name for mark, name in _BYTE_ORDER_MARKS.items() if data.startswith(mark)]
-    if not encodings and data[:100].count(0) > len(data[:100]) / 4:
-        encodings = ["UTF-16-BE" if data[0] == 0 else "UTF-16-LE"]
-    for encoding in encodings[:1] or ["UTF-8", "Windows-1252"]:
-        try:
-            text = data.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        if "\0" not in text:
-            # Files that were joined keep a mark each, and pasted text brings invisible spaces.
-            return text.replace("\ufeff", "").replace("\u200b", ""), encoding
-    raise InputError(f"{path} is not text, or has NUL bytes in it; save it as CSV in UTF-8")
-
-
-def _join(folder: Path, files: Sequence[Path], given: Collection[str]) -> Table:
-    """Stacks files of one run each, as TensorBoard downloads them, and names the runs."""
-    tables = [_from_file(file, given)[0] for file in files]
-    first = tables[0]
-    for table in tables:
-        if sorted(table.names) != sorted(first.names):
+def _same_tables(files: Sequence[Path], options: Options) -> Iterator[Log]:
+    """Files of one run each, as Keras writes them and as TensorBoard downloads them."""
+    tables = {file: _from_file(file, options) for file in files}
+    neighbours = collections.Counter(file.parent for file in files)
+    for file, table in tables.items():
+        if not (table.is_of_curves or table.unit) and {*table.names} != {*tables[files[0]].names}:
             raise InputError(
-                f"{table.source} and {first.source} have different columns; "
+                f"{file} and {files[0]} have different columns; "
                 "name one file, or a folder that holds only the runs"
             )
-    columns: list[Sequence[Any]] = [
-        [cell for table in tables for cell in table.columns[table.names.index(name)]]
-        for name in first.names
-    ]
-    runs = [file.relative_to(folder).with_suffix("").as_posix() for file in files]
-    columns.append([run for run, t in zip(runs, tables, strict=True) for _ in range(len(t))])
-    return Table(
-        str(folder),
-        [*first.names, "run" if first.find("run") is None else "file"],
-        columns,
-        delimiter=first.delimiter,
-        notes=[f"{table.source}: {note}" for table in tables for note in table.notes],
-    )
+        settings = settings_beside(file.parent) if neighbours[file.parent] == 1 else {}
+        yield Log(
+            file.with_suffix(""), table if options.target is None else table.whole(), settings
+        )

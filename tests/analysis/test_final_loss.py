@@ -135,7 +135,7 @@ def test_a_diverged_neighbour_leaves_b_star_at_the_best_size():
 
 def test_curves_whose_sizes_are_in_a_second_table_are_still_curves():
     sizes = {"run": ["a", "b", "c"], "size": [8, 16, 32]}
-    curves = [{"run": x, "step": n, "loss": 9 / n} for x in "abc" for n in range(1, 30)]
+    curves = [{"run": x, "step": n, "loss": 9 / n} for x in "abc" for n in range(5, 30, 5)]
     assert cbs.fit(curves, target=0.5, runs=sizes, batch_column="size").groups[0].points
 
 

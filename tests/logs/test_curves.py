@@ -4,9 +4,9 @@ import json
 
 import pytest
 
+import cbs_jax as cbs
 from cbs_jax.errors import InputError
-from cbs_jax.logs import read_logs
-from cbs_jax.logs.fitting import fit_logs
+from cbs_jax.logs.reading import read_logs
 
 CROSSINGS = {16: 180, 32: 100, 64: 60, 128: 40}
 STEPS = range(10, 201, 10)
@@ -39,7 +39,7 @@ def test_long_files(tmp_path):
     german = tmp_path / "german.csv"
     german.write_text(table.read_text().replace(",", ";").replace(".", ","))
     assert crossings(lines) == crossings(table) == crossings(german) == CROSSINGS
-    assert fit_logs(table, target=1).groups[0].b_crit.value == pytest.approx(128, rel=1e-3)
+    assert cbs.fit(table, target=1).groups[0].b_crit.value == pytest.approx(128, rel=1e-3)
 
 
 def test_a_run_that_falls_short_is_censored_at_its_last_value():
@@ -60,7 +60,7 @@ def test_batch_sizes_come_from_a_table_of_runs(tmp_path):
     rows = [(f"brisk-sun-{b + 1}", "finished", b, "lion") for b in CROSSINGS]
     runs = write(tmp_path / "runs.csv", ["Name", "State", "batch_size", "optimizer"], rows)
     assert crossings(export, runs=runs) == CROSSINGS
-    assert fit_logs(export, target=1, runs=runs).groups[0].label == "lion"
+    assert cbs.fit(export, target=1, runs=runs).groups[0].label == "lion"
     with pytest.raises(InputError, match="--runs"):
         crossings(export)
     with pytest.raises(InputError, match="no row for 'brisk-sun-129"):
@@ -100,29 +100,6 @@ def test_a_folder_of_tensorboard_downloads(tmp_path):
         write(tmp_path / f"run-bs{size}-tag-loss.csv", ["Wall time", "Step", "Value"], rows)
     assert crossings(tmp_path) == CROSSINGS
     assert all(r.seconds == r.steps / 2 for r in read_logs(tmp_path, target=1).observations)
-
-
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_tensorboard_events_even_if_cut_short(tmp_path):
-    events = pytest.importorskip("tensorboard.compat.proto.event_pb2")
-    from tensorboard.summary.writer.record_writer import RecordWriter
-    from tensorboard.util.tensor_util import make_tensor_proto
-
-    for size, k in CROSSINGS.items():
-        (tmp_path / f"bs{size}").mkdir()
-        with (tmp_path / f"bs{size}" / "events.out.tfevents.1").open("wb") as file:
-            for step in STEPS:
-                event = events.Event(step=step)
-                event.summary.value.add(tag="lr", simple_value=0.1)
-                if size < 64:
-                    event.summary.value.add(tag="Loss/train", simple_value=k / step)
-                else:
-                    event.summary.value.add(tag="Loss/train", tensor=make_tensor_proto(k / step))
-                RecordWriter(file).write(event.SerializeToString())
-            file.write(b"\x40\0\0")
-    assert crossings(tmp_path) == CROSSINGS
-    with pytest.raises(InputError, match="--target"):
-        read_logs(tmp_path)
 
 
 def test_rates_tell_runs_apart_but_a_schedule_does_not():

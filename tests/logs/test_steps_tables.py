@@ -6,9 +6,10 @@ import json
 import numpy as np
 import pytest
 
+import cbs_jax as cbs
 from cbs_jax.errors import InputError
-from cbs_jax.logs import read_logs, sources
-from cbs_jax.logs.fitting import fit_logs
+from cbs_jax.logs import files
+from cbs_jax.logs.reading import read_logs
 
 SIZES, STEPS = [256, 512, 1024, 2048], [None, 13282, 7000, 840]
 EXPECTED = list(zip(SIZES, STEPS, strict=True))
@@ -75,14 +76,14 @@ def test_a_saved_file_reads_as_the_clean_one(read, name):
         ("batch_size,steps\n", "no rows"),
         ("256,900\n512,500\n", "no header"),
         ("size,steps\n256,900\n", "--batch-column"),
-        ("bs,epochs\n256,9\n", "--steps-column"),
+        ("bs,epochs\n256,9\n", "--examples-per-epoch"),
         ("bs,steps,iterations\n256,9,90\n", "could each be the steps"),
         ("bs,steps,steps\n256,9,90\n", "several columns"),
         ("bs,steps\n256,13,282\n", "line 2: 3 cells"),
         ("bs,steps\n256,13.282\n", "line 2: '13.282'.*--decimal"),
-        ("bs,steps\n256,900\n512,46k\n", "line 3: '46k'"),
+        ("bs,steps\n256,900\n512,46k\n", "line 3: .*'46k'"),
         ("bs,steps\n2¹⁰,900\n", "not a number"),
-        ("bs,steps\n256,900\nsee above,900\n", "line 3: 'see above'"),
+        ("bs,steps\n256,900\nsee above,900\n", "line 3: .*'see above'"),
         ("batch,steps\n" + "".join(f"{b},9\n" for b in range(1, 99)), "counts up"),
         ("bs,steps\n256,900\n,800\n", "line 3.*give every row a size"),
         ("bs,steps\n0.5,900\n", "whole number"),
@@ -115,7 +116,7 @@ def test_units_are_converted_and_stated(read, devices):
     logs = read("size,gpus,ticks\n8,4,90\n", devices=devices, **options)
     assert pairs(logs) == [(32, 900)]
     assert "per device" in " ".join(logs.notes)
-    assert "10 updates" in logs.notes[-1]
+    assert "10 updates" in " ".join(logs.notes)
 
 
 def test_a_bound_is_a_censored_run(read):
@@ -190,12 +191,12 @@ def test_data_frames():
 @pytest.mark.parametrize("source", [None, 3, [], [1, 2], ([1, 2, 3], [1]), "no such file.csv"])
 def test_what_is_no_table_is_refused(source):
     with pytest.raises(InputError):
-        fit_logs(source)
+        cbs.fit(source)
 
 
 def test_a_file_over_the_limit_is_refused_unread(tmp_path):
     path = tmp_path / "large.csv"
     with path.open("wb") as file:
-        file.truncate(sources.MAX_BYTES + 1)
+        file.truncate(files.MAX_BYTES + 1)
     with pytest.raises(InputError, match="limit of 200 MB"):
         read_logs(path)
