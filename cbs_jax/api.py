@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import textwrap
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, Unpack
 
 from cbs_jax.analysis.fit import Fit
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
     from cbs_jax.problem.problem import Problem
     from cbs_jax.trainers.compiled.optimizers import Optimizers
+    from cbs_jax.trainers.external.function import Train
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _OF_A_LOOP = "batch_sizes", "overhead", "multiple_of"
@@ -50,6 +51,9 @@ class ScanOptions(TypedDict, total=False):
     precision: str | None
     mesh: Mesh | None
     multiple_of: int | None
+    command: str | Sequence[str] | None
+    jobs: int
+    silence_limit: float
     layout: str
     lanes: int | None
     timing: bool
@@ -79,8 +83,8 @@ def _listing_options(function: Function) -> Function:
 
 @_listing_options
 def scan(
-    problem: Problem,
-    optimizers: Optimizers,
+    problem: Problem | Train | None = None,
+    optimizers: Optimizers | None = None,
     *,
     batch_sizes: Iterable[int],
     target: float | None = None,
@@ -104,6 +108,9 @@ def scan(
     precision: str | None = None,
     mesh: Mesh | None = None,
     multiple_of: int | None = None,
+    command: str | Sequence[str] | None = None,
+    jobs: int = 1,
+    silence_limit: float = 1800,
     layout: str = "auto",
     lanes: int | None = None,
     timing: bool = True,
@@ -121,7 +128,8 @@ def scan(
     """Trains every optimizer, rate, batch size and seed to a `target`, or on a fixed budget.
 
     Args:
-      problem: What to train.
+      problem: What to train; or your own function, which takes a trial and yields each step and
+        loss; or nothing, with a `command`.
       {options}
 
     Returns:
@@ -140,8 +148,8 @@ def scan(
 
 @_listing_options
 def search(
-    problem: Problem,
-    optimizers: Optimizers,
+    problem: Problem | Train | None = None,
+    optimizers: Optimizers | None = None,
     *,
     batch_sizes: Iterable[int],
     target: float | None = None,
@@ -153,7 +161,8 @@ def search(
     """Finds the batch size to train with, from the few runs of a scan that decide it.
 
     Args:
-      problem: What to train.
+      problem: What to train; or your own function, which takes a trial and yields each step and
+        loss; or nothing, with a `command`.
       {options}
       **options: Any other option of `scan`.
 
@@ -220,9 +229,8 @@ def _given(arguments: dict[str, Any]) -> dict[str, Any]:
     """The options among a call's named arguments, and those in its `**options`."""
     if unknown := arguments["options"].keys() - ScanOptions.__annotations__.keys():
         raise TypeError(f"got an unexpected keyword argument {min(unknown)!r}")
-    return {name: x for name, x in arguments.items() if name in OPTIONS} | dict(
-        arguments["options"]
-    )
+    named = {name: x for name, x in arguments.items() if name in OPTIONS}
+    return named | dict(arguments["options"])
 
 
 def _write_page(result: ScanResult) -> None:

@@ -21,6 +21,8 @@ HYPER_SCALINGS = ("none", "half-life", "sde", "timescale")
 # The named schedules whose length is that of the run.
 SPANNING_SCHEDULES = ("step-decay", "cosine")
 STOPPING_RULES = ("full", "epoch-mean", "both", "validation")
+# In place of a stopping rule, for the loss that a user's own trainer reports.
+REPORTED = "reported"
 METRICS = ("loss", "accuracy")
 SAMPLINGS = ("shuffle", "independent", "epochs")
 PRECISIONS = ("float32", "tensorfloat32", "bfloat16")
@@ -187,6 +189,36 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
             Role.OPERATIONAL,
         ),
     ] = None
+    command: Annotated[
+        Any,
+        Option(
+            types.COMMAND,
+            "Your own trainer, with {batch_size} and any of {learning_rate}, {seed}, {max_steps} "
+            'and {job} among its arguments. It prints lines such as {"step": 10, "loss": 2.3}.',
+            commands=("scan", "search"),
+            recorded=False,
+        ),
+    ] = None
+    jobs: Annotated[
+        int,
+        Option(
+            types.count(),
+            "How many runs of your own trainer go at once.",
+            Role.OPERATIONAL,
+            commands=("scan", "search"),
+            recorded=False,
+        ),
+    ] = 1
+    silence_limit: Annotated[
+        float,
+        Option(
+            types.SECONDS,
+            "A run of your own trainer fails if it reports no loss for so many seconds.",
+            Role.OPERATIONAL,
+            commands=("scan", "search"),
+            recorded=False,
+        ),
+    ] = 1800.0
     layout: Annotated[str, Option(types.choice(LAYOUTS), "How runs share compiled programs.")] = (
         "auto"
     )

@@ -4,6 +4,7 @@ Every process runs the same loop. The first, the leader, alone reads and writes 
 """
 
 import contextlib
+import contextvars
 import pickle
 import sys
 from collections.abc import Callable, Iterator
@@ -15,11 +16,24 @@ from cbs_jax.errors import HostLost, InputError
 
 T = TypeVar("T")
 _SMALLEST, _LARGEST = 2**12, 2**24
+_ALONE = contextvars.ContextVar("alone", default=False)
 
 
 def count() -> int:
     """The number of processes. Only JAX can have joined several, so it is not imported here."""
-    return int(sys.modules["jax"].process_count()) if "jax" in sys.modules else 1
+    return (
+        1 if _ALONE.get() or "jax" not in sys.modules else int(sys.modules["jax"].process_count())
+    )
+
+
+@contextlib.contextmanager
+def alone() -> Iterator[None]:
+    """Counts this as the only process without asking JAX, which would start a backend."""
+    token = _ALONE.set(True)
+    try:
+        yield
+    finally:
+        _ALONE.reset(token)
 
 
 def is_leader() -> bool:

@@ -205,4 +205,7 @@ WIDTHS = Type("N,…", "widths such as 256,64", _each(_whole))
 RATES = Type("RATE,…", "numbers such as 1e-3,3e-3", _each(_number))
 OPTIMIZERS = Type("NAME,…", "names such as sgd,adam", _optimizers)
 GRID = Type("NAME=VALUE,…", "NAME=VALUE[,VALUE…]", _grid)
+COMMAND = Type(
+    "TEXT", "text, or a list of arguments", lambda x: x if isinstance(x, list) else _text(x)
+)
 MESH = Type("", "a jax.sharding.Mesh", str)

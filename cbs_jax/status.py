@@ -12,6 +12,7 @@ class Status(enum.StrEnum):
     DIVERGED = enum.auto()
     STOPPED = enum.auto()  # A strategy paused it, and it could go on.
     COMPLETED = enum.auto()  # It trained to the end of a fixed budget.
+    FAILED = enum.auto()  # A user's own trainer gave no measurement.
 
     @property
     def code(self) -> int:

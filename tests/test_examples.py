@@ -1,9 +1,14 @@
+import importlib.util
 import runpy
+import sys
 from pathlib import Path
 
 import pytest
 
-EXAMPLES = sorted((Path(__file__).parents[1] / "examples").glob("*.py"))
+import cbs_jax as cbs
+
+SCRIPT = Path(__file__).parents[1] / "examples/pytorch_trainer.py"
+EXAMPLES = sorted(set(SCRIPT.parent.glob("*.py")) - {SCRIPT})
 
 
 @pytest.mark.parametrize("file", EXAMPLES, ids=lambda file: file.stem)
@@ -11,3 +16,10 @@ def test_each_loop_gives_the_theorems_constants(file):
     found = runpy.run_path(str(file))["main"]()
     assert min(found.C1, found.C2, found.C3) > 0
     assert 0 < found.tight_estimate < found.bound
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs PyTorch")
+def test_the_pytorch_script_can_be_driven():
+    command = [sys.executable, SCRIPT, "--batch-size", "{batch_size}"]
+    (run,) = cbs.scan(command=command, batch_sizes=[64], target=0.4).runs
+    assert (run.status, run.steps < 200) == ("reached", True)

@@ -34,6 +34,7 @@ cbs_jax.fit, cbs_jax.load, cbs_jax.theory
 import cbs_jax.strategy.pilot, cbs_jax.strategy.searching, cbs_jax.study.driver
 assert "jax" not in sys.modules
 cbs_jax.scan, cbs_jax.Problem, cbs_jax.adam(0.1), cbs_jax.track_statistics(), cbs_jax.load_data()
+cbs_jax.search(lambda trial: [(9, 0)], batch_sizes=[1], target=1, max_steps=9)
 from jax._src import xla_bridge
 assert not xla_bridge.backends_are_initialized()
 assert not {"matplotlib", "tensorflow_datasets"} & set(sys.modules)

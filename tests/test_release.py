@@ -18,7 +18,7 @@ IGNORED |= {"meanings", "caveats", "next_batch_sizes"}
 # These now default to None, which for any call of the release's stands for the same value.
 NONE_BY_DEFAULT = {
     f"KEYWORD_ONLY {x}" for x in ("target", "stopping_rule='full'", "num_classes=10")
-}
+} | {f"POSITIONAL_OR_KEYWORD {x}" for x in ("problem", "optimizers")}
 
 
 def assert_includes(found, recorded, path=""):
@@ -68,4 +68,7 @@ def test_every_flag_and_argument_is_still_there():
         assert all(x.partition("=")[0] in now for x in set(recorded) - set(today[name])), name
         assert set(recorded) - set(today[name]) <= NONE_BY_DEFAULT, name
         positional = [x for x in recorded if x.startswith("POSITIONAL")]
-        assert today[name][: len(positional)] == positional, name
+        first = today[name][: len(positional)]
+        assert all(x in (old, f"{old}=None") for x, old in zip(first, positional, strict=True)), (
+            name
+        )

@@ -82,12 +82,17 @@ def _train(command: str, values: dict[str, Any], quiet: bool, as_json: bool, det
 
 def _arguments(values: dict[str, Any]) -> dict[str, Any]:
     """The arguments of the Python call that these flags stand for."""
+    is_fixed = bool(values.keys() & {"fixed_examples", "fixed_tokens"})
+    if "command" in values:
+        if clash := [name.replace("_", "-") for name in values if name not in KEYWORDS]:
+            raise InputError(f"--command brings its own model and data; drop --{clash[0]}")
+        values = _defaults(values, is_fixed, None) | values
+        return {KEYWORDS[name]: value for name, value in values.items()}
     from cbs_jax.cli import problems
 
     if values.get("metric") == "accuracy" and "target" not in values:
         raise InputError("--metric accuracy needs a --target, such as 0.95")
     check_local(values["out"])  # Before any download.
-    is_fixed = bool(values.keys() & {"fixed_examples", "fixed_tokens"})
     rule = values.get("stopping_rule", "validation" if is_fixed else "full")
     problem = problems.make_problem(take(values, ProblemFlags), rule == "validation")
     defaults = _defaults(values, is_fixed, problem.num_examples)
@@ -104,7 +109,9 @@ def _arguments(values: dict[str, Any]) -> dict[str, Any]:
 def _defaults(values: dict[str, Any], is_fixed: bool, n: int | None) -> dict[str, Any]:
     """What the command fills in where Python has no default."""
     defaults = resolve(None, DEFAULTS)
-    if values.get("model") == "transformer":
+    if "command" in values:
+        del defaults["optimizer"]
+    elif values.get("model") == "transformer":
         if not (is_fixed or "target" in values):
             raise InputError(
                 "give a transformer a budget such as --fixed-tokens 1e6, or a --target"
@@ -125,5 +132,6 @@ def default_folder(command: str, values: dict[str, Any]) -> Path:
     study = {name: x for name, x in values.items() if FLAGS[name].role in (Role.FIXED, Role.FREE)}
     flags = ProblemFlags(**take(values, ProblemFlags))
     parts = [flags.problem] if flags.problem else [flags.data, flags.model]
+    parts = ["command"] if "command" in values else parts
     name = "-".join([command] * (command != "scan") + [Path(part).stem for part in parts])
     return Path("cbs-results", f"{re.sub(r'[^A-Za-z0-9]+', '-', name)}-{digest(study)}")

@@ -15,7 +15,7 @@ from cbs_jax.analysis.text import definitions
 from cbs_jax.report.figures import Section, Sheet
 from cbs_jax.report.sheet import DPI, Drawing, png
 from cbs_jax.report.table import Table
-from cbs_jax.results.readings import assess_runs, goal_of
+from cbs_jax.results.readings import assess_runs, goal_of, watched
 from cbs_jax.results.scan import ScanResult
 from cbs_jax.results.summary import Series, series_of
 from cbs_jax.status import Status
@@ -85,8 +85,7 @@ def render_page(
 def _subject(result: ScanResult, fit: Fit) -> str:
     options, runs = result.settings["options"], result.runs
     done = sum(run.status in (Status.REACHED, Status.COMPLETED) for run in runs)
-    split = "validation" if options["stopping_rule"] == "validation" else "training"
-    what = f"trained to the end of a fixed budget, and are judged by their {split} loss"
+    what = f"trained to the end of a fixed budget, and are judged by their {watched(options)}"
     if options["target"] is not None:
         what = f"reached {goal_of(options, options['target'])}"
     if fit.target not in (None, options["target"]):

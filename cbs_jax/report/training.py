@@ -9,10 +9,12 @@ from matplotlib.axes import Axes
 
 from cbs_jax.analysis.observations import Curve, Floats
 from cbs_jax.analysis.targets import denoise
+from cbs_jax.config import REPORTED
 from cbs_jax.errors import InputError, check_choice, unknown_name
 from cbs_jax.report import style
 from cbs_jax.report.labels import literal
 from cbs_jax.report.style import axes_or_new, explain, finish, positive, use_log
+from cbs_jax.results.readings import watched
 from cbs_jax.results.run import Run
 from cbs_jax.results.scan import ScanResult
 from cbs_jax.results.summary import Series, series_of
@@ -80,9 +82,9 @@ def plot_loss(
         ax.axhline(target, color=style.INK, ls="--", lw=1, label=f"target {target:g}")
     use_log(ax, x=10, y=10 if is_log else None)
     ax.set_title(literal(series.label), fontsize="medium")
-    split = "validation" if options["stopping_rule"] == "validation" else "training"
-    split = "mini-batch" if target is None else split
-    return finish(ax, against, f"{split} {options['metric']}", if_empty="No curve was recorded")
+    is_batch = target is None and options["stopping_rule"] != REPORTED
+    name = "mini-batch loss" if is_batch else watched(options)
+    return finish(ax, against, name, if_empty="No curve was recorded")
 
 
 def plot_statistic(

@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from cbs_jax.config import SPANNING_SCHEDULES
 from cbs_jax.results.run import Run
 from cbs_jax.status import Status
@@ -18,6 +20,9 @@ ANNEALED = (
 def notes_on(runs: Sequence[Run], settings: dict[str, Any]) -> Iterator[str]:
     """`settings` are the study's, as its folder has them."""
     yield from _progress(runs, settings)
+    if "trainer" in settings.get("problem", {}):
+        yield from _own_trainer(runs)
+        return
     for label in dict.fromkeys(run.label for run in runs if run.accumulation):
         yield (
             f"{label} accumulates gradients. Its batch sizes and steps here are those of whole "
@@ -38,6 +43,34 @@ def notes_on(runs: Sequence[Run], settings: dict[str, Any]) -> Iterator[str]:
     if any(run.scaled_hyperparameters for run in runs):
         rule, size = (settings["options"][name] for name in ("hyper_scaling", "lr_batch"))
         yield f"A label's settings hold at b = {size}; the rule {rule} gives each size its own."
+
+
+def place_of(run: Run) -> str:
+    """Which run of a user's own trainer this is."""
+    rate = f", rate {run.learning_rate:g}" if run.learning_rate else ""
+    return f"{run.optimizer_name} at b = {run.batch_size}{rate} and seed {run.seed}"
+
+
+def failure_of(run: Run) -> str:
+    """Which run failed, why, and what it printed last, on one line."""
+    cause, *lines = (run.failure or "").split("\n")
+    return f"{place_of(run)}: {cause}" + (f" Its last line: {lines[-1]}" if lines else "")
+
+
+def _own_trainer(runs: Sequence[Run]) -> Iterator[str]:
+    if failed := [run for run in runs if run.status == Status.FAILED]:
+        sizes = ", ".join(map(str, sorted({run.batch_size for run in failed})))
+        yield (
+            f"{counted(len(failed), 'run')} failed, at b = {sizes}, and so measured nothing; "
+            f"repeating the study tries again. {failure_of(failed[0])}"
+        )
+    if any(np.isnan(run.curve["error"]).any() for run in runs if run.curve):
+        yield (
+            "The reported loss is noisy, and a final loss is one such value; report the loss of "
+            "a fixed set of examples."
+            if runs[0].fixed_examples
+            else "The reported loss is noisy, so a run has to reach the target with its trend too."
+        )
 
 
 def _progress(runs: Sequence[Run], settings: dict[str, Any]) -> Iterator[str]:

@@ -12,6 +12,7 @@ from cbs_jax.analysis.fit import Fit
 from cbs_jax.analysis.fitting import fit_observations
 from cbs_jax.analysis.question import Question
 from cbs_jax.analysis.targets import at_target
+from cbs_jax.config import REPORTED
 from cbs_jax.errors import InputError, check_number
 from cbs_jax.results.run import Run, describe, plain
 from cbs_jax.results.summary import observation_of, series_label, series_of
@@ -35,8 +36,13 @@ def question_of(
 
 def goal_of(options: dict[str, Any], target: float) -> str:
     """The target in words."""
-    split = "validation" if options.get("stopping_rule") == "validation" else "training"
-    return f"a {split} {options['metric']} of {target:g}"
+    return f"a {watched(options)} of {target:g}"
+
+
+def watched(options: dict[str, Any]) -> str:
+    """What the runs are judged by, in words."""
+    rule = options.get("stopping_rule")
+    return f"{rule if rule in ('validation', REPORTED) else 'training'} {options['metric']}"
 
 
 def fit_runs(
@@ -100,8 +106,8 @@ def fit_fixed_runs(
         raise InputError(
             "these runs had a fixed budget, and are judged at their ends; drop the target"
         )
-    ended = [final_loss_of(run, tokens_per_example) for run in runs if run.status.has_ended]
-    return fit_final_losses(ended, question, notes)
+    ended = (run for run in runs if run.status.has_ended and run.status != Status.FAILED)
+    return fit_final_losses([final_loss_of(x, tokens_per_example) for x in ended], question, notes)
 
 
 def assess_runs(runs: Sequence[Run], epsilon: float | None) -> list[theory.Assessment]:
@@ -111,7 +117,9 @@ def assess_runs(runs: Sequence[Run], epsilon: float | None) -> list[theory.Asses
 
 
 def _assess(run: Run, epsilon: float | None) -> theory.Assessment:
-    if run.status == Status.DIVERGED:
+    if run.stopping_rule == REPORTED:
+        reason = "Your own trainer reports no gradients, from which the theorem's constants come."
+    elif run.status == Status.DIVERGED:
         reason = "The run diverged, so its iterates are not bounded as the theorem assumes."
     elif run.status in (Status.RUNNING, Status.STOPPED):
         reason = "The run has not ended, so it has no last iterate yet."

@@ -52,6 +52,10 @@ class Run:
     shortened_by: float | None = None
     # The values that `hyper_scaling` gave this run, in place of those in `hyperparameters`.
     scaled_hyperparameters: dict[str, float] | None = None
+    # For a user's own trainer: the examples of earlier starts of this run; and if it failed, why,
+    # with its last lines.
+    examples_repeated: int = 0
+    failure: str | None = None
     # At each check: "steps", the watched "value" with its "error", "batch_loss" and "epoch_mean".
     curve: dict[str, np.ndarray] = dataclasses.field(
         default_factory=dict, repr=False, compare=False

@@ -134,7 +134,8 @@ class SearchResult(ScanResult):
     def _cost(self) -> str:
         if self.finished:
             used, checked = self.examples_used, self.examples_checked
-            return f"The search used {used:,} examples, and its checks {checked:,} more."
+            checks = f", and its checks {checked:,} more" if checked else ""
+            return f"The search used {used:,} examples{checks}."
         return (
             f"The search is unfinished after {self.examples_used:,} examples, so this is not its "
             "answer yet; repeat it to go on."

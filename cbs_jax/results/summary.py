@@ -13,13 +13,15 @@ from cbs_jax.analysis.sample import summarise_sizes
 from cbs_jax.results.run import Run, describe
 from cbs_jax.status import Status
 
+_SPOILT = Status.DIVERGED, Status.FAILED
+
 
 def observation_of(run: Run) -> Observation:
     """A run as the fit reads it. Under accumulation, its batch and steps are those of updates."""
     curve, parts = run.curve, run.accumulation or 1
     return Observation(
         batch_size=run.batch_size * parts,
-        steps=run.steps // parts,
+        steps=None if run.status == Status.FAILED else run.steps // parts,
         reached=run.status == Status.REACHED,
         group={"optimizer": describe(run.optimizer, run.hyperparameters, run.rate_rule)},
         learning_rate=run.learning_rate,
@@ -148,7 +150,7 @@ def _winners(runs: Sequence[Run]) -> tuple[Run, ...]:
     def rank(run: Run) -> tuple[bool, bool, float]:
         if run.status == Status.COMPLETED:
             return False, False, run.final_loss or 0
-        return run.status != Status.REACHED, run.status == Status.DIVERGED, run.steps
+        return run.status != Status.REACHED, run.status in _SPOILT, run.steps
 
     if runs[0].rate_rule != "tuned":
         return tuple(runs)
@@ -163,7 +165,7 @@ def table_of(all_series: Sequence[Series]) -> list[list[str]]:
         for cell in series.cells:
             point = cell.point
             bound, count = ("", point.steps) if point.steps else (">", point.at_least or 0)
-            known = point.steps or not point.diverged
+            known = point.steps or not (point.diverged or cell.outcome == Status.FAILED)
             steps, sfo = (
                 f"{bound}{x:,.0f}" if known else "–" for x in (count, count * cell.batch_size)
             )

@@ -14,6 +14,7 @@ from typing import Any
 import filelock
 import msgspec
 
+from cbs_jax.config import REPORTED
 from cbs_jax.errors import InputError, check_local
 from cbs_jax.results.run import COLUMNS, Run, plain
 from cbs_jax.results.scan import ScanResult
@@ -102,9 +103,9 @@ class Folder:
         record = _read_json(file)
         with _checking(file):
             run = schema.parse_run(record, listed)
-        if (
-            run.status == Status.EXHAUSTED and run.steps < listed.max_steps
-        ):  # Its budget was raised.
+        # Its budget may have been raised. A user's own trainer can end before it.
+        spent = run.max_steps if run.stopping_rule == REPORTED else run.steps
+        if run.status == Status.EXHAUSTED and spent < listed.max_steps:
             run = dataclasses.replace(run, status=Status.RUNNING, statistics=None)
         return dataclasses.replace(
             run, max_steps=listed.max_steps, accumulation=listed.accumulation

@@ -56,6 +56,8 @@ class Merged(NamedTuple):
 
 def merge(old: Description, new: Description, study: Recognisable, where: object) -> Merged:
     """The study `old` grown by the scan `new`. Raises if they are not the same study."""
+    if difference := _other_trainer(old["problem"].get("trainer"), new["problem"].get("trainer")):
+        raise InputError(f"{where} holds a different scan: {difference}; name another folder")
     outdated = [
         name
         for name, known in old["optimizers"].items()
@@ -135,6 +137,14 @@ def _brought_up_to_date(listed: list[Description], study: Recognisable) -> list[
     return runs
 
 
+def _other_trainer(old: Description | None, new: Description | None) -> str | None:
+    if old == new:
+        return None
+    if old and new and old["text"] == new["text"]:
+        return "its trainer's code has changed since"
+    return f"it was trained by {old['text']}" if old else "it is of a Problem"
+
+
 def _other_settings(old: Description, new: Description) -> Iterator[str]:
     before = IMPLIED_OPTIONS | old["options"] | old.get("jax", new["jax"])
     for name, now in ({x: new["options"][x] for x in FIXED_OPTIONS} | new["jax"]).items():
@@ -164,7 +174,7 @@ def _changed_code(old: Description, new: Description, study: Recognisable) -> It
     was, problem = old["problem"], new["problem"]
     if was["code"] != problem["code"]:
         yield f"its model or loss differs ({was['parameters']} parameters there)"
-    elif was.get("gradient", problem["gradient"]) != problem["gradient"]:
+    elif "gradient" in was and was["gradient"] != problem["gradient"]:
         yield "its loss has another gradient"
     if was.get("augment") != problem["augment"]:
         yield "its augment computes something else"
@@ -177,7 +187,7 @@ def _changed_code(old: Description, new: Description, study: Recognisable) -> It
 
 
 def _upgrades(old: Description, new: Description) -> list[str]:
-    return [name for name in TRACERS if old["versions"].get(name) != new["versions"][name]]
+    return [name for name in TRACERS if old["versions"].get(name) != new["versions"].get(name)]
 
 
 def _why_code_may_differ(old: Description, new: Description, study: Recognisable) -> str | None:

@@ -79,7 +79,7 @@ class RunStore:
         self.write_table()
 
     def add(self, runs: Sequence[Run]) -> None:
-        """Lists those of `runs` that are new, and marks those that were stopped as running."""
+        """Lists those of `runs` that are new, and marks the stopped and the failed as running."""
         if new := [run for run in runs if run.run_id not in self.runs]:
             self.runs |= {run.run_id: run for run in new}
             self.settings["runs"] = [*self.settings["runs"], *map(listing, new)]
@@ -87,6 +87,8 @@ class RunStore:
         for run in (self.runs[run.run_id] for run in runs):
             if run.status == Status.STOPPED:
                 self.runs[run.run_id] = dataclasses.replace(run, status=Status.RUNNING)
+            elif run.status == Status.FAILED:
+                self.runs[run.run_id] = Run(**listing(run))
 
     def update(self, runs: Sequence[Run], *, write: bool) -> None:
         """Takes in how some listed runs now stand, and if `write`, puts that in their files."""
@@ -116,7 +118,7 @@ class RunStore:
 
     def _read(self) -> None:
         def read() -> tuple[Merged, list[Run]]:
-            if not (self.folder and (old := self.folder.read_settings())):
+            if not (self.folder and (old := self.folder.read_settings())) or self._only_failed(old):
                 return Merged(self._asked | {"runs": [], "plan": {}}, [], []), []
             merged = merge(old, self._asked, self._study, self.folder.path)
             runs = self.folder.read_runs(merged.settings)
@@ -124,6 +126,11 @@ class RunStore:
 
         self._merged, runs = hosts.decide(read)
         self.settings, self.runs = self._merged.settings, {run.run_id: run for run in runs}
+
+    def _only_failed(self, old: dict[str, Any]) -> bool:
+        """A folder whose runs all failed has nothing to keep, and takes the mended trainer."""
+        runs = self.folder.read_runs(old) if self.folder and "trainer" in old["problem"] else []
+        return {run.status for run in runs} == {Status.FAILED}
 
     def _write(self, write: Callable[[Folder], object]) -> None:
         with self._lock:

@@ -5,26 +5,32 @@ from typing import Annotated, Any, Literal, NotRequired, TypedDict
 import msgspec
 import numpy as np
 
-from cbs_jax.config import METRICS, STOPPING_RULES
+from cbs_jax.config import METRICS, REPORTED, STOPPING_RULES
 from cbs_jax.results.run import COLUMNS, SETUP_COLUMNS, Run
 
 _Count = Annotated[int, msgspec.Meta(ge=1)]
 _Seed = Annotated[int, msgspec.Meta(ge=0)]
 _IDENTITY = ("run_id", "optimizer", "learning_rate", "hyperparameters", "batch_size", "seed")
 # Folders of format 1 may lack these columns.
-_OPTIONAL = ("full_loss_steps", *SETUP_COLUMNS)
+_OPTIONAL = ("full_loss_steps", "examples_repeated", "failure", *SETUP_COLUMNS)
+
+
+class _Trainer(TypedDict):
+    text: str
+    code: str
 
 
 class _Problem(TypedDict):
     model: str | None
-    parameters: _Count
+    parameters: _Count | None
     examples: _Count | None
-    shapes: str
+    shapes: str | None
     code: str | None
-    data: str
+    data: str | None
     eval_data: str | None
     tokens_per_example: NotRequired[_Count | None]
     stream_sample: NotRequired[_Count]
+    trainer: NotRequired[_Trainer]
     random_fields: NotRequired[list[str]]
 
 
@@ -32,7 +38,7 @@ class _Options(TypedDict):
     batch_sizes: list[_Count]
     seeds: list[_Seed]
     target: float | None
-    stopping_rule: Literal[*STOPPING_RULES]  # type: ignore[valid-type]
+    stopping_rule: Literal[*STOPPING_RULES, REPORTED]  # type: ignore[valid-type]
     metric: Literal[*METRICS]  # type: ignore[valid-type]
     eval_examples: _Count | None
     eval_chunk: _Count | None

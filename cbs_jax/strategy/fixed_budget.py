@@ -10,6 +10,7 @@ from cbs_jax.analysis.budget_results import BudgetGroup, FinalLoss
 from cbs_jax.analysis.final_loss import fit_budget
 from cbs_jax.analysis.question import Question
 from cbs_jax.config import MAX_STEPS
+from cbs_jax.status import Status
 from cbs_jax.strategy.rates import MAX_CANDIDATES, RateGrid
 from cbs_jax.strategy.searching import FEWEST_RUNS, MOST_SHARE
 from cbs_jax.strategy.trials import Strategy, Trial, ask, middle, together
@@ -38,6 +39,7 @@ class FixedBudget:
         self._trial_at, self._grid, self._overhead = trial_at, grid, overhead
         self._sizes, self._seeds = list(sizes), list(seeds)
         self._losses: dict[Trial, float] = {}
+        self._failed: set[Trial] = set()
         # For each size that has been tried, the place of its best rate in the grid.
         self._positions: dict[int, int] = {}
 
@@ -95,8 +97,12 @@ class FixedBudget:
                 trials = {x: self._at(size, self._seeds[0], x) for x in positions}
                 yield from self._train(trials.values())
                 _, best = min((self._losses[trial], x) for x, trial in trials.items())
-                is_inside = min(positions) < best < max(positions)
-                if not self._grid or is_inside or len(positions) >= MAX_CANDIDATES:
+                # A tie between finite losses, or a failure everywhere, points in no direction.
+                losses = [self._losses[trial] for trial in trials.values()]
+                is_tied = min(losses) < math.inf and losses.count(min(losses)) > 1
+                is_settled = is_tied or self._failed.issuperset(trials.values())
+                is_settled |= min(positions) < best < max(positions)
+                if not self._grid or is_settled or len(positions) >= MAX_CANDIDATES:
                     break
                 positions.append(best - 1 if best == min(positions) else best + 1)
             self._positions[size] = best
@@ -114,6 +120,7 @@ class FixedBudget:
     def _train(self, trials: Iterable[Trial]) -> Strategy[None]:
         outcomes = yield from ask({x: MAX_STEPS for x in trials if x not in self._losses})
         self._losses |= {trial: outcome.final_loss for trial, outcome in outcomes.items()}
+        self._failed |= {trial for trial, x in outcomes.items() if x.status == Status.FAILED}
 
     def _at(self, size: int, seed: int, position: int | None = None) -> Trial:
         """The trial at that place in the grid of rates, or else at the size's best rate."""

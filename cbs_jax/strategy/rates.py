@@ -57,6 +57,9 @@ class RateCandidates:
     They advance in step, so the first to reach the target is the best, and ends the rest.
     """
 
+    # The steps of the first run of a search, before it looks at other sizes.
+    first_steps = 64
+
     def __init__(
         self, trial: Trial, grid: RateGrid | None = None, near: "RateCandidates | None" = None
     ):
@@ -109,7 +112,7 @@ class RateCandidates:
         status = self.best.status
         return Observation(
             self.batch_size,
-            self.best.steps,
+            None if status == Status.FAILED else self.best.steps,
             self.reached,
             learning_rate=self._at(self.leader).learning_rate,
             seed=self.trial.seed,
@@ -139,6 +142,10 @@ class RateCandidates:
         if self.reached and waiting:
             yield {self._at(position): RELEASE for position in waiting}
 
+    def lead(self, steps: float) -> Strategy[None]:
+        """As `advance`, where it is enough that the best candidate gets that far."""
+        return self.advance(steps)
+
     def _next_position(self, steps: int) -> int | None:
         """One more candidate, if the best is at an end of those tried."""
         early = steps < FIRST_LOOK and not self.ended
@@ -161,7 +168,7 @@ def among(
     others: Sequence[RateCandidates], make_candidates: MakeCandidates, size: int, seed: int
 ) -> RateCandidates:
     """New candidates, around the rate that those at `others`' sizes suggest."""
-    begun = [x for x in others if x.best.steps]
+    begun = [x for x in others if x.best.steps and x.best.status != Status.FAILED]
     known = sorted([x for x in begun if x.reached] or begun, key=lambda x: x.batch_size)
     near = min(known, key=lambda x: abs(math.log(x.batch_size / size)), default=None)
     candidates = make_candidates(size, seed, near)

@@ -11,14 +11,12 @@ from cbs_jax.analysis.observations import Floats, Observation
 from cbs_jax.analysis.posterior import Curves
 from cbs_jax.analysis.sample import summarise
 from cbs_jax.analysis.tradeoff import read_off
+from cbs_jax.status import Status
 from cbs_jax.strategy.rates import MakeCandidates, RateCandidates, among
 from cbs_jax.strategy.trials import Strategy, together
 
-FIRST_STEPS = 64
 # Sizes this far apart are compared while nothing has reached the target.
 STRIDE = 4
-# A run has stalled if doubling its steps closed less than this share of its gap to the target.
-STALLED = 0.1
 # It ends once this share of the plausible curves have their limit within a factor of its answer.
 SURE, FACTOR = 0.95, 2.0
 # A run is stopped at so many times the least N and the overhead: below the best size, and above.
@@ -47,7 +45,11 @@ class Search:
 
     def run(self) -> Strategy[None]:
         yield from self._first_arrival()
-        while self._least() and not self._is_done() and (size := self._most_telling()):
+        while self._least():
+            failed = [b for b, x in self._groups.items() if x[0].best.status == Status.FAILED]
+            self._sizes = [size for size in self._sizes if size not in failed]
+            if self._is_done() or not (size := self._most_telling()):
+                return
             yield from self._settle(size)
 
     def _curves(self) -> Curves:
@@ -121,13 +123,13 @@ class Search:
         Its neighbours only have to catch up when it stalls, so most of the work is one run's.
         """
         leader = self._sizes[len(self._sizes) // 2]
-        examples = FIRST_STEPS * leader
+        examples = self._group(leader).first_steps * leader
         while True:
             group = self._group(leader)
-            yield from group.advance(examples / leader)
+            yield from group.lead(examples / leader)
             if group.reached:
                 return
-            if group.ended or not group.best.gap() < (1 - STALLED) * group.best.gap(0.5):
+            if group.ended or group.best.has_stalled:
                 rivals = sorted({self._beside(leader, way) for way in (-1, 1)} - {leader})
                 yield from together([self._group(size).advance(examples / size) for size in rivals])
                 if self._least():

@@ -15,6 +15,8 @@ T = TypeVar("T")
 RELEASE = 0
 # A noisy curve is read as its mean over this last share of the steps.
 _WINDOW = 0.25
+# A run has stalled if doubling its steps closed less than this share of its gap to the target.
+_STALLED = 0.1
 
 
 class Fork(NamedTuple):
@@ -54,6 +56,10 @@ class Outcome(NamedTuple):
         near = self.gaps[(self.checked >= (1 - _WINDOW) * end) & (self.checked <= end)]
         usable = near.size and np.isfinite(near).all() and self.status != Status.DIVERGED
         return float(near.mean()) if usable else math.inf
+
+    @property
+    def has_stalled(self) -> bool:
+        return not self.gap() < (1 - _STALLED) * self.gap(0.5)
 
 
 Limits: TypeAlias = dict[Trial, int]

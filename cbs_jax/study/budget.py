@@ -7,13 +7,15 @@ import numpy as np
 from cbs_jax.config import Options
 from cbs_jax.engine.timetable import GRID, gradients_within
 from cbs_jax.results.run import Run
+from cbs_jax.status import Status
 from cbs_jax.strategy.trials import Trial
 
 
 class Budget:
     """It counts the examples of steps and of probes, but not those of checks or branches."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, can_pause: bool) -> None:
+        self._can_pause, self._repeated = can_pause, dict[Trial, int]()
         self._total, self._has_probes = options.budget or math.inf, options.statistics
         # For each trial: what it has used, or while it is being trained, what it may use.
         self.spent: dict[Trial, int] = {}
@@ -27,11 +29,15 @@ class Budget:
         """`limit` moved up to a check, or as far as the budget pays; None if that is no step."""
         spent, most = self.spent.get(trial, 0), run.max_steps
         # What an earlier command has trained is read, whatever the budget is now.
-        free = most if run.status.has_ended else run.steps
+        free = 0 if run.status == Status.FAILED else most if run.status.has_ended else run.steps
+        # A run that cannot pause may have to start again.
+        again = 0 if self._can_pause else run.sfo
         last = int(np.searchsorted(GRID, min(limit, most)))
-        for steps in (min(int(check), most) for check in GRID[last::-1]):
+        # A user's own trainer has checks of its own, which our grid could only delay.
+        first = GRID[last] if self._can_pause else limit
+        for steps in (min(int(check), most) for check in (first, *GRID[:last][::-1])):
             extra = self._examples(trial, steps) - spent
-            if steps <= free or extra <= self.left:
+            if steps <= free or extra + again <= self.left:
                 if extra <= 0:
                     break
                 self.charge(trial, steps)
@@ -39,8 +45,10 @@ class Budget:
             self.ran_out = True
         return None
 
-    def charge(self, trial: Trial, steps: int) -> None:
-        """Sets what a trial has used to that of so many steps."""
+    def charge(self, trial: Trial, steps: int, repeated: int = 0) -> None:
+        """Sets what a trial has used to that of so many steps, and of its earlier starts."""
+        self.used += max(repeated - self._repeated.get(trial, 0), 0)
+        self._repeated[trial] = max(repeated, self._repeated.get(trial, 0))
         examples = self._examples(trial, steps)
         self.used += examples - self.spent.get(trial, 0)
         self.spent[trial] = examples

@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
+from cbs_jax.config import MAX_STEPS
 from cbs_jax.results.run import Run
 from cbs_jax.status import Status
 from cbs_jax.text import LossyStream, counted, in_time, printable
@@ -39,7 +40,9 @@ class Display(Watcher):
         self._console.print(Text(printable(text)))
 
     def warn(self, text: str) -> None:
-        self.say(f"warning: {text}")
+        self.say(f"warning: {text}".split("\n")[0])
+        for line in text.split("\n")[1:]:
+            self.say(f"  | {line}")
 
     def show(self, progress: Progress) -> None:
         left = [run for run in progress.runs if run.status == Status.RUNNING]
@@ -71,7 +74,8 @@ class Display(Watcher):
         latest = next((f"{x:.4g}" for x in values if math.isfinite(x)), "unknown")
         step = f"step {run.steps:,} of {run.max_steps:,}"
         if self._target is not None:
-            step = f"target {self._target:g}, step {run.steps:,} of at most {run.max_steps:,}"
+            step = f"target {self._target:g}, step {run.steps:,}"
+            step += f" of at most {run.max_steps:,}" * (run.max_steps < MAX_STEPS)
         return printable(
             f"{run.label} b={run.batch_size} seed {run.seed}: {self._metric} {latest}, {step}"
         )

@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 
 from cbs_jax import hosts
 from cbs_jax.analysis.forecast import Branch
-from cbs_jax.errors import SourceError
+from cbs_jax.errors import InputError, SourceError
+from cbs_jax.results.notes import failure_of
 from cbs_jax.results.run import Run
 from cbs_jax.results.scan import ScanResult
 from cbs_jax.status import Status
@@ -29,7 +30,7 @@ class Driver:
         options = trainer.options
         self._trainer, self._watcher, self._is_grid = trainer, watcher, is_grid
         self._stop = Stop(options.time_limit)
-        self.trials, self.budget = Trials(trainer), Budget(options)
+        self.trials, self.budget = Trials(trainer), Budget(options, trainer.can_pause)
         folder = None if options.out is None else Folder(options.out)
         self.store = RunStore(folder, trainer, watcher.warn)
         self._in_hand: dict[str, Trial] = {}  # The trainer's jobs, by the IDs of their runs.
@@ -71,11 +72,14 @@ class Driver:
                     raise
                 finally:
                     self._stop.set()  # No worker outlives an error in this thread.
+                    self._trainer.close()
                 store.states.save_paused()
                 # A signal to one process ends them all, and in the same way.
                 caught += [number for theirs in hosts.gather(caught) for number in theirs]
             if {run.status for run in store.runs.values()} == {Status.DIVERGED}:
                 self._trainer.explain_divergence()
+            if {run.status for run in store.runs.values()} == {Status.FAILED}:
+                raise InputError(f"every run failed. {failure_of(next(iter(store.runs.values())))}")
             hosts.decide(lambda: keep(store.result()))
             return store.result()
 
@@ -127,6 +131,8 @@ class Driver:
     def _is_done(self, job: Job, run: Run) -> bool:
         if job.parent:
             return self.store.branch(job.parent, run.batch_size) is not None
+        if run.status == Status.FAILED:  # Under an earlier command, since no strategy asks again.
+            return False
         return run.status.has_ended or max(run.curve.get("steps", ()), default=0) >= job.limit
 
     def _outcome(self, trial: Trial, job: Job) -> Outcome:
@@ -134,8 +140,8 @@ class Driver:
         if job.parent and (branch := self.store.branch(job.parent, trial.batch_size)):
             status = Status.REACHED if branch.reached else Status.STOPPED
             return Outcome(status, branch.start + branch.steps)
-        outcome = self.trials.outcome(self.store.runs[job.run.run_id], job.limit)
-        self.budget.charge(trial, outcome.steps)
+        outcome = self.trials.outcome(run := self.store.runs[job.run.run_id], job.limit)
+        self.budget.charge(trial, outcome.steps, run.examples_repeated)
         return outcome
 
     def _conclude(self, notes: Sequence[str]) -> None:

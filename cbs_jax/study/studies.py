@@ -6,16 +6,13 @@ import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import jax
 import msgspec
 
 from cbs_jax import hosts
 from cbs_jax.analysis.forecast import Pilot
 from cbs_jax.analysis.pilots import Unsupported
-from cbs_jax.config import OPTIONS, Options, Role
+from cbs_jax.config import Options
 from cbs_jax.errors import InputError
-from cbs_jax.problem.meshes import mesh_of, on_mesh
-from cbs_jax.problem.problem import Problem, model_of
 from cbs_jax.results.notes import ANNEALED
 from cbs_jax.results.prediction import GroupPrediction, Prediction
 from cbs_jax.results.readings import question_of
@@ -24,46 +21,39 @@ from cbs_jax.results.summary import series_of
 from cbs_jax.status import Status
 from cbs_jax.store.folder import write_atomically
 from cbs_jax.strategy.pilot import Pilots, branch_examples
-from cbs_jax.strategy.rates import FIRST_CANDIDATES, every_size
+from cbs_jax.strategy.rates import every_size
 from cbs_jax.strategy.searching import Search
 from cbs_jax.strategy.trials import Trial, every_trial, middle, together
+from cbs_jax.study import external
 from cbs_jax.study.display import Display
 from cbs_jax.study.driver import Driver
-from cbs_jax.study.options import make_options
 from cbs_jax.study.predicting import from_run, read_pilot, without_answers
-from cbs_jax.trainers.compiled.trainer import CompiledTrainer
+from cbs_jax.trainers.external.trainer import ExternalTrainer
 from cbs_jax.trainers.progress import Watcher
+from cbs_jax.trainers.protocol import Trainer
 
 # Called with a result, in the first process only, to write whatever else its folder should hold.
 Keep = Callable[[ScanResult], None]
 _PILOT_NOTE = "The latest runs are pilots of estimate, whose answer is in prediction.json."
 
 
-def checked_options(command: str, problem: Problem, given: dict[str, Any]) -> Options:
-    """The options for `problem`, which every process of the study must have been given alike."""
-    with hosts.failing_together():
-        model_of(problem)
-        has_eval_data = problem.eval_data is not None
-        options = make_options(
-            problem.num_examples, problem.tokens_per_example, has_eval_data, **given
-        )
-    # The store compares the rest, which may hold functions and arrays, by their digests.
-    shared = {
-        name: getattr(options, name)
-        for name, option in OPTIONS.items()
-        if option.role is not Role.LOCAL and option.type.is_checked
-    }
-    hosts.check_same({"command": command, "use of out": options.out is not None} | shared)
-    return options
+def checked_options(name: str, problem: Any, given: dict[str, Any]) -> Options:
+    """The options of the call `name`, for a `Problem`, a user's function or their command."""
+    if external.is_external(problem, given.get("command")):
+        return external.checked_options(name, problem, given)
+    if given.get("optimizers") is None:
+        raise InputError("give a problem and optimizers, or your own function or command")
+    from cbs_jax.study import compiled
+
+    return compiled.checked_options(name, problem, given)
 
 
-def scan(problem: Problem, options: Options, keep: Keep) -> ScanResult:
-    is_grid = options.dry_run or not (options.lr_scaling == "tuned" or options.fixed_examples)
-    if options.fixed_examples:
+def scan(problem: Any, options: Options, keep: Keep) -> ScanResult:
+    is_tuned = options.lr_scaling == "tuned" and not options.dry_run
+    is_grid = options.dry_run or not (is_tuned or options.fixed_examples)
+    if options.fixed_examples or is_tuned:
         _refuse_twins(options)
-    if options.lr_scaling == "tuned" and not is_grid:
-        options = _for_a_strategy(options, options.batch_sizes, len(options.seeds))
-    with _driving(problem, options, is_grid=is_grid) as (driver, _):
+    with _driving(problem, options, is_grid, len(options.seeds) * is_tuned) as (driver, _):
         if options.dry_run:
             return driver.plan()
         if is_grid:
@@ -74,8 +64,9 @@ def scan(problem: Problem, options: Options, keep: Keep) -> ScanResult:
         return driver.run(together([every_size(x, *grid) for x in driver.trials.makers()]), keep)
 
 
-def search(problem: Problem, options: Options, keep: Keep) -> SearchResult:
-    with _driving(problem, _for_a_strategy(options, options.batch_sizes)) as (driver, _):
+def search(problem: Any, options: Options, keep: Keep) -> SearchResult:
+    _check_for_a_strategy(options)
+    with _driving(problem, options) as (driver, _):
         settings = options.batch_sizes, options.seeds, options.overhead
         searches = [Search(make, *settings).run() for make in driver.trials.makers()]
         if options.fixed_examples:
@@ -89,7 +80,7 @@ def search(problem: Problem, options: Options, keep: Keep) -> SearchResult:
         )
 
 
-def estimate(problem: Problem, options: Options) -> Prediction:
+def estimate(problem: Any, options: Options) -> Prediction:
     if (target := options.target) is None:
         raise InputError(
             "a pilot predicts the steps to a target, and cannot tell the final loss of an annealed "
@@ -105,7 +96,8 @@ def estimate(problem: Problem, options: Options) -> Prediction:
         raise InputError("a pilot has one seed; to choose it, write --seeds '3,' or seeds=[3]")
     sizes, tuned = options.batch_sizes, options.lr_scaling == "tuned"
     size = options.pilot_batch or middle(sizes)
-    offered = _for_a_strategy(options, tuple(sorted({*sizes, size})))
+    _check_for_a_strategy(options)
+    offered = msgspec.structs.replace(options, batch_sizes=tuple(sorted({*sizes, size})))
     with _driving(problem, offered, forks=not tuned) as (driver, trainer):
         if accumulating := [run.label for run in trainer.runs if run.accumulation]:
             raise InputError(
@@ -172,15 +164,10 @@ def _predict(
     return group if is_final or pilot.status != Status.REACHED else without_answers(group)
 
 
-def _for_a_strategy(options: Options, batch_sizes: tuple[int, ...], at_once: int = 1) -> Options:
-    """The options for runs at these sizes, where `at_once` seeds are tuned at a time."""
+def _check_for_a_strategy(options: Options) -> None:
     if options.dry_run:
         raise InputError("the runs are not known beforehand; use dry_run with scan for a bound")
     _refuse_twins(options)
-    # Only a tuning's candidates have each other's company, which a CPU does not gain from.
-    vmapped = jax.default_backend() != "cpu" or options.layout == "fused"
-    lanes = FIRST_CANDIDATES * at_once if vmapped and options.lr_scaling == "tuned" else 1
-    return msgspec.structs.replace(options, batch_sizes=batch_sizes, lanes=options.lanes or lanes)
 
 
 def _refuse_twins(options: Options) -> None:
@@ -192,14 +179,21 @@ def _refuse_twins(options: Options) -> None:
 
 @contextlib.contextmanager
 def _driving(
-    problem: Problem, options: Options, *, is_grid: bool = False, forks: bool = False
-) -> Iterator[tuple[Driver, CompiledTrainer]]:
-    with hosts.failing_together():
-        problem = on_mesh(problem, options.mesh, options.batch_sizes[-1])
-    mesh = mesh_of(problem)
-    with jax.set_mesh(mesh) if mesh else contextlib.nullcontext():
-        with hosts.failing_together():
-            trainer = CompiledTrainer(problem, options, is_grid=is_grid, forks=forks)
-        display = Display(options.target, options.metric) if options.progress else None
-        with display or contextlib.nullcontext(Watcher()) as watcher:
-            yield Driver(trainer, watcher, is_grid=is_grid), trainer
+    problem: Any, options: Options, is_grid: bool = False, tuned_seeds: int = 1, forks: bool = False
+) -> Iterator[tuple[Driver, Any]]:
+    """The driver and its trainer. The arguments after the options are a compiled trainer's."""
+    with contextlib.ExitStack() as stack:
+        trainer: Trainer
+        if external.is_external(problem, options.command):
+            stack.enter_context(hosts.alone())
+            trainer = ExternalTrainer(external.trainer_of(problem, options.command), options)
+        else:
+            from cbs_jax.study.compiled import trainer_for
+
+            trainer = stack.enter_context(
+                trainer_for(problem, options, is_grid, tuned_seeds, forks)
+            )
+        watcher = Watcher()
+        if options.progress:
+            watcher = stack.enter_context(Display(options.target, options.metric))
+        yield Driver(trainer, watcher, is_grid=is_grid), trainer

@@ -6,11 +6,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from cbs_jax.config import MAX_STEPS
 from cbs_jax.results.readings import final_loss_of
 from cbs_jax.results.run import Run
 from cbs_jax.status import Status
 from cbs_jax.strategy.fixed_budget import FixedBudget
 from cbs_jax.strategy.rates import MakeCandidates, RateCandidates, RateGrid
+from cbs_jax.strategy.rates_in_turn import RatesInTurn
 from cbs_jax.strategy.trials import Outcome, Trial
 from cbs_jax.trainers.protocol import Job, Trainer
 from cbs_jax.trainers.runs import make_run, rate_at
@@ -22,6 +24,7 @@ class Trials:
     def __init__(self, trainer: Trainer) -> None:
         self._options, self._examples = trainer.options, trainer.examples
         self._tuned = trainer.options.lr_scaling == "tuned"
+        self._can_pause = trainer.can_pause
         self._series = [
             (optimizer, rate, budget)
             for optimizer in trainer.optimizers
@@ -35,7 +38,8 @@ class Trials:
         """For each series, the function that gives its candidate rates at a size and seed."""
 
         def make(series: int, size: int, seed: int, near: RateCandidates | None) -> RateCandidates:
-            return RateCandidates(self._untuned(series, size, seed), self._rate_grid(series), near)
+            kind = RateCandidates if self._can_pause else RatesInTurn
+            return kind(self._untuned(series, size, seed), self._rate_grid(series), near)
 
         return [functools.partial(make, series) for series in range(len(self._series))]
 
@@ -62,7 +66,12 @@ class Trials:
 
     def outcome(self, run: Run, limit: int) -> Outcome:
         """A run up to `limit`. A strategy must not see how much further a resumed one went."""
-        options, steps, values = self._options, min(run.steps, limit), run.curve["value"]
+        if run.status == Status.FAILED:
+            return Outcome(run.status, run.steps)
+        options, checked, values = self._options, run.curve["steps"], run.curve["value"]
+        # A user's own trainer reports when it likes, so its first check may lie beyond the limit.
+        limit = limit if self._can_pause else int(checked[checked >= limit].min(initial=MAX_STEPS))
+        steps = min(run.steps, limit)
         if options.target is None:
             return Outcome(run.status, steps, final_loss=final_loss_of(run).loss)
         # An epoch's mean is unknown in the first epoch, and lags after it.
@@ -75,8 +84,7 @@ class Trials:
         else:
             gaps = values - options.target
         status = run.status if run.status.has_ended and run.steps <= limit else Status.STOPPED
-        seen = run.curve["steps"] <= steps
-        return Outcome(status, steps, run.curve["steps"][seen], gaps[seen])
+        return Outcome(status, steps, checked[checked <= steps], gaps[checked <= steps])
 
     def _untuned(self, series: int, size: int, seed: int) -> Trial:
         return Trial(series, rate_at(self._series[series][1], size, self._options), size, seed)

@@ -45,6 +45,10 @@ class Trainer(Recognisable, Protocol):
     @property
     def optimizers(self) -> Sequence[OptimizerSettings]: ...
 
+    @property
+    def can_pause(self) -> bool:
+        """Whether a run can wait at its limit while others train, and then go on from there."""
+
     def prepare(self, store: RunStore, stop: Stop, watcher: Watcher) -> dict[str, Any]:
         """Gets ready, once, before the first job. Returns its plan as JSON data."""
 
@@ -56,6 +60,9 @@ class Trainer(Recognisable, Protocol):
 
         Meanwhile it calls `on_tick` a few times a second.
         """
+
+    def close(self) -> None:
+        """Ends whatever is still training."""
 
     def seconds_a_step(self, run: Run) -> float | None:
         """How long a step of that run takes, if that is known."""

@@ -40,6 +40,8 @@ KEPT_MARKS = 5
 class CompiledTrainer:
     """Meets the protocol `Trainer`. It trains all the jobs that it has been given as one round."""
 
+    can_pause = True
+
     def __init__(
         self, problem: Problem, options: Options, *, is_grid: bool, forks: bool = False
     ) -> None:
@@ -122,6 +124,9 @@ class CompiledTrainer:
         self._train(unbounded, on_tick)
         states.save_paused(if_due=True)
         return [(job, self._shared.results.pop(job.run.run_id)) for job in jobs]
+
+    def close(self) -> None:
+        """Its workers end by themselves, once the study's stop is set."""
 
     def seconds_a_step(self, run: Run) -> float | None:
         return self._prepared.paces.get(self._places[self._kind(run)])

@@ -1,0 +1,56 @@
+"""What a study of a `Problem` needs from JAX: its options' checks, its mesh and its trainer."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import msgspec
+
+from cbs_jax import hosts
+from cbs_jax.config import OPTIONS, Options, Role
+from cbs_jax.errors import InputError
+from cbs_jax.problem.meshes import mesh_of, on_mesh
+from cbs_jax.problem.problem import Problem, model_of
+from cbs_jax.strategy.rates import FIRST_CANDIDATES
+from cbs_jax.study.options import make_options
+from cbs_jax.trainers.compiled.trainer import CompiledTrainer
+
+
+def checked_options(name: str, problem: Problem, given: dict[str, Any]) -> Options:
+    """The options of the call `name`, which every process must have been given alike."""
+    with hosts.failing_together():
+        model_of(problem)
+        has_eval_data = problem.eval_data is not None
+        options = make_options(
+            problem.num_examples, problem.tokens_per_example, has_eval_data, **given
+        )
+        if options.jobs != 1:
+            raise InputError("jobs is for your own trainer; a Problem's runs share the machine")
+    # The store compares the rest, which may hold functions and arrays, by their digests.
+    shared = {
+        key: getattr(options, key)
+        for key, option in OPTIONS.items()
+        if option.role is not Role.LOCAL and option.type.is_checked
+    }
+    hosts.check_same(shared | {"command": name, "use of out": options.out is not None})
+    return options
+
+
+@contextlib.contextmanager
+def trainer_for(
+    problem: Problem, options: Options, is_grid: bool, tuned_seeds: int, forks: bool
+) -> Iterator[CompiledTrainer]:
+    """The trainer, within its mesh. A strategy that picks runs tunes `tuned_seeds` at a time."""
+    if tuned_seeds:
+        # Only a tuning's candidates have each other's company, which a CPU does not gain from.
+        vmapped = jax.default_backend() != "cpu" or options.layout == "fused"
+        lanes = FIRST_CANDIDATES * tuned_seeds if vmapped and options.lr_scaling == "tuned" else 1
+        options = msgspec.structs.replace(options, lanes=options.lanes or lanes)
+    with hosts.failing_together():
+        problem = on_mesh(problem, options.mesh, options.batch_sizes[-1])
+    mesh = mesh_of(problem)
+    with jax.set_mesh(mesh) if mesh else contextlib.nullcontext():
+        with hosts.failing_together():
+            trainer = CompiledTrainer(problem, options, is_grid=is_grid, forks=forks)
+        yield trainer
