@@ -94,11 +94,7 @@ def _about_runs(group: GroupFit) -> Iterator[_Doubt]:
             how = "were stopped or fell short" if _searched(group) else "fell short of the target"
             yield f"Runs at b = {_list(bounded)} {how}, and count as bounds.", ()
         if unknown := [p.batch_size for p in censored if not (p.steps or p.at_least or p.diverged)]:
-            caveat = (
-                f"Runs at b = {_list(unknown)} did not reach the target and their length is "
-                "unknown, so they do not bound the curve."
-            )
-            yield caveat, ()
+            yield f"Runs at b = {_list(unknown)} have no steps, and do not bound the curve.", ()
     if diverged := [p.batch_size for p in points if p.diverged]:
         caveat = (
             f"Runs diverged at b = {_list(diverged)}. The curve describes the others, and leaves "

@@ -37,17 +37,13 @@ class Scale(NamedTuple):
     is_guess: bool
 
 
-def find_axis(table: Table, given: str | None = None) -> str | None:
-    """The column of steps, or else of the data so far, or else of epochs."""
-    steps = table.find("steps", given, "--steps-column")
-    return steps or table.find("data so far") or table.find("epochs")
-
-
 def unit_of(table: Table, name: str, options: Options) -> str | None:
     """The unit of a column, if the user, the format, a column of units or its name tells."""
     named = next((x for key, x in _NAMED.items() if re.search(key, names.simplified(name))), None)
     # A format speaks of its own column of steps, and the user may have named another.
-    told = table.unit if named is None or names.rank(name, "steps") is not None else None
+    told = (
+        table.unit if named in (None, "updates") or names.rank(name, "steps") is not None else None
+    )
     if "unit" in table.names and not options.steps_unit:
         stated = table.labels("unit", "unit").str.lower().replace("samples", "examples")
         table.require(stated == stated.iloc[0], "unit", "fit the rows of each unit apart")
@@ -100,8 +96,11 @@ def scale_of_curves(
 ) -> Scale:
     """`series` has the metric alone, and `logged` also the steps of the run's other metrics."""
     unit, sizes = unit_of(runs.table, name, options), runs.batch_sizes
-    if unit is None and re.match(r"(train|validation)/epoch_", metric):
-        unit = "epochs"  # As Keras's callback logs them.
+    if unit is None and _has_every_step(series):
+        length = runs.table.text(x) if (x := runs.table.find("epochs")) else pd.Series([""])
+        is_as_long = (length == [str(own.counts.size) for own in series][: len(length)]).any()
+        # Keras's callback names its metrics so.
+        unit = "epochs" if is_as_long or re.match("(train|validation)/epoch_", metric) else None
     if unit in (None, "epochs") and not options.examples_per_epoch and _has_every_step(series):
         epochs = [own.counts.max(initial=max(own.counts.size, 1)) for own in series]
         each = np.array([np.fmax.reduce(own.counts) for own in logged]) / epochs

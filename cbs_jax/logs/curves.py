@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -18,7 +17,6 @@ from cbs_jax.logs.series import Series
 from cbs_jax.logs.settings import read_settings
 from cbs_jax.logs.table import Table
 
-_RISING = re.compile(r"(?i)(?<![a-z])(acc|accuracy|auc|f1|bleu|rouge|reward|map|top.?\d)(?![a-z])")
 _COARSE = 0.2
 
 
@@ -68,12 +66,12 @@ def _rises(table: Table, metric: str, series: Sequence[Series]) -> bool:
     ups = [np.median(values[len(values) // 2 :]) > values[0] for values in moving]
     if ups and not 0.25 < np.mean(ups) < 0.75:
         return bool(np.mean(ups) > 0.5)
-    if ups and not _RISING.search(metric):
+    if ups and not names.is_score(metric):
         raise table.error(
             f"{quoted(metric)} rises in some runs and falls in others; "
             "give --higher-is-better or --lower-is-better"
         )
-    return bool(_RISING.search(metric))
+    return names.is_score(metric)
 
 
 def _refuse_changing_batch(

@@ -40,7 +40,10 @@ def read_delimited(text: str, source: str, given_names: Collection[str] = ()) ->
     table = Table(source, _without_filler(frame, header), "line", mark)
     if len(extra := (table.frame.pop(len(header)) != "").to_numpy(bool).nonzero()[0]):
         problem = f"{len(header) + 1} cells or more under {len(header)} column names"
-        raise table.error(f"{problem}; put quotes around any value that has {mark!r}", extra[0])
+        cure = f"put quotes around any value that has {mark!r}"
+        if mark == " ":
+            cure = "this seems to be a text log, so say how its lines go with --line-pattern"
+        raise table.error(f"{problem}; {cure}", extra[0])
     _drop_summaries(table)
     table.is_cut = not text.endswith("\n") and _is_cut(text[-10_000:].split("\n")[1:], mark)
     table.frame.columns = [" ".join(name.lstrip("#").split()) for name in header]

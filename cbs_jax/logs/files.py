@@ -70,7 +70,10 @@ def read_document(file: Path) -> dict[str, Any]:
     except (yaml.YAMLError, RecursionError):
         raise InputError(f"{file} is not YAML or JSON; mend it, or move it away") from None
     flat = pd.json_normalize([document] if type(document) is dict else [], max_level=3)
-    return {name: cells[0] for name, cells in flat.items() if isinstance(cells[0], str)}
+    values = {name: cells[0] for name, cells in flat.items()}
+    lists = {k: x for k, x in values.items() if type(x) is list and {*map(type, x)} == {str}}
+    texts = {name: value for name, value in values.items() if isinstance(value, str)}
+    return texts | {name: ",".join(value) for name, value in lists.items()}
 
 
 def settings_beside(folder: Path) -> dict[str, Any]:

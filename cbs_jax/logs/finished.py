@@ -40,32 +40,34 @@ def check_finished(table: Table, options: Options, name: str, sizes: Floats, tak
     """For a table whose column `name` is about to be read as the steps to a target."""
     loss, target = table.find("final loss") or table.find("loss"), options.target
     ends = table.numbers(loss)[np.isfinite(taken)] if loss else np.empty(0)
+    ends = ends[np.isfinite(ends)]
     if names.is_known(name) and not (options.steps_column or speaks_of_a_target(table)):
-        # Two bare columns may scale perfectly. A tracker's table that does so had fixed epochs.
-        signs = [loss, target, re.match("_|.*global", name), *map(table.find, ("epochs", "status"))]
-        cap = table.find("most steps")
-        is_capped = cap and (taken >= table.numbers(cap) - 1).any()
-        if is_capped or (any(signs) and _have_one_length(sizes, taken)):
+        metrics = [x for x in table.names if names.is_loss(x) or names.is_score(x)]
+        is_tracked = re.match("_|.*global", name) or table.find("status") or table.find("epochs")
+        # Two bare columns may scale perfectly. With more beside them, that means fixed epochs.
+        is_fixed = (metrics or is_tracked or target) and _have_one_length(sizes, taken)
+        all_at_cap = table.find("most steps") and np.isnan(taken).all()
+        if is_fixed or all_at_cap or _ran_their_epochs(table, name, sizes * taken):
             raise table.error(f"the runs have a fixed length, {_UNKNOWN}")
-        if np.isfinite(ends).any() and np.nanmax(ends) - np.nanmin(ends) > _NEAR * abs(
-            np.nanmin(ends)
-        ):
+        if ends.size and np.ptp(ends) > (_NEAR if is_tracked else 1) * abs(ends.min()):
             raise table.error(f"the runs ended at different losses, {_UNKNOWN}")
-        others = [x for x in table.names if not names.is_known(x) and x not in table.used]
-        if target is not None and others:
-            raise table.error(
-                f"drop --target, or name its metric among {names.listed(others)} with --loss-column"
-            )
-    stated = table.find("target")
-    own = np.fmax.reduce(table.numbers(stated) if stated else ends, initial=-np.inf)
-    if (
-        target is not None
-        and np.isfinite(own)
-        and not 0 <= target - own <= _NEAR * abs(target) * (not stated)
-    ):
-        raise table.error(f"these runs stopped at about {own:g}, and have no curves; drop --target")
+        if target is not None and metrics and not loss:
+            raise table.error(f"drop --target, or give --loss-column {names.quoted(metrics[0])}")
+    if target is not None:
+        stated = table.find("target")
+        own = np.fmax.reduce(table.numbers(stated) if stated else ends, initial=-np.inf)
+        if np.isfinite(own) and not 0 <= target - own <= (0 if stated else _NEAR * abs(target)):
+            raise table.error(f"these runs stopped at about {own:g}; drop --target")
     if target is not None or options.smooth:
         table.notes.append("These are steps to a target already, so no other is applied.")
+
+
+def _ran_their_epochs(table: Table, name: str, examples: Floats) -> bool:
+    """Whether most runs took examples in proportion to the epochs that they were set."""
+    column = next((x for x in table.names if names.rank(x, "epochs") == 1 and x != name), None)
+    each = examples / np.maximum(table.numbers(column), 1e-9) if column else np.empty(0)
+    each = each[np.isfinite(each)]
+    return each.size > 2 and bool(np.mean(np.abs(each / np.median(each) - 1) < 0.1) > 0.7)
 
 
 def _have_one_length(sizes: Floats, taken: Floats) -> bool:

@@ -15,8 +15,9 @@ from cbs_jax.logs.table import Table
 
 # Settings that say where and how long a run trains, or that follow from its size.
 _INCIDENTAL = re.compile(
-    r"(?i)seed|fold|batch|accum|device|gpu|worker|dir|path|(?<![a-z])id$|time|date|log|save|resume"
-    r"|port$|host|version|project|output|experiment|eval|epochs|max.?(steps|iters)|(run|exp).?name"
+    r"(?i)seed|accum|batch.?size|max.?(steps|iters)|(run|exp).?name|(?<![a-z])(fold|batch|devices?"
+    r"|gpus?|workers|dir|id|time|date|log|logging|save|resume|port|host|version|project|output|eval"
+    r"|epochs)(?![a-z])"
 )
 
 
@@ -29,28 +30,36 @@ def read_labels(table: Table, options: Options, sizes: Floats) -> dict[str, pd.S
         rate = table.find("learning rate", options.lr_column)
         return {name: _read(table, own.get(name, name)) for name in named if name != rate}
     for role in (*GROUP_ROLES, "parameters", "target", "benchmark"):
-        if (name := table.find(role)) and (role in GROUP_ROLES or table.text(name).nunique() > 1):
+        if (name := table.find(role)) and (role in GROUP_ROLES or _recurs(table.text(name), sizes)):
             columns[role] = name
     labels = {label: _read(table, name) for label, name in columns.items()}
-    return _with_swept(labels, table, sizes) | _of_a_scan(table, labels.get("optimizer"))
+    return _with_swept(labels, table, sizes, options) | _of_a_scan(table, labels.get("optimizer"))
 
 
-def _with_swept(labels: dict[str, pd.Series], table: Table, sizes: Floats) -> dict[str, pd.Series]:
+def _with_swept(
+    labels: dict[str, pd.Series], table: Table, sizes: Floats, options: Options
+) -> dict[str, pd.Series]:
     """Adds each setting that was tried at several sizes, beside another value of its own."""
-    settings = [x for x in table.names if names.SETTING.match(x) and not _INCIDENTAL.search(x)]
     unread = []
-    for name in (x for x in (*settings, REMAINDER) if x in table.names and x not in table.used):
-        if (cells := table.text(name)).nunique() > 1:
-            # A label ("adam") recurs at other sizes, and an ID ("brisk-sun-7") does not.
-            recurs = pd.Series(sizes).groupby(cells.to_numpy()).nunique().max() > 1
-            has_rival = cells.groupby([sizes, *labels.values()]).nunique().max() > 1
-            if recurs and (has_rival or (name == REMAINDER and not labels)):
+    for name in (x for x in table.names if x not in table.used and not _INCIDENTAL.search(x)):
+        is_setting = name == REMAINDER or names.SETTING.match(name)
+        if is_setting or (options.runs is not None and not names.is_known(name)):
+            recurs = _recurs(cells := table.text(name), sizes)
+            has_rival = recurs and cells.groupby([sizes, *labels.values()]).nunique().max() > 1
+            is_only_sign = name == REMAINDER and not labels and table.settings is None
+            if is_setting and (has_rival or (recurs and is_only_sign)):
                 labels["name" if name == REMAINDER else name.split(".", 1)[-1]] = _read(table, name)
-            elif name != REMAINDER:
+            elif has_rival or (names.SETTING.match(name) and cells.nunique() > 1):
                 unread.append(name)
     if unread:
         table.notes.append(f"The runs also differ in {listed(unread)}; --by would tell them apart.")
     return labels
+
+
+def _recurs(cells: pd.Series, sizes: Floats) -> bool:
+    """A label ("adam") differs between runs and recurs at other sizes. An ID does not recur."""
+    counts = pd.Series(sizes).groupby(cells.to_numpy()).nunique()
+    return len(counts) > 1 and bool(counts.max() > 1)
 
 
 def _read(table: Table, name: str) -> pd.Series:

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from cbs_jax.logs import names
-from cbs_jax.logs.formats.log import BATCHES, EPOCH_STEPS, LOG_NAME
+from cbs_jax.logs.formats.log import BATCHES, DEVICES, EPOCH_STEPS, LOG_NAME
 from cbs_jax.logs.names import listed, quoted
 from cbs_jax.logs.options import Options
 from cbs_jax.logs.sources import load_table
@@ -27,6 +27,7 @@ _USUAL = {
     "learning rate": rf"{_START}(?:lr|learning[-_ ]?rate)[-_=: ]*(\d*\.?\d+(?:e-?\d+)?)",
     "seed": rf"{_START}(?:seed|s|trial|rep)[-_=: ]*(\d+)",
 }
+_COUNTERS = rf"{_START}(version|ga|accum)[-_=]?\d+"
 _ROLES = *_USUAL, *names.GROUP_ROLES
 
 
@@ -43,7 +44,7 @@ def completed(runs: Table, options: Options) -> Table:
     if runs.settings is not None:
         recorded = runs.settings.loc[runs.cells(LOG_NAME)].set_axis(index)
     # What a tool's size leaves out does not apply to a size from elsewhere.
-    others = recorded[[x for x in recorded if not (x in (BATCHES, EPOCH_STEPS) or "accum" in x)]]
+    others = recorded[[x for x in recorded if not (x in (DEVICES, EPOCH_STEPS) or "accum" in x)]]
     if options.runs is not None:
         about = _looked_up(called, runs, options)
         return about.holding(_joined(about.frame, others, runs.frame))
@@ -83,8 +84,10 @@ def _name_of(runs: Table) -> str:
 def _says_more(named: pd.DataFrame, tool: Table, size: str, options: Options) -> bool:
     """Whether the names have the whole batch, where the tool has only one device's, or none."""
     factors = named["batch size"].to_numpy(float) / tool.numbers(size)
-    known = np.nan_to_num(tool.numbers(BATCHES), nan=1) if BATCHES in tool.names else 1
+    known = np.nanprod([tool.numbers(x) for x in (BATCHES, DEVICES) if x in tool.names], axis=0)
     is_larger = options.devices is None and (factors % 1 == 0).all() and (factors > known).any()
+    # One number in every name may be a model's, as in vit-b32.
+    is_larger &= named["batch size"].nunique() > 1
     return not options.batch_column and bool(is_larger or np.isnan(factors).any())
 
 
@@ -144,6 +147,6 @@ def _parse(name: str, pattern: str | None) -> dict[str, str]:
         if len(matches) == 1 and role not in parts and not (role == "batch size" and pattern):
             parts[role] = next(filter(None, matches[0].groups()))
             rest = rest[: matches[0].start()] + rest[matches[0].end() :]
-    rest = re.sub(r"([-_/, ])[-_/, ]+", r"\1", re.sub(r"version_\d+", "", rest)).strip("-_/, ")
+    rest = re.sub(r"([-_/, ])[-_/, ]+", r"\1", re.sub(_COUNTERS, "", rest)).strip("-_/, ")
     has_labels = any(key not in _USUAL for key in parts)
     return {key: x for key, x in parts.items() if x} | ({} if has_labels else {REMAINDER: rest})

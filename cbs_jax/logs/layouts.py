@@ -10,7 +10,6 @@ import pandas as pd
 from cbs_jax.analysis.observations import Floats
 from cbs_jax.errors import InputError
 from cbs_jax.logs import names
-from cbs_jax.logs.axis import find_axis
 from cbs_jax.logs.formats.log import LOG_NAME
 from cbs_jax.logs.identity import states_a_size
 from cbs_jax.logs.names import listed, quoted
@@ -58,6 +57,8 @@ def read_wide(table: Table, options: Options) -> Logged:
 
         metric = _choose_metric(table, [match["metric"] for match in exported], varies, options)
         columns = columns_of(metric)
+        if axis == "Step":
+            table.notes.append("W&B's 'Step' counts calls to log, unless the trainer set it.")
         table.used |= {match[0]: "" for match in exported if match["twin"]}
     else:
         twins = {names.simplified(name) + end for name in others for end in ("min", "max")}
@@ -130,7 +131,8 @@ def read_times(table: Table, options: Options) -> Floats:
 def _axis(table: Table, options: Options) -> tuple[str, Floats]:
     if len(options.steps_column) > 1:
         raise table.error("loss curves have one column of steps; give --steps-column once")
-    if not (name := find_axis(table, *options.steps_column)):
+    name = table.named(*options.steps_column) if options.steps_column else table.axis(logged=True)
+    if not name:
         raise table.error(
             f"found no steps among {listed(table.names)}; name them with --steps-column"
         )
@@ -152,9 +154,10 @@ def _values(table: Table, ids: np.ndarray, options: Options) -> tuple[str, Float
         metrics = [
             x for x in table.names if not names.is_known(x) or names.rank(x, "loss") is not None
         ]
-        if options.loss_column is None and not table.find("loss"):
+        losses = [x for x in metrics if names.is_loss(x) or names.rank(x, "loss") is not None]
+        if not (losses or options.loss_column):
             raise table.error(f"found no loss among {listed(metrics)}; name one with --loss-column")
-        metrics = metrics if options.loss_column is None else [table.named(options.loss_column)]
+        metrics = [table.named(options.loss_column)] if options.loss_column else losses
 
     def values_of(metric: str) -> Floats:
         if tag_column and value_column:

@@ -105,6 +105,12 @@ def is_loss(name: str) -> bool:
     return re.search(words, name, re.IGNORECASE) is not None
 
 
+def is_score(name: str) -> bool:
+    """Whether the name is that of a metric which as a rule rises."""
+    words = r"(?<![a-z])(acc|accuracy|auc|f1|bleu|rouge|reward|score|map|m?iou|top.?\d)(?![a-z])"
+    return re.search(words, name, re.IGNORECASE) is not None
+
+
 def is_known(name: str) -> bool:
     """Whether the name is usual for any role."""
     return len(name) < 60 and any(rank(name, role) is not None for role in ROLES)

@@ -34,10 +34,13 @@ class Series(NamedTuple):
         ordered = own.at(np.argsort(own.counts, kind="stable"))
         is_last = np.diff(ordered.counts, append=np.inf) != 0
         conflicts = np.count_nonzero(~is_last[:-1] & (np.diff(ordered.values) != 0))
-        if conflicts and (not is_last[0] or conflicts > is_last.sum() / 2):
+        # A restart goes back, where two metrics under one name stand side by side.
+        twins = np.count_nonzero((np.diff(own.counts) == 0) & (np.diff(own.values) != 0))
+        if conflicts and (not is_last[0] or conflicts > is_last.sum() / 2 or twins > 2):
             raise table.error(
                 f"{called} has several values at step {ordered.counts[~is_last][0]:g}; tell its "
-                "runs apart with --run-column or --by, or name other steps with --steps-column"
+                "runs or splits apart with --run-column or --by, or give steps that count on from "
+                "epoch to epoch with --steps-column"
             )
         is_as_written = np.count_nonzero(np.diff(own.counts) < 0) <= max(own.counts.size / 10, 1)
         if is_as_written and (conflicts or is_dated):

@@ -1,5 +1,6 @@
 """The columns that say how a run was set up: batch size, rate, seed and group."""
 
+import math
 import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,7 +10,7 @@ import pandas as pd
 
 from cbs_jax.analysis.observations import Floats
 from cbs_jax.logs import names
-from cbs_jax.logs.formats.log import BATCHES, EPOCH_STEPS
+from cbs_jax.logs.formats.log import BATCHES, DEVICES, EPOCH_STEPS
 from cbs_jax.logs.groups import read_labels
 from cbs_jax.logs.identity import completed
 from cbs_jax.logs.names import quoted
@@ -83,31 +84,45 @@ def _batch_sizes(table: Table, options: Options) -> Floats:
             f"{quoted(name)} counts up one by one, like a batch's number and not its size; "
             "name the column of sizes with --batch-column, or rename this one"
         )
-    if (devices := options.devices) is not None:
-        table.notes.append(f"The batch is per device, so it is multiplied by {devices!r}.")
-        if not isinstance(devices, str):
-            return sizes * devices
-        counts = read_counts(table, devices := table.named(devices), "devices")
-        table.require(np.isfinite(counts), devices, "give the number of devices")
-        return sizes * counts
-    if names.rank(name, "batch size") == names.PER_DEVICE_RANK:
+    if options.devices is None and names.rank(name, "batch size") == names.PER_DEVICE_RANK:
         raise table.error(
             f"{quoted(name)} is one device's batch; give --devices, the number of such batches "
             "in an update (1 if there is just one)"
         )
-    if BATCHES in table.names and names.rank(name, "batch size") != 0:
-        if ((counts := np.nan_to_num(read_counts(table, BATCHES, ""), nan=1)) > 1).any():
-            table.notes.append(f"{quoted(name)} is multiplied by the batches in an update.")
-        return sizes * counts
+    if factors := _factors(table, options, is_whole=names.rank(name, "batch size") == 0):
+        if used := [what for what, factor in factors.items() if np.any(factor > 1)]:
+            table.notes.append(
+                f"The batch is per device, and is multiplied by {' and '.join(used)}."
+            )
+        return np.asarray(math.prod(factors.values(), start=sizes))
     if names.SETTING.match(name):
         table.notes.append(f"{quoted(name)} is taken as a whole update's; if not, give --devices.")
     for other in (x for x in table.names if "accum" in x.lower() and table.text(x).ne("").any()):
         if other == "accumulation" and "sfo" in table.names:
             raise table.error("these runs count micro-batches; name the scan's folder instead")
-        if table.settings is not None and table.text(other).nunique() > 1:
+        is_recorded = table.settings is not None or options.runs is not None
+        if is_recorded and table.text(other).nunique() > 1:
             raise table.error(f"{quoted(other)} differs; give it, or else 1, as --devices")
         table.notes.append(f"The batch size is not multiplied by {quoted(other)}.")
     return sizes
+
+
+def _factors(table: Table, options: Options, *, is_whole: bool) -> dict[str, Any]:
+    """A tool's record of accumulation and devices. What the user gives replaces the devices."""
+    recorded = [name for name in (BATCHES, DEVICES) if name in table.names and not is_whole]
+    factors = {f"the {x}": np.nan_to_num(read_counts(table, x, ""), nan=1) for x in recorded}
+    if (devices := options.devices) is None:
+        return factors
+    counts: Any = devices
+    if isinstance(devices, str):
+        counts = read_counts(table, devices := table.named(devices), "devices")
+        table.require(np.isfinite(counts), devices, "give the number of devices")
+    if "accum" in str(devices) or (
+        DEVICES in recorded and np.all(math.prod(factors.values()) == counts)
+    ):
+        return {repr(devices): counts}  # The user has counted the accumulation in.
+    factors.pop(f"the {DEVICES}", None)
+    return factors | {repr(devices): counts}
 
 
 def _check_epochs(table: Table, options: Options, sizes: Floats, groups: np.ndarray) -> None:

@@ -74,10 +74,11 @@ def load_table(source: Any, options: Options, called: str = "the data") -> Table
 def _from_path(path: Path, options: Options) -> tuple[Table, str]:
     root, files = (path, _files_in(path)) if path.is_dir() else (path.parent, [path])
     for tool in () if options.line_pattern else FORMATS:
-        if own := list(filter(tool.has, files)):
+        # A run that failed at once leaves an empty file.
+        if own := [file for file in files if tool.has(file) and file.stat().st_size]:
             check_size(sum(file.stat().st_size for file in own), path)
-            table = stacked(logs := list(tool.read(own)), root)
-            table.is_of_curves, read = True, {log.path for log in logs}
+            table = stacked(found := list(tool.read(own)), root)
+            table.is_of_curves, read = True, {log.path for log in found}
             others = (x for x in files if any(other.has(x) for other in FORMATS if other != tool))
             if left := next((x for x in others if read.isdisjoint(x.parents)), None):
                 table.notes.append(f"Only {tool.tool}'s logs are read, and so not {left}.")
@@ -89,10 +90,14 @@ def _from_path(path: Path, options: Options) -> tuple[Table, str]:
             raise InputError(f"{path} has scans inside it; name one, such as {file.parent}")
     runs = Path(options.runs).resolve() if isinstance(options.runs, str | os.PathLike) else None
     files = [x for x in files if not SETTINGS_FILE.fullmatch(x.name) and x.resolve() != runs]
-    for kind in _SUFFIXES[bool(options.line_pattern) :]:
-        if own := [file for file in files if re.fullmatch(kind, file.suffix.lower())]:
-            check_size(sum(file.stat().st_size for file in own), path)
-            return stacked(_same_tables(own, options), root), counted(len(own), "file")
+    kinds = ([x for x in files if re.fullmatch(kind, x.suffix.lower())] for kind in _SUFFIXES)
+    tables, logs, *rest = kinds
+    # Curves are wanted, and the JSON beside a run's log is only its summary.
+    if options.line_pattern or (options.target is not None and any(map(_is_log, logs[:3]))):
+        tables = [x for x in tables if x.suffix != ".json" and not options.line_pattern]
+    if own := next(filter(None, (tables, logs, *rest)), []):
+        check_size(sum(file.stat().st_size for file in own), path)
+        return stacked(_same_tables(own, options), root), counted(len(own), "file")
     raise InputError(f"{path} holds no scan, tables or logs that can be read; name a file")
 
 
@@ -102,7 +107,11 @@ def _files_in(folder: Path) -> list[Path]:
     return sorted(filter(Path.is_file, shown), key=lambda file: (file.parent, file.name))
 
 
-def _from_file(file: Path, options: Options) -> Table:
+def _is_log(file: Path) -> bool:
+    return text.seems_like_log(read_text(file))
+
+
+def _from_file(file: Path, options: Options, is_log: bool = False) -> Table:
     content = read_text(file)
     if options.line_pattern:
         return text.read(content, file, options.line_pattern)
@@ -110,7 +119,7 @@ def _from_file(file: Path, options: Options) -> Table:
         return mlperf.read_log(content, file, has_target=options.target is not None)
     if (is_json := JSON_START.match(content)) and mlperf.POINTS.search(content[:10_000]):
         return mlperf.read_points(content, file)
-    if not is_json and text.seems_like_log(content):
+    if not is_json and (is_log or text.seems_like_log(content)):
         return text.read(content, file, None)
     columns = options.batch_column, options.loss_column, options.run_column
     return parse_table(content, file, [*filter(None, columns), *options.steps_column, *options.by])
@@ -118,7 +127,9 @@ def _from_file(file: Path, options: Options) -> Table:
 
 def _same_tables(files: Sequence[Path], options: Options) -> Iterator[Log]:
     """Files of one run each, as Keras writes them and as TensorBoard downloads them."""
-    tables = {file: _from_file(file, options) for file in files}
+    # The text log of a run that crashed may have nothing to show that it is one.
+    are_logs = not re.fullmatch(_SUFFIXES[0], files[0].suffix) and any(map(_is_log, files[:3]))
+    tables = {file: _from_file(file, options, are_logs) for file in files}
     neighbours = collections.Counter(file.parent for file in files)
     for file, table in tables.items():
         if not (table.is_of_curves or table.unit) and {*table.names} != {*tables[files[0]].names}:

@@ -33,6 +33,8 @@ def read_steps(table: Table, options: Options) -> list[Observation]:
         steps, is_bound = _steps(table, column)
         _refuse_curves(table, options, steps)
         reached = np.isfinite(steps) & ~is_bound & succeeded
+        if (cap := table.find("most steps")) and not table.find("stopping_rule"):
+            reached &= ~(steps >= table.numbers(cap, "the most steps") - 1)
         table.require(~reached | (steps > 0), column, "leave it empty if the run never got there")
         unit, taken = axis.unit_of(table, column, options), np.where(reached, steps, np.nan)
         factors = axis.updates_in_one(unit, column, runs, options)
@@ -100,7 +102,7 @@ def _turn_upright(table: Table) -> None:
 def _steps_columns(table: Table, options: Options) -> list[str]:
     if columns := list(map(table.named, options.steps_column)) or wide_columns(table):
         return columns
-    if name := axis.find_axis(table):
+    if name := table.axis():
         return [name]
     if all(map(numerals.is_number, table.names)):
         raise table.error("there is no header; add a first line such as batch_size,steps")

@@ -91,6 +91,13 @@ class Table:
             raise self.error(f"{listed(best)} could each be the {role}; name one with {flag}")
         return best[0] if best else None
 
+    def axis(self, *, logged: bool = False) -> str | None:
+        """The column of steps, or else of data or of epochs. One that is `logged` is no setting."""
+        own = [name for name in self.names if not (logged and names.SETTING.match(name))]
+        table = self.holding(self.frame[own]) if logged else self
+        steps = table.find("steps", None, "--steps-column")
+        return steps or table.find("data so far") or table.find("epochs")
+
     def cells(self, name: str) -> pd.Series:
         """A column as it is."""
         first, *others = (x for _, x in self.frame.loc[:, self.frame.columns == name].items())

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from cbs_jax.config import SPANNING_SCHEDULES
+from cbs_jax.config import MAX_STEPS, SPANNING_SCHEDULES
+from cbs_jax.results.reported import is_coarse, is_untimed
 from cbs_jax.results.run import Run
 from cbs_jax.status import Status
 from cbs_jax.text import counted
@@ -59,11 +60,20 @@ def failure_of(run: Run) -> str:
 
 def _own_trainer(runs: Sequence[Run]) -> Iterator[str]:
     if failed := [run for run in runs if run.status == Status.FAILED]:
-        sizes = ", ".join(map(str, sorted({run.batch_size for run in failed})))
         yield (
-            f"{counted(len(failed), 'run')} failed, at b = {sizes}, and so measured nothing; "
-            f"repeating the study tries again. {failure_of(failed[0])}"
+            f"{counted(len(failed), 'run')} failed, at b = {_sizes(failed)}, and so measured "
+            f"nothing; repeating the study tries again. {failure_of(failed[0])}"
         )
+    if untimed := list(filter(is_untimed, runs)):
+        yield (
+            f"At b = {_sizes(untimed)} the first report already met the target, so the steps are "
+            "unknown and are left out; report more often, or set a harder target."
+        )
+    if coarse := list(filter(is_coarse, runs)):
+        yield f"At b = {_sizes(coarse)} reports are rare, so the fit reads the steps between two."
+    exhausted = (run for run in runs if run.status == Status.EXHAUSTED)
+    if short := [run for run in exhausted if run.steps + 1 < 0.9 * run.max_steps < 0.9 * MAX_STEPS]:
+        yield f"At b = {_sizes(short)} the trainer ended by itself, well short of max_steps."
     if any(np.isnan(run.curve["error"]).any() for run in runs if run.curve):
         yield (
             "The reported loss is noisy, and a final loss is one such value; report the loss of "
@@ -71,6 +81,10 @@ def _own_trainer(runs: Sequence[Run]) -> Iterator[str]:
             if runs[0].fixed_examples
             else "The reported loss is noisy, so a run has to reach the target with its trend too."
         )
+
+
+def _sizes(runs: Sequence[Run]) -> str:
+    return ", ".join(map(str, sorted({run.batch_size for run in runs})))
 
 
 def _progress(runs: Sequence[Run], settings: dict[str, Any]) -> Iterator[str]:

@@ -14,6 +14,7 @@ from cbs_jax.analysis.question import Question
 from cbs_jax.analysis.targets import at_target
 from cbs_jax.config import REPORTED
 from cbs_jax.errors import InputError, check_number
+from cbs_jax.results.reported import refined
 from cbs_jax.results.run import Run, describe, plain
 from cbs_jax.results.summary import observation_of, series_label, series_of
 from cbs_jax.status import Status
@@ -58,6 +59,7 @@ def fit_runs(
     """The fit at the scan's own target, or from its curves at a looser one."""
     observations = [dataclasses.replace(observation_of(run), searched=searched) for run in runs]
     own, rising = options["target"], options["metric"] == "accuracy"
+    observations = refined(observations, runs, own)
     if target is not None and target != own:
         if (target > own) == rising:
             raise InputError(

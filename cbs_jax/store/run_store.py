@@ -128,9 +128,9 @@ class RunStore:
         self.settings, self.runs = self._merged.settings, {run.run_id: run for run in runs}
 
     def _only_failed(self, old: dict[str, Any]) -> bool:
-        """A folder whose runs all failed has nothing to keep, and takes the mended trainer."""
+        """A folder with nothing but failures has nothing to keep, and takes a mended trainer."""
         runs = self.folder.read_runs(old) if self.folder and "trainer" in old["problem"] else []
-        return {run.status for run in runs} == {Status.FAILED}
+        return any(run.failure for run in runs) and not any(run.steps and run.curve for run in runs)
 
     def _write(self, write: Callable[[Folder], object]) -> None:
         with self._lock:

@@ -11,7 +11,7 @@ from cbs_jax.analysis.final_loss import fit_budget
 from cbs_jax.analysis.question import Question
 from cbs_jax.config import MAX_STEPS
 from cbs_jax.status import Status
-from cbs_jax.strategy.rates import MAX_CANDIDATES, RateGrid
+from cbs_jax.strategy.rates import MAX_CANDIDATES, RateGrid, beyond
 from cbs_jax.strategy.searching import FEWEST_RUNS, MOST_SHARE
 from cbs_jax.strategy.trials import Strategy, Trial, ask, middle, together
 
@@ -97,14 +97,14 @@ class FixedBudget:
                 trials = {x: self._at(size, self._seeds[0], x) for x in positions}
                 yield from self._train(trials.values())
                 _, best = min((self._losses[trial], x) for x, trial in trials.items())
-                # A tie between finite losses, or a failure everywhere, points in no direction.
+                failed = {x for x, trial in trials.items() if trial in self._failed}
+                following = beyond(best, trials.keys() - failed, failed)
+                # A tie between finite losses points in no direction.
                 losses = [self._losses[trial] for trial in trials.values()]
                 is_tied = min(losses) < math.inf and losses.count(min(losses)) > 1
-                is_settled = is_tied or self._failed.issuperset(trials.values())
-                is_settled |= min(positions) < best < max(positions)
-                if not self._grid or is_settled or len(positions) >= MAX_CANDIDATES:
+                if not self._grid or following is None or is_tied or len(trials) >= MAX_CANDIDATES:
                     break
-                positions.append(best - 1 if best == min(positions) else best + 1)
+                positions.append(following)
             self._positions[size] = best
 
     def _shorten(self) -> Strategy[None]:

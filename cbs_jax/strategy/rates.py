@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 
 import numpy as np
 
@@ -51,6 +51,19 @@ class RateGrid:
         return range(len(self.given)) if self.given[1:] else range(first, first + FIRST_CANDIDATES)
 
 
+def beyond(best: int, measured: Set[int], failed: Set[int]) -> int | None:
+    """The position to try next, if no rate on one side of the `best` has been measured.
+
+    A run that failed says nothing of its rate, so one is stepped over. Two in a row end that side.
+    """
+    for way in (-1, 1) if best in measured else ():
+        if not any((position - best) * way > 0 for position in measured):
+            for position in best + way, best + 2 * way:
+                if position not in failed:
+                    return position
+    return None
+
+
 class RateCandidates:
     """The candidate rates of one batch size and seed. Without a `grid` there is just `trial`'s.
 
@@ -67,7 +80,7 @@ class RateCandidates:
         self.batch_size, self.trial, self._grid = trial.batch_size, trial, grid
         positions = grid.around(near.leader if near else None) if grid else [0]
         self._outcomes = dict.fromkeys(positions, Outcome())
-        self._level = FIRST_LOOK
+        self._level, self._guess = FIRST_LOOK, positions[len(positions) // 2]
         if near and near.reached:
             # Steps fall no faster than the batch grows, so no candidate should arrive sooner.
             floor = near.best.steps * min(near.batch_size / self.batch_size, 1) / 2
@@ -76,7 +89,8 @@ class RateCandidates:
     def start_around(self, position: int) -> None:
         """Before any has trained, moves the first candidates to a better guess than `near`'s."""
         if self._grid:
-            self._outcomes = dict.fromkeys(self._grid.around(position), Outcome())
+            self._outcomes = dict.fromkeys(positions := self._grid.around(position), Outcome())
+            self._guess = positions[len(positions) // 2]
 
     @property
     def leader(self) -> int:
@@ -151,10 +165,10 @@ class RateCandidates:
         early = steps < FIRST_LOOK and not self.ended
         if not self._grid or early or len(self._outcomes) >= MAX_CANDIDATES:
             return None
-        if self.leader == min(self._outcomes):
-            # No rate can beat one step.
-            return None if self.reached and self.best.steps == 1 else self.leader - 1
-        return self.leader + 1 if self.leader == max(self._outcomes) else None
+        if self.reached and self.best.steps == 1 and self.leader == min(self._outcomes):
+            return None  # No rate can beat one step.
+        failed = {i for i, outcome in self._outcomes.items() if outcome.status == Status.FAILED}
+        return beyond(self.leader, self._outcomes.keys() - failed, failed)
 
     def _at(self, position: int) -> Trial:
         return self.trial._replace(learning_rate=self._grid[position]) if self._grid else self.trial

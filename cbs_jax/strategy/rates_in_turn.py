@@ -16,10 +16,9 @@ class RatesInTurn(RateCandidates):
     @property
     def leader(self) -> int:
         """Rare reports make for ties, which go to the lower loss and then to the first guess."""
-        first = sorted(list(self._outcomes)[: len(self._grid.around(0)) if self._grid else 1])
 
         def rank(position: int) -> tuple[float, float, bool, int]:
-            outcome, distance = self._outcomes[position], abs(position - first[len(first) // 2])
+            outcome, distance = self._outcomes[position], abs(position - self._guess)
             if outcome.status == Status.REACHED:
                 return outcome.steps, outcome.gaps[-1], False, distance
             is_diverged = outcome.status == Status.DIVERGED

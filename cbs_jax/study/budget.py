@@ -4,18 +4,18 @@ import math
 
 import numpy as np
 
-from cbs_jax.config import Options
 from cbs_jax.engine.timetable import GRID, gradients_within
 from cbs_jax.results.run import Run
 from cbs_jax.status import Status
 from cbs_jax.strategy.trials import Trial
+from cbs_jax.trainers.protocol import Trainer
 
 
 class Budget:
     """It counts the examples of steps and of probes, but not those of checks or branches."""
 
-    def __init__(self, options: Options, can_pause: bool) -> None:
-        self._can_pause, self._repeated = can_pause, dict[Trial, int]()
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer, self._repeated, options = trainer, dict[Trial, int](), trainer.options
         self._total, self._has_probes = options.budget or math.inf, options.statistics
         # For each trial: what it has used, or while it is being trained, what it may use.
         self.spent: dict[Trial, int] = {}
@@ -30,11 +30,10 @@ class Budget:
         spent, most = self.spent.get(trial, 0), run.max_steps
         # What an earlier command has trained is read, whatever the budget is now.
         free = 0 if run.status == Status.FAILED else most if run.status.has_ended else run.steps
-        # A run that cannot pause may have to start again.
-        again = 0 if self._can_pause else run.sfo
+        again = self._trainer.examples_to_repeat(run)
         last = int(np.searchsorted(GRID, min(limit, most)))
         # A user's own trainer has checks of its own, which our grid could only delay.
-        first = GRID[last] if self._can_pause else limit
+        first = GRID[last] if self._trainer.can_pause else limit
         for steps in (min(int(check), most) for check in (first, *GRID[:last][::-1])):
             extra = self._examples(trial, steps) - spent
             if steps <= free or extra + again <= self.left:

@@ -30,7 +30,7 @@ class Driver:
         options = trainer.options
         self._trainer, self._watcher, self._is_grid = trainer, watcher, is_grid
         self._stop = Stop(options.time_limit)
-        self.trials, self.budget = Trials(trainer), Budget(options, trainer.can_pause)
+        self.trials, self.budget = Trials(trainer), Budget(trainer)
         folder = None if options.out is None else Folder(options.out)
         self.store = RunStore(folder, trainer, watcher.warn)
         self._in_hand: dict[str, Trial] = {}  # The trainer's jobs, by the IDs of their runs.
@@ -148,7 +148,9 @@ class Driver:
         """Records that the strategy has ended."""
         labels, notes = dict.fromkeys(run.label for run in self._trainer.runs), list(notes)
         if self.budget.ran_out:
-            notes.append("The budget of examples ran out; a larger one will go on from here.")
+            notes.append(
+                "The budget of examples ran out; a larger one keeps these runs, and goes on."
+            )
             begun = {self.trials.run(trial).label for trial in self.budget.spent}
             if others := [label for label in labels if label not in begun]:
                 notes.append(f"It left nothing for {', '.join(others)}.")

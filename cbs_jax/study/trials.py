@@ -8,6 +8,7 @@ import numpy as np
 
 from cbs_jax.config import MAX_STEPS
 from cbs_jax.results.readings import final_loss_of
+from cbs_jax.results.reported import is_untimed
 from cbs_jax.results.run import Run
 from cbs_jax.status import Status
 from cbs_jax.strategy.fixed_budget import FixedBudget
@@ -66,8 +67,8 @@ class Trials:
 
     def outcome(self, run: Run, limit: int) -> Outcome:
         """A run up to `limit`. A strategy must not see how much further a resumed one went."""
-        if run.status == Status.FAILED:
-            return Outcome(run.status, run.steps)
+        if run.status == Status.FAILED or is_untimed(run):
+            return Outcome(Status.FAILED, run.steps)
         options, checked, values = self._options, run.curve["steps"], run.curve["value"]
         # A user's own trainer reports when it likes, so its first check may lie beyond the limit.
         limit = limit if self._can_pause else int(checked[checked >= limit].min(initial=MAX_STEPS))

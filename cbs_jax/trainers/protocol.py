@@ -61,6 +61,9 @@ class Trainer(Recognisable, Protocol):
         Meanwhile it calls `on_tick` a few times a second.
         """
 
+    def examples_to_repeat(self, run: Run) -> int:
+        """What it would have to train on again, to take that run further."""
+
     def close(self) -> None:
         """Ends whatever is still training."""
 

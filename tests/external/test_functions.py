@@ -1,5 +1,6 @@
 """A user's own function as the trainer."""
 
+import functools
 import itertools
 import json
 import math
@@ -154,9 +155,41 @@ def test_a_mini_batchs_noise_does_not_make_small_batches_arrive_early():
         assert point.steps == pytest.approx(needed(point.batch_size), rel=0.25)
 
 
+@pytest.mark.parametrize("call", [cbs.scan, cbs.search])
+def test_rare_reports_do_not_pass_for_steps_that_stop_falling(call):
+    result = call(Trainer(100), **CAPPED)
+    (group,) = result.fit().groups
+    timed = {x.batch_size: x.steps for x in group.points if x.steps}
+    assert timed == pytest.approx({size: needed(size) for size in timed}, rel=0.2)
+    assert group.use["batch_size"] == 64
+    assert call is cbs.search or "first report already" in str(result)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_failed_rate_does_not_end_the_tuning():
+    def train(trial):
+        assert trial.learning_rate != 0.002
+        yield from Trainer(5)(trial)
+
+    result = cbs.scan(train, **CAPPED | {"batch_sizes": [128]}, lr_scaling="tuned")
+    assert result.fit().groups[0].points[0].learning_rate == 0.128
+
+
+def test_a_folder_knows_what_was_bound_to_a_function(tmp_path):
+    def train(trial, **settings):
+        yield 1, 0
+
+    options = {"batch_sizes": [1], "target": 1, "max_steps": 9, "out": tmp_path}
+    cbs.scan(functools.partial(train, norm=True), **options)
+    with pytest.raises(cbs.InputError, match="code has changed"):
+        cbs.scan(functools.partial(train, norm=False), **options)
+
+
 def test_a_searchs_budget_holds():
     found = cbs.search(train := Trainer(), **CAPPED, lr_scaling="tuned", budget=100_000)
     assert (found.out_of_budget, train.examples <= 100_000) == (True, True)
+    cbs.search(train := Trainer(), **CAPPED | {"target": 0.01}, budget=60_000)
+    assert 55_000 < train.examples <= 60_000
 
 
 @pytest.mark.parametrize(

@@ -80,6 +80,7 @@ LOSSES = {"train_loss": [0.31, 0.42, 0.93, 1.71]}
         {"_step": [900] * 4} | LOSSES,
         {"_step": [900, 700, 200, 150]} | LOSSES,
         {"_step": [900, 700, 200, 150], "max_steps": [900, 700, 200, 150]},
+        {"_step": [6400, 3200, 400, 100], "epochs": [8, 16, 8, 8]},
         LOSSES | {"warmup": 5},
     ],
 )
@@ -102,7 +103,7 @@ def test_runs_that_stopped_at_the_target_are_steps_to_it_and_to_no_other():
     assert crossings(table | {"target": 0.5}, 0.5)[64] == 300
     with pytest.raises(InputError, match="stopped at about 0\\.5"):
         crossings(table | {"target": 0.5}, 0.7)
-    with pytest.raises(InputError, match="'map50' with --loss-column"):
+    with pytest.raises(InputError, match="--loss-column 'map50'"):
         crossings(table | {"map50": [0.2, 0.4, 0.6, 0.7]}, 0.5)
 
 
@@ -140,6 +141,18 @@ def test_a_last_row_that_was_cut_is_left_out(tmp_path, tail):
 def test_a_whole_last_row_needs_no_line_end(tmp_path):
     (file := tmp_path / "log.csv").write_text("bs,step,loss\n16,10,0.99\n16,20,0.98\n16,30,0.89")
     assert crossings(file, 0.9) == {16: 30}
+
+
+def test_two_splits_under_one_name_are_no_restart():
+    rows = [{"bs": 16, "step": k, "loss": x} for k, x in curve(16)]
+    rows += [{"bs": 16, "step": k, "loss": 0.1} for k, _ in curve(16, 50)]
+    with pytest.raises(InputError, match="several values at step 50"):
+        crossings(sorted(rows, key=lambda row: row["step"]))
+
+
+def test_a_run_at_its_cap_has_not_reached_the_target():
+    table = {"bs": [4, 16, 64], "steps": [900, 300, 100], "max_steps": 900}
+    assert crossings(table, None) == {16: 300, 64: 100}
 
 
 def test_what_a_restart_discarded_does_not_count():

@@ -25,6 +25,7 @@ class Unloadable:
 
 def trainer_state(folder, size, recorded, last=1200):
     history = [{"epoch": k * size / EXAMPLES, "loss": x, "step": k} for k, x in curve(size)[:last]]
+    history = [row | {"train_runtime": 1} for row in history]  # As when it counts tokens.
     history.append({"step": last, "train_loss": 0.1, "train_runtime": 9})
     state = {"epoch": last * size / EXAMPLES, "global_step": last, "log_history": history}
     write(folder / "trainer_state.json", state | {"train_batch_size": recorded})
@@ -50,6 +51,13 @@ def test_hugging_faces_accumulation_is_read_or_its_lack_is_noticed(tmp_path):
         with zipfile.ZipFile(tmp_path / f"run{index}/training_args.bin", "w") as archive:
             archive.writestr("training_args/data.pkl", pickle.dumps(arguments, 2))
     assert crossings(tmp_path) == CROSSINGS
+    assert crossings(tmp_path, devices=4) == {2 * size: k for size, k in CROSSINGS.items()}
+
+
+def test_a_models_name_is_no_batch_size(tmp_path):
+    for index, size in RUNS:
+        trainer_state(tmp_path / f"vit-b128-try{index}", size, size)
+    assert crossings(tmp_path) == CROSSINGS
 
 
 def lightning(folder, size, *settings):
@@ -66,6 +74,7 @@ def test_lightning(tmp_path):
         lightning(tmp_path / f"version_{index}", size, *settings)
     assert crossings(tmp_path) == {size: k - 1 for size, k in CROSSINGS.items()}
     assert {run.learning_rate for run in read_logs(tmp_path, target=1).observations} == {0.001}
+    assert max(crossings(tmp_path, devices=2)) == 256
     table = {"name": [f"version_{i}/metrics" for i, _ in RUNS], "bs": [1, 2, 3, 4]}
     assert crossings(tmp_path, runs=table)[2] == 119
 
@@ -120,6 +129,7 @@ def test_mlflows_folder_without_its_deleted_runs(tmp_path):
         write(run / "meta.yaml", f"lifecycle_stage: {stage}", "run_name: same")
         write(run / "metrics/train/loss", *(f"{17 * 10**11 + k} {x} {k}" for k, x in curve(size)))
         write(run / "metrics/lr", "1700000000000 0.1 0 data 1f")
+        write(run / "metrics/system/cpu", *(f"1700000000000 1 {k}" for k in range(9999)))
         write(run / "params/batch_size", size)
     assert crossings(tmp_path) == CROSSINGS
     assert read_logs(tmp_path, target=1).observations[0].seconds == pytest.approx(0.2, rel=0.01)
@@ -137,7 +147,7 @@ def test_mlflows_csv_exports(tmp_path):
 
 def test_ray_tunes_iterations_are_asked_about(tmp_path):
     for index, size in RUNS:
-        config = {"train_loop_config": {"batch_size": size}}
+        config = {"train_loop_config": {"batch_size": size}, "epochs": 99}
         results = enumerate(epochs(size), 1)
         rows = ({"loss": x, "training_iteration": i, "config": config} for i, x in results)
         write(tmp_path / f"trial_{index}/result.json", *rows)
@@ -244,6 +254,8 @@ def test_mlperfs_convergence_points_in_each_benchmarks_unit(tmp_path, benchmark,
         ("iter {}: loss {:.6f}, time 41.00ms", None),
         ("12:01:07 | Epoch [1/9] | Step {:,} | train_loss={:.4e} | val loss 9", None),
         ("{{'loss': {1}, 'step': {0}}}", None),
+        ("\x1b[31msteps={} \x1b[32mloss={} | aux loss 0.1 | time per iter: 0.5", None),
+        ("[train] step {0} loss {1}\n[eval] step {0} loss 0.1", None),
         ("{} -> ce {}", r"(?P<step>\d+) -> ce (?P<loss>\S+)"),
     ],
 )
@@ -251,6 +263,7 @@ def test_text_logs(tmp_path, line, pattern):
     for size in CROSSINGS:
         lines = (line.format(*x) for x in curve(size))
         write(tmp_path / f"bs{size}.out", 'Loading, please "wait', *lines)
+    write(tmp_path / "bs256.out", "Out of memory")
     assert crossings(tmp_path, line_pattern=pattern) == CROSSINGS
 
 

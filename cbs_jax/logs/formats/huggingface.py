@@ -3,6 +3,7 @@
 import itertools
 import json
 import pickletools
+import re
 import sys
 import zipfile
 from collections.abc import Iterator, Sequence
@@ -11,10 +12,11 @@ from typing import Any
 
 from cbs_jax.errors import InputError
 from cbs_jax.logs.files import read_text
-from cbs_jax.logs.formats.log import BATCHES, EPOCH_STEPS, Log
+from cbs_jax.logs.formats.log import BATCHES, DEVICES, EPOCH_STEPS, Log
 from cbs_jax.logs.records import from_values
 
-_KEPT = "learning_rate", "seed", "weight_decay", "adam_beta1", "adam_beta2", "max_grad_norm"
+_KEPT = ["learning_rate", "seed", "weight_decay", "adam_beta1", "adam_beta2", "max_grad_norm"]
+_KEPT += ["optim", "lr_scheduler_type", "warmup_steps", "warmup_ratio"]
 _LEFT_OUT = (
     "Hugging Face's train_batch_size leaves out gradient accumulation and other processes' "
     "devices. Without training_args.bin those are unknown; give any with --devices."
@@ -28,16 +30,16 @@ def read(files: Sequence[Path]) -> Iterator[Log]:
             states = {file: json.loads(read_text(file)) for file in own}
             file = max(states, key=lambda file: states[file]["global_step"])
             # A run's closing summary has train_loss, which is one mean over all its steps.
-            rows = [x for x in states[file]["log_history"] if "train_runtime" not in x]
+            rows = [x for x in states[file]["log_history"] if "train_loss" not in x]
         except (json.JSONDecodeError, LookupError, TypeError):
             raise InputError(f"a trainer_state.json in {run} is damaged; remove it") from None
         state, table = states[file], from_values(rows, str(file))
         saved = (x.with_name("training_args.bin") for x in (file, *states))
-        arguments = next((_numbers(x) for x in saved if x.exists()), {})
+        arguments = next((_values(x) for x in saved if x.exists()), {})
         settings = {name: arguments[name] for name in _KEPT if name in arguments}
         settings["batch_size"] = state.get("train_batch_size")
         if accumulation := arguments.get("gradient_accumulation_steps"):
-            settings[BATCHES] = accumulation * arguments.get("num_processes", 1)
+            settings |= {BATCHES: accumulation, DEVICES: arguments.get("num_processes", 1)}
         else:
             table.notes.append(_LEFT_OUT)
         # On a stream, its epoch is only the share of the steps that is done.
@@ -51,17 +53,14 @@ def _run(file: Path) -> Path:
     return file.parents[1] if file.parent.name.startswith("checkpoint-") else file.parent
 
 
-def _numbers(file: Path) -> dict[str, Any]:
-    """The named numbers in a pickle, which is only scanned, since loading it would run its code."""
+def _values(file: Path) -> dict[str, Any]:
+    """What follows each text in a pickle, which is only scanned, since loading it runs its code."""
     try:
         with zipfile.ZipFile(file) as archive:
             name = next(name for name in archive.namelist() if name.endswith("data.pkl"))
-            codes = [x for x in pickletools.genops(archive.open(name)) if "PUT" not in x[0].name]
+            codes = [(x.name, value) for x, value, _ in pickletools.genops(archive.open(name))]
     except (zipfile.BadZipFile, StopIteration, ValueError):
         return {}
-    pairs = itertools.pairwise(codes)
-    return {
-        str(key): x
-        for (_, key, _), (code, x, _) in pairs
-        if code.name.startswith(("BININT", "BINF"))
-    }
+    # An enum's value comes after the name of its class.
+    pairs = itertools.pairwise(x for x in codes if not re.search("PUT|GLOBAL", x[0]))
+    return {str(key): x for (_, key), (code, x) in pairs if re.match("BIN(INT|FLOAT|UNI)", code)}

@@ -18,11 +18,14 @@ def read(files: Sequence[Path]) -> Iterator[Log]:
     """A run has a file for each parameter, and one for each metric with a line for each value."""
     for file in files:
         about, folder = read_document(file), file.parent
-        metrics = [_metric(*pair) for pair in _texts(folder / "metrics").items() if "\n" in pair[1]]
-        if metrics and about.get("lifecycle_stage") != "deleted":
+        texts = _texts(folder / "metrics").items()
+        # The machine's metrics have steps of their own, and a logged model repeats its run's.
+        metrics = [_metric(x, text) for x, text in texts if "\n" in text and x[:7] != "system/"]
+        if metrics and about.get("lifecycle_stage") != "deleted" and "model_id" not in about:
             frame = pd.concat(metrics).assign(run_id=folder.name)
             frame["run"] = about.get("run_name") or folder.name
-            yield Log(folder, Table(str(folder), frame, "line"), _texts(folder / "params"))
+            settings = {"experiment_number": folder.parent.name} | _texts(folder / "params")
+            yield Log(folder, Table(str(folder), frame, "line"), settings)
 
 
 def _metric(name: str, text: str) -> pd.DataFrame:

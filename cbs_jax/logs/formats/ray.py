@@ -10,9 +10,8 @@ from cbs_jax.logs.formats.log import Log
 def read(files: Sequence[Path]) -> Iterator[Log]:
     """A trial has the same results twice. The JSON also shows settings that change on the way."""
     for folder, file in {file.parent: file for file in files}.items():
-        if file.stat().st_size:  # A trial that failed at once has an empty file.
-            table = read_curve(file)
-            if not (table.find("steps") or table.find("epochs") or table.find("data so far")):
-                table.frame = table.frame.assign(step=table.frame.get("training_iteration"))
-                table.unit = "reports"
-            yield Log(folder, table, settings_beside(folder))
+        table = read_curve(file)
+        if not table.axis(logged=True):
+            table.frame = table.frame.assign(step=table.frame.get("training_iteration"))
+            table.unit = "reports"
+        yield Log(folder, table, settings_beside(folder))

@@ -10,6 +10,7 @@ import pandas as pd
 
 from cbs_jax.errors import InputError
 from cbs_jax.logs.files import settings_beside
+from cbs_jax.logs.formats.lightning import with_factors
 from cbs_jax.logs.formats.log import Log
 from cbs_jax.logs.table import Table
 
@@ -34,9 +35,11 @@ def read(files: Sequence[Path]) -> Iterator[Log]:
         frames.setdefault(folder, []).extend([frame] * (len(frame) and not is_summary))
     for folder, parts in frames.items():
         if parts:
-            settings = hparams.get(folder) or hparams.get(folder.parent, {})
+            # PyTorch's add_scalars makes a folder for each curve of a run.
+            inherited = (shared := hparams.get(folder.parent)) and shared | {"curve": folder.name}
+            settings = settings_beside(folder) | (hparams.get(folder) or inherited or {})
             table = Table(str(folder), pd.concat(parts, ignore_index=True), notes=notes)
-            yield Log(folder, table, settings_beside(folder) | settings)
+            yield Log(folder, table, with_factors(settings))
 
 
 def _read_folder(files: Sequence[Path], notes: list[str]) -> tuple[pd.DataFrame, dict[str, Any]]:

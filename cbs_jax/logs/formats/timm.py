@@ -6,7 +6,7 @@ from pathlib import Path
 from cbs_jax.logs.files import read_curve, settings_beside
 from cbs_jax.logs.formats.log import BATCHES, Log
 
-_NOTE = "timm's batch size is one device's; with several, give --devices, times any accumulation."
+_NOTE = "timm's batch size is one device's; with several, give --devices."
 
 
 def read(files: Sequence[Path]) -> Iterator[Log]:

@@ -125,6 +125,9 @@ class CompiledTrainer:
         states.save_paused(if_due=True)
         return [(job, self._shared.results.pop(job.run.run_id)) for job in jobs]
 
+    def examples_to_repeat(self, run: Run) -> int:
+        return 0
+
     def close(self) -> None:
         """Its workers end by themselves, once the study's stop is set."""
 

@@ -1,6 +1,7 @@
 """A user's command as a trainer."""
 
 import contextlib
+import itertools
 import json
 import os
 import re
@@ -19,7 +20,7 @@ import psutil
 
 from cbs_jax.errors import InputError
 from cbs_jax.results.run import digest
-from cbs_jax.trainers.external.interface import GRACE_SECONDS, Failure, Trial
+from cbs_jax.trainers.external.interface import GRACE_SECONDS, START, Failure, Trial
 
 _PLACEHOLDER = re.compile(r"\{([\w.-]+)\}")
 _SHELL_WORDS = {"|", "||", "&", "&&", ";", "<", ">", ">>", "2>", "2>&1"}
@@ -53,11 +54,14 @@ class Command:
             )
         self.placeholders = {x for word in self._words for x in _PLACEHOLDER.findall(word)}
         self.knows_budget = "max_steps" in self.placeholders
-        self._files = [x for x in self._words if x.lower().endswith(_CODE) and os.path.isfile(x)]  # noqa: PTH113 (pathlib raises on a long name)
+        paths = [word.rpartition("=")[2] for word in self._words]
+        modules = (x for flag, x in itertools.pairwise(self._words) if flag == "-m")
+        paths += (x.replace(".", "/") + end for x in modules for end in (".py", "/__main__.py"))
+        self._files = [x for x in paths if x.lower().endswith(_CODE) and os.access(x, os.R_OK)]
         self.name = Path([*self._files, self._words[0]][0]).name
 
     def identity(self) -> dict[str, str]:
-        contents = [Path(file).read_bytes().hex() for file in self._files]
+        contents = [Path(file).read_bytes().hex() for file in self._files if Path(file).is_file()]
         return {"text": shlex.join(self._words), "code": digest(contents)}
 
     def training(self, trial: Trial) -> "Process":
@@ -76,7 +80,7 @@ class Process:
         self._starting, self._is_ended = threading.Lock(), False
 
     def reports(self, log: TextIO) -> Generator[tuple[Any, Any], None, None]:
-        print(f"$ {shlex.join(self._arguments)}", file=log)
+        print(START + shlex.join(self._arguments), file=log)
         if not ((process := self._start()) and (output := process.stdout)):
             return
         threading.Thread(target=self._end_with, args=[process], daemon=True).start()
@@ -147,8 +151,10 @@ def _report_in(line: str) -> tuple[Any, Any] | None:
     """The step and loss of a line's JSON object, before which a launcher may have put a label."""
     with contextlib.suppress(ValueError, RecursionError, KeyError):
         report, _ = json.JSONDecoder().raw_decode(line, line.index('{"' if '{"' in line else "{"))
-        if {type(report["step"]), type(report["loss"])} <= {int, float}:
-            return report["step"], report["loss"]
+        step, loss = report["step"], report["loss"]
+        # Strict JSON has no NaN, so some write it as text.
+        if type(step) in (int, float) and type(loss) in (int, float, str):
+            return step, float(loss)
     return None
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Generator, Iterable
 from typing import Any, NamedTuple, TextIO
 
 from cbs_jax.results.run import digest
-from cbs_jax.trainers.external.interface import Failure, Trial
+from cbs_jax.trainers.external.interface import START, Failure, Trial
 
 Train = Callable[[Trial], Iterable[tuple[Any, Any]]]
 
@@ -24,16 +24,20 @@ class Function:
         self.name = getattr(self._inner, "__name__", type(self._inner).__name__)
 
     def identity(self) -> dict[str, str]:
-        """The digest is of its source, and of the numbers and text that were bound to it."""
-        source, bound = "", [*getattr(self._train, "args", ())]
-        bound += getattr(self._train, "keywords", {}).values()
+        """The digest is of its source, and of the constants that were bound to it."""
+        train, source = self._train, ""
+        bound: dict[Any, Any] = dict(enumerate(getattr(train, "args", ())))
+        bound |= getattr(train, "keywords", {})
         with contextlib.suppress(OSError, TypeError, ValueError):  # As for one typed at a prompt.
-            bound += (
-                cell.cell_contents for cell in getattr(self._inner, "__closure__", None) or ()
+            if inspect.isfunction(self._inner):
+                bound |= inspect.getclosurevars(self._inner).nonlocals
+            source = inspect.getsource(
+                self._inner if inspect.isroutine(self._inner) else type(self._inner)
             )
-            source = inspect.getsource(self._inner)
-        plain = [value for value in bound if type(value) in (int, float, str)]
-        return {"text": self.name, "code": digest([source, plain])}
+        constants = {
+            name: x for name, x in bound.items() if isinstance(x, str | int | float | tuple)
+        }
+        return {"text": self.name, "code": digest([source, constants])}
 
     def training(self, trial: Trial) -> "Call":
         return Call(self._train, trial)
@@ -46,11 +50,14 @@ class Call(NamedTuple):
     trial: Trial
 
     def reports(self, log: TextIO) -> Generator[tuple[Any, Any], None, None]:
+        print(f"{START}{self.trial}", file=log)
         try:
-            yield from self.train(self.trial)
+            if isinstance(reports := self.train(self.trial), Iterable):
+                return (yield from reports)
         except (Exception, SystemExit) as error:
             traceback.print_exc(file=log)
             raise Failure(f"raised {type(error).__name__}") from None
+        raise Failure(f"returned {reports!r:.80}, where it should yield each step and loss")
 
     def end(self, grace: float) -> None:
         """A function cannot be interrupted, so it ends when it next yields."""

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple, Protocol, TextIO
 
 # How long a run that is no longer wanted gets to end by itself.
 GRACE_SECONDS = 10
+# In a run's log, each of its starts has a line that begins so.
+START = "cbs_jax starts: "
 
 
 class Trial(NamedTuple):

@@ -47,12 +47,19 @@ class Judge:
             self.status = Status.EXHAUSTED
         return None
 
+    @property
+    def has_final_loss(self) -> bool:
+        # A trainer may count its steps from 0.
+        is_at_end = self.step + 1 >= (1 - _SPACING) * self._run.max_steps
+        return self._target is None and bool(self._latest) and is_at_end
+
     def finish(self) -> None:
         """The trainer has nothing more to report."""
-        budget = self._run.max_steps
-        # A trainer may count its steps from 0.
-        if self._target is None and not (self._latest and self.step + 1 >= (1 - _SPACING) * budget):
-            raise Failure(f"reported no loss at the end of its budget, step {budget:,}")
+        if self._target is None and not self.has_final_loss:
+            raise Failure(
+                f"reported no loss at the end of its budget, but last at step {self.step:,}; make "
+                f"it report at its max_steps, which here is {self._run.max_steps:,}"
+            )
         if not self._latest:
             raise Failure('reported nothing such as {"step": 10, "loss": 2.3}')
         self.status = Status.COMPLETED if self._target is None else Status.EXHAUSTED

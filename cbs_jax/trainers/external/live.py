@@ -10,7 +10,7 @@ from typing import TextIO
 from cbs_jax.config import Options
 from cbs_jax.results.run import Run
 from cbs_jax.status import Status
-from cbs_jax.trainers.external.interface import GRACE_SECONDS, Failure, Training
+from cbs_jax.trainers.external.interface import GRACE_SECONDS, START, Failure, Training
 from cbs_jax.trainers.external.judging import Judge
 from cbs_jax.trainers.protocol import Job
 
@@ -42,12 +42,8 @@ class LiveRun:
 
     def go_on(self, job: Job) -> None:
         with self._change:
-            self.job, self._limit, self.is_paused, self._heard = (
-                job,
-                job.limit,
-                False,
-                time.monotonic(),
-            )
+            self.job, self._limit = job, job.limit
+            self.is_paused, self._heard = False, time.monotonic()
             self._change.notify()
 
     def end(self, grace: float = GRACE_SECONDS) -> None:
@@ -66,6 +62,8 @@ class LiveRun:
         limit = self._options.silence_limit
         with self._change:
             if not (self.is_paused or self.is_ended) and time.monotonic() > self._heard + limit:
+                if self._judge.has_final_loss:
+                    self._judge.finish()
                 self._fail(f"reported no step and loss for {limit:g} seconds, the silence_limit")
                 self.end(min(limit, GRACE_SECONDS))
 
@@ -91,9 +89,8 @@ class LiveRun:
                     self._judge.finish()
         except Failure as failure:
             self._fail(str(failure))
-        except (
-            BaseException
-        ) as error:  # Such as a full disk, which must not leave the study waiting.
+        except BaseException as error:
+            # A full disk, say, must not leave the study waiting.
             self._fail(f"could not be followed ({error!r})")
         finally:
             with self._change, contextlib.suppress(OSError):
@@ -135,4 +132,6 @@ def _tail(log: TextIO) -> list[str]:
     log.flush()
     size = os.fstat(log.fileno()).st_size
     end = os.pread(log.fileno(), _LAST_CHARACTERS, max(size - _LAST_CHARACTERS, 0))
-    return [x for x in end.decode(errors="replace").splitlines() if x.strip()][-_LAST_LINES:]
+    lines = [x for x in end.decode(errors="replace").splitlines() if x.strip()]
+    starts = (number for number, line in enumerate(lines, 1) if line.startswith(START))
+    return lines[max(starts, default=0) :][-_LAST_LINES:]

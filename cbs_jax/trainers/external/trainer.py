@@ -89,10 +89,13 @@ class ExternalTrainer:
         return {"summary": f"{self._user.identity()['text']}, {self.options.jobs} at a time"}
 
     def submit(self, job: Job) -> None:
-        for live in self._live.values():
-            if live.name == job.run.run_id and live.is_paused and not live.is_ended:
-                return live.go_on(job)
-        return self._waiting.append(job)
+        if live := self._paused(job.run):
+            live.go_on(job)
+        else:
+            self._waiting.append(job)
+
+    def examples_to_repeat(self, run: Run) -> int:
+        return 0 if self._paused(run) else run.sfo
 
     def wait(self, on_tick: Callable[[], None]) -> list[tuple[Job, Run]]:
         """A paused run that has not been asked to go on is ended, to free what it holds."""
@@ -123,6 +126,10 @@ class ExternalTrainer:
         finally:
             for live in self._live.values():
                 live.kill()
+
+    def _paused(self, run: Run) -> LiveRun | None:
+        alive = (live for live in self._live.values() if live.is_paused and not live.is_ended)
+        return next((live for live in alive if live.name == run.run_id), None)
 
     def _look_at(self, live: LiveRun) -> tuple[Job, Run] | None:
         """Brings the store up to date, and returns the run's job if that is done."""
