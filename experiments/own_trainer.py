@@ -29,21 +29,21 @@ def examples(result: cbs.ScanResult) -> int:
     return sum(run.sfo + run.examples_repeated for run in result.runs)
 
 
-def row(scaling: str, scan_seeds: int, searches: int) -> list[str]:
+def row(scaling: str) -> list[str]:
     """The searches have seeds that the scan never saw, and are priced against one of its seeds."""
-    scan, seconds = timed(cbs.scan, lr_scaling=scaling, seeds=scan_seeds)
-    seeds = (range(100 + 3 * trial, 103 + 3 * trial) for trial in range(searches))
+    scan, seconds = timed(cbs.scan, lr_scaling=scaling, seeds=SCAN_SEEDS)
+    seeds = (range(100 + 3 * trial, 103 + 3 * trial) for trial in range(SEARCHES))
     found = [timed(cbs.search, lr_scaling=scaling, seeds=own) for own in seeds]
     limits = [f"{x.fit().groups[0].recommended.value}" for x in (scan, *(x for x, _ in found))]
-    costs = [scan_seeds * examples(x) / examples(scan) for x, _ in found]
-    times = [scan_seeds * own / seconds for _, own in found]
+    costs = [SCAN_SEEDS * examples(x) / examples(scan) for x, _ in found]
+    times = [SCAN_SEEDS * own / seconds for _, own in found]
     shares = (f"{statistics.median(x):.2f} ({max(x):.2f})" for x in (costs, times))
     return [scaling, limits[0], ", ".join(limits[1:]), *shares]
 
 
 def main() -> None:
     header = "`--lr-scaling`", "The scan's limit", "The searches'", "Examples", "Time"
-    print(table(header, [row("none", SCAN_SEEDS, SEARCHES), row("tuned", 1, 3)]))
+    print(table(header, [row(scaling) for scaling in ("none", "tuned")]))
 
 
 if __name__ == "__main__":

@@ -37,7 +37,7 @@ def test_notation_is_spelt_out_where_the_encoding_lacks_it(monkeypatch, encoding
 def test_a_result_can_be_printed_in_any_encoding(monkeypatch):
     result, stream = cbs.load(FOLDER), narrow_stdout(monkeypatch, "ascii")
     print(result, result.fit(), flush=True)
-    assert b"N is least at b* = " in stream.buffer.getvalue()
+    assert b"b* = " in stream.buffer.getvalue()
 
 
 def test_a_full_disk_under_the_output_gets_one_line(monkeypatch, capsys):

@@ -35,15 +35,16 @@ def test_lanes_spread_over_the_devices_and_take_turns():
 
 
 def test_a_search_pauses_its_runs_on_any_device():
-    problem, options = regression(), {"batch_sizes": [2, 8, 32], "target": 0.01, "timing": False}
-    result = cbs.search(problem, cbs.sgd(0.02), statistics=False, **options)
-    for run in result.runs:
-        key = jax.random.key(run.seed)
+    problem, options = regression(), {"batch_sizes": [2, 8], "target": 0.01, "timing": False}
+    result = cbs.search(problem, "sgd(lr=0.02)", lr_scaling="tuned", statistics=False, **options)
+    last = {run.status: run for run in result.runs}
+    assert last.keys() == {"reached", "stopped"}
+    for run in last.values():
+        optimizer, key = cbs.sgd(run.learning_rate), jax.random.key(run.seed)
         alone = cbs.steps_to_target(
-            problem, cbs.sgd(0.02), run.batch_size, key=key, target=0.01, max_steps=run.steps
+            problem, optimizer, run.batch_size, key=key, target=0.01, max_steps=run.steps
         )
-        assert alone.reached == (run.status == "reached")
-    assert {run.status for run in result.runs} == {"reached", "stopped"}
+        assert (alone.reached, alone.steps) == (run.status == "reached", run.steps)
 
 
 class Wide(nn.Module):

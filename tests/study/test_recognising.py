@@ -56,7 +56,7 @@ CHANGES = {
     "hyper_scaling": "half-life",
 }
 FREE = {"batch_sizes", "seeds", "max_epochs", "max_steps", "max_examples", "layout", "lanes"}
-FREE |= {"timing", "memory", "time_limit", "checkpoint_seconds", "fixed_examples"}
+FREE |= {"timing", "memory", "time_limit", "checkpoint_seconds", "fixed_examples", "multiple_of"}
 
 
 def test_every_option_is_either_fixed_or_known_to_be_free():

@@ -222,8 +222,8 @@ def test_a_folder_of_format_1_opens_whole(cli):
         stored = json.loads((folder / "runs" / f"{run.run_id}.json").read_text())
         found = json.loads(fingerprint(cbs.ScanResult([run], {}))[0])
         assert (found["statistics"] or {}).pop("noise_scale_lower_bound", None) is None
-        unknown = ["seconds", "full_loss_steps", *SETUP_COLUMNS]
-        assert stored | dict.fromkeys(unknown) == found
+        unknown = ["seconds", "full_loss_steps", "failure", *SETUP_COLUMNS]
+        assert stored | dict.fromkeys(unknown) | {"examples_repeated": 0} == found
     assert result.fit().groups[0].answers
     assert result.theory()[0].bound > result.theory()[0].vi > 0
 

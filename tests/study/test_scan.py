@@ -109,7 +109,7 @@ def test_multi_steps_is_an_optimizer_and_may_stand_beside_a_factory():
     made, _, plain = (group.points for group in result.fit().groups)
     assert [(x.batch_size, x.at_least) for x in made] == [(8, 10), (16, 5)]
     assert made[0].at_least == plain[1].at_least
-    assert re.search(r"made +16 +>5 +>80 .*micro-batches", str(result), re.S)
+    assert re.search(r"micro-batches.*made +16 +>5 +>80", str(result), re.S)
     with pytest.raises(cbs.InputError, match="micro-batches; name the scan's folder"):
         cbs.fit([run.to_dict() for run in result.runs])
     with pytest.raises(cbs.InputError, match="made accumulates gradients"):
