@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 __all__ = [
     "Dataset",
+    "Extrapolation",
     "Fit",
     "InputError",
     "Prediction",
@@ -20,10 +21,12 @@ __all__ = [
     "adam",
     "amsgrad",
     "estimate",
+    "extrapolate",
     "fit",
     "get_noise_scale",
     "get_statistics",
     "inverse_sqrt_schedule",
+    "ladder",
     "load",
     "load_data",
     "load_text",
@@ -45,7 +48,8 @@ __all__ = [
 if TYPE_CHECKING:
     from cbs_jax import report, theory
     from cbs_jax.analysis.fit import Fit
-    from cbs_jax.api import estimate, fit, scan, search
+    from cbs_jax.analysis.laws.extrapolation import Extrapolation
+    from cbs_jax.api import estimate, extrapolate, fit, ladder, scan, search
     from cbs_jax.data import Dataset, load_data, load_text
     from cbs_jax.engine.single import steps_to_target
     from cbs_jax.errors import InputError
@@ -65,7 +69,8 @@ if TYPE_CHECKING:
 else:
     _HOMES = {
         "analysis.fit": ("Fit",),
-        "api": ("estimate", "fit", "scan", "search"),
+        "analysis.laws.extrapolation": ("Extrapolation",),
+        "api": ("estimate", "extrapolate", "fit", "ladder", "scan", "search"),
         "data": ("Dataset", "load_data", "load_text"),
         "problem.problem": ("Problem",),
         "engine.single": ("steps_to_target",),

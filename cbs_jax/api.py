@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import re
 import textwrap
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, Unpack
 
+from cbs_jax import hosts
 from cbs_jax.analysis.fit import Fit
+from cbs_jax.analysis.fitting import check_settings
+from cbs_jax.analysis.laws.extrapolation import Extrapolation, Wanted
 from cbs_jax.analysis.question import Question
-from cbs_jax.config import OPTIONS
-from cbs_jax.errors import InputError, check_count
+from cbs_jax.config import NOT_OF_A_LADDER, OPTIONS
+from cbs_jax.errors import InputError, check_count, check_local
+from cbs_jax.option_types import COUNTS
 from cbs_jax.results.prediction import Prediction
 from cbs_jax.results.scan import ScanResult, SearchResult
 from cbs_jax.stats.record import Statistics
 from cbs_jax.store.folder import Folder, load
+from cbs_jax.study import extrapolating
 from cbs_jax.study.predicting import from_loop
 
 if TYPE_CHECKING:
@@ -280,3 +286,102 @@ def fit(
     return source.fit(
         target=target, overhead=overhead, reference_batch=reference_batch, multiple_of=multiple_of
     )
+
+
+def extrapolate(
+    source: Any,
+    *,
+    parameters: float | None = None,
+    tokens: float | None = None,
+    examples: float | None = None,
+    overhead: float = 0.2,
+    reference_batch: int = 256,
+    multiple_of: int | None = None,
+    out: str | os.PathLike[str] | None = None,
+    **reading: Any,
+) -> Extrapolation:
+    """Predicts the batch size for a run too large to sweep, from sweeps at smaller scales.
+
+    Args:
+      source: scans, their folders or a ladder's; or a table of final losses or of steps to a
+        target, with columns for the parameters and the data; or a list of those.
+      parameters: those of the run to predict for.
+      tokens: those that it will train on.
+      examples: the same, in place of tokens.
+      overhead: the share of extra data that `recommended` and `b_overhead` accept.
+      reference_batch: B_ref in `b_overhead`.
+      multiple_of: what the size to use must be a multiple of, such as devices × micro-batch.
+      out: a folder for the figure and the page.
+      **reading: how to read a table: as for `fit`, and `parameters_column`, `tokens_column` or
+        `examples_column`.
+
+    Returns:
+      The prediction for each optimizer, with its law and its backtest. Print it to read them.
+
+    Examples:
+      >>> cbs.extrapolate(sweeps, examples=1e8).groups[0].use["batch_size"]
+      1536
+    """
+    check_settings(reading.get("target"), reference_batch)
+    wanted, question = (
+        Wanted(parameters, tokens, examples).checked(),
+        Question(overhead, multiple_of),
+    )
+    given = {name: value for name, value in reading.items() if value is not None}
+    found = extrapolating.extrapolate(source, wanted, question, int(reference_batch), given)
+    return _with_page(dataclasses.replace(found, folder=None if out is None else check_local(out)))
+
+
+@_listing_options
+def ladder(
+    family: Callable[[int], Problem],
+    optimizers: Optimizers,
+    *,
+    model_sizes: int | Iterable[int],
+    batch_sizes: Iterable[int],
+    paired: bool = False,
+    parameters: float | None = None,
+    tokens: float | None = None,
+    examples: float | None = None,
+    seeds: int | Iterable[int] = 1,
+    overhead: float = 0.2,
+    **options: Unpack[ScanOptions],
+) -> Extrapolation:
+    """Searches at each model size and budget, and predicts the batch size for a larger run.
+
+    Args:
+      family: A function from one of `model_sizes` to the problem of that size.
+      model_sizes: Whole numbers, such as widths.
+      paired: Give each model one of the budgets, in order of size, and not all of them.
+      parameters: Those of the run to predict for.
+      tokens: Those that it will train on.
+      examples: The same, in place of tokens.
+      {options}
+      **options: The budgets, as `fixed_tokens` or `fixed_examples`, and any other option of a
+        search on a fixed budget. `time_limit` is for the whole ladder.
+
+    Returns:
+      What `extrapolate` makes of the searches.
+
+    Examples:
+      >>> study = dict(model_sizes=5, batch_sizes=[1, 2, 4], fixed_examples=100, examples=1e6)
+      >>> cbs.ladder(lambda size: problem, "sgd", **study)
+      Traceback (most recent call last):
+      cbs_jax.errors.InputError: a ladder needs several scales; ...
+    """
+    given = _given(locals())
+    if others := given.keys() & NOT_OF_A_LADDER:
+        raise InputError(f"a ladder trains a Problem on fixed budgets; drop {min(others)}")
+    from cbs_jax.study.ladder import ladder
+
+    sizes, wanted = COUNTS.check("model_sizes", model_sizes), Wanted(parameters, tokens, examples)
+    return _with_page(ladder(family, sizes, paired, wanted.checked(), given, _write_page))
+
+
+def _with_page(found: Extrapolation) -> Extrapolation:
+    """Writes the figure and the page of a prediction that has a folder."""
+    if (folder := found.folder) is not None and found.finished:
+        from cbs_jax.report.extrapolation import write_extrapolation
+
+        hosts.decide(lambda: write_extrapolation(found, folder))
+    return found

@@ -28,6 +28,9 @@ SAMPLINGS = ("shuffle", "independent", "epochs")
 PRECISIONS = ("float32", "tensorfloat32", "bfloat16")
 LAYOUTS = ("auto", "fused", "split")
 COMMANDS = ("scan", "search", "estimate")
+# A ladder takes the options of a search, but for those of targets and of a user's own trainer.
+NOT_OF_A_LADDER = {"target", "metric", "max_epochs", "max_steps", "max_examples", "budget"}
+NOT_OF_A_LADDER |= {"command", "jobs", "silence_limit", "dry_run"}
 
 
 class Role(enum.Enum):
@@ -123,8 +126,8 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
         tuple[int, ...],
         Option(
             types.SEEDS,
-            "How many, or a list of them. By default a scan and a pilot have one, and a search at "
-            "most three at a size.",
+            "How many, or a list of them. By default a search has at most three at a size, and "
+            "the others one.",
         ),
     ] = (0,)
     max_epochs: Annotated[

@@ -34,14 +34,19 @@ def fit_final_losses(
     groups = []
     for family in _by(runs, lambda x: (x.setting.name, x.setting.tokens_per_example)).values():
         by_setting = _by(family, lambda x: x.setting)
-        least = {
-            setting.budget or 1: loss
-            for setting, own in by_setting.items()
-            if (loss := min(map(_mean, _at_best_rates(own)), default=math.inf)) < math.inf
-        }
+        least = least_losses(family)
         for setting in sorted(by_setting, key=lambda x: x.budget or 0):
             groups.append(fit_budget(by_setting[setting], question, least))
     return BudgetFit(tuple(groups), None, question.overhead, 256, tuple(notes))
+
+
+def least_losses(runs: Iterable[FinalLoss]) -> dict[int, float]:
+    """For each budget of one optimizer and model, the loss of its best size."""
+    return {
+        budget: loss
+        for budget, own in _by(runs, lambda x: x.setting.budget or 1).items()
+        if (loss := min(map(_mean, _at_best_rates(own)), default=math.inf)) < math.inf
+    }
 
 
 def fit_budget(

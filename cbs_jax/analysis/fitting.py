@@ -5,7 +5,7 @@ import functools
 import math
 import numbers
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from cbs_jax.analysis.advice import advise
 from cbs_jax.analysis.fit import Fit
@@ -71,6 +71,14 @@ def check_settings(target: object, reference_batch: object) -> None:
         raise InputError(f"the target must be a finite number, not {target!r}")
     if not (isinstance(reference_batch, numbers.Real) and 1 <= float(reference_batch) < math.inf):
         raise InputError(f"the reference batch size must be at least 1, not {reference_batch!r}")
+
+
+def label_of(group: Mapping[str, object]) -> str:
+    """A group's labels in words."""
+    return ", ".join(
+        str(value) if name in ("optimizer", "model", "dataset", "name") else f"{name}={value}"
+        for name, value in group.items()
+    )
 
 
 def _by_group(observations: Iterable[Observation]) -> list[list[Observation]]:
@@ -155,13 +163,9 @@ def _fit_curve(
             ladder.append(TargetFit(level, found.b_star, found.recommended))
 
     rate = None if is_envelope else group.learning_rate
-    words = [
-        str(value) if name in ("optimizer", "model", "dataset", "name") else f"{name}={value}"
-        for name, value in group.group.items()
-    ]
     group = dataclasses.replace(
         group,
-        label=with_rate(", ".join(words), "best" if is_envelope and not varies else rate)
+        label=with_rate(label_of(group.group), "best" if is_envelope and not varies else rate)
         or "all runs",
         learning_rate=rate,
         is_envelope=is_envelope,

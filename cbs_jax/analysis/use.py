@@ -53,10 +53,13 @@ def practical_size(
     return next((size for size in choices if size > 0 and is_cheap(size)), None)
 
 
-def setting_at(size: int, runs: Iterable[Tried], hyper_scaling: str) -> Use:
+def setting_at(
+    size: int, runs: Iterable[Tried], hyper_scaling: str, rate: float | None = None
+) -> Use:
     """The settings for `size`, from the runs whose rates suit their own sizes.
 
-    Rates are joined by straight lines on log axes, which is exact for a rule of scaling.
+    Unless the `rate` is given, theirs are joined by straight lines on log axes, which is exact
+    for a rule of scaling.
     """
     rates: dict[int, list[float]] = {}
     first: dict[int, Tried] = {}
@@ -64,8 +67,7 @@ def setting_at(size: int, runs: Iterable[Tried], hyper_scaling: str) -> Use:
         first.setdefault(run.batch_size, run)
         if run.learning_rate and run.learning_rate > 0:
             rates.setdefault(run.batch_size, []).append(run.learning_rate)
-    rate = None
-    if rates:
+    if rates and rate is None:
         logs = [statistics.fmean(map(math.log, own)) for own in rates.values()]
         between = math.exp(np.interp(math.log(size), np.log([*rates]), logs))
         given = (x for own in rates.values() for x in own if math.isclose(x, between))

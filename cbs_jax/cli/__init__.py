@@ -11,7 +11,7 @@ from typing import Annotated, TextIO, cast
 
 import typer
 
-from cbs_jax.cli import fit, report, theory, train
+from cbs_jax.cli import extrapolate, fit, report, theory, train
 from cbs_jax.errors import InputError
 from cbs_jax.text import SPELL_OUT, LossyStream, printable
 
@@ -25,6 +25,7 @@ app = typer.Typer(
 for name in train.SUMMARIES:
     app.command()(train.make_command(name))
 app.command()(fit.fit)
+app.command()(extrapolate.extrapolate)
 app.command()(theory.theory)
 app.command()(report.report)
 

@@ -1,4 +1,4 @@
-"""The flags of `scan`, `search` and `estimate`: a study's options, and the command's own."""
+"""The flags of the commands that train: a study's options, and the command's own."""
 
 import inspect
 from pathlib import Path
@@ -9,7 +9,7 @@ import typer
 
 from cbs_jax import option_types as types
 from cbs_jax.cli.study_file import read_study
-from cbs_jax.config import OPTIONS, Option, Options, Role, declared
+from cbs_jax.config import NOT_OF_A_LADDER, OPTIONS, Option, Options, Role, declared
 from cbs_jax.errors import InputError
 
 
@@ -98,7 +98,39 @@ class HostFlags(msgspec.Struct):
     ] = 300.0
 
 
-_GROUPS = ProblemFlags, Options, HyperparameterFlags, HostFlags
+def _of_a_ladder(kind: types.Type, help: str, role: Role = Role.OPERATIONAL) -> Option:
+    return Option(kind, help, role, commands=("ladder",))
+
+
+class LadderFlags(msgspec.Struct):
+    """The models of a ladder, and the run to predict for."""
+
+    model_sizes: Annotated[
+        list[int] | None,
+        _of_a_ladder(
+            types.WIDTHS,
+            "The transformer's widths, or the arguments for the function in --problem.",
+            Role.FREE,
+        ),
+    ] = None
+    paired: Annotated[
+        bool,
+        _of_a_ladder(
+            types.SWITCH, "Give each model one budget, in order of size, and not all.", Role.FREE
+        ),
+    ] = False
+    parameters: Annotated[
+        float | None, _of_a_ladder(types.POSITIVE, "The parameters of the run to predict for.")
+    ] = None
+    tokens: Annotated[
+        float | None, _of_a_ladder(types.POSITIVE, "The tokens that it will train on.")
+    ] = None
+    examples: Annotated[
+        float | None, _of_a_ladder(types.POSITIVE, "Its examples, in place of tokens.")
+    ] = None
+
+
+_GROUPS = LadderFlags, ProblemFlags, Options, HyperparameterFlags, HostFlags
 FLAGS = {x.flag or name: x for group in _GROUPS for name, x in declared(group).items()}
 # By flag, the keyword of the Python call.
 KEYWORDS = {option.flag or name: name for name, option in OPTIONS.items()}
@@ -124,7 +156,8 @@ def parameters(command: str) -> list[inspect.Parameter]:
         shown = default is True or type(default) in (str, float)
         text = option.help + f" Default: {'on' if default is True else default}." * shown
         flag = typer.Option(metavar=option.type.metavar, help=text, show_default=False)
-        if command in option.commands:
+        of_its_searches = "search" in option.commands and name not in NOT_OF_A_LADDER
+        if command in option.commands or (command == "ladder" and of_its_searches):
             annotation = Annotated[kind | None, flag]  # type: ignore[valid-type]
             found.append(
                 inspect.Parameter(

@@ -1,9 +1,10 @@
-"""What `scan`, `search` and `estimate` print at the end."""
+"""What a study or an extrapolation prints at the end."""
 
 import collections
 import json
 from typing import Any
 
+from cbs_jax.analysis.laws.extrapolation import Extrapolation
 from cbs_jax.results.scan import ScanResult, fit_if_possible
 from cbs_jax.text import align, in_bytes, in_time, printable
 
@@ -15,8 +16,11 @@ def render(result: Any, *, as_json: bool, details: bool, dry_run: bool) -> str:
         return _describe_plan(result)
     is_scan = isinstance(result, ScanResult)
     evidence = (fit_if_possible(result) if is_scan else result).details() if details else ""
-    page = "; open report.html there" if is_scan and result.runs else ""
+    has_page = result.runs if is_scan else isinstance(result, Extrapolation) and result.groups
+    page = "; open report.html there" if has_page else ""
     where = printable(f"Results are in {result.folder}{page}.")
+    if result.folder is None:
+        where = "For the figure and the page, add --out DIR."
     return "\n\n".join(filter(None, (str(result), evidence, where)))
 
 

@@ -4,8 +4,9 @@ import functools
 import importlib.util
 import sys
 import zipfile
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -22,9 +23,14 @@ def make_problem(given: dict[str, Any], needs_validation: bool) -> Problem:
     """The problem that some of `ProblemFlags` name."""
     flags = ProblemFlags(**given)
     if flags.problem is not None:
-        if clash := [name.replace("_", "-") for name in given if name != "problem"]:
-            raise InputError(f"--problem brings its own model and data; drop --{clash[0]}")
-        return _from_file(flags.problem)
+        name, problem = _from_file(given)
+        with blaming(f"{name}()"):
+            problem = problem() if callable(problem) else problem
+        if not isinstance(problem, Problem):
+            raise InputError(
+                f"{name}() must return a cbs_jax.Problem, not {type(problem).__name__}"
+            )
+        return problem
 
     shape = {
         name: getattr(flags, name) for name in ("hidden", "norm", "ghost_size", "width", "depth")
@@ -47,6 +53,18 @@ def make_problem(given: dict[str, Any], needs_validation: bool) -> Problem:
     )
 
 
+def make_family(given: dict[str, Any], needs_validation: bool) -> Callable[[int], Problem]:
+    """From a size to a problem: the user's function, or the transformer of that width."""
+    if "problem" in given:
+        return cast(Callable[[int], Problem], _from_file(given)[1])
+    if given["model"] != "transformer" or "width" in given:
+        raise InputError(
+            "--model-sizes are the widths of the transformer, so drop --model and --width; for "
+            "another family, give --problem a function of the size"
+        )
+    return lambda width: make_problem(given | {"width": width}, needs_validation)
+
+
 def _load(flags: ProblemFlags, has_data: bool) -> Dataset:
     if flags.model != "transformer":
         if (flags.context, flags.token_dtype) != (None, None):
@@ -65,7 +83,11 @@ def _split(data: tuple[np.ndarray, np.ndarray], count: int) -> tuple[Any, Any]:
     return tuple(x[chosen] for x in data), tuple(x[~chosen] for x in data)
 
 
-def _from_file(reference: str) -> Problem:
+def _from_file(given: dict[str, Any]) -> tuple[str, Any]:
+    """The name that --problem gives, and its value in that file."""
+    if clash := [name.replace("_", "-") for name in given if name != "problem"]:
+        raise InputError(f"--problem brings its own model and data; drop --{clash[0]}")
+    reference = given["problem"]
     path, _, name = reference.rpartition(":")
     file = Path(path).expanduser().absolute()
     spec = importlib.util.spec_from_file_location("cbs_jax_problem", file)
@@ -80,12 +102,7 @@ def _from_file(reference: str) -> Problem:
         spec.loader.exec_module(module)
     if not hasattr(module, name):
         raise unknown_name(f"function in {path}:", name, [x for x in vars(module) if x[0] != "_"])
-    with blaming(f"{name}()"):
-        problem = getattr(module, name)
-        problem = problem() if callable(problem) else problem
-    if not isinstance(problem, Problem):
-        raise InputError(f"{name}() must return a cbs_jax.Problem, not {type(problem).__name__}")
-    return problem
+    return name, getattr(module, name)
 
 
 def read_reference(path: str) -> list[np.ndarray]:

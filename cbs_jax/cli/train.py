@@ -1,4 +1,4 @@
-"""`cbs-jax scan`, `search` and `estimate`."""
+"""`cbs-jax scan`, `search`, `estimate` and `ladder`."""
 
 import contextlib
 import inspect
@@ -11,13 +11,14 @@ from typing import Annotated, Any
 import typer
 
 from cbs_jax.cli import hosts
-from cbs_jax.cli.fit import Details
+from cbs_jax.cli.fit import AsJson, Details
 from cbs_jax.cli.flags import (
     DEFAULTS,
     FLAGS,
     KEYWORDS,
     HostFlags,
     HyperparameterFlags,
+    LadderFlags,
     ProblemFlags,
     parameters,
     resolve,
@@ -31,10 +32,13 @@ SUMMARIES = {
     "scan": "Train at many batch sizes, to a target or on a fixed budget, and compare them.",
     "search": "Find the batch size to use, from the few runs of a scan that decide it.",
     "estimate": "Predict the batch size to use, from one pilot run.",
+    "ladder": "Search at several model sizes and budgets, and predict for a larger run.",
 }
 # On the default data and model, these rates put the least N inside the default grid.
 DEMONSTRATION = "sgd(lr=0.3),momentum(lr=0.3),adam(lr=0.01)"
 TRANSFORMER_SIZES, TRANSFORMER_RATE = [4, 8, 16, 32, 64, 128], 0.005
+# A search tries few of these, and its rungs' answers may lie far apart.
+LADDER_SIZES = [2**power for power in range(10)]
 
 
 def make_command(name: str) -> Callable[..., None]:
@@ -47,7 +51,7 @@ def make_command(name: str) -> Callable[..., None]:
         ] = None,
         *,
         quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")] = False,
-        as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False,
+        as_json: AsJson = False,
         details: Details = False,
         **flags: Any,
     ) -> None:
@@ -71,7 +75,7 @@ def _train(command: str, values: dict[str, Any], quiet: bool, as_json: bool, det
         # What a user's own code prints must not spoil the result.
         with contextlib.redirect_stdout(sys.stderr):
             with failing_together():
-                arguments = _arguments(values)
+                arguments = _of_a_ladder(values) if command == "ladder" else _arguments(values)
             result = getattr(api, command)(progress=leads and not quiet, **arguments)
         if leads:
             print(outcome.render(result, as_json=as_json, details=details, dry_run=dry_run))
@@ -95,15 +99,31 @@ def _arguments(values: dict[str, Any]) -> dict[str, Any]:
     check_local(values["out"])  # Before any download.
     rule = values.get("stopping_rule", "validation" if is_fixed else "full")
     problem = problems.make_problem(take(values, ProblemFlags), rule == "validation")
-    defaults = _defaults(values, is_fixed, problem.num_examples)
-    values = (
-        defaults | values | {"hyper": take(values, HyperparameterFlags) | values.get("hyper", {})}
-    )
+    return {"problem": problem} | _options(values, is_fixed, problem.num_examples)
+
+
+def _of_a_ladder(values: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of `ladder` that these flags stand for."""
+    from cbs_jax.cli import problems
+
+    if not ("model_sizes" in values and values.keys() & {"fixed_examples", "fixed_tokens"}):
+        raise InputError("give a ladder --model-sizes, and --fixed-tokens or --fixed-examples")
+    values = values if "problem" in values else {"model": "transformer"} | values
+    needs_validation = values.get("stopping_rule", "validation") == "validation"
+    family = problems.make_family(take(values, ProblemFlags), needs_validation)
+    sizes = {"batch_sizes": LADDER_SIZES}
+    return {"family": family} | take(values, LadderFlags) | _options(sizes | values, True, None)
+
+
+def _options(values: dict[str, Any], is_fixed: bool, n: int | None) -> dict[str, Any]:
+    """The keywords of a study of a `Problem` with `n` examples."""
+    from cbs_jax.cli import problems
+
+    hyperparameters = take(values, HyperparameterFlags) | values.get("hyper", {})
+    values = _defaults(values, is_fixed, n) | values | {"hyper": hyperparameters}
     if values.get("reference", "").endswith(".npz"):
         values["reference"] = problems.read_reference(values["reference"])
-    return {"problem": problem} | {
-        KEYWORDS[name]: x for name, x in values.items() if name in KEYWORDS
-    }
+    return {KEYWORDS[name]: x for name, x in values.items() if name in KEYWORDS}
 
 
 def _defaults(values: dict[str, Any], is_fixed: bool, n: int | None) -> dict[str, Any]:
@@ -132,6 +152,7 @@ def default_folder(command: str, values: dict[str, Any]) -> Path:
     study = {name: x for name, x in values.items() if FLAGS[name].role in (Role.FIXED, Role.FREE)}
     flags = ProblemFlags(**take(values, ProblemFlags))
     parts = [flags.problem] if flags.problem else [flags.data, flags.model]
+    parts = parts[:1] if command == "ladder" else parts
     parts = ["command"] if "command" in values else parts
     name = "-".join([command] * (command != "scan") + [Path(part).stem for part in parts])
     return Path("cbs-results", f"{re.sub(r'[^A-Za-z0-9]+', '-', name)}-{digest(study)}")

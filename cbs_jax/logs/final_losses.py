@@ -33,7 +33,7 @@ def holds_final_losses(table: Table, options: Options) -> bool:
     loss = table.own(options.loss_column) or table.find("loss")
     if options.steps_column or not (batch and (loss or table.find("final loss"))):
         return False
-    budget, steps, epochs = _budget(table), table.find("steps"), table.find("epochs")
+    budget, steps, epochs = budget_column(table), table.find("steps"), table.find("epochs")
     if budget == "fixed_examples":  # A scan's own.
         return True
     if (loss and options.target is not None) or speaks_of_a_target(table):
@@ -114,12 +114,10 @@ def _read_budgets(
     table: Table, sizes: Floats, steps: Floats, lengths: Floats
 ) -> tuple[Floats, Floats]:
     """Each row's budget in examples and in tokens, NaN where unknown."""
-    if name := _budget(table):
+    if name := budget_column(table):
         table.require(np.isfinite(read_counts(table, name, "budget")), name, "give its budget")
         budgets = _budgets(table, name, sizes)
-        return (
-            (budgets // lengths, budgets) if _is_in_tokens(name) else (budgets, budgets * lengths)
-        )
+        return (budgets // lengths, budgets) if is_in_tokens(name) else (budgets, budgets * lengths)
     if not (name := table.find("steps")):
         table.notes.append(
             "There is no column of tokens or examples, so all runs share one budget."
@@ -137,7 +135,8 @@ def _whole(value: float) -> int | None:
     return None if math.isnan(value) else round(value)
 
 
-def _budget(table: Table) -> str | None:
+def budget_column(table: Table) -> str | None:
+    """The column of each run's tokens or examples, if there is one with values."""
     filled = (
         x for x in table.names if names.rank(x, "budget") is not None and table.text(x).ne("").any()
     )
@@ -156,7 +155,7 @@ def _budgets(table: Table, budget: str, sizes: Floats) -> Floats:
         return totals
     if steps := table.find("steps"):
         return _evened(totals, totals / np.maximum(table.numbers(steps, counts=True), 1))
-    length = _is_in_tokens(budget) and table.find("tokens an example")
+    length = is_in_tokens(budget) and table.find("tokens an example")
     return _evened(totals, sizes * (table.numbers(length, counts=True) if length else 1))
 
 
@@ -170,5 +169,5 @@ def _evened(totals: Floats, batches: Floats) -> Floats:
     return totals
 
 
-def _is_in_tokens(budget: str) -> bool:
+def is_in_tokens(budget: str) -> bool:
     return names.simplified(budget).endswith("tokens")

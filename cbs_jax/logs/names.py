@@ -37,7 +37,7 @@ ROLES = {
     ),
     "budget": (r"fixedexamples", rf"(fixed|total|{_TRAINING}|num|n)?(tokens|examples)"),
     "tokens an example": (r"tokensperexample", r"seq(uence)?len(gth)?|context(length)?"),
-    "parameters": (r"(n|num)?(parameters|params)",),
+    "parameters": (r"(n|num|total|model)?(parameters|params)(count)?|param(eter)?count",),
     "target": (r"target(loss)?",),
     "benchmark": (r"benchmark",),
     "run": (r"run(name)?|name|displayname|experiment|tagsmlflowrunname", r"run(uu)?id"),

@@ -15,6 +15,7 @@ from cbs_jax.logs.layouts import is_wide
 from cbs_jax.logs.options import Options
 from cbs_jax.logs.sources import load_table
 from cbs_jax.logs.steps import read_steps
+from cbs_jax.logs.table import Table
 from cbs_jax.text import counted
 
 
@@ -30,25 +31,29 @@ class Logs(NamedTuple):
 def read_logs(source: Any, **given: Any) -> Logs:
     """Reads a table of steps or of final losses, or curves, with the keywords of `Options`."""
     options = Options(**given)
-    table, rising = load_table(source, options), False
+    table = load_table(source, options)
     if holds_final_losses(table, options):
         ended = tuple(read_final_losses(table, options))
         return Logs([], table.account(), final_losses=ended)
-    # A tool's runs are curves, whatever their metrics are called.
-    are_curves = (table.find("metric") and table.find("loss")) or table.is_of_curves
-    has_loss = are_curves or options.loss_column or table.find("loss") or is_wide(table, options)
-    if options.target is not None and has_loss and not table.find("stopping_rule"):
-        runs, rising = read_curves(table, options, options.target)
-    elif are_curves:
-        raise table.error("these are curves, so give --target, the loss that a run has to reach")
-    else:
-        runs = read_steps(table, options)
+    runs, rising = read_observations(table, options)
     sizes, reached = {run.batch_size for run in runs}, sum(run.reached for run in runs)
     found = (
         f"Found {counted(len(runs), 'run')} at {counted(len(sizes), 'batch size')} from "
         f"{min(sizes)} to {max(sizes)}, and {reached:,} reached the target."
     )
     return Logs(runs, [*table.account(), found], rising)
+
+
+def read_observations(table: Table, options: Options) -> tuple[list[Observation], bool]:
+    """The runs of a table of steps or of curves, and whether their metric rises."""
+    # A tool's runs are curves, whatever their metrics are called.
+    are_curves = (table.find("metric") and table.find("loss")) or table.is_of_curves
+    has_loss = are_curves or options.loss_column or table.find("loss") or is_wide(table, options)
+    if options.target is not None and has_loss and not table.find("stopping_rule"):
+        return read_curves(table, options, options.target)
+    if are_curves:
+        raise table.error("these are curves, so give --target, the loss that a run has to reach")
+    return read_steps(table, options), False
 
 
 def fit_logs(

@@ -18,6 +18,7 @@ from cbs_jax.logs.options import Options
 from cbs_jax.logs.table import Table
 
 _LONGEST_COUNT = 32
+_AMOUNTS = "parameters", "budget"
 
 
 class Settings(NamedTuple):
@@ -55,6 +56,8 @@ def read_settings(runs: Table, options: Options) -> Settings:
 def read_counts(table: Table, name: str, role: str) -> Floats:
     """A column of whole numbers from 1, with NaN where there is none."""
     values = table.numbers(name, role, counts=True)
+    # An amount such as 20 tokens a parameter, or 10^4.5, is worked out and seldom whole.
+    values = np.where(values > 1e3, np.round(values), values) if role in _AMOUNTS else values
     whole = (values >= 1) & (values < 1e15) & (values == np.floor(values))
     table.require(whole | np.isnan(values), name, "give a whole number, 1 or more")
     return values

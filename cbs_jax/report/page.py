@@ -21,6 +21,7 @@ from cbs_jax.results.summary import Series, series_of
 from cbs_jax.status import Status
 from cbs_jax.text import counted, printable
 
+PAGE = "report.html"
 _PIXELS_AN_INCH = 108
 
 
@@ -54,10 +55,25 @@ def render_page(
     *,
     complete: bool,
 ) -> str:
-    """The page, in which everyone's text is escaped and has its control characters spelt out."""
+    """The page of a scan."""
     meanings = definitions(fit.overhead, fit.reference_batch)
     if isinstance(fit, BudgetFit):
         meanings = budget_text.definitions(fit.overhead)
+    return render(
+        "page.html.jinja",
+        subject=_subject(result, fit),
+        fit=fit,
+        figures=figures,
+        tables=tables,
+        complete=complete,
+        definitions=meanings,
+        theory_notes={x.label: list(_theory_notes(x)) for x in series_of(result.runs)},
+        settings=dict(_settings(result.settings)),
+    )
+
+
+def render(template: str, **values: Any) -> str:
+    """A page in which everyone's text is escaped, and has its control characters spelt out."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("cbs_jax.report", "."),
         autoescape=True,
@@ -65,21 +81,8 @@ def render_page(
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
     )
-    return (
-        environment.get_template("page.html.jinja")
-        .render(
-            subject=_subject(result, fit),
-            doubling_rows=doubling_rows,
-            fit=fit,
-            figures=figures,
-            tables=tables,
-            complete=complete,
-            definitions=meanings,
-            theory_notes={x.label: list(_theory_notes(x)) for x in series_of(result.runs)},
-            settings=dict(_settings(result.settings)),
-        )
-        .lstrip()
-    )
+    environment.globals["doubling_rows"] = doubling_rows
+    return environment.get_template(template).render(values).lstrip()
 
 
 def _subject(result: ScanResult, fit: Fit) -> str:

@@ -9,13 +9,11 @@ from cbs_jax.analysis.fit import Fit
 from cbs_jax.errors import InputError, check_local
 from cbs_jax.report.figures import Section, further_sheets, scaling_sheet
 from cbs_jax.report.labels import missing_fonts
-from cbs_jax.report.page import PageFigure, page_figure, render_page
+from cbs_jax.report.page import PAGE, PageFigure, page_figure, render_page
 from cbs_jax.report.sheet import draw, png
 from cbs_jax.report.tables import make_tables
 from cbs_jax.results.scan import ScanResult, fit_if_possible, fit_of
 from cbs_jax.store.folder import write_atomically
-
-PAGE = "report.html"
 
 
 def write_report(

@@ -11,6 +11,7 @@ from cbs_jax.analysis.final_loss import fit_budget
 from cbs_jax.analysis.question import Question
 from cbs_jax.config import MAX_STEPS
 from cbs_jax.status import Status
+from cbs_jax.strategy.guesses import Guess
 from cbs_jax.strategy.rates import MAX_CANDIDATES, RateGrid, beyond
 from cbs_jax.strategy.searching import FEWEST_RUNS, MOST_SHARE
 from cbs_jax.strategy.trials import Strategy, Trial, ask, middle, together
@@ -34,10 +35,12 @@ class FixedBudget:
         sizes: Sequence[int],
         seeds: Sequence[int],
         overhead: float,
+        guess: Guess | None = None,
     ) -> None:
         """`trial_at` gives the trial of a batch size and a seed, at the untuned rate."""
         self._trial_at, self._grid, self._overhead = trial_at, grid, overhead
         self._sizes, self._seeds = list(sizes), list(seeds)
+        self._guess = guess or Guess(middle(sizes), {})
         self._losses: dict[Trial, float] = {}
         self._failed: set[Trial] = set()
         # For each size that has been tried, the place of its best rate in the grid.
@@ -55,7 +58,7 @@ class FixedBudget:
 
     def search(self) -> Strategy[None]:
         """Goes downhill to the least loss, then bisects for the size that passes the limit."""
-        yield from self._try([middle(self._sizes)])
+        yield from self._try([self._guess.batch_size])
         while size := self._downhill():
             yield from self._try([size])
         yield from self._shorten()
@@ -71,6 +74,20 @@ class FixedBudget:
             if not size or (len(self._positions) >= most and limit.edge != "upper"):
                 return
             yield from self._try([size])
+
+    def rung(self) -> Strategy[None]:
+        """A search for a law across scales, which has several sizes and every seed at each."""
+        yield from self.search()
+        while len(self._positions) < FEWEST_RUNS and (size := self._beside()):
+            yield from self._try([size])
+        yield from self._train(self._at(b, seed) for seed in self._seeds for b in self._positions)
+        yield from self._shorten()
+
+    def _beside(self) -> int | None:
+        """The nearest size above the best that has not been tried, or else the nearest below."""
+        best = self._answer().b_star_measured.value or 0
+        left = [size for size in self._sizes if size not in self._positions]
+        return next((size for size in left if size > best), max(left, default=None))
 
     def _downhill(self) -> int | None:
         """A size on a side of the best on which none has been tried."""
@@ -91,8 +108,7 @@ class FixedBudget:
     def _try(self, sizes: Sequence[int]) -> Strategy[None]:
         """Trains the first seed at each size in turn, at rates around the nearest size's best."""
         for size in sizes:
-            near = min(self._positions, key=lambda x: abs(math.log(x / size)), default=0)
-            positions = [*self._grid.around(self._positions.get(near))] if self._grid else [0]
+            positions = [*self._grid.around(self._first_position(size))] if self._grid else [0]
             while True:
                 trials = {x: self._at(size, self._seeds[0], x) for x in positions}
                 yield from self._train(trials.values())
@@ -106,6 +122,15 @@ class FixedBudget:
                     break
                 positions.append(following)
             self._positions[size] = best
+
+    def _first_position(self, size: int) -> int:
+        """The place of the nearest size's best rate, moved as the guessed rates move from there."""
+        near = min(self._positions, key=lambda x: abs(math.log(x / size)), default=0)
+        here, there = (
+            self._grid.nearest(rate) if self._grid and (rate := self._guess.rates.get(x)) else 0
+            for x in (size, near)
+        )
+        return self._positions.get(near, 0) + here - there
 
     def _shorten(self) -> Strategy[None]:
         """Trains the best size again on less data, with each seed that it has had."""

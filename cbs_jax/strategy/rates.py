@@ -45,6 +45,11 @@ class RateGrid:
         ratio = rates[end] / rates[inner] if last else 2.0 ** math.copysign(1, position)
         return _tidy(rates[end] * ratio ** abs(position - end))
 
+    def nearest(self, rate: float) -> int:
+        """The position of the rate that is nearest to this one, no further out than tuning goes."""
+        positions = range(-MAX_CANDIDATES // 2, len(self.given) + MAX_CANDIDATES // 2)
+        return min(positions, key=lambda position: abs(math.log(self[position] / rate)))
+
     def around(self, position: int | None) -> range:
         """The first candidates: the given rates if several, or else a rate and its neighbours."""
         first = (position or 0) - FIRST_CANDIDATES // 2

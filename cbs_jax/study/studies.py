@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import msgspec
@@ -20,6 +20,7 @@ from cbs_jax.results.scan import ScanResult, SearchResult
 from cbs_jax.results.summary import series_of
 from cbs_jax.status import Status
 from cbs_jax.store.folder import write_atomically
+from cbs_jax.strategy.guesses import Guess
 from cbs_jax.strategy.pilot import Pilots, branch_examples
 from cbs_jax.strategy.rates import every_size
 from cbs_jax.strategy.searching import Search
@@ -59,18 +60,22 @@ def scan(problem: Any, options: Options, keep: Keep) -> ScanResult:
         if is_grid:
             return driver.run(every_trial(driver.trials.grid()), keep)
         if options.fixed_examples:
-            return driver.run(together([x.scan() for x in driver.trials.fixed_budgets()]), keep)
+            return driver.run(together([x.scan() for x in driver.trials.fixed_budgets({})]), keep)
         grid = list(options.batch_sizes), list(options.seeds)
         return driver.run(together([every_size(x, *grid) for x in driver.trials.makers()]), keep)
 
 
-def search(problem: Any, options: Options, keep: Keep) -> SearchResult:
+def search(
+    problem: Any, options: Options, keep: Keep, guesses: Mapping[str, Guess] | None = None
+) -> SearchResult:
+    """With `guesses`, it is a rung of a ladder, and starts from those that name its groups."""
     _check_for_a_strategy(options)
     with _driving(problem, options) as (driver, _):
         settings = options.batch_sizes, options.seeds, options.overhead
         searches = [Search(make, *settings).run() for make in driver.trials.makers()]
         if options.fixed_examples:
-            searches = [x.search() for x in driver.trials.fixed_budgets()]
+            budgets = driver.trials.fixed_budgets(guesses or {})
+            searches = [x.search() if guesses is None else x.rung() for x in budgets]
         return SearchResult(
             **vars(driver.run(together(searches), keep)),
             overhead=options.overhead,

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from cbs_jax.results.reported import is_untimed
 from cbs_jax.results.run import Run
 from cbs_jax.status import Status
 from cbs_jax.strategy.fixed_budget import FixedBudget
+from cbs_jax.strategy.guesses import Guess
 from cbs_jax.strategy.rates import MakeCandidates, RateCandidates, RateGrid
 from cbs_jax.strategy.rates_in_turn import RatesInTurn
 from cbs_jax.strategy.trials import Outcome, Trial
@@ -44,13 +45,16 @@ class Trials:
 
         return [functools.partial(make, series) for series in range(len(self._series))]
 
-    def fixed_budgets(self) -> list[FixedBudget]:
-        """For each series, its strategies under a fixed budget."""
-        grid = self._options.batch_sizes, self._options.seeds, self._options.overhead
-        return [
-            FixedBudget(functools.partial(self._untuned, series), self._rate_grid(series), *grid)
-            for series in range(len(self._series))
-        ]
+    def fixed_budgets(self, guesses: Mapping[str, Guess]) -> list[FixedBudget]:
+        """For each series, its strategies under a fixed budget. `guesses` go by name."""
+        sizes, seeds = self._options.batch_sizes, self._options.seeds
+
+        def strategies(series: int) -> FixedBudget:
+            trial_at, grid = functools.partial(self._untuned, series), self._rate_grid(series)
+            guess = guesses.get(final_loss_of(self.run(trial_at(sizes[0], seeds[0]))).setting.name)
+            return FixedBudget(trial_at, grid, sizes, seeds, self._options.overhead, guess)
+
+        return list(map(strategies, range(len(self._series))))
 
     def grid(self) -> Iterator[Trial]:
         """Every trial of a plain scan."""

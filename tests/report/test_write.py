@@ -23,8 +23,8 @@ def text_of(page):
 
 
 def test_the_public_names_are_pinned():
-    plots = "bound", "final_loss", "loss", "sfo", "statistic", "steps", "targets", "theory"
-    plots += "time", "tradeoff"
+    plots = "bound", "final_loss", "law", "loss", "sfo", "statistic", "steps", "targets"
+    plots += "theory", "time", "tradeoff"
     assert report.__all__ == [*(f"plot_{name}" for name in plots), "write_report"]
 
 

@@ -1,0 +1,94 @@
+"""The learning rate at any scale and batch size, from the best rates of the sweeps."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from cbs_jax.analysis.laws.law import Normal
+from cbs_jax.analysis.laws.regression import Priors, Sample, regress
+from cbs_jax.analysis.laws.span import Span
+from cbs_jax.analysis.laws.sweeps import Cell, Sweep
+from cbs_jax.analysis.observations import Floats
+
+# The log rate, its exponents in the parameters, the data and the size, and its bend in the size.
+_PRIORS = Priors(
+    parameters=[(-6.0, 10.0), (0.0, 0.6), (0.0, 0.4), (0.5, 1.0), (0.0, 0.1)],
+    effects=[0.1],
+    noise=0.2,
+    misfit=0.01,
+)
+# The sweeps' sizes move up with about this power of the data, and the bend moves with them.
+_MOVING = 0.5
+# A size was not tuned if its best rate is the last one tried, and is this far from the law's.
+_FAR = 2.5
+
+
+class RateLaw:
+    """A power law in the parameters and the data, which may bend in the batch size.
+
+    Attributes:
+        is_tuned: Whether it is the law of the best rates. If not, it only follows those given.
+        noise: The standard deviation of the log of one size's best rate.
+    """
+
+    def __init__(self, sweeps: Sequence[Sweep]) -> None:
+        self._span = Span.of(sweeps)
+        cells = [(i, x) for i, own in enumerate(sweeps) for x in own.measured if x.rivals]
+        tuned = [pair for pair in cells if pair[1].is_tuned]
+        self.is_tuned = len({i for i, _ in tuned}) >= min(2, len(sweeps)) and (
+            3 * len(tuned) >= len(cells)
+        )
+        cells = tuned if self.is_tuned else cells
+        owners = np.array([index for index, _ in cells])
+        sizes, rates = np.log([(x.batch_size, x.learning_rate or 0) for _, x in cells]).T
+        self._centre = float(sizes.mean())
+        terms = self._terms(self._span.points[owners].T, sizes)
+        numbers = np.unique(owners, return_inverse=True)[1]
+        sample = Sample(rates, numbers, np.ones(len(cells)), np.full(len(cells), False))
+        priors = (
+            _PRIORS if self.is_tuned else _PRIORS._replace(effects=[1e-3], noise=1e-3, misfit=1e-4)
+        )
+        self._fit = regress(lambda x, effects: x[..., 0].T @ terms + effects[0], sample, priors)
+        self.noise = float(np.median(self._fit.errors))
+
+    def log_rate(self, point: Floats, size: float) -> Normal:
+        """For a new sweep, which is as far off the law as the others are."""
+        mean, variance = self._linear(self._terms(point, math.log(size)))
+        return Normal(mean, variance + self._fit.spreads[0] ** 2)
+
+    def exponent(self, point: Floats, size: float, direction: Floats, in_size: float = 0) -> Normal:
+        """The slope of the log rate there, along a direction of the span or in the log size."""
+        ends = (
+            self._terms(point + x * direction, math.log(size) + x * in_size) for x in (0.5, -0.5)
+        )
+        return self._linear(np.subtract(*ends))
+
+    def untuned(self, sweep: Sweep) -> list[Cell]:
+        """The cells whose rates all lie far to one side of the best, which would do better."""
+        point = self._span.point(sweep.scale)
+
+        def is_far(cell: Cell) -> bool:
+            gap = math.log(cell.learning_rate or 0) - self.log_rate(point, cell.batch_size).mean
+            is_last = cell.learning_rate == cell.rivals[0 if gap > 0 else -1]
+            return is_last and abs(gap) > math.log(_FAR)
+
+        return [x for x in sweep.measured if self.is_tuned and x.rivals and is_far(x)]
+
+    def _terms(self, point: Floats, log_size: Floats | float) -> Floats:
+        b = log_size - self._centre
+        return np.array([np.ones_like(b), *point, b, (b - _MOVING * point[1]) ** 2])
+
+    def _linear(self, terms: Floats) -> Normal:
+        return Normal(
+            float(terms @ self._fit.parameters), float(terms @ self._fit.covariance @ terms)
+        )
+
+
+def rate_law(sweeps: Sequence[Sweep]) -> RateLaw | None:
+    """None where the runs have no rates, or all have the same one."""
+    rates = {rate for sweep in sweeps for cell in sweep.measured for rate in cell.rivals}
+    has_each = all(
+        x.learning_rate and x.learning_rate > 0 for s in sweeps for x in s.measured if x.rivals
+    )
+    return RateLaw(sweeps) if len(rates) > 1 and has_each else None

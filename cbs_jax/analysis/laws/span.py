@@ -1,0 +1,108 @@
+"""Which scales the sweeps cover, and how far from them a prediction lies."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from cbs_jax.analysis.laws.sweeps import Scale, Sweep, amount
+from cbs_jax.analysis.observations import Floats
+from cbs_jax.errors import InputError
+
+# Scales that differ by less than this factor count as one.
+DISTINCT = 1.45
+# In logs, how far from the sweeps' line a prediction may be: a factor of 2 in tokens a parameter.
+_OFF_LINE = 0.5
+# A line with less than this share of its direction along an axis hardly moves on it.
+_STILL = 0.15
+
+
+class Span:
+    """The sweeps' scales as points (n, d): the logs of parameters and data, less their means.
+
+    Attributes:
+        line: If the points lie along one line, its direction; otherwise None.
+        varies: Whether the parameters, and whether the data, differ between the sweeps.
+    """
+
+    def __init__(self, scales: Sequence[Scale], unit: str) -> None:
+        self.scales, self.unit = scales, unit
+        logs = np.log([(float(scale.parameters or 1), float(scale.data)) for scale in scales])
+        self._centre = logs.mean(0)
+        self.points = logs - self._centre
+        across, along = np.linalg.eigh(self.points.T @ self.points)[1].T
+        self.is_one_scale = bool(np.ptp(self.points, axis=0).max() < math.log(DISTINCT))
+        is_line = np.ptp(self.points @ across) < math.log(DISTINCT)
+        self.line: Floats | None = along * np.sign(along.sum() or 1) if is_line else None
+        self.varies = np.full(2, True) if self.line is None else np.abs(self.line) > _STILL
+
+    @classmethod
+    def of(cls, sweeps: Sequence[Sweep]) -> "Span":
+        return cls([sweep.scale for sweep in sweeps], sweeps[0].unit)
+
+    @property
+    def is_confounded(self) -> bool:
+        """Whether the parameters and the data changed together."""
+        return self.line is not None and bool(self.varies.all())
+
+    def point(self, scale: Scale) -> Floats:
+        return np.asarray(np.log([float(scale.parameters or 1), float(scale.data)]) - self._centre)
+
+    def scale(self, point: Floats) -> Scale:
+        parameters, data = np.exp(point + self._centre).tolist()
+        return Scale(parameters if self.scales[0].parameters else None, data)
+
+    def distance(self, scale: Scale) -> float:
+        """The log of the largest factor by which its parameters or data lie beyond the sweeps'."""
+        point = self.point(scale)
+        return float(max(*point - self.points.max(0), *self.points.min(0) - point, 0))
+
+    def locate(self, parameters: float | None, data: float | None) -> Scale:
+        """The scale that a user names, if the sweeps can speak for it. Their line fills a gap."""
+        if self.is_one_scale:
+            raise InputError(self._runs_to_add(parameters))
+        if parameters and not self.scales[0].parameters:
+            raise InputError(
+                "these runs do not say how many parameters their model has; add a column named "
+                "parameters, or drop --parameters to predict for that same model"
+            )
+        given = self.point(Scale(parameters, data or 1))
+        if not (data and (parameters or not self.scales[0].parameters)):
+            axis = 1 if data else 0
+            if self.line is None or not self.varies[axis]:
+                missing = "parameters" if data else self.unit
+                raise InputError(f"the answer depends on the {missing} too; give --{missing}")
+            found = self.scale(self.line * given[axis] / self.line[axis])
+            return Scale(parameters or found.parameters, data or found.data)
+        if self.line is not None and abs(given @ [self.line[1], -self.line[0]]) > _OFF_LINE:
+            raise InputError(self._off_line(Scale(parameters, data)))
+        return Scale(parameters, data)
+
+    def _runs_to_add(self, parameters: float | None) -> str:
+        scale = max(self.scales, key=lambda x: x.data)
+        less, least = (amount(scale.data / factor) for factor in (4, 16))
+        model = ""
+        if scale.parameters and parameters and parameters > DISTINCT * scale.parameters:
+            model = f", and a model of about {amount(scale.parameters / 4)} parameters on those two"
+        return (
+            f"the runs have one scale, {scale.describe(self.unit)}, so they cannot show how the "
+            f"answer grows; add sweeps of that model on {less} and {least} {self.unit}, or to two "
+            f"looser targets{model}"
+        )
+
+    def _off_line(self, scale: Scale) -> str:
+        assert self.line is not None
+        axis = 0 if self.varies[0] else 1
+        near = self.scale(self.line * self.point(scale)[axis] / self.line[axis])
+        cause, cure = (
+            "parameters and data grew together in these sweeps, and cannot be told apart",
+            ("a sweep of one of the models on 4 times its data, or on a quarter"),
+        )
+        if not self.varies[0]:
+            cause, cure = "these sweeps have one model size", "sweeps of a smaller or larger model"
+        elif not self.varies[1]:
+            cause = "these sweeps have one amount of data"
+        return (
+            f"{cause}, so they say nothing of {scale.describe(self.unit)}; ask for a scale on "
+            f"their line, such as {near.describe(self.unit)}, or add {cure}"
+        )
