@@ -15,7 +15,7 @@ from cbs_jax.analysis.fitting import check_settings
 from cbs_jax.analysis.laws.extrapolation import Extrapolation, Wanted
 from cbs_jax.analysis.question import Question
 from cbs_jax.config import NOT_OF_A_LADDER, OPTIONS
-from cbs_jax.errors import InputError, check_count, check_local
+from cbs_jax.errors import InputError, check_count
 from cbs_jax.option_types import COUNTS
 from cbs_jax.results.prediction import Prediction
 from cbs_jax.results.scan import ScanResult, SearchResult
@@ -312,8 +312,8 @@ def extrapolate(
       reference_batch: B_ref in `b_overhead`.
       multiple_of: what the size to use must be a multiple of, such as devices × micro-batch.
       out: a folder for the figure and the page.
-      **reading: how to read a table: as for `fit`, and `parameters_column`, `tokens_column` or
-        `examples_column`.
+      **reading: how to read a table: as for `fit`, and `parameters_column`, `tokens_column`,
+        `examples_column` or `final_loss_column`.
 
     Returns:
       The prediction for each optimizer, with its law and its backtest. Print it to read them.
@@ -328,8 +328,9 @@ def extrapolate(
         Question(overhead, multiple_of),
     )
     given = {name: value for name, value in reading.items() if value is not None}
+    folder = None if out is None else extrapolating.checked_folder(out)
     found = extrapolating.extrapolate(source, wanted, question, int(reference_batch), given)
-    return _with_page(dataclasses.replace(found, folder=None if out is None else check_local(out)))
+    return _with_page(dataclasses.replace(found, folder=folder))
 
 
 @_listing_options

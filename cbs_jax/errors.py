@@ -80,7 +80,9 @@ def check_local(path: str | os.PathLike[str]) -> Path:
             f"{path} is a URL, but only local paths can be used; mount the {scheme[1]} storage, "
             "or work in a local folder and copy it"
         )
-    return Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib raises on an unknown ~user)
+    path = Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib raises on an unknown ~user)
+    # Through a folder that is not there yet, `new/../old` would seem not to exist.
+    return Path(os.path.normpath(path)) if ".." in path.parts and not path.exists() else path
 
 
 @contextlib.contextmanager

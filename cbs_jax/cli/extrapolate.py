@@ -40,6 +40,7 @@ def extrapolate(
     parameters_column: Annotated[str | None, reading.column("parameters")] = None,
     tokens_column: Annotated[str | None, reading.column("each run's tokens")] = None,
     examples_column: Annotated[str | None, reading.column("each run's examples")] = None,
+    final_loss_column: Annotated[str | None, reading.column("each run's final loss")] = None,
     **flags: Any,
 ) -> None:
     """Predict the batch size for a run too large to sweep, from sweeps at smaller scales."""
@@ -59,6 +60,7 @@ def extrapolate(
         parameters_column=parameters_column,
         tokens_column=tokens_column,
         examples_column=examples_column,
+        final_loss_column=final_loss_column,
         **reading.keywords(**flags),
     )
     typer.echo(render(found, as_json=as_json, details=details, dry_run=False))

@@ -21,6 +21,8 @@ from cbs_jax.logs.table import Table
 
 # In a ragged sweep, some budgets may have had only one size.
 _MOST = 0.75
+# A count of tokens may leave out padding, and so be smaller by up to this factor.
+_PADDING = 4
 _LABELS = dict.fromkeys(GROUP_ROLES, "{1}") | {"parameters": "{1} parameters"}
 
 
@@ -81,15 +83,14 @@ def read_final_losses(table: Table, options: Options) -> list[FinalLoss]:
     if left := np.count_nonzero(~finished & ~diverged):
         table.notes.append(f"{left:,} rows have not ended, and are left out.")
     losses = np.where(diverged | np.isnan(losses), np.inf, losses)
-    lengths = steps = factors = np.full(len(table), np.nan)
-    if name := table.find("tokens an example"):
-        lengths = read_counts(table, name, "tokens an example")
+    steps = factors = np.full(len(table), np.nan)
     if name := table.find("steps"):
         steps = options.updates_per_step * table.numbers(name, "steps", counts=True)
     if "shortened_by" in table.names:
         factors = table.numbers("shortened_by", "shortening")
         table.require(~(factors <= 1), "shortened_by", "give a factor above 1, or leave it empty")
-    lengths = np.where(np.isnan(lengths), options.tokens_per_example or np.nan, lengths)
+    lengths = read_lengths(table, options)
+    _check_units(table, runs.batch_sizes, np.where(finished, steps, np.nan), lengths)
     examples, tokens = _read_budgets(table, runs.batch_sizes, steps, lengths)
 
     def run(row: int) -> FinalLoss:
@@ -108,6 +109,32 @@ def read_final_losses(table: Table, options: Options) -> list[FinalLoss]:
             "or add a seed column if they are repeats"
         )
     return ended
+
+
+def read_lengths(table: Table, options: Options) -> Floats:
+    """The tokens in an example of each row, from a column or else the option; NaN if unknown."""
+    given = np.full(len(table), options.tokens_per_example or np.nan)
+    if not (name := table.find("tokens an example")):
+        return given
+    lengths = read_counts(table, name, "tokens an example")
+    table.require(~(np.abs(lengths - given) > 0), name, "drop --tokens-per-example, which differs")
+    return np.where(np.isnan(lengths), given, lengths)
+
+
+def _check_units(table: Table, sizes: Floats, steps: Floats, lengths: Floats) -> None:
+    """Raises if a column of budgets is far from what the batches and steps come to."""
+    if (name := budget_column(table)) in (None, "fixed_examples"):
+        return
+    assert name
+    unit = lengths if is_in_tokens(name) else 1
+    batches = read_counts(table, name, "budget") / sizes
+    cure = "give batch sizes in examples, and no count in millions"
+    table.require(
+        ~(batches / np.nan_to_num(unit, nan=1) < 1), name, f"that is under a batch; {cure}"
+    )
+    is_far = np.abs(np.log(np.maximum(steps, 1) * unit / batches)) > math.log(_PADDING)
+    if is_far.mean() > 0.5:
+        table.require(~is_far, name, f"that is far from the steps times the batch; {cure}")
 
 
 def _read_budgets(

@@ -15,28 +15,39 @@ from cbs_jax.analysis.question import Question
 from cbs_jax.logs import final_losses, names
 from cbs_jax.logs.options import Options
 from cbs_jax.logs.reading import read_observations
+from cbs_jax.logs.scale_checks import check_unequal_data, check_unread_columns, is_shared
 from cbs_jax.logs.settings import read_counts
 from cbs_jax.logs.sources import load_table
 from cbs_jax.logs.table import Table
 
-_SCALE_COLUMNS = {"parameters": "parameters", "tokens": "budget", "examples": "budget"}
+# The usual name of each column that a user can name, with its role.
+_COLUMNS = {
+    "parameters": "parameters",
+    "tokens": "budget",
+    "examples": "budget",
+    "final_loss": "final loss",
+}
 
 
 def read_sweeps(source: Any, question: Question, **given: Any) -> tuple[list[Sweep], list[str]]:
     """The sweeps, and how they were read. It takes the reading keywords of `extrapolate`."""
-    named = {name: given.pop(f"{name}_column", None) for name in _SCALE_COLUMNS}
+    named = {name: given.pop(f"{name}_column", None) for name in _COLUMNS}
     options = Options(**given)
     table = _with_usual_names(load_table(source, options), named)
     parameters = _filled(table, table.find("parameters", flag="--parameters-column"), "parameters")
-    has_final_losses = final_losses.holds_final_losses(table, options)
-    read = _of_final_losses if has_final_losses else _of_steps
-    sweeps = list(read(_without_model_names(table, parameters), parameters, options, question))
-    return sweeps, table.account()
+    check_unread_columns(table, options)
+    runs = _without_model_names(table, parameters, options)
+    if final_losses.holds_final_losses(table, options):
+        return list(_of_final_losses(runs, parameters, options, question)), table.account()
+    check_unequal_data(table, options)
+    is_named = bool(named["tokens"] or named["examples"])
+    return list(_of_steps(runs, parameters, options, question, is_named)), table.account()
 
 
 def _of_final_losses(
     table: Table, parameters: Floats, options: Options, question: Question
 ) -> Iterator[Sweep]:
+    """Yields the sweeps of a table in which each row is a run on a fixed budget."""
     for (count,), part in _parts(table, parameters):
         runs = final_losses.read_final_losses(part, options)
         if not all(run.setting.budget for run in runs):
@@ -48,36 +59,48 @@ def _of_final_losses(
 
 
 def _of_steps(
-    table: Table, parameters: Floats, options: Options, question: Question
+    table: Table, parameters: Floats, options: Options, question: Question, data_is_named: bool
 ) -> Iterator[Sweep]:
-    lengths = _filled(table, table.find("tokens an example"), "tokens an example")
-    lengths = lengths if lengths.any() else lengths + (options.tokens_per_example or 0)
-    targets = np.zeros(len(table))
+    """Yields the sweeps of a table of steps or of curves, with any data that a column states."""
+    lengths = np.nan_to_num(final_losses.read_lengths(table, options))
+    places, targets = np.zeros(len(table)), [options.target and f"{options.target:g}"]
     if name := table.find("target"):
-        targets = table.labels(name, "target").factorize()[0]
-    column = _stated_data(table, options)
-    parts = list(_parts(table, parameters, _filled(table, column, "budget"), lengths, targets))
-    # Where several targets share it, the column is only a cap or the size of the data set.
-    if max(collections.Counter(key[:2] for key, _ in parts).values()) > 1:
-        column = None
-    if column is None:
-        table.notes.append("A sweep's data is the least with which any size reached its target.")
-    for (count, budget, length, _), part in parts:
+        places, targets = table.labels(name, "target").factorize()
+    column, found = _stated_data(table, options, data_is_named), []
+    keys = parameters, _filled(table, column, "budget"), lengths, places
+    for (count, budget, length, place), part in _parts(table, *keys):
         runs, _ = read_observations(part, options)
-        for sweep in sweeps_of_steps(runs, count or None, length or None, question):
-            if column and final_losses.is_in_tokens(column):
-                yield dataclasses.replace(sweep, budget=budget, unit="tokens")
-            else:
-                yield dataclasses.replace(sweep, budget=budget * (length or 1) if column else None)
+        own = sweeps_of_steps(runs, count or None, length or None, targets[place] or None, question)
+        found += [(sweep, budget) for sweep in own]
+    # Where several targets share it, the column is only a cap or the size of the data set.
+    counts = collections.Counter((x.name, x.parameters, budget) for x, budget in found)
+    capped = {key[0] for key, count in counts.items() if count > 1}
+    if data_is_named and (capped or not column):
+        raise table.error(
+            "the named column of data does not give each sweep one value of its own; drop the "
+            "flag, and a sweep's data is the least with which any size reached its target"
+        )
+    for sweep, budget in found:
+        if not column or sweep.name in capped:
+            whose = f" for {sweep.name}" if column and sweep.name else ""
+            table.notes.append(
+                f"A sweep's data{whose} is the least with which any size reached its target."
+            )
+            yield sweep
+        elif final_losses.is_in_tokens(column):
+            yield dataclasses.replace(sweep, budget=budget, unit="tokens")
+        else:
+            yield dataclasses.replace(sweep, budget=budget * (sweep.tokens_per_example or 1))
 
 
-def _stated_data(table: Table, options: Options) -> str | None:
+def _stated_data(table: Table, options: Options, is_named: bool) -> str | None:
     """A column of tokens or examples that is a sweep's own, and not what each run came to."""
-    name, batch = final_losses.budget_column(table), table.find("batch size", options.batch_column)
-    if not (name and batch) or name in (table.axis(), *options.steps_column):
+    name = final_losses.budget_column(table)
+    if not name or name in (table.axis(), *options.steps_column):
         return None
-    shared = table.text(batch).groupby(table.text(name).to_numpy()).transform("nunique") > 2
-    return name if shared.mean() >= 0.75 and options.target is None else None
+    return (
+        name if is_shared(table, name, options) and (is_named or options.target is None) else None
+    )
 
 
 def _with_usual_names(table: Table, named: dict[str, str | None]) -> Table:
@@ -87,19 +110,23 @@ def _with_usual_names(table: Table, named: dict[str, str | None]) -> Table:
     for usual, given in named.items():
         if given:
             own = table.named(given)
-            rivals = [x for x in table.names if names.rank(x, _SCALE_COLUMNS[usual]) is not None]
+            rivals = [x for x in table.names if names.rank(x, _COLUMNS[usual]) is not None]
             kept = table.frame.drop(columns=[name for name in rivals if name != own])
             table.frame = kept.rename(columns={own: usual})
-            table.notes.append(f"{names.quoted(own)} is read as the {usual}.")
+            table.notes.append(f"{names.quoted(own)} is read as the {usual.replace('_', ' ')}.")
     return table
 
 
-def _without_model_names(table: Table, parameters: Floats) -> Table:
-    """A name for each size of model is no label to group by, but one for each family is."""
+def _without_model_names(table: Table, parameters: Floats, options: Options) -> Table:
+    """Drops a column that has a name for each size of model, which would make each a group."""
     name = table.find("model")
-    if name and parameters.any():
+    if name and parameters.any() and name not in map(table.own, options.by):
         sizes = pd.Series(parameters).groupby(table.text(name).to_numpy()).nunique()
-        if sizes.max() == 1 and len(sizes) == len(np.unique(parameters)):
+        if sizes.max() == 1 < len(sizes) == len(np.unique(parameters)):
+            table.notes.append(
+                f"The models {names.listed(list(sizes.index))} are taken to be sizes of one "
+                "family. If they are not, this law does not hold; leave all but one family out."
+            )
             return table.holding(table.frame.drop(columns=name))
     return table
 

@@ -90,6 +90,7 @@ def _from_path(path: Path, options: Options) -> tuple[Table, str]:
             raise InputError(f"{path} has scans inside it; name one, such as {file.parent}")
     runs = Path(options.runs).resolve() if isinstance(options.runs, str | os.PathLike) else None
     files = [x for x in files if not SETTINGS_FILE.fullmatch(x.name) and x.resolve() != runs]
+    files = [x for x in files if x.name != "extrapolation.json"]
     kinds = ([x for x in files if re.fullmatch(kind, x.suffix.lower())] for kind in _SUFFIXES)
     tables, logs, *rest = kinds
     # Curves are wanted, and the JSON beside a run's log is only its summary.

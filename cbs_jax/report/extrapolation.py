@@ -14,7 +14,7 @@ from matplotlib.axes import Axes
 from cbs_jax.analysis.laws import text
 from cbs_jax.analysis.laws.extrapolation import Extrapolation
 from cbs_jax.analysis.laws.results import GroupExtrapolation
-from cbs_jax.analysis.laws.sweeps import Scale, Sweep
+from cbs_jax.analysis.laws.sweeps import Scale, Sweep, amount
 from cbs_jax.analysis.results import CONFIDENCE
 from cbs_jax.errors import InputError
 from cbs_jax.report import style
@@ -23,7 +23,7 @@ from cbs_jax.report.labels import literal, missing_fonts
 from cbs_jax.report.page import PAGE, page_figure, render
 from cbs_jax.report.sheet import draw, png
 from cbs_jax.report.style import axes_or_new, explain, finish, use_log
-from cbs_jax.store.folder import Folder, write_atomically
+from cbs_jax.store.folder import write_atomically
 
 _NAMES = {"recommended": "limit", "b_star": "b⋆"}
 _COLOURS = {"recommended": style.COLOURS[1], "b_star": style.COLOURS[0]}
@@ -60,8 +60,6 @@ def plot_law(source: Extrapolation, ax: Axes | None = None, *, label: str | None
 
 def write_extrapolation(found: Extrapolation, folder: Path) -> None:
     """Writes the figure, the JSON and the page."""
-    if Folder(folder).holds_a_scan():
-        raise InputError(f"{folder} is a scan's, whose page would be lost; name another folder")
     groups = [group for group in found.groups if group.law][:MOST_SERIES]
     labels, figures = "".join(group.label for group in groups), {}
     for number, group in enumerate(groups, 1):
@@ -116,12 +114,16 @@ def _plot_law(group: GroupExtrapolation, ax: Axes) -> Axes:
     for name in (name for name in _NAMES if name in group.bands):
         band, colour = group.bands[name], _COLOURS[name]
         ax.plot(along(band.scales), band.values, color=colour, gid=f"law of {name}")
-        ax.fill_between(along(band.scales), band.lows, band.highs, color=colour, alpha=0.15, lw=0)
+        ends = np.maximum([band.lows, band.highs], 1)
+        ax.fill_between(along(band.scales), *ends, color=colour, alpha=0.15, lw=0)
         own = [_own_answer(group, sweep, name) for sweep in group.sweeps]
         look = _MARKS[name] | {"markersize": 0.55 * _MARKS[name]["markersize"]}
         ax.plot(along([x.scale for x in group.sweeps]), own, color=colour, gid="sweeps", **look)
         _mark(ax, name, group.anchors[axis], group.answers[name].value or 0)
     explain(ax, f"the law's {CONFIDENCE:.0%} band", lw=6, alpha=0.15)
+    if len(variables) > 1:
+        model = amount(group.anchors["parameters"])
+        ax.set_title(f"all moved to {model} parameters", fontsize="medium")
     use_log(ax, x=10, y=2)
     return finish(axes_or_new(ax), axis, "batch size b", if_empty="")
 

@@ -25,7 +25,7 @@ def sweeps_of(result: ScanResult, question: Question) -> list[Sweep]:
         losses = [readings.final_loss_of(run, length) for run in ended]
         return list(sweeps_of_final_losses(losses, parameters, question))
     runs = refined(list(map(observation_of, result.runs)), result.runs, options["target"])
-    return list(sweeps_of_steps(runs, parameters, length, question))
+    return list(sweeps_of_steps(runs, parameters, length, f"{options['target']:g}", question))
 
 
 def check_comparable(results: Sequence[ScanResult]) -> None:

@@ -1,5 +1,6 @@
 """From whatever a user has, scans or tables, to the prediction for a larger run."""
 
+import dataclasses
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -18,12 +19,15 @@ _PATH = str, os.PathLike
 def extrapolate(
     source: Any, wanted: Wanted, question: Question, reference_batch: int, reading: dict[str, Any]
 ) -> Extrapolation:
-    """`reading` has the keywords for reading tables."""
+    """Predicts for the `wanted` run, reading any tables with the keywords in `reading`."""
     sources = list(_opened(source))
     scans = [x for x in sources if isinstance(x, ScanResult)]
     if reading and len(scans) == len(sources):
         raise InputError(f"{min(reading)} is for reading tables, and these are scans; drop it")
     check_comparable(scans)
+    multiples = {scan.settings["options"].get("multiple_of") for scan in scans}
+    if question.multiple_of is None and len(multiples) == 1:
+        question = dataclasses.replace(question, multiple_of=multiples.pop())
     sweeps = [sweep for scan in scans for sweep in sweeps_of(scan, question)]
     notes = [note for scan in scans for note in notes_on(scan)]
     for table in (x for x in sources if not isinstance(x, ScanResult)):
@@ -34,8 +38,20 @@ def extrapolate(
     return extrapolate_sweeps(sweeps, wanted, question, reference_batch, dict.fromkeys(notes))
 
 
+def checked_folder(out: str | os.PathLike[str]) -> Path:
+    """The folder for a prediction's files, unless they would replace anyone else's page."""
+    folder = check_local(out)
+    is_own = (folder / "extrapolation.json").exists()
+    if Folder(folder).holds_a_scan() or ((folder / "report.html").exists() and not is_own):
+        raise InputError(
+            f"{folder} holds other work, whose page would be lost; name another folder"
+        )
+    return folder
+
+
 def _opened(source: Any) -> Iterator[Any]:
     """Each scan or table once. A folder of scans, such as a ladder's, stands for them all."""
+    source = list(source) if isinstance(source, Iterator) else source
     is_list = isinstance(source, Sequence) and not isinstance(source, str)
     if is_list and not source:
         raise InputError("give scans, their folders, or a table of runs")

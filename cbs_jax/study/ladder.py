@@ -50,7 +50,7 @@ def ladder(
     given: dict[str, Any],
     keep: studies.Keep,
 ) -> Extrapolation:
-    """`given` has the options of a search, and `keep` is called with each rung's result."""
+    """Runs the ladder with a search's `given` options, and calls `keep` with each rung's result."""
     started, out = time.monotonic(), _checked_folder(given.get("out"))
     rungs = _rungs(family, model_sizes, paired, given, out)
     options, length = rungs[0].options, rungs[0].problem.tokens_per_example
@@ -163,5 +163,6 @@ def _check_reach(rungs: Sequence[Rung], wanted: Wanted, unit: str, length: int |
     try:
         span.locate(wanted.parameters, wanted.data(unit, length))
     except InputError as error:
-        counts = {x.size: f"size {x.size} has {x.scale.parameters:,}" for x in rungs}
-        raise InputError(f"{error}. Of parameters, {', '.join(counts.values())}") from None
+        counts = {x.size: f"{x.scale.parameters:,} at size {x.size}" for x in rungs}
+        listed = ", ".join(counts.values())
+        raise InputError(f"{error}. The models' parameters are {listed}") from None

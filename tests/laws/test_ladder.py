@@ -113,7 +113,7 @@ def test_a_ladder_stops_resumes_and_ends_with_the_prediction(cli, no_page, monke
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"parameters": None}, "give --parameters.*size 4 has 4, size 16 has 16"),
+        ({"parameters": None}, "give --parameters.*4 at size 4, 16 at size 16"),
         ({"paired": True, "parameters": 16}, "cannot be told apart"),
         ({"paired": True, "model_sizes": [4]}, "as many"),
         ({"model_sizes": 4, "fixed_examples": 100}, "several scales"),
@@ -144,6 +144,6 @@ def test_the_commands_family_is_the_transformer_by_width(cli):
     arguments = "ladder", "--data", __file__, "--context", "4", "--fixed-tokens", "1e3,4e3"
     options = "--model-sizes", "8,16", "--depth", "1", "--batch-sizes", "1..8", "--tokens", "1e5"
     counts = [2 * 256 * w + 4 * w + 12 * w * w + 3 * w for w in (8, 16)]
-    assert "size 8 has {:,}, size 16 has {:,}".format(*counts) in cli(*arguments, *options)[2]
+    assert "{:,} at size 8, {:,} at size 16".format(*counts) in cli(*arguments, *options)[2]
     assert "drop --model and --width" in cli(*arguments, *options, "--width", "8")[2]
     assert "--model-sizes" in cli(*arguments)[2]

@@ -6,7 +6,14 @@ import pytest
 import cbs_jax as cbs
 from cbs_jax.analysis.laws.regression import Priors, Sample, regress
 from experiments.laws import simulation
-from tests.laws.tables import best_rate, loss_table, steps_table, true_limit, with_rates
+from tests.laws.tables import (
+    best_rate,
+    loss_table,
+    steps_table,
+    theorem_loss,
+    true_limit,
+    with_rates,
+)
 
 
 def predict(rows, **wanted):
@@ -103,6 +110,22 @@ def test_the_rate_is_predicted_and_sizes_that_were_not_tuned_are_left_out():
     assert holds(group.law.exponents["learning_rate"]["parameters"], -0.5)
     assert group.b_star.value == pytest.approx(1000, rel=0.15)
     assert "6 results whose rates were all far from the best" in group.doubts[0]
+    assert 128 not in {run.batch_size for sweep in group.sweeps for run in sweep.runs}
+
+
+def test_a_wild_run_on_less_data_is_left_out_alone():
+    rows = [x | {"shortened_by": None, "learning_rate": 0.1} for x in loss_table([1e6], noise=2e-4)]
+    for row, wrong in (rows[3], 0), (rows[14], 3), (rows[25], 0):
+        loss = theorem_loss(1e6, row["examples"] / 1.2, row["batch_size"]) + wrong
+        rows.append(row | {"shortened_by": 1.2, "final_loss": loss})
+    assert [len(x.runs) for x in predict(rows, examples=1e8).sweeps] == [11, 10, 11]
+
+
+def test_rates_that_are_neither_tuned_nor_a_power_law_give_no_rate():
+    rows = [x | {"learning_rate": 1e-4 * min(x["batch_size"], 256)} for x in loss_table([1e6])]
+    group = predict(rows, examples=1e8)
+    assert group.use == {"batch_size": 1536, "learning_rate": None, "hyperparameters": {}}
+    assert any("no rate to give" in doubt for doubt in group.doubts)
 
 
 @pytest.mark.parametrize("power", [0, 0.5])
@@ -125,7 +148,7 @@ def test_runs_that_went_wrong_do_not_move_the_answer(wrong):
     assert group.b_star.value == pytest.approx(1000, rel=0.1)
     assert group.recommended.value == pytest.approx(true_limit(1e8), rel=0.1)
     assert group.backtest.regret < 1e-3
-    assert any("5 results" in doubt or "At 5 of" in doubt for doubt in group.doubts)
+    assert ("At 5 of" if np.isnan(wrong) else "5 results") in " ".join(group.doubts)
 
 
 def test_intervals_widen_with_the_distance_and_with_the_backtests_error():
@@ -138,6 +161,17 @@ def test_intervals_widen_with_the_distance_and_with_the_backtests_error():
     assert group.backtest.error("b_crit") == pytest.approx(3, rel=0.15)
     assert width(group.b_crit) > 3**2
     assert any("backtest missed" in doubt for doubt in group.doubts)
+
+
+def test_a_point_beside_a_thin_cloud_of_scales_is_not_among_them():
+    rows = steps_table([(1e6, 1e4), (1e7, 2e5), (1e8, 1e6)])
+    assert "a factor of 7.1 from" in predict(rows, parameters=1e6, examples=1e6).recommendation
+
+
+def test_a_sweep_that_starts_near_its_limit_does_not_judge_the_limit():
+    rows = [x for x in steps_table() if x["parameters"] < 1e7 or x["batch_size"] >= 128]
+    (held,) = predict(rows, parameters=1.6e9).backtest.sweeps
+    assert list(held.answers) == ["b_crit"]
 
 
 def test_the_backtest_is_what_the_smaller_sweeps_alone_predict():
@@ -178,6 +212,23 @@ def test_sweeps_on_a_line_say_so_and_refuse_a_point_off_it():
         (loss_table([1e6]), {"examples": 2}, "under 5 steps"),
         ([x for x in steps_table() if x["batch_size"] < 16], {"parameters": 1e9}, "add larger"),
         ([x for x in steps_table() if x["batch_size"] < 4], {"parameters": 1e9}, "3 batch sizes"),
+        (loss_table([20, 80]), {"parameters": 1e9, "examples": 1e8}, "check the units"),
+        (
+            [
+                x | ({"status": "stopped", "steps": 1} if x["batch_size"] > 8 else {"status": "ok"})
+                for x in steps_table()
+            ],
+            {"parameters": 1e9},
+            "add larger",
+        ),
+        (
+            [
+                x | {"final_loss": None} if x["batch_size"] > 64 else x
+                for x in loss_table([1e6], [1e4, 4e4, 1.6e6])
+            ],
+            {"examples": 1e8},
+            "every size from 128 on diverged",
+        ),
         ([], {"examples": 1e8}, "give scans"),
     ],
 )
@@ -191,6 +242,14 @@ def test_two_scales_predict_and_ask_for_a_third():
     assert holds(group.b_star, 1000)
     assert not group.backtest.has_trend
     assert any("add a third" in doubt for doubt in group.doubts)
+    rows = [x | {"batch_size": 8 * x["batch_size"]} for x in loss_table([1e6], [1e6])]
+    group = predict(loss_table([1e6], [1e5]) + rows, examples=4e6)
+    assert any("backtest missed" in doubt for doubt in group.doubts)
+
+
+def test_a_size_beyond_those_that_were_stable_is_flagged():
+    rows = [x | {"final_loss": None} if x["batch_size"] > 512 else x for x in loss_table([1e6])]
+    assert any("from 1024 on diverged" in x for x in predict(rows, examples=1e8).doubts)
 
 
 def test_a_loss_that_more_data_does_not_lower_has_no_limit():

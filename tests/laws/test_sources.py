@@ -1,5 +1,6 @@
 """What `extrapolate` reads, prints and writes."""
 
+import functools
 import json
 import shutil
 import subprocess
@@ -15,6 +16,7 @@ import cbs_jax as cbs
 from tests.laws.tables import loss_table, steps_table
 
 LOSSES, STEPS = pd.DataFrame(loss_table()), pd.DataFrame(steps_table())
+WITH_STEPS = LOSSES.assign(steps=LOSSES.examples // LOSSES.batch_size)
 WANTED = {"parameters": 4e7, "examples": 1e8}
 
 
@@ -28,6 +30,29 @@ def test_a_table_in_tokens_with_its_own_names_and_a_name_for_each_model():
     assert "(786,432 tokens)" in group.recommendation
     with pytest.raises(cbs.InputError, match="how many parameters"):
         cbs.extrapolate(table[table.N == 1e6], **WANTED, tokens_column="D")
+    table = table.rename(columns={"final_loss": "c4"})
+    found = cbs.extrapolate(table, **WANTED, **columns, final_loss_column="c4")
+    assert found.groups[0].b_star == group.b_star
+    assert any("'small', 'tiny' are taken to be sizes of one family" in x for x in found.notes)
+    with pytest.raises(cbs.InputError, match="tiny: these sweeps have one"):
+        cbs.extrapolate(table, **WANTED, **columns, final_loss_column="c4", by="model")
+
+
+@pytest.mark.parametrize("table", [LOSSES, STEPS])
+def test_a_sweep_in_several_tables_is_one_and_a_copy_counts_once(table):
+    small = table.batch_size < 64
+    parts = (x for x in (table[small], table[~small], table.copy()))
+    whole, joined = (cbs.extrapolate(x, parameters=1e9, examples=1e7) for x in (table, parts))
+    assert joined.groups[0].to_dict() == whole.groups[0].to_dict()
+
+
+def test_one_groups_targets_do_not_change_how_anothers_data_is_read():
+    adam = STEPS.assign(examples=STEPS.parameters / 50, optimizer="adam")
+    sgd = pd.concat([adam, adam.assign(target=1.0)]).assign(optimizer="sgd")
+    alone, both = (cbs.extrapolate(x, examples=1e7) for x in (adam, pd.concat([adam, sgd[:48]])))
+    assert both.groups[0].recommended == alone.groups[0].recommended
+    with pytest.raises(cbs.InputError, match="one value of its own"):
+        cbs.extrapolate(sgd, examples=1e7, examples_column="examples")
 
 
 def test_steps_take_their_data_from_a_column_that_the_sizes_share():
@@ -56,6 +81,14 @@ def test_each_optimizer_has_its_own_law_or_its_own_reason():
         ([LOSSES, LOSSES[:30].drop(columns="parameters")], "only some sweeps"),
         ([LOSSES, LOSSES.assign(seq_len=8)], "tokens of an example"),
         (LOSSES.assign(parameters=[None, *LOSSES.parameters[1:]]), "give it for every run"),
+        ([LOSSES, LOSSES.assign(final_loss=LOSSES.final_loss + 1)], "different results"),
+        (LOSSES.rename(columns={"parameters": "N"}), "differ in 'N'"),
+        (STEPS.rename(columns={"parameters": "N"}), "differ in 'N'"),
+        (STEPS.assign(parameters=1e6).rename(columns={"target": "goal"}), "differ in 'goal'"),
+        (LOSSES.rename(columns={"final_loss": "loss"}), "--final-loss-column"),
+        (WITH_STEPS.rename(columns={"final_loss": "c4"}), "--final-loss-column"),
+        (LOSSES.assign(examples=LOSSES.examples / 1000), "under a batch"),
+        (WITH_STEPS.assign(batch_size=16 * LOSSES.batch_size), "far from the steps"),
         (LOSSES.assign(parameters="1B"), "not a number"),
         (LOSSES[LOSSES.examples == 1e5].drop(columns="examples"), "how much data"),
         (pd.DataFrame(loss_table(range(1, 202), [1e5])), "the limit is 200"),
@@ -75,11 +108,12 @@ def test_scans_to_several_targets_and_their_folders(tmp_path, no_page):
             )
 
         options = {"batch_sizes": [1, 4, 16, 64, 256], "target": 1, "max_steps": 10**6}
-        return cbs.scan(train, **options, out=tmp_path / str(examples))
+        return cbs.scan(train, **options, multiple_of=7, out=tmp_path / str(examples))
 
     scans = [scan(examples) for examples in (4000, 16_000, 64_000)]
     (group,) = cbs.extrapolate(scans, examples=1e6).groups
     assert group.b_crit.value == pytest.approx(250, rel=0.1)
+    assert group.use["batch_size"] % 7 == 0
     (same,) = cbs.extrapolate([tmp_path, tmp_path / "4000"], examples=1e6).groups
     assert (len(same.sweeps), same.b_crit.value) == (3, pytest.approx(group.b_crit.value))
     with pytest.raises(cbs.InputError, match="whose page would be lost"):
@@ -103,6 +137,16 @@ def test_the_command_prints_the_law_and_writes_a_page_that_leads_with_the_predic
     names = "recommended", "b_star", "b_crit", "b_overhead"
     assert all(group[f"{x}_interval"][0] < group[x] < group[f"{x}_interval"][1] for x in names)
     assert cli(*arguments[:2])[0] == 2
+    Path("runs.csv").rename("page/runs.csv")
+    assert cli("extrapolate", "page", *arguments[2:], "--out", "page")[0] == 0
+    Path("page/extrapolation.json").unlink()
+    assert "would be lost" in cli("extrapolate", "page", *arguments[2:], "--out", "no/../page")[2]
+
+
+def test_a_length_that_contradicts_the_tables_is_refused():
+    for read in cbs.fit, functools.partial(cbs.extrapolate, **WANTED):
+        with pytest.raises(cbs.InputError, match="drop --tokens-per-example"):
+            read(LOSSES.assign(seq_len=8), tokens_per_example=16)
 
 
 def test_the_figure_has_the_sweeps_the_law_and_the_prediction():

@@ -20,6 +20,7 @@ from cbs_jax.analysis.results import CONFIDENCE, Estimate
 REACH = float(special.ndtri((1 + CONFIDENCE) / 2))
 # The standard deviation by which an exponent is expected to change beyond the sweeps.
 DRIFT = 0.06
+_ROOM = 4
 
 
 class Comparison(NamedTuple):
@@ -62,7 +63,7 @@ class Backtest:
 
     @property
     def regret(self) -> float | None:
-        """The mean over the sweeps."""
+        """The mean regret of the sweeps that have one."""
         known = [sweep.regret for sweep in self.sweeps if sweep.regret is not None]
         return statistics.fmean(known) if known else None
 
@@ -122,7 +123,7 @@ def backtest(law: Law, names: Sequence[str], rates: RateLaw | None) -> Backtest:
 
 
 def regret(sweep: Sweep, size: float) -> float | None:
-    """What `HeldOut` says, with the measured sizes joined by straight lines in log b."""
+    """The regret that `HeldOut` defines, with the measured sizes joined by lines in log b."""
     sizes, values = np.transpose([(cell.batch_size, cell.value) for cell in sweep.measured])
     if not sizes[0] / 1.1 <= size <= 1.1 * sizes[-1]:
         return None
@@ -141,6 +142,11 @@ def _compare(law: Law, rates: RateLaw | None, sweep: Sweep, names: Sequence[str]
         for name, x in measured.items()
         if x.value and not x.edge
     }
+    # A sweep that starts near its limit has not seen the least cost, and so overstates the limit.
+    first, limit = sweep.measured[0], answers.get("recommended")
+    is_cheapest = first.value == min(cell.value for cell in sweep.measured)
+    if limit and is_cheapest and limit.measured < _ROOM * first.batch_size:
+        del answers["recommended"]
     if rates:
         answers |= _compare_rate(rates, sweep, point)
     judged = predicted.get("b_star" if sweep.has_final_losses else "recommended")
@@ -149,7 +155,7 @@ def _compare(law: Law, rates: RateLaw | None, sweep: Sweep, names: Sequence[str]
 
 
 def _compare_rate(rates: RateLaw, sweep: Sweep, point: Floats) -> Iterator[tuple[str, Comparison]]:
-    """The geometric mean of the best rates, since one size's is mostly the grid's rounding."""
+    """Compares geometric means over the sizes, since one size's best rate is mostly rounding."""
     if tuned := [cell for cell in sweep.measured if cell.is_tuned]:
         means, variances = np.transpose([rates.log_rate(point, x.batch_size) for x in tuned])
         measured = statistics.geometric_mean(cell.learning_rate or 0 for cell in tuned)
@@ -162,7 +168,7 @@ def _beside(predicted: Normal, measured: float, variance: float) -> Comparison:
 
 
 def _variance(estimate: Estimate) -> float:
-    """That of its log, going by the wider side of its interval. Without one, a grid's octave."""
+    """The variance of an estimate's log, by the wider side of its interval or else an octave."""
     ends = [x for x in estimate.interval or () if x and x > 1]
     reach = max((abs(math.log(x / (estimate.value or 1))) for x in ends), default=math.log(2))
     return (reach / REACH) ** 2

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from cbs_jax.analysis import headline
 from cbs_jax.analysis.laws import text
+from cbs_jax.analysis.laws.joining import joined
 from cbs_jax.analysis.laws.predicting import predict
 from cbs_jax.analysis.laws.results import GroupExtrapolation
 from cbs_jax.analysis.laws.sweeps import FEWEST_SIZES, Sweep
@@ -38,8 +39,9 @@ class Wanted(NamedTuple):
         return Wanted(*(None if value is None else float(value) for value in self))
 
     def data(self, unit: str, tokens_per_example: int | None) -> float | None:
-        """Its tokens or examples in that unit."""
-        own, other = self[1:] if unit == "tokens" else self[:0:-1]
+        """The run's data, converted to `unit` if it was given in the other one."""
+        amounts = self.tokens, self.examples
+        own, other = amounts if unit == "tokens" else reversed(amounts)
         if other is None:
             return own
         if tokens_per_example is None:
@@ -106,7 +108,7 @@ def extrapolate_sweeps(
     notes: Iterable[str] = (),
 ) -> Extrapolation:
     """The prediction for each name among the sweeps. If none has one, that is an error."""
-    check_sweep_count(len(sweeps))
+    check_sweep_count(len(sweeps := joined(sweeps)))
     groups, refusals = [], []
     for name in dict.fromkeys(sweep.name for sweep in sweeps):
         own = [sweep for sweep in sweeps if sweep.name == name]
@@ -139,17 +141,18 @@ def _predict(
     if not (usable := [sweep for sweep in sweeps if sweep.has_shape]):
         raise InputError(
             f"no scale has results at {FEWEST_SIZES} batch sizes; add sizes, or check that the "
-            "runs of one sweep have the same parameters and data"
+            "runs have finite results, and those of one sweep the same parameters and data"
         )
     usable.sort(key=lambda sweep: (sweep.parameters or 0, sweep.data))
-    few = f"{counted(len(sweeps) - len(usable), 'scale')} with under {FEWEST_SIZES} batch sizes"
+    few = counted(len(sweeps) - len(usable), "scale")
+    few += f" at which under {FEWEST_SIZES} sizes have a finite result"
     data = wanted.data(usable[0].unit, usable[0].tokens_per_example)
     try:
         group = predict(usable, wanted.parameters, data, question, reference_batch)
     except InputError as error:
-        raise (
-            InputError(f"{error} (that leaves out {few})") if sweeps[len(usable) :] else error
-        ) from None
+        if len(usable) == len(sweeps):
+            raise
+        raise InputError(f"{error} (that leaves out {few})") from None
     left_out = [f"The fit leaves out {few}."] * (len(usable) < len(sweeps))
     return dataclasses.replace(group, doubts=[*left_out, *group.doubts])
 

@@ -38,6 +38,8 @@ class Normal(NamedTuple):
 
 
 class FittedSurface(NamedTuple):
+    """A form with its fitted parameters, and its share in the answers."""
+
     surface: Surface
     regression: Regression
     weight: float
@@ -92,22 +94,22 @@ class Law:
         return np.asarray(self.unit * sum(own))
 
     def wild_cells(self) -> Iterator[tuple[int, Cell]]:
-        """The cells that lie far off the best surface, each after the place of its sweep."""
+        """Yields the index of the sweep and the cell, for each that lies far off the surface."""
         fit = self.fitted[0].regression
         least = 1 if self.has_final_losses else 0.5
         is_wild = np.abs(fit.residuals) > np.maximum(_WILD * fit.errors, least)
         return (pair for pair, wild in zip(self._cells, is_wild, strict=True) if wild)
 
     def beyond_sizes(self, name: str) -> int:
-        """0 if two sweeps ran sizes on both sides of this answer. Else -1 if it is below, or 1."""
+        """Returns -1 for an answer below the sizes run, 1 above, or 0 if two sweeps span it."""
         if sum(x.weight for x in self._forms(name)) < _SURE:
             return -1
         sides = []
         for sweep, point in zip(self.sweeps, self.span.points, strict=True):
-            size, run = (
-                math.exp(self.log_size(name, point).mean),
-                [x.batch_size for x in sweep.cells],
-            )
+            size = math.exp(self.log_size(name, point).mean)
+            # A run that was stopped early says nothing of its size.
+            dear = min(x.value for x in sweep.measured) + math.log1p(sweep.question.overhead)
+            run = [x.batch_size for x in sweep.cells if not x.is_bound or x.value > dear]
             largest = max(run) * (_KNEE_SHOWS if name == "b_crit" else 1)
             sides.append((size > largest) - (size < min(run)))
         return 0 if sides.count(0) >= min(2, len(sides)) else 1 if sum(sides) > 0 else -1
@@ -128,7 +130,7 @@ class Law:
             least = [min(cell.value for cell in sweep.measured) for sweep in self.sweeps]
             points = self.span.points * self.span.varies
             slopes = [-np.linalg.lstsq(points, np.subtract(least, np.mean(least)))[0][1]]
-        return bool(slopes) and bool(np.mean(slopes) > 0)
+        return bool(slopes) and bool(np.median(slopes) > 0)
 
     def _forms(self, name: str) -> list[FittedSurface]:
         """The surfaces that have a say in an answer. McCandlish's form defines b_crit for steps."""
@@ -142,7 +144,7 @@ class Law:
         function: Callable[[Callable[[Floats], Floats]], Floats],
         with_effect: bool = False,
     ) -> Normal:
-        """Over the surfaces, a `function` of the reader of a log size at any point."""
+        """Averages `function(read)` over the surfaces, where `read(point)` is a log size."""
 
         def under(fitted: FittedSurface) -> tuple[float, float, float]:
             mean, variance = fitted.regression.linearised(

@@ -14,7 +14,7 @@ from cbs_jax.analysis.laws.law import SIZES, Law, Normal
 from cbs_jax.analysis.laws.rates import RateLaw, rate_law
 from cbs_jax.analysis.laws.results import Band, FormWeight, GroupExtrapolation, ScalingLaw
 from cbs_jax.analysis.laws.span import Span
-from cbs_jax.analysis.laws.sweeps import Cell, Scale, Sweep
+from cbs_jax.analysis.laws.sweeps import Cell, Scale, Sweep, largest
 from cbs_jax.analysis.observations import Floats
 from cbs_jax.analysis.question import Question
 from cbs_jax.analysis.results import Estimate
@@ -40,7 +40,9 @@ def predict(
     unknown = {name: reason for name in SIZES if (reason := _why_unknown(law, name))}
     if {"recommended", "b_star"} <= unknown.keys():
         raise InputError(". ".join([unknown["recommended"], *doubts]).rstrip("."))
-    tested = backtest(law, [name for name in SIZES if name not in unknown], rates)
+    _check_stable(law)
+    known = [name for name in SIZES if name not in unknown]
+    tested = backtest(law, known, rates)
 
     def estimate(name: str, log_value: Normal, where: Scale) -> Estimate:
         """Beyond the sweeps, an exponent may drift as it usually does and as the backtest shows."""
@@ -60,8 +62,10 @@ def predict(
         if rates:
             rate = estimate("learning_rate", rates.log_rate(span.point(scale), size), scale)
         use = _setting(size, rate.value, law.sweeps)
+        if rates and not rates.holds:
+            use["learning_rate"] = None
+            doubts.append(text.NO_RATE)
     rates = rates if rates and rates.is_tuned and use else None
-    known = [name for name in SIZES if name not in unknown]
     group = GroupExtrapolation(
         label=sweeps[0].name or "all runs",
         recommendation="",
@@ -82,7 +86,9 @@ def predict(
         curve=_curve(law, scale, sizes["b_star"].value or limit / 4, limit),
     )
     if "recommended" in unknown:
-        doubts.append(f"There is no limit, so this is the cheapest size: {unknown['recommended']}.")
+        doubts.append(
+            f"The limit is unknown, so this is the cheapest size: {unknown['recommended']}."
+        )
     return dataclasses.replace(
         group,
         recommendation=text.recommend(group, span.distance(scale), question),
@@ -115,8 +121,8 @@ def _why_unknown(law: Law, name: str) -> str | None:
     """Why the sweeps cannot tell an answer, with the cure."""
     if name != "b_star" and not law.prices_data:
         return (
-            "the sweeps do not show that less data costs anything, so no size can be priced in "
-            "data; add a second budget for one of the models, or check whether they overfit"
+            "no model's loss is seen to fall with more data, so no size can be priced in data; "
+            "add a second budget for one of the models, or if there is one, check for overfitting"
         )
     if side := law.beyond_sizes(name):
         where, cure = (
@@ -124,6 +130,17 @@ def _why_unknown(law: Law, name: str) -> str | None:
         )
         return f"in most sweeps the limit lies {where} batch size that was run; add {cure} sizes"
     return None
+
+
+def _check_stable(law: Law) -> None:
+    """Raises if the largest sweep diverged at sizes that the law takes to be within its limit."""
+    sweep, name = largest(law.sweeps), "recommended" if law.prices_data else "b_star"
+    first = sweep.unstable_from
+    if math.log(first) < law.log_size(name, law.span.point(sweep.scale)).mean:
+        raise InputError(
+            f"with {sweep.scale.describe(sweep.unit)} every size from {first} on diverged or "
+            "failed, which no smooth law predicts; run those sizes at lower rates"
+        )
 
 
 def _check_steps(limit: float, scale: Scale, sweep: Sweep) -> None:
@@ -138,10 +155,17 @@ def _check_steps(limit: float, scale: Scale, sweep: Sweep) -> None:
 
 def _setting(size: int, rate: float | None, sweeps: Sequence[Sweep]) -> Use:
     """The other hyperparameters are those of the largest sweep, under its rule of scaling."""
-    largest = max(sweeps, key=lambda sweep: (sweep.data, sweep.parameters or 0))
-    suited = {(cell.batch_size, cell.learning_rate) for cell in largest.measured}
-    runs = [run for run in largest.runs if (run.batch_size, run.learning_rate) in suited]
-    return setting_at(size, runs, largest.question.hyper_scaling, rate and float(f"{rate:.3g}"))
+    sweep = largest(sweeps)
+    suited = {(cell.batch_size, cell.learning_rate) for cell in sweep.measured}
+    runs = [run for run in sweep.runs if (run.batch_size, run.learning_rate) in suited]
+    rule = sweep.question.hyper_scaling
+    use = setting_at(size, runs, rule, rate and float(f"{rate:.3g}"))
+    if rule == "sde" and min(use["hyperparameters"][name] for name in ("b1", "b2")) <= 0:
+        raise InputError(
+            f"the rule sde ends below the predicted size, {size:,}, where a decay would fall to 0; "
+            "sweep under another hyper_scaling"
+        )
+    return use
 
 
 def _doublings(law: Law, scale: Scale, size: int) -> Iterator[Doubling]:
@@ -189,7 +213,7 @@ def _scaling_law(
 
 
 def _band(span: Span, scale: Scale, answer: Callable[[Scale], Estimate]) -> Band:
-    """Along the sweeps' line, or else at the prediction's parameters, over all the scales."""
+    """An answer at each scale up to the predicted one: along the sweeps' line, or at its model."""
     end, axis = span.point(scale), int(span.varies[1])
     direction = np.eye(2)[axis] if span.line is None else span.line / span.line[axis]
     reach = np.append(span.points[:, axis], end[axis]) - end[axis]

@@ -18,6 +18,9 @@ _PRIORS = Priors(
     noise=0.2,
     misfit=0.01,
 )
+# Rates that follow a rule of scaling have no bend, and are off it by their rounding at most.
+_OF_A_RULE = Priors([*_PRIORS.parameters[:-1], (0.0, 1e-6)], [1e-3], noise=1e-3, misfit=1e-4)
+_ROUNDING = 0.05
 # The sweeps' sizes move up with about this power of the data, and the bend moves with them.
 _MOVING = 0.5
 # A size was not tuned if its best rate is the last one tried, and is this far from the law's.
@@ -28,13 +31,14 @@ class RateLaw:
     """A power law in the parameters and the data, which may bend in the batch size.
 
     Attributes:
-        is_tuned: Whether it is the law of the best rates. If not, it only follows those given.
+        is_tuned: Whether it is the law of the best rates.
+        holds: Whether it is that, or the rates that were given follow it exactly.
         noise: The standard deviation of the log of one size's best rate.
     """
 
     def __init__(self, sweeps: Sequence[Sweep]) -> None:
         self._span = Span.of(sweeps)
-        cells = [(i, x) for i, own in enumerate(sweeps) for x in own.measured if x.rivals]
+        cells = [(i, x) for i, own in enumerate(sweeps) for x in own.measured if x.rates_tried]
         tuned = [pair for pair in cells if pair[1].is_tuned]
         self.is_tuned = len({i for i, _ in tuned}) >= min(2, len(sweeps)) and (
             3 * len(tuned) >= len(cells)
@@ -46,14 +50,14 @@ class RateLaw:
         terms = self._terms(self._span.points[owners].T, sizes)
         numbers = np.unique(owners, return_inverse=True)[1]
         sample = Sample(rates, numbers, np.ones(len(cells)), np.full(len(cells), False))
-        priors = (
-            _PRIORS if self.is_tuned else _PRIORS._replace(effects=[1e-3], noise=1e-3, misfit=1e-4)
-        )
+        priors = _PRIORS if self.is_tuned else _OF_A_RULE
         self._fit = regress(lambda x, effects: x[..., 0].T @ terms + effects[0], sample, priors)
         self.noise = float(np.median(self._fit.errors))
+        misses = self._fit.parameters @ terms - rates
+        self.holds = self.is_tuned or bool(np.abs(misses).max() < _ROUNDING)
 
     def log_rate(self, point: Floats, size: float) -> Normal:
-        """For a new sweep, which is as far off the law as the others are."""
+        """The log of the rate at that scale and size, allowing for a new sweep's own offset."""
         mean, variance = self._linear(self._terms(point, math.log(size)))
         return Normal(mean, variance + self._fit.spreads[0] ** 2)
 
@@ -70,10 +74,10 @@ class RateLaw:
 
         def is_far(cell: Cell) -> bool:
             gap = math.log(cell.learning_rate or 0) - self.log_rate(point, cell.batch_size).mean
-            is_last = cell.learning_rate == cell.rivals[0 if gap > 0 else -1]
+            is_last = cell.learning_rate == cell.rates_tried[0 if gap > 0 else -1]
             return is_last and abs(gap) > math.log(_FAR)
 
-        return [x for x in sweep.measured if self.is_tuned and x.rivals and is_far(x)]
+        return [x for x in sweep.measured if self.is_tuned and x.rates_tried and is_far(x)]
 
     def _terms(self, point: Floats, log_size: Floats | float) -> Floats:
         b = log_size - self._centre
@@ -87,8 +91,8 @@ class RateLaw:
 
 def rate_law(sweeps: Sequence[Sweep]) -> RateLaw | None:
     """None where the runs have no rates, or all have the same one."""
-    rates = {rate for sweep in sweeps for cell in sweep.measured for rate in cell.rivals}
+    rates = {rate for sweep in sweeps for cell in sweep.measured for rate in cell.rates_tried}
     has_each = all(
-        x.learning_rate and x.learning_rate > 0 for s in sweeps for x in s.measured if x.rivals
+        x.learning_rate and x.learning_rate > 0 for s in sweeps for x in s.measured if x.rates_tried
     )
     return RateLaw(sweeps) if len(rates) > 1 and has_each else None

@@ -15,6 +15,8 @@ DISTINCT = 1.45
 _OFF_LINE = 0.5
 # A line with less than this share of its direction along an axis hardly moves on it.
 _STILL = 0.15
+# No law is followed further than this factor. Counts in millions would lie further.
+_FARTHEST = 1e5
 
 
 class Span:
@@ -31,6 +33,8 @@ class Span:
         self._centre = logs.mean(0)
         self.points = logs - self._centre
         across, along = np.linalg.eigh(self.points.T @ self.points)[1].T
+        # Beside a thin cloud, a point can lie within the range of each axis and still be far off.
+        self._axes = np.column_stack([*np.eye(2), across / np.abs(across).sum()])
         self.is_one_scale = bool(np.ptp(self.points, axis=0).max() < math.log(DISTINCT))
         is_line = np.ptp(self.points @ across) < math.log(DISTINCT)
         self.line: Floats | None = along * np.sign(along.sum() or 1) if is_line else None
@@ -49,16 +53,26 @@ class Span:
         return np.asarray(np.log([float(scale.parameters or 1), float(scale.data)]) - self._centre)
 
     def scale(self, point: Floats) -> Scale:
-        parameters, data = np.exp(point + self._centre).tolist()
+        parameters, data = (float(f"{x:.10g}") for x in np.exp(point + self._centre))
         return Scale(parameters if self.scales[0].parameters else None, data)
 
     def distance(self, scale: Scale) -> float:
         """The log of the largest factor by which its parameters or data lie beyond the sweeps'."""
-        point = self.point(scale)
-        return float(max(*point - self.points.max(0), *self.points.min(0) - point, 0))
+        point, known = self.point(scale) @ self._axes, self.points @ self._axes
+        return float(max(*point - known.max(0), *known.min(0) - point, 0))
 
     def locate(self, parameters: float | None, data: float | None) -> Scale:
         """The scale that a user names, if the sweeps can speak for it. Their line fills a gap."""
+        scale = self._completed(parameters, data)
+        if self.distance(scale) > math.log(_FARTHEST):
+            largest = max(self.scales, key=lambda x: x.data).describe(self.unit)
+            raise InputError(
+                f"{scale.describe(self.unit)} lies over a factor of {_FARTHEST:,.0f} from the "
+                f"sweeps, which reach {largest}; check the units, or sweep nearer to it"
+            )
+        return scale
+
+    def _completed(self, parameters: float | None, data: float | None) -> Scale:
         if self.is_one_scale:
             raise InputError(self._runs_to_add(parameters))
         if parameters and not self.scales[0].parameters:
@@ -95,7 +109,7 @@ class Span:
         axis = 0 if self.varies[0] else 1
         near = self.scale(self.line * self.point(scale)[axis] / self.line[axis])
         cause, cure = (
-            "parameters and data grew together in these sweeps, and cannot be told apart",
+            "parameters and data changed together in these sweeps, and cannot be told apart",
             ("a sweep of one of the models on 4 times its data, or on a quarter"),
         )
         if not self.varies[0]:

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple, cast
 
 from cbs_jax.analysis.budget_results import BudgetGroup, FinalLoss, Setting
-from cbs_jax.analysis.final_loss import fit_budget, least_losses
+from cbs_jax.analysis.final_loss import fit_budget
 from cbs_jax.analysis.fitting import fit_observations, label_of
 from cbs_jax.analysis.observations import Observation
 from cbs_jax.analysis.question import Question
@@ -41,7 +41,7 @@ class Cell(NamedTuple):
     Attributes:
         value: Their final loss, or the log of the examples that they took to the target.
         is_bound: Whether they were stopped short of the target, so that it would take more.
-        rivals: The rates that were tried at that size, this one included.
+        rates_tried: The rates that were tried at that size, this one included.
         shortened_by: What the sweep's budget was divided by.
     """
 
@@ -49,14 +49,14 @@ class Cell(NamedTuple):
     value: float
     runs: int
     learning_rate: float | None
-    rivals: tuple[float, ...] = ()
+    rates_tried: tuple[float, ...] = ()
     is_bound: bool = False
     shortened_by: float = 1.0
 
     @property
     def is_tuned(self) -> bool:
         """Whether both a lower and a higher rate did worse."""
-        return self.learning_rate in self.rivals[1:-1] and not self.is_bound
+        return self.learning_rate in self.rates_tried[1:-1] and not self.is_bound
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,6 +69,7 @@ class Sweep:
         unit: "tokens" or "examples".
         question: What is asked of it, with the rule by which its hyperparameters follow the size.
         least: The least final loss of its model on each budget, which prices data for `fit`.
+        target: The loss that its runs had to reach, as text, if that is known.
     """
 
     name: str
@@ -79,6 +80,7 @@ class Sweep:
     runs: Sequence[FinalLoss] | Sequence[Observation] = dataclasses.field(repr=False)
     question: Question
     least: dict[int, float] | None = None
+    target: str | None = None
 
     @property
     def has_final_losses(self) -> bool:
@@ -107,20 +109,20 @@ class Sweep:
 
     @functools.cached_property
     def cells(self) -> tuple[Cell, ...]:
-        """Those of the sizes that did not diverge, and of any shorter runs."""
-        rivals = {
+        """A cell for each batch size that did not diverge, and one for each run on less data."""
+        rates_tried = {
             size: tuple(sorted({run.learning_rate for run in runs if run.learning_rate}))
             for size, runs in by_batch_size(cast(Sequence[Observation], self.runs)).items()
         }
         if isinstance(self.fit, GroupFit):
             cells = [
-                Cell(b, math.log(b * steps), x.runs, x.learning_rate, rivals[b], not x.steps)
+                Cell(b, math.log(b * steps), x.runs, x.learning_rate, rates_tried[b], not x.steps)
                 for x in self.fit.points
                 if (b := x.batch_size) and (steps := x.steps or x.at_least)
             ]
             return tuple(cells)
         cells = [
-            Cell(x.batch_size, x.final_loss, x.runs, x.learning_rate, rivals[x.batch_size])
+            Cell(x.batch_size, x.final_loss, x.runs, x.learning_rate, rates_tried[x.batch_size])
             for x in self.fit.points
             if x.final_loss is not None
         ]
@@ -137,42 +139,58 @@ class Sweep:
         sizes = {cell.batch_size for cell in self.cells}
         return len(sizes) >= FEWEST_SIZES and len(self.measured) > 1
 
+    @property
+    def unstable_from(self) -> float:
+        """The size from which every run diverged; infinite if the largest size has a result."""
+        last = max(cell.batch_size for cell in self.cells)
+        return min((x.batch_size for x in self.runs if x.batch_size > last), default=math.inf)
+
     def without(self, cells: Collection[Cell]) -> "Sweep":
-        """The sweep less the runs of these cells."""
-        left_out = {(cell.batch_size, cell.learning_rate) for cell in cells}
-        runs = [run for run in self.runs if (run.batch_size, run.learning_rate) not in left_out]
+        """The sweep less these cells, at every rate, so that no worse rate takes their place."""
+        places = {(cell.batch_size, cell.shortened_by) for cell in cells}
+        runs = [
+            run
+            for run in self.runs
+            if places.isdisjoint((run.batch_size, x) for x in (1, getattr(run, "shortened_by", 1)))
+        ]
         return dataclasses.replace(self, runs=cast(Sequence[FinalLoss], runs)) if cells else self
+
+
+def largest(sweeps: Sequence[Sweep]) -> Sweep:
+    """The sweep with the most data, and among equals the most parameters."""
+    return max(sweeps, key=lambda sweep: (sweep.data, sweep.parameters or 0))
 
 
 def sweeps_of_final_losses(
     runs: Sequence[FinalLoss], parameters: int | None, question: Question
 ) -> Iterator[Sweep]:
     """A sweep for each optimizer and budget among the runs of one model."""
-    families: dict[str, dict[Setting, list[FinalLoss]]] = {}
+    settings: dict[Setting, list[FinalLoss]] = {}
     for run in runs:
-        families.setdefault(run.setting.name, {}).setdefault(run.setting, []).append(run)
-    for name, family in families.items():
-        least = least_losses(run for own in family.values() for run in own)
-        for setting, own in family.items():
-            budget = setting.budget, "tokens" if setting.tokens else "examples"
-            yield Sweep(name, parameters, *budget, setting.tokens_per_example, own, question, least)
+        settings.setdefault(run.setting, []).append(run)
+    for setting, own in settings.items():
+        budget = setting.budget, "tokens" if setting.tokens else "examples"
+        yield Sweep(setting.name, parameters, *budget, setting.tokens_per_example, own, question)
 
 
 def sweeps_of_steps(
-    runs: Sequence[Observation], parameters: int | None, length: int | None, question: Question
+    runs: Sequence[Observation],
+    parameters: int | None,
+    length: int | None,
+    target: str | None,
+    question: Question,
 ) -> Iterator[Sweep]:
     """A sweep for each group among the runs of one model and target. `length` is in tokens."""
     groups = collections.defaultdict(list)
     for run in runs:
         groups[label_of(run.group)].append(run)
+    unit = "tokens" if length else "examples"
     for name, own in groups.items():
-        yield Sweep(
-            name, parameters, None, "tokens" if length else "examples", length, own, question
-        )
+        yield Sweep(name, parameters, None, unit, length, own, question, target=target)
 
 
 def _shorter(runs: Sequence[FinalLoss], cells: Sequence[Cell]) -> Iterator[Cell]:
-    """The shorter runs of `cells`. Each is compared with its own seed's, whose luck it shares."""
+    """Cells for the runs on less data, each set against the full run whose seed it shares."""
     losses = {(x.batch_size, x.learning_rate, x.seed): x.loss for x in runs if not x.shortened_by}
     for cell in cells:
         setup = cell.batch_size, cell.learning_rate

@@ -7,7 +7,7 @@ from cbs_jax.analysis.headline import instruction, no_setting, with_interval
 from cbs_jax.analysis.laws.backtest import Backtest
 from cbs_jax.analysis.laws.results import FormWeight, GroupExtrapolation
 from cbs_jax.analysis.laws.span import Span
-from cbs_jax.analysis.laws.sweeps import Cell, Scale, Sweep, amount
+from cbs_jax.analysis.laws.sweeps import Cell, Scale, Sweep, amount, largest
 from cbs_jax.analysis.question import Question
 from cbs_jax.analysis.results import CONFIDENCE, Estimate
 from cbs_jax.analysis.text import number, paragraph, span, table
@@ -17,15 +17,19 @@ Rows = list[list[str]]
 # A form with a smaller weight than this hardly moves the answers.
 _EARNS_ITS_PLACE = 0.1
 _VAGUE_RATIO, _POOR_ERROR, _MOST_NAMED = 4, 2, 3
+NO_RATE = (
+    "The rates follow no power law, and at most sizes none was tried on both sides of the best. "
+    "So there is no rate to give, and tuned rates could move the size; fill in the grid of rates."
+)
 
 
 def recommend(group: GroupExtrapolation, distance: float, question: Question) -> str:
-    """`distance` is the log of the factor by which the prediction lies beyond the sweeps."""
+    """The headline, for a prediction that lies a factor of exp(`distance`) from the sweeps."""
     assert group.scale
     limit, use = group.recommended, group.use
     setting = instruction(use, group.tokens_per_example) if use else no_setting(question, limit)
     where = (
-        f"{math.exp(distance):,.{1 if distance < 2 else 0}f} times beyond"
+        f"a factor of {math.exp(distance):,.{1 if distance < 2 else 0}f} from"
         if distance > 0.05
         else "among"
     )
@@ -41,12 +45,12 @@ def doubts(group: GroupExtrapolation, sweeps: Span) -> Iterator[str]:
     name = "recommended" if group.recommended.value else "b_star"
     if sweeps.is_confounded:
         yield (
-            "Parameters and data grew together in these sweeps, so they cannot be told apart, and "
-            "the law holds only along their line."
+            "Parameters and data changed together in these sweeps, so they cannot be told apart, "
+            "and the law holds only along their line."
         )
     if not group.backtest.has_trend:
-        yield "Two scales cannot show whether the law bends; add a third."
-    elif (error := group.backtest.error(name) or 0) > _POOR_ERROR:
+        yield "Two budgets or two models cannot show whether the law bends; add a third."
+    if (error := group.backtest.error(name) or group.backtest.error("b_star") or 0) > _POOR_ERROR:
         yield f"The backtest missed by a factor of {error:.1f}, so the law may not hold."
     low, high = group.answers[name].interval or (1, 1)
     if (high or math.inf) > _VAGUE_RATIO * low:
@@ -56,13 +60,15 @@ def doubts(group: GroupExtrapolation, sweeps: Span) -> Iterator[str]:
             "At most sizes no rate was tried on both sides of the best, so the rate only follows "
             "those that were run, and the answer holds for them."
         )
+    if group.use and group.use["batch_size"] >= (edge := largest(group.sweeps).unstable_from):
+        yield f"In the largest sweep every size from {edge} on diverged, so this one may as well."
     tried = sum(len({run.batch_size for run in sweep.runs}) for sweep in group.sweeps)
     if lost := tried - sum(len({x.batch_size for x in sweep.cells}) for sweep in group.sweeps):
         yield f"At {lost} of the sweeps' {tried} sizes the runs diverged, which no law predicts."
 
 
 def left_out(sweeps: Sequence[Sweep], cells: Sequence[tuple[int, Cell]], why: str) -> list[str]:
-    """A sentence that names the first of `cells`, each of which follows the place of its sweep."""
+    """A sentence that names the first few of `cells`, each given with the index of its sweep."""
     places = [
         f"b = {cell.batch_size} with {sweeps[index].scale.describe(sweeps[0].unit)}"
         for index, cell in cells[:_MOST_NAMED]
@@ -79,7 +85,8 @@ def verdict(forms: Sequence[FormWeight]) -> str:
     theorem = next(form for form in forms if form.name == "theorem")
     shape = f"The shape of Theorem 3.1, {theorem.formula},"
     if theorem.weight >= _EARNS_ITS_PLACE:
-        return f"{shape} earns its place, with {theorem.weight:.0%} of the weight in the answers."
+        best = "" if theorem is forms[0] else f", though {forms[0].formula} fits better"
+        return f"{shape} earns its place, with {theorem.weight:.0%} of the weight{best}."
     return (
         f"{shape} does not earn its place: it has {theorem.weight:.0%} of the weight, and "
         f"{forms[0].formula} fits better."
@@ -119,12 +126,15 @@ def backtest_sentence(group: GroupExtrapolation) -> str:
     """What was held out, and the regret."""
     assert group.backtest
     tested, is_final = group.backtest, group.sweeps[0].has_final_losses
-    left = "" if tested.has_trend else " With one scale left, it took the published exponents."
+    left = "" if tested.has_trend else " With no trend left, it took the published exponent."
     regret = "The regret is unknown, since no sizes were run around that prediction."
     if tested.regret is not None:
         what = "loss at the predicted b⋆ over the least"
         what = what if is_final else "examples at the predicted limit beyond those allowed"
         regret = f"The mean regret, or {what}, was {tested.regret:.2%}."
+        regret += "" if is_final else " A limit that is too low has none."
+        if missing := sum(sweep.regret is None for sweep in tested.sweeps):
+            regret += f" That leaves out {missing}, whose prediction lay outside the sizes run."
     elif is_final and not group.b_star.value:
         regret = "The regret is unknown, as b⋆ is."
     return (
