@@ -13,6 +13,7 @@ from experiments.commands import __main__ as commands
 from experiments.commands import transformer
 from experiments.gpu_program import __main__ as gpu_program
 from experiments.gpu_program.compiler import Dump
+from experiments.laws import ladder, simulation
 from experiments.suite import coverage, scoring
 from experiments.suite.sweeps import Sweep
 from experiments.suite.workloads import workloads
@@ -36,6 +37,12 @@ def test_the_transformers_tables():
     assert_published(language_model.results_table(), ROOT / "docs/language-models.md")
     measured = json.loads((RESULTS / "benchmark/transformer.json").read_text())
     assert_published(transformer.markdown(measured), ROOT / "docs/performance.md")
+
+
+def test_the_record_of_the_laws():
+    page = ROOT / "docs/extrapolate.md"
+    assert_published(simulation.markdown(json.loads(simulation.RESULTS.read_text())), page)
+    assert_published(ladder.markdown(), page)
 
 
 def suite():

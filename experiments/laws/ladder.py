@@ -12,7 +12,10 @@ import sysconfig
 from pathlib import Path
 from typing import Any
 
+import jax
+
 import cbs_jax as cbs
+from cbs_jax.engine.task import parameter_shapes
 from cbs_jax.store.folder import write_atomically
 from experiments.language_model import adamw
 from experiments.markdown import table
@@ -49,13 +52,14 @@ def problem_of(file: Path, width: int) -> cbs.Problem:
 
 
 def predict(text: Path, out: Path) -> None:
+    widest = problem_of(text, max(WIDTHS))
     found = cbs.ladder(
         lambda width: problem_of(text, width),
         model_sizes=WIDTHS,
         fixed_tokens=BUDGETS,
         batch_sizes=[2**power for power in range(10)],
         seeds=2,
-        parameters=132_416,  # Those of the wider model.
+        parameters=sum(x.size for x in jax.tree.leaves(parameter_shapes(widest)[0])),
         tokens=BEYOND * max(BUDGETS),
         out=out,
         **STUDY,
@@ -84,7 +88,7 @@ def _keep(name: str, results: list[cbs.ScanResult], answer: dict[str, Any]) -> N
 
 
 def markdown() -> str:
-    """The ladder's cost is set against that of the scan's first seed, which tunes the rates."""
+    """The answers and the costs, with that of the scan's first seed, which tunes the rates."""
     ladder, scan = (json.loads((RESULTS / f"{x}.json").read_text()) for x in ("ladder", "scan"))
     one_seed = [run for run in scan["runs"] if run["seed"] == SCAN_SEEDS[0]]
 
@@ -100,7 +104,8 @@ def markdown() -> str:
 
     rows = [
         row("The ladder", ladder["answer"], ladder["runs"]),
-        row("The scan", scan["answer"], one_seed),
+        row("The scan", scan["answer"], scan["runs"]),
+        ["Its first seed", "", "", "", *row("", scan["answer"], one_seed)[-2:]],
     ]
     return table(["", "`recommended`", "`b_star`", "`use`", "Tokens", "TFLOP"], rows)
 
