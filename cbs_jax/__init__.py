@@ -13,6 +13,7 @@ __all__ = [
     "InputError",
     "Prediction",
     "Problem",
+    "Ramp",
     "Rule",
     "Run",
     "ScanResult",
@@ -23,6 +24,7 @@ __all__ = [
     "estimate",
     "extrapolate",
     "fit",
+    "follow_ramp",
     "get_noise_scale",
     "get_statistics",
     "inverse_sqrt_schedule",
@@ -56,9 +58,11 @@ if TYPE_CHECKING:
     from cbs_jax.models import make_model
     from cbs_jax.optim.alias import adam, amsgrad, momentum, parallel_sgd, sgd
     from cbs_jax.optim.eval_params import with_eval_params
+    from cbs_jax.optim.ramping import follow_ramp
     from cbs_jax.optim.rules import Rule
     from cbs_jax.optim.schedules import inverse_sqrt_schedule, step_decay_schedule
     from cbs_jax.problem.problem import Problem
+    from cbs_jax.ramp import Ramp
     from cbs_jax.results.prediction import Prediction
     from cbs_jax.results.run import Run
     from cbs_jax.results.scan import ScanResult, SearchResult
@@ -78,6 +82,8 @@ else:
         "models": ("make_model",),
         "optim.alias": ("adam", "amsgrad", "momentum", "parallel_sgd", "sgd"),
         "optim.eval_params": ("with_eval_params",),
+        "optim.ramping": ("follow_ramp",),
+        "ramp": ("Ramp",),
         "optim.rules": ("Rule",),
         "optim.schedules": ("inverse_sqrt_schedule", "step_decay_schedule"),
         "stats.gradients": ("value_and_grad",),

@@ -17,6 +17,7 @@ from cbs_jax.analysis.question import Question
 from cbs_jax.config import NOT_OF_A_LADDER, OPTIONS
 from cbs_jax.errors import InputError, check_count
 from cbs_jax.option_types import COUNTS
+from cbs_jax.ramp import Ramp
 from cbs_jax.results.prediction import Prediction
 from cbs_jax.results.scan import ScanResult, SearchResult
 from cbs_jax.stats.record import Statistics
@@ -92,7 +93,7 @@ def scan(
     problem: Problem | Train | None = None,
     optimizers: Optimizers | None = None,
     *,
-    batch_sizes: Iterable[int],
+    batch_sizes: Iterable[int | Ramp],
     target: float | None = None,
     fixed_examples: int | Iterable[int] | None = None,
     fixed_tokens: int | Iterable[int] | None = None,

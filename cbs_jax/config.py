@@ -13,6 +13,7 @@ from typing import Annotated, Any, NamedTuple, get_args, get_type_hints
 import msgspec
 
 from cbs_jax import option_types as types
+from cbs_jax.ramp import Ramp, steps_within
 
 MAX_STEPS = 2**31 - 2
 DEFAULT_EPOCHS, DEFAULT_LR_BATCH, DEFAULT_PRECISION = 200, 256, "tensorfloat32"
@@ -71,8 +72,13 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
         ),
     ]
     batch_sizes: Annotated[
-        tuple[int, ...], Option(types.SIZES, "Any sizes from 1 to the number of examples.")
+        tuple[int, ...],
+        Option(types.SIZES, "Any sizes from 1 to the number of examples; for a scan, ramps too."),
     ]
+    ramps: Annotated[
+        tuple[Ramp, ...],
+        Option(types.RAMPS, "Those that were among batch_sizes.", commands=(), recorded=False),
+    ] = ()
     target: Annotated[
         float | None, Option(types.NUMBER, "The loss, or accuracy, that ends a run.", Role.FIXED)
     ] = None
@@ -324,14 +330,22 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
         ),
     ] = None
 
-    def step_budget(self, batch_size: int, n: int | None) -> int:
+    @property
+    def all_sizes(self) -> list[int]:
+        """The constant sizes and those of the ramps' stages, in order."""
+        return sorted({*self.batch_sizes, *(x.batch_size for r in self.ramps for x in r.stages)})
+
+    def step_budget(self, size: int | Ramp, n: int | None) -> int:
         """The most steps that a run on `n` examples, or on a stream, may take."""
         limits = [self.max_steps or MAX_STEPS]
         if self.max_epochs is not None and n:
-            epoch = -(-n // batch_size) if self.sampling == "epochs" else Fraction(n, batch_size)
-            limits.append(math.ceil(Fraction(str(self.max_epochs)) * epoch))
+            epochs = Fraction(str(self.max_epochs))
+            if self.sampling == "epochs" and isinstance(size, int):
+                limits.append(math.ceil(epochs * -(-n // size)))
+            else:
+                limits.append(steps_within(size, math.ceil(epochs * n) - 1) + 1)
         if self.max_examples is not None:
-            limits.append(self.max_examples // batch_size)
+            limits.append(steps_within(size, self.max_examples))
         return min(limits)
 
 

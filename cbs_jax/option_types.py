@@ -4,10 +4,11 @@ import ast
 import itertools
 import numbers
 import re
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from cbs_jax import ramp
 from cbs_jax.errors import InputError, check_choice, check_count, check_number
 
 MAX_RUNS = 100_000
@@ -122,6 +123,15 @@ def _each(parse: Callable[[Any], Any]) -> Callable[[Any], list[Any]]:
     return parse_all
 
 
+def _sizes(value: Any) -> Sequence[int | ramp.Ramp]:
+    """A size, some doublings, or a ramp: as text, as a table of a study file, or in a file."""
+    if isinstance(value, dict):
+        return [ramp.Ramp({_whole(examples): size for examples, size in value.items()})]
+    if str(value).strip().endswith(".json"):
+        return [ramp.Ramp.load(value.strip())]
+    return [ramp.from_text(value)] if ":" in str(value) else _doublings(value)
+
+
 def _doublings(value: Any) -> list[int]:
     """`4..32` is 4, 8, 16, 32."""
     if not (span := re.fullmatch(r"\s*([1-9]\d*)\.\.(\d+)\s*", str(value))):
@@ -196,8 +206,8 @@ SECONDS = Type("TIME", "a time such as 90s, 30m, 2h or 1:30:00", _seconds, _chec
 SEEDS = Type("N", "a count, or a list such as 0,1,7", _seeds, _check_seeds)
 SIZES = Type(
     "N,…",
-    "whole numbers such as 16,64,256, or doublings such as 4..1024",
-    lambda value: [size for span in _each(_doublings)(value) for size in span],
+    "whole numbers such as 16,64,256, doublings such as 4..1024, or ramps such as 0:8/20000:16",
+    lambda value: [size for span in _each(_sizes)(value) for size in span],
     lambda _, value: as_list(value),
 )
 COUNTS = Type("N,…", "whole numbers such as 1e6,4e6", _each(_whole), _check_counts)
@@ -208,4 +218,5 @@ GRID = Type("NAME=VALUE,…", "NAME=VALUE[,VALUE…]", _grid)
 COMMAND = Type(
     "TEXT", "text, or a list of arguments", lambda x: x if isinstance(x, list) else _text(x)
 )
+RAMPS = Type("", "ramps", str)
 MESH = Type("", "a jax.sharding.Mesh", str)

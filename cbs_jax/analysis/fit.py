@@ -5,8 +5,11 @@ from typing import Any
 
 from cbs_jax.analysis import budget_text, headline
 from cbs_jax.analysis.budget_results import BudgetGroup
+from cbs_jax.analysis.ramps import text
+from cbs_jax.analysis.ramps.comparing import RampComparison
 from cbs_jax.analysis.results import CONFIDENCE, GroupFit
 from cbs_jax.analysis.text import definitions, describe
+from cbs_jax.text import encodable
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -17,6 +20,7 @@ class Fit:
         groups: One for each group and learning rate, and one for each best-rate envelope.
             Under a fixed budget, one for each optimizer and budget.
         notes: How the input was read.
+        ramps: A scan's ramps, which no group is fitted to, each beside a constant size.
 
     Examples:
         >>> [group.label for group in cbs.fit("results").groups][0]
@@ -28,6 +32,7 @@ class Fit:
     overhead: float
     reference_batch: int
     notes: tuple[str, ...] = ()
+    ramps: tuple[RampComparison, ...] = ()
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values that strict JSON can hold."""
@@ -38,6 +43,7 @@ class Fit:
             "reference_batch": self.reference_batch,
             "confidence": CONFIDENCE,
             "notes": list(self.notes),
+            "ramps": [found.to_dict() for found in self.ramps],
         }
 
     def details(self) -> str:
@@ -45,7 +51,8 @@ class Fit:
         return describe(self.groups, definitions(self.overhead, self.reference_batch))
 
     def __repr__(self) -> str:
-        return headline.summary([group for group in self.groups if group.is_headline], self.notes)
+        answers = headline.summary([x for x in self.groups if x.is_headline], self.notes)
+        return encodable("\n".join([answers, "", *text.lines(self.ramps)]).strip("\n"))
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

@@ -175,6 +175,8 @@ def resolve(study: Path | None, flags: dict[str, Any]) -> dict[str, Any]:
     for name, value in given.items():
         try:
             values[name] = FLAGS[name].type.parse(value)
+        except InputError:
+            raise
         except (TypeError, ValueError, OverflowError):
             expected = FLAGS[name].type.expected
             raise InputError(

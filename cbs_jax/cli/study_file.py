@@ -46,8 +46,16 @@ def read_study(file: Path, names: list[str]) -> dict[str, Any]:
             beside = file.parent / check_local(value)
             may_be_a_name = name in ("data", "reference")
             value = value if may_be_a_name and not beside.exists() else str(beside)
+        if name == "batch_sizes":
+            sizes = value.split(",") if isinstance(value, str) else value
+            value = [_beside(file, x) for x in sizes] if isinstance(sizes, list) else value
         study[name] = value
     return study
+
+
+def _beside(file: Path, size: Any) -> Any:
+    is_file = isinstance(size, str) and size.strip().endswith(".json")
+    return str(file.parent / check_local(size.strip())) if is_file else size
 
 
 def _depth(value: Any) -> int:

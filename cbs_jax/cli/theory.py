@@ -33,9 +33,12 @@ def theory(
         return
     by_label: dict[str, list[dict[str, Any]]] = {}
     for run, row in zip(result.runs, rows, strict=True):
-        by_label.setdefault(series_label(run), []).append(row)
+        if not run.ramp:
+            by_label.setdefault(series_label(run), []).append(row)
     sections = [_section(label, members) for label, members in by_label.items()]
     closing = "The tight columns are ours, not the paper's. They are estimates, not bounds."
+    if any(run.ramp for run in result.runs):
+        notes.append("Ramps are left out, since the theorem is about one batch size.")
     print("\n\n".join([*notes, *sections, closing]))
 
 

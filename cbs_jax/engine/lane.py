@@ -80,6 +80,14 @@ class Lane(NamedTuple):
         probed = 0 if self.probes is None else probes.gradients_taken(self.probes)
         return self.training.step + probed
 
+    @property
+    def steps_in_stage(self) -> Any:
+        """The steps that are left at this batch size; 0 if the run is in another stage."""
+        stage, step = self.choice.stage, self.training.step
+        if stage is None:
+            return MAX_STEPS
+        return (stage.end_step - step) * ((stage.first_step <= step) & (step < stage.end_step))
+
 
 @dataclasses.dataclass(frozen=True)
 class Task:
@@ -90,6 +98,7 @@ class Task:
     sampler: Sampler
     rule: StoppingRule
     statistics: bool = False
+    has_ramps: bool = False
     precision: str | None = None
     # With this, each device takes a part of a batch.
     batch_sharding: jax.NamedSharding | None = None

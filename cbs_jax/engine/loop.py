@@ -41,6 +41,8 @@ class Slice(NamedTuple):
         checked = CHECK_COST * (lane.checks.examples - self.checked) / lane.choice.batch_size
         goes_on = running & (checked < self.gradients) & (lane.checks.last_step < lane.limit)
         left = self.gradients - (lane.gradients_taken - self.taken)
+        if lane.choice.stage is not None:
+            left = jnp.where(self.steps_only, left, jnp.minimum(left, lane.steps_in_stage))
         if lane.supply is not None:
             supplied = jnp.minimum(left, lane.supply.end - lane.gradients_taken)
             left = jnp.where(self.steps_only, left, supplied)

@@ -15,6 +15,8 @@ from cbs_jax.engine.packing import Packing
 from cbs_jax.jaxprs import equations
 from cbs_jax.optim.alias import RuleTransformation
 from cbs_jax.optim.eval_params import get_eval_params, has_eval_params
+from cbs_jax.optim.ramping import scale_updates
+from cbs_jax.optim.schedules import StagePosition
 from cbs_jax.problem.model import PyTree
 from cbs_jax.stats.view import Leaves, View, view_of
 
@@ -29,6 +31,7 @@ class Choice(NamedTuple):
     learning_rate: Any
     batch_size: Any
     total_steps: Any
+    stage: StagePosition | None = None  # Only in a study with ramps, where every run has one.
 
 
 _ANY_CHOICE = Choice(0, 0.0, 1, 1)
@@ -37,10 +40,12 @@ _COSTLY = {"dot_general", "cholesky", "eigh", "lu", "qr", "svd", "sort"}
 
 
 class PackedOptimizer:
-    """A transformation, applied to packed arrays."""
+    """A transformation, applied to packed arrays, whose updates may be multiplied by a `factor`."""
 
-    def __init__(self, transformation: optax.GradientTransformation, packing: Packing) -> None:
-        self.transformation = transformation
+    def __init__(
+        self, transformation: optax.GradientTransformation, packing: Packing, factor: Any = None
+    ) -> None:
+        self.transformation, self._factor = transformation, factor
         # The paper's rules treat each coordinate alone. Any other may need the tree.
         self.is_rule = elementwise = isinstance(transformation, RuleTransformation)
         self._unpack: Callable[[Leaves], PyTree] = list if elementwise else packing.unpack
@@ -56,7 +61,7 @@ class PackedOptimizer:
         update = optax.with_extra_args_support(self.transformation).update
         tree = self._unpack(cast_like(grads, params))
         updates, new = update(tree, state, self._unpack(params), value=loss)
-        return self._pack(updates), cast_like(new, state)
+        return self._scaled(self._pack(updates)), cast_like(new, state)
 
     def eval_params(self, state: optax.OptState, params: Leaves) -> Leaves:
         """The weights at which this optimizer's runs are checked."""
@@ -73,7 +78,13 @@ class PackedOptimizer:
         return self._pack(jax.tree.map(moves, self._unpack(updates), self._unpack(travelled)))
 
     def view(self, grads: Leaves, state: optax.OptState) -> View:
-        return view_of(self.transformation, state, self._unpack(grads), self._pack)
+        view = view_of(self.transformation, state, self._unpack(grads), self._pack)
+        if self._factor is None or view.rate is None:
+            return view
+        return view._replace(updates=self._scaled(view.updates), rate=self._factor * view.rate)
+
+    def _scaled(self, updates: Any) -> Any:
+        return updates if self._factor is None else scale_updates(updates, self._factor)
 
 
 class OptimizerSet:
@@ -187,4 +198,8 @@ class OptimizerSet:
         return [stored.get(slot, old) for slot, old in enumerate(pool)]
 
     def optimizer(self, index: int, choice: Choice) -> PackedOptimizer:
-        return PackedOptimizer(self._factories[index](*choice[1:]), self.packing)
+        _, *arguments, stage = choice
+        if stage is None:
+            return PackedOptimizer(self._factories[index](*arguments), self.packing)
+        transformation = self._factories[index](*arguments, stage=stage)
+        return PackedOptimizer(transformation, self.packing, stage.rate_factor)

@@ -68,7 +68,17 @@ def load_table(source: Any, options: Options, called: str = "the data") -> Table
         raise table.error(f"there are no rows{' under the header' * bool(table.names)}; add runs")
     table.decimal = options.decimal
     table.notes.insert(0, f"Source: {table.source}, {counted(len(table), 'row')}, from {origin}.")
-    return table
+    return _without_ramps(table)
+
+
+def _without_ramps(table: Table) -> Table:
+    """A scan's `runs.csv` gives a ramp the size that it starts with, which would mislead a fit."""
+    if not ({"ramp", "stopping_rule"} <= {*table.names} and table.text("ramp").ne("").any()):
+        return table
+    if not (is_constant := table.text("ramp").eq("").to_numpy(bool)).any():
+        raise table.error("every run is a ramp, and a fit needs constant batch sizes")
+    table.notes.append("The runs that have a ramp are left out.")
+    return table.holding(table.frame[is_constant])
 
 
 def _from_path(path: Path, options: Options) -> tuple[Table, str]:

@@ -89,8 +89,7 @@ def named_factory(
     if not (isinstance(warmup_examples, int | float) and 0 <= warmup_examples < float("inf")):
         raise InputError(f"warmup_examples must be a number ≥ 0, not {warmup_examples!r}")
 
-    def factory(learning_rate: Any, batch_size: Any, total_steps: Any, **changed: Any) -> Any:
-        rate = learning_rate
+    def scheduled(rate: Any, batch_size: Any, total_steps: Any) -> Any:
         if schedule == "inverse-sqrt":
             rate = schedules.inverse_sqrt_schedule(rate)
         elif schedule == "cosine":
@@ -104,6 +103,19 @@ def named_factory(
         if warmup_examples:
             rate = rate if callable(rate) else optax.constant_schedule(rate)
             rate = schedules.with_warmup(rate, float(warmup_examples) / batch_size)
+        return rate
+
+    def factory(
+        learning_rate: Any,
+        batch_size: Any,
+        total_steps: Any,
+        stage: schedules.StagePosition | None = None,
+        **changed: Any,
+    ) -> Any:
+        if stage is None:
+            rate = scheduled(learning_rate, batch_size, total_steps)
+        elif callable(rate := scheduled(learning_rate, stage.first_size, stage.length)):
+            rate = schedules.by_examples(rate, stage, batch_size)
         return _constructor(name)(rate, **hyperparameters | changed)
 
     return factory

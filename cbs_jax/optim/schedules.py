@@ -1,6 +1,7 @@
 """Learning-rate schedules. Like optax's they count steps from 0; their arguments may be traced."""
 
 import numbers
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +9,27 @@ import optax
 from jax.typing import ArrayLike
 
 from cbs_jax.errors import InputError
+
+
+class StagePosition(NamedTuple):
+    """Where a stage of constant batch size lies in its run. All of these may be traced.
+
+    A schedule that follows the examples counts in batches of the run's `first_size`. So many of
+    those come before the stage, as `position`, and so many make up the budget, as `length`.
+    """
+
+    first_step: Any
+    end_step: Any
+    rate_factor: Any
+    first_size: Any
+    position: Any
+    length: Any
+
+
+def by_examples(schedule: optax.Schedule, stage: StagePosition, batch_size: Any) -> optax.Schedule:
+    """`schedule`, which counts batches of the first size, for the steps of a stage of another."""
+    stride = batch_size / stage.first_size
+    return lambda count: schedule(stage.position + stride * (count - stage.first_step))
 
 
 def inverse_sqrt_schedule(learning_rate: ArrayLike) -> optax.Schedule:
@@ -62,5 +84,5 @@ def cosine_schedule(learning_rate: ArrayLike, total_steps: ArrayLike) -> optax.S
 
 
 def with_warmup(schedule: optax.Schedule, steps: ArrayLike) -> optax.Schedule:
-    """`schedule` times a ramp that reaches 1 at step number `steps`, which may be fractional."""
+    """`schedule` times a line that reaches 1 at step number `steps`, which may be fractional."""
     return lambda count: schedule(count) * jnp.minimum((count + 1.0) / steps, 1.0)

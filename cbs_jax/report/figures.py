@@ -10,6 +10,7 @@ from typing import Literal
 from cbs_jax.analysis.fit import BudgetFit, Fit
 from cbs_jax.analysis.results import CONFIDENCE
 from cbs_jax.report.final_loss import plot_final_loss
+from cbs_jax.report.ramps import plot_against_constants, plot_stages
 from cbs_jax.report.scaling import plot_sfo, plot_steps, plot_targets, plot_time, plot_tradeoff
 from cbs_jax.report.sheet import Panel
 from cbs_jax.report.theorem import HYPERPARAMETERS, plot_bound, plot_theory
@@ -55,6 +56,19 @@ def _final_loss_sheet(fit: BudgetFit) -> Sheet:
     )
     panels = [partial(plot_final_loss, fit, budget=budget) for budget in budgets or [None]]
     return Sheet("scaling", "answer", panels, caption)
+
+
+def ramp_sheets(fit: Fit) -> Iterator[Sheet]:
+    """The figure of a fit's ramps, if it has any."""
+    if fit.ramps:
+        cost = "loss" if isinstance(fit, BudgetFit) else "examples"
+        stages = [(x.ramp, x.examples) for x in fit.ramps if x.examples]
+        panels = [partial(plot_against_constants, fit.ramps, cost), partial(plot_stages, stages)]
+        caption = (
+            "Each ramp beside the constant sizes, which the numbers name, as means over the seeds. "
+            "A ramp below their line takes fewer steps to the same loss on the same data."
+        )
+        yield Sheet("ramps", "answer", panels, caption)
 
 
 def further_sheets(result: ScanResult, fit: Fit) -> Iterator[Sheet]:

@@ -11,7 +11,9 @@ from PIL import Image
 from cbs_jax.analysis import budget_text
 from cbs_jax.analysis.fit import BudgetFit, Fit
 from cbs_jax.analysis.headline import doubling_rows
+from cbs_jax.analysis.ramps.text import measurement
 from cbs_jax.analysis.text import definitions
+from cbs_jax.ramp import as_rows
 from cbs_jax.report.figures import Section, Sheet
 from cbs_jax.report.sheet import DPI, Drawing, png
 from cbs_jax.report.table import Table
@@ -81,7 +83,8 @@ def render(template: str, **values: Any) -> str:
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
     )
-    environment.globals["doubling_rows"] = doubling_rows
+    environment.globals |= {"doubling_rows": doubling_rows, "stage_rows": as_rows}
+    environment.globals["measurement"] = measurement
     return environment.get_template(template).render(values).lstrip()
 
 

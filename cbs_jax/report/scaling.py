@@ -14,6 +14,7 @@ from cbs_jax.analysis.sample import by_batch_size
 from cbs_jax.errors import InputError
 from cbs_jax.report import style
 from cbs_jax.report.labels import literal
+from cbs_jax.report.ramps import mark_ramps
 from cbs_jax.report.style import Pen, axes_or_new, explain, finish, floats, positive, use_log
 from cbs_jax.results.scan import ScanResult, fit_of
 
@@ -76,7 +77,7 @@ def plot_sfo(source: ScanResult | Fit, ax: Axes | None = None, *, rates: bool = 
 
 
 def plot_tradeoff(source: ScanResult | Fit, ax: Axes | None = None, *, rates: bool = False) -> Axes:
-    """Draws steps against examples, which shows what fewer steps cost.
+    """Draws steps against examples, which shows what fewer steps cost, and marks any ramps.
 
     Args:
       source: A scan, or a fit of a scan or of logs.
@@ -90,7 +91,8 @@ def plot_tradeoff(source: ScanResult | Fit, ax: Axes | None = None, *, rates: bo
       >>> cbs.report.plot_tradeoff(cbs.load("results")).get_xlabel()
       'examples N = bK'
     """
-    curves, ax = _curves(source, rates), axes_or_new(ax)
+    fit = fit_of(source, looser_targets=False) if isinstance(source, ScanResult) else source
+    curves, ax = _curves(fit, rates), axes_or_new(ax)
     for group, pen in curves:
         sizes, steps = _measured(group)
         _draw_points(ax, sizes * steps, steps, group, pen, joined=False)
@@ -101,8 +103,9 @@ def plot_tradeoff(source: ScanResult | Fit, ax: Axes | None = None, *, rates: bo
             there = _steps_at(group, size)
             ax.plot(size * there, there, color=pen.color, mec="black", zorder=4, **style.DIAMOND)
             explain(ax, "limit", **style.DIAMOND)
+    mark_ramps(ax, fit.ramps, {group.label: pen for group, pen in curves}, "examples", "steps")
     use_log(ax, x=2, y=2)
-    return finish(ax, _EXAMPLES, _STEPS, if_empty=_NOTHING)
+    return finish(ax, "examples N" if fit.ramps else _EXAMPLES, _STEPS, if_empty=_NOTHING)
 
 
 def plot_time(source: ScanResult | Fit, ax: Axes | None = None, *, rates: bool = False) -> Axes:

@@ -1,7 +1,9 @@
 """One optimizer's runs over the course of training, a colour for each batch size."""
 
+import itertools
 import math
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -13,9 +15,10 @@ from cbs_jax.config import REPORTED
 from cbs_jax.errors import InputError, check_choice, unknown_name
 from cbs_jax.report import style
 from cbs_jax.report.labels import literal
+from cbs_jax.report.ramps import name_of
 from cbs_jax.report.style import axes_or_new, explain, finish, positive, use_log
 from cbs_jax.results.readings import watched
-from cbs_jax.results.run import Run
+from cbs_jax.results.run import Run, examples_at
 from cbs_jax.results.scan import ScanResult
 from cbs_jax.results.summary import Series, series_of
 from cbs_jax.status import Status
@@ -36,6 +39,7 @@ STATISTICS = {
     "learning_rate": "learning rate",
 }
 _MOST_SIZES_NAMED = 16
+_RAMP_COLOURS = "#d55e00", "#cc79a7", "#882255"
 
 
 def plot_loss(
@@ -177,16 +181,21 @@ def _draw_runs(
 ) -> bool:
     """Draws them, marks the ends of those that failed, and says whether there was any."""
     sizes = sorted({run.batch_size for run in result.runs})
+    ramps = [run.ramp for run in result.runs if run.ramp]
     shades = matplotlib.colormaps["viridis"](np.linspace(0, 0.9, len(sizes)))
-    colours = dict(zip(sizes, map(tuple, shades), strict=True))
-    unnamed = {*sizes[:: math.ceil(len(sizes) / _MOST_SIZES_NAMED)], sizes[-1]}
+    colours: dict[Any, Any] = dict(zip(sizes, map(tuple, shades), strict=True))
+    colours |= zip(dict.fromkeys(ramps), itertools.cycle(_RAMP_COLOURS))
+    unnamed = {*sizes[:: math.ceil(len(sizes) / _MOST_SIZES_NAMED)], sizes[-1], *ramps}
     failures = {}
     for run, steps, values in lines:
         if not (known := np.flatnonzero(np.isfinite(values))).size:
             continue
-        size, colour = run.batch_size, colours[run.batch_size]
-        x = steps * (size if against == "examples" else 1)
-        label = f"b = {size}" if size in unnamed else None
+        size, x = (
+            run.ramp or run.batch_size,
+            examples_at(run, steps) if against == "examples" else steps,
+        )
+        colour, name = colours[size], name_of(run.ramp, ramps) if run.ramp else f"b = {size}"
+        label = name if size in unnamed else None
         unnamed.discard(size)
         # A value between two gaps would not show without a marker.
         marker = "." if known.size == 1 or (np.diff(known) > 1).any() else ""

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from cbs_jax.analysis.fit import Fit
 from cbs_jax.errors import InputError, check_local
-from cbs_jax.report.figures import Section, further_sheets, scaling_sheet
+from cbs_jax.report.figures import Section, further_sheets, ramp_sheets, scaling_sheet
 from cbs_jax.report.labels import missing_fonts
 from cbs_jax.report.page import PAGE, PageFigure, page_figure, render_page
 from cbs_jax.report.sheet import draw, png
@@ -81,7 +81,8 @@ def write_files(result: ScanResult, fit: Fit, folder: Path, complete: bool) -> l
 
 def _contents(result: ScanResult, fit: Fit, complete: bool) -> Iterator[tuple[str, str | bytes]]:
     figures: dict[Section, list[PageFigure]] = {}
-    for sheet in [scaling_sheet(fit), *(further_sheets(result, fit) if complete else ())]:
+    further = further_sheets(result, fit) if complete else ()
+    for sheet in [scaling_sheet(fit), *ramp_sheets(fit), *further]:
         drawing = draw(sheet.panels, _labels(result))
         image = png(drawing.whole)
         if sheet.section == "answer":

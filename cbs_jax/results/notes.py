@@ -107,6 +107,11 @@ def _annealing(runs: Sequence[Run], settings: dict[str, Any]) -> Iterator[str]:
         # Format 1 did not list the annealed ones.
         named = run.hyperparameters.get("schedule") in SPANNING_SCHEDULES
         anneals = named or name in settings.get("annealed", ())
+        if anneals and not named and any(x.ramp for x in runs if x.optimizer_name == name):
+            yield (
+                f"In a ramp, {name} is given the ramp's total_steps, and so anneals by steps. A "
+                "named schedule would follow the examples."
+            )
         if anneals and not run.fixed_examples:
             yield ANNEALED.format(name)
         elif run.fixed_examples and not anneals and "schedule_free" not in name:

@@ -121,6 +121,8 @@ def assess_runs(runs: Sequence[Run], epsilon: float | None) -> list[theory.Asses
 def _assess(run: Run, epsilon: float | None) -> theory.Assessment:
     if run.stopping_rule == REPORTED:
         reason = "Your own trainer reports no gradients, from which the theorem's constants come."
+    elif run.ramp:
+        reason = "The run has a ramp, and the theorem is about one batch size."
     elif run.status == Status.DIVERGED:
         reason = "The run diverged, so its iterates are not bounded as the theorem assumes."
     elif run.status in (Status.RUNNING, Status.STOPPED):
@@ -143,6 +145,7 @@ def theory_rows(
         "learning_rate",
         "hyperparameters",
         "batch_size",
+        "ramp",
         "seed",
         "status",
         "steps",

@@ -5,10 +5,12 @@ import hashlib
 import json
 import math
 import re
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
+from cbs_jax.ramp import Ramp, as_list
 from cbs_jax.stats.record import Statistics
 from cbs_jax.status import Status
 from cbs_jax.text import with_rate
@@ -52,6 +54,8 @@ class Run:
     shortened_by: float | None = None
     # The values that `hyper_scaling` gave this run, in place of those in `hyperparameters`.
     scaled_hyperparameters: dict[str, float] | None = None
+    # Where the batch size changes: its stages. `batch_size` and `learning_rate` are the first's.
+    ramp: Ramp | None = None
     # For a user's own trainer: the examples of earlier starts of this run; and if it failed, why,
     # with its last lines.
     examples_repeated: int = 0
@@ -61,6 +65,10 @@ class Run:
         default_factory=dict, repr=False, compare=False
     )
     statistics: Statistics | None = dataclasses.field(default=None, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        if isinstance(self.ramp, list):  # As JSON has it.
+            object.__setattr__(self, "ramp", Ramp(self.ramp))
 
     @property
     def label(self) -> str:
@@ -79,7 +87,8 @@ class Run:
 
     def to_dict(self) -> dict[str, Any]:
         """The columns of `runs.csv`."""
-        return {name: getattr(self, name) for name in COLUMNS} | {"status": str(self.status)}
+        plainer = {"status": str(self.status), "ramp": plain(self.ramp)}
+        return {name: getattr(self, name) for name in COLUMNS} | plainer
 
 
 COLUMNS = tuple(field.name for field in dataclasses.fields(Run) if field.repr)
@@ -90,6 +99,7 @@ SETUP_COLUMNS = (
     "fixed_examples",
     "shortened_by",
     "scaled_hyperparameters",
+    "ramp",
 )
 
 
@@ -100,6 +110,16 @@ def listing(run: Run) -> dict[str, Any]:
     return {name: getattr(run, name) for name in (*names, *SETUP_COLUMNS)}
 
 
+def examples_at(run: Run, steps: Any) -> Any:
+    """The examples in so many steps of a run, if its batches are whole."""
+    return run.ramp.examples_at(steps) if run.ramp else run.batch_size * steps
+
+
+def constant(runs: Iterable[Run]) -> list[Run]:
+    """The runs that have one batch size, which are those that a fit or the theorem can use."""
+    return [run for run in runs if not run.ramp]
+
+
 def describe(optimizer: str, hyperparameters: dict[str, Any], rate: float | str | None) -> str:
     """A run's label, or without a `rate`, the name of its optimizer and hyperparameters."""
     settings = ", ".join(f"{key}={value}" for key, value in sorted(hyperparameters.items()))
@@ -107,11 +127,12 @@ def describe(optimizer: str, hyperparameters: dict[str, Any], rate: float | str 
 
 
 def run_id(
-    optimizer: str, hyperparameters: dict[str, Any], rate: float | None, batch_size: int, seed: int
+    optimizer: str, hyperparameters: dict[str, Any], rate: float | None, size: int | Ramp, seed: int
 ) -> str:
     """A name that is safe for a file, and the same in every scan that holds this run."""
     name = re.sub(r"[^a-z0-9]+", "-", optimizer.lower()).strip("-")[:24] or "run"
-    return f"{name}-{digest([optimizer, hyperparameters, rate])}-b{batch_size}-s{seed}"
+    batches = f"ramp{digest(size)}" if isinstance(size, Ramp) else f"b{size}"
+    return f"{name}-{digest([optimizer, hyperparameters, rate])}-{batches}-s{seed}"
 
 
 def digest(value: Any) -> str:
@@ -122,6 +143,8 @@ def plain(value: Any) -> Any:
     """`value` as strict JSON data, with None for NaN and the infinities."""
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return plain(vars(value))
+    if isinstance(value, Ramp):
+        return as_list(value)
     if isinstance(value, dict):
         return {str(key): plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -10,7 +10,8 @@ from cbs_jax.analysis.fit import BudgetFit, Fit
 from cbs_jax.analysis.results import GroupFit
 from cbs_jax.errors import InputError
 from cbs_jax.results import notes, readings
-from cbs_jax.results.run import Run, plain
+from cbs_jax.results.ramps import comparisons_of
+from cbs_jax.results.run import Run, constant, plain
 from cbs_jax.results.summary import series_of, table_of
 from cbs_jax.status import Status
 from cbs_jax.text import align, encodable
@@ -54,13 +55,15 @@ class ScanResult:
 
     def to_dict(self) -> dict[str, Any]:
         """The result as strict JSON data, without its curves."""
+        fit = fit_if_possible(self)
         document = {
             "finished": self.finished,
             "folder": self.folder and str(self.folder),
             "plan": self.settings["plan"],
             "runs": [run.to_dict() for run in self.runs],
             "series": [series.to_dict() for series in series_of(self.runs)],
-            "groups": [group.to_dict() for group in fit_if_possible(self).groups],
+            "groups": [group.to_dict() for group in fit.groups],
+            "ramps": [found.to_dict() for found in fit.ramps],
             "notes": notes_on(self),
         }
         return dict(plain(document | ({"series": []} if has_fixed_budget(self) else {})))
@@ -79,7 +82,7 @@ class ScanResult:
 
     def _answer(self, fit: Fit) -> str:
         """An unfinished scan's missing runs may move any answer, so it prints only its notes."""
-        return str(fit if self.finished else dataclasses.replace(fit, groups=()))
+        return str(fit if self.finished else dataclasses.replace(fit, groups=(), ramps=()))
 
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
@@ -154,12 +157,27 @@ def fit_of(
     """`result.fit()`, where the looser targets, which take most of its time, can be left out."""
     if overhead is None:
         overhead = result.overhead if isinstance(result, SearchResult) else 0.2
-    runs, settings, notes = result.runs, result.settings, notes_on(result)
+    fit = _fit_of_constants(result, target, overhead, reference_batch, multiple_of, looser_targets)
+    # Ramps are compared at the scan's own target alone.
+    own = result.settings["options"]["target"]
+    ramps = comparisons_of(result.runs, own) if target in (None, own) else ()
+    return dataclasses.replace(fit, ramps=tuple(ramps))
+
+
+def _fit_of_constants(
+    result: ScanResult,
+    target: float | None,
+    overhead: float,
+    reference_batch: int,
+    multiple_of: int | None,
+    looser_targets: bool,
+) -> Fit:
+    runs, settings, notes = constant(result.runs), result.settings, notes_on(result)
     question = readings.question_of(settings, target, overhead, multiple_of)
     if has_fixed_budget(result):
         tokens = settings["problem"].get("tokens_per_example")
         return readings.fit_fixed_runs(runs, tokens, target, question, notes)
-    if isinstance(result, SearchResult) and not runs:
+    if not runs and (result.runs or isinstance(result, SearchResult)):
         target = settings["options"]["target"] if target is None else target
         return Fit((), target, overhead, reference_batch, tuple(notes))
     return readings.fit_runs(

@@ -10,7 +10,8 @@ from cbs_jax.analysis.advice import AFTER_DIVERGING
 from cbs_jax.analysis.observations import Curve, Observation
 from cbs_jax.analysis.results import Point
 from cbs_jax.analysis.sample import summarise_sizes
-from cbs_jax.results.run import Run, describe
+from cbs_jax.ramp import Ramp
+from cbs_jax.results.run import Run, constant, describe
 from cbs_jax.status import Status
 
 _SPOILT = Status.DIVERGED, Status.FAILED
@@ -57,22 +58,21 @@ class Cell:
 
     @property
     def outcome(self) -> str:
-        counts = Counter(run.status for run in self.runs)
-        if len(counts) == 1:
-            return self.runs[0].status
-        return ", ".join(f"{count} {status}" for status, count in counts.items())
+        return _outcome(self.runs)
 
 
 @dataclasses.dataclass(frozen=True)
 class Series:
-    """One optimizer at one rate, across batch sizes."""
+    """One optimizer at one rate, across constant batch sizes, and with any ramps."""
 
     label: str
     cells: tuple[Cell, ...]
+    ramps: dict[Ramp, tuple[Run, ...]] = dataclasses.field(default_factory=dict)
 
     @property
     def runs(self) -> list[Run]:
-        return [run for cell in self.cells for run in cell.runs]
+        cells = [cell.runs for cell in self.cells]
+        return [run for own in (*cells, *self.ramps.values()) for run in own]
 
     @property
     def best(self) -> Cell | None:
@@ -83,14 +83,16 @@ class Series:
 
     @property
     def at_edge(self) -> bool:
-        return self.best in (self.cells[0], self.cells[-1])
+        return self.best in (*self.cells[:1], *self.cells[-1:])
 
     def to_dict(self) -> dict[str, Any]:
         size = self.best.batch_size if self.best else None
         return {"label": self.label, "b_star": size, "at_edge": self.at_edge, "summary": str(self)}
 
     def __str__(self) -> str:
-        statuses = {run.status for run in self.runs}
+        statuses = {run.status for run in constant(self.runs)}
+        if not statuses:
+            return f"{self.label}: only ramps were run, so there is no b⋆."
         if (best := self.best) is None:
             cure = "raise the budget, loosen the target or change the rate"
             if statuses == {Status.DIVERGED}:
@@ -132,15 +134,16 @@ def series_label(run: Run) -> str:
 
 
 def series_of(runs: Iterable[Run]) -> list[Series]:
-    grouped: dict[str, dict[int, list[Run]]] = {}
+    grouped: dict[str, dict[Any, list[Run]]] = {}
     for run in runs:
-        size = run.batch_size * (run.accumulation or 1)
+        size = run.ramp or run.batch_size * (run.accumulation or 1)
         grouped.setdefault(series_label(run), {}).setdefault(size, []).append(run)
     all_series = []
     for label, sizes in grouped.items():
+        ramps = {x: _winners(sizes.pop(x)) for x in list(sizes) if isinstance(x, Ramp)}
         winners = {size: _winners(sizes[size]) for size in sorted(sizes)}
         sample = summarise_sizes({b: list(map(observation_of, x)) for b, x in winners.items()})
-        all_series.append(Series(label, tuple(map(Cell, sample.points, winners.values()))))
+        all_series.append(Series(label, tuple(map(Cell, sample.points, winners.values())), ramps))
     return all_series
 
 
@@ -176,4 +179,21 @@ def table_of(all_series: Sequence[Series]) -> list[list[str]]:
                 rates = sorted({run.learning_rate or 0 for run in cell.runs})
                 status += f", at lr {' or '.join(f'{rate:.3g}' for rate in rates)}"
             rows.append([series.label, str(cell.batch_size), steps, sfo, time, status])
+        rows += (_ramp_row(series.label, runs) for runs in series.ramps.values())
     return rows
+
+
+def _ramp_row(label: str, runs: Sequence[Run]) -> list[str]:
+    """A row of `table_of` for a ramp, whose figures are bounds unless every seed arrived."""
+    bound = "" if all(run.status == Status.REACHED for run in runs) else ">"
+    steps, sfo, seconds = ([getattr(x, name) for x in runs] for name in ("steps", "sfo", "seconds"))
+    counts = (f"{bound}{statistics.geometric_mean(x) if all(x) else 0:,.0f}" for x in (steps, sfo))
+    time = "–" if None in seconds else f"{bound}{statistics.fmean(seconds):,.2f}"
+    return [label, f"ramp from {runs[0].batch_size}", *counts, time, _outcome(runs)]
+
+
+def _outcome(runs: Sequence[Run]) -> str:
+    counts = Counter(run.status for run in runs)
+    if len(counts) == 1:
+        return runs[0].status
+    return ", ".join(f"{count} {status}" for status, count in counts.items())

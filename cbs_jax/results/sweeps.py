@@ -8,6 +8,7 @@ from cbs_jax.analysis.question import Question
 from cbs_jax.errors import InputError
 from cbs_jax.results import readings
 from cbs_jax.results.reported import refined
+from cbs_jax.results.run import constant
 from cbs_jax.results.scan import ScanResult, has_fixed_budget
 from cbs_jax.results.summary import observation_of
 from cbs_jax.status import Status
@@ -20,12 +21,13 @@ def sweeps_of(result: ScanResult, question: Question) -> list[Sweep]:
     problem, options = result.settings["problem"], result.settings["options"]
     parameters, length = problem["parameters"], problem.get("tokens_per_example")
     question = dataclasses.replace(question, hyper_scaling=options.get("hyper_scaling", "none"))
+    runs = constant(result.runs)
     if has_fixed_budget(result):
-        ended = (x for x in result.runs if x.status.has_ended and x.status != Status.FAILED)
+        ended = (x for x in runs if x.status.has_ended and x.status != Status.FAILED)
         losses = [readings.final_loss_of(run, length) for run in ended]
         return list(sweeps_of_final_losses(losses, parameters, question))
-    runs = refined(list(map(observation_of, result.runs)), result.runs, options["target"])
-    return list(sweeps_of_steps(runs, parameters, length, f"{options['target']:g}", question))
+    observed = refined(list(map(observation_of, runs)), runs, options["target"])
+    return list(sweeps_of_steps(observed, parameters, length, f"{options['target']:g}", question))
 
 
 def check_comparable(results: Sequence[ScanResult]) -> None:

@@ -156,7 +156,7 @@ def to_csv(rows: Iterable[Iterable[Any]]) -> str:
     """CSV in which text stays text: a spreadsheet takes none of it for a formula."""
 
     def cell(value: Any) -> Any:
-        if isinstance(value, dict):
+        if isinstance(value, dict | list):
             return json.dumps(value)
         return f"'{value}" if isinstance(value, str) and value[:1] in tuple("=+-@\t\r") else value
 

@@ -8,7 +8,7 @@ import msgspec
 
 from cbs_jax.config import DEFAULT_PRECISION, OPTIONS, Options, Role
 from cbs_jax.errors import InputError
-from cbs_jax.results.run import Run
+from cbs_jax.results.run import Run, examples_at
 
 FIXED_OPTIONS = tuple(name for name, option in OPTIONS.items() if option.role is Role.FIXED)
 # The same code may trace differently under other versions of these.
@@ -104,7 +104,7 @@ def merge(old: Description, new: Description, study: Recognisable, where: object
             | {
                 x: sorted({*old["options"][x], *new["options"][x]})
                 for x in ("batch_sizes", "seeds", "fixed_examples")
-                if new["options"][x]
+                if new["options"][x] is not None
             },
             "annealed": sorted({*old.get("annealed", ()), *new["annealed"]}),
             "runs": _brought_up_to_date(old["runs"], study),
@@ -205,32 +205,41 @@ def _other_budgets(old: Description, study: Recognisable) -> Iterator[str]:
     asked = {_budget_key(run, study) for run in study.runs}
     # One run stands for all the seeds that are, or are not, asked for again.
     earlier = {
-        (run.label, run.batch_size, run.max_steps, _budget_key(run, study) in asked): run
+        (
+            run.label,
+            run.ramp or run.batch_size,
+            run.max_steps,
+            _budget_key(run, study) in asked,
+        ): run
         for run in (Run(**listed) for listed in old["runs"])
         if run.optimizer_name in names and not run.fixed_examples
     }
     for (_, size, before, again), run in earlier.items():
         if before == (now := study.options.step_budget(size, study.examples)):
             continue
-        change = f"its budget at b = {size} is {before} steps, not {now}"
+        place = "for a ramp" if run.ramp else f"at b = {size}"
+        change = f"its budget {place} is {before} steps, not {now}"
         if again and now < before:
             yield f"{change}, and a budget can only grow"
-        elif (again or not _has_equal_examples(study, size, before)) and (
+        elif (again or not _has_equal_examples(study, run)) and (
             study.update_digest(run) != study.update_digest(dataclasses.replace(run, max_steps=now))
         ):
             yield f"{change}, and the schedule of {run.optimizer_name!r} depends on it"
 
 
-def _has_equal_examples(study: Recognisable, size: int, steps: int) -> bool:
-    """Whether every run of `study` has a budget of `size * steps` examples, to within a batch."""
-    return all(
-        abs(run.batch_size * run.max_steps - size * steps) < max(run.batch_size, size)
-        for run in study.runs
-    )
+def _has_equal_examples(study: Recognisable, earlier: Run) -> bool:
+    """Whether each run of `study` may take as many examples as `earlier`, to within a batch."""
+
+    def span(run: Run) -> tuple[int, int]:
+        total = examples_at(run, run.max_steps)
+        return total, total - examples_at(run, run.max_steps - 1)
+
+    total, batch = span(earlier)
+    return all(abs(own - total) < max(size, batch) for own, size in map(span, study.runs))
 
 
 def _budget_key(run: Run, study: Recognisable) -> Any:
     """Tuned runs are not known beforehand, so all of one optimizer and size share a budget."""
     if study.options.lr_scaling != "tuned":
         return run.run_id
-    return run.optimizer_name, run.batch_size, run.fixed_examples, run.shortened_by
+    return run.optimizer_name, run.ramp or run.batch_size, run.fixed_examples, run.shortened_by

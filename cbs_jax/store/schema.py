@@ -6,11 +6,20 @@ import msgspec
 import numpy as np
 
 from cbs_jax.config import METRICS, REPORTED, STOPPING_RULES
-from cbs_jax.results.run import COLUMNS, SETUP_COLUMNS, Run
+from cbs_jax.ramp import Ramp
+from cbs_jax.results.run import COLUMNS, SETUP_COLUMNS, Run, examples_at
 
 _Count = Annotated[int, msgspec.Meta(ge=1)]
 _Seed = Annotated[int, msgspec.Meta(ge=0)]
-_IDENTITY = ("run_id", "optimizer", "learning_rate", "hyperparameters", "batch_size", "seed")
+_IDENTITY = (
+    "run_id",
+    "optimizer",
+    "learning_rate",
+    "hyperparameters",
+    "batch_size",
+    "seed",
+    "ramp",
+)
 # Folders of format 1 may lack these columns.
 _OPTIONAL = ("full_loss_steps", "examples_repeated", "failure", *SETUP_COLUMNS)
 
@@ -67,6 +76,7 @@ class _ListedRun(msgspec.Struct, forbid_unknown_fields=True):
     fixed_examples: _Count | None = None
     shortened_by: Annotated[float, msgspec.Meta(gt=1)] | None = None
     scaled_hyperparameters: dict[str, float] | None = None
+    ramp: Ramp | None = None
 
 
 class _Costs(msgspec.Struct, forbid_unknown_fields=True):
@@ -97,7 +107,7 @@ class _Settings(TypedDict):
 
 def check_settings(document: dict[str, Any]) -> None:
     """Checks the contents of `settings.json`."""
-    runs = msgspec.convert(document, _Settings)["runs"]
+    runs = msgspec.convert(document, _Settings, dec_hook=_decode)["runs"]
     if len({run.run_id for run in runs}) < len(runs):
         raise ValueError("it lists a run twice")
 
@@ -106,10 +116,10 @@ def parse_run(record: dict[str, Any], listed: Run) -> Run:
     """The run in a file under `runs/`, which must be the one that the settings list there."""
     if missing := [x for x in (*COLUMNS, "curve", "statistics") if x not in (*record, *_OPTIONAL)]:
         raise ValueError(f"it has no {missing[0]}")
-    run = msgspec.convert(record, Run, dec_hook=_as_column)
+    run = msgspec.convert(record, Run, dec_hook=_decode)
     if other := [name for name in _IDENTITY if getattr(run, name) != getattr(listed, name)]:
         raise ValueError(f"its {other[0]} is not the one that settings.json lists")
-    if not 0 <= run.steps <= run.sfo <= run.steps * run.batch_size:
+    if not 0 <= run.steps <= run.sfo <= examples_at(run, run.steps):
         raise ValueError("its steps and examples disagree")
     if run.curve and not run.curve.keys() >= {"steps", "value", "error", "batch_loss"}:
         raise ValueError("its curve lacks a column")
@@ -120,7 +130,9 @@ def parse_run(record: dict[str, Any], listed: Run) -> Run:
     return run
 
 
-def _as_column(_: type, values: Any) -> np.ndarray:
-    """An array, with NaN for null. Whole numbers stay whole."""
+def _decode(kind: type, values: Any) -> Ramp | np.ndarray:
+    """A ramp; or an array, with NaN for null, in which whole numbers stay whole."""
+    if kind is Ramp:
+        return Ramp(values)
     numbers = msgspec.convert(values, list[int | float | None])
     return np.array(numbers, float if None in numbers else None)

@@ -47,14 +47,15 @@ class FixedBudget:
         self._positions: dict[int, int] = {}
 
     def scan(self) -> Strategy[None]:
-        """Every size and seed, and then the shorter run."""
+        """Trains every size and seed, and then the shorter run, which a ramp has no need of."""
         if self._grid:
             centre = self._sizes.index(middle(self._sizes))
             yield from self._try([self._sizes[centre]])
             paths = self._sizes[:centre][::-1], self._sizes[centre + 1 :]
             yield from together([self._try(path) for path in paths])
         yield from self._train(self._at(b, seed) for seed in self._seeds for b in self._sizes)
-        yield from self._shorten()
+        if not any(trial.ramp for trial in self._losses):
+            yield from self._shorten()
 
     def search(self) -> Strategy[None]:
         """Goes downhill to the least loss, then bisects for the size that passes the limit."""

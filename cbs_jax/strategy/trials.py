@@ -8,6 +8,7 @@ import numpy as np
 
 from cbs_jax.analysis.observations import Floats
 from cbs_jax.config import MAX_STEPS
+from cbs_jax.ramp import Ramp
 from cbs_jax.status import Status
 
 T = TypeVar("T")
@@ -37,6 +38,7 @@ class Trial(NamedTuple):
     seed: int
     fork: Fork | None = None
     shortened_by: float | None = None  # What its fixed budget is divided by.
+    ramp: Ramp | None = None  # If it has one, `batch_size` is the first.
 
 
 class Outcome(NamedTuple):

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from cbs_jax.engine.timetable import GRID, gradients_within
+from cbs_jax.ramp import Ramp
 from cbs_jax.results.run import Run
 from cbs_jax.status import Status
 from cbs_jax.strategy.trials import Trial
@@ -53,4 +54,12 @@ class Budget:
         self.spent[trial] = examples
 
     def _examples(self, trial: Trial, steps: int) -> int:
-        return trial.batch_size * (steps + (gradients_within(steps) if self._has_probes else 0))
+        def gradients(steps: int) -> int:
+            return steps + (gradients_within(steps) if self._has_probes else 0)
+
+        total = before = 0
+        for first, stage in (trial.ramp or Ramp({0: trial.batch_size})).by_step.items():
+            if first < steps:
+                total += (stage.batch_size - before) * (gradients(steps) - gradients(first))
+                before = stage.batch_size
+        return total

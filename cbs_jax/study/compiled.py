@@ -48,7 +48,7 @@ def trainer_for(
         lanes = FIRST_CANDIDATES * tuned_seeds if vmapped and options.lr_scaling == "tuned" else 1
         options = msgspec.structs.replace(options, lanes=options.lanes or lanes)
     with hosts.failing_together():
-        problem = on_mesh(problem, options.mesh, options.batch_sizes[-1])
+        problem = on_mesh(problem, options.mesh, options.all_sizes[-1])
     mesh = mesh_of(problem)
     with jax.set_mesh(mesh) if mesh else contextlib.nullcontext():
         with hosts.failing_together():

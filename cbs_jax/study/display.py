@@ -76,6 +76,5 @@ class Display(Watcher):
         if self._target is not None:
             step = f"target {self._target:g}, step {run.steps:,}"
             step += f" of at most {run.max_steps:,}" * (run.max_steps < MAX_STEPS)
-        return printable(
-            f"{run.label} b={run.batch_size} seed {run.seed}: {self._metric} {latest}, {step}"
-        )
+        size = f"ramp from b={run.batch_size}" if run.ramp else f"b={run.batch_size}"
+        return printable(f"{run.label} {size} seed {run.seed}: {self._metric} {latest}, {step}")

@@ -62,6 +62,8 @@ def checked_options(name: str, train: Any, given: dict[str, Any]) -> Options:
             raise InputError("give max_steps or max_examples, the most that a run may take")
         given["max_steps"] = MAX_STEPS
     options = make_options(None, **given | {"optimizers": None, "statistics": False})
+    if options.ramps:
+        raise InputError("your own trainer is given one batch size a run; drop the ramp")
     rates = [FIRST_RATE] if options.lr_scaling == "tuned" else []
     if "learning_rates" in given:
         rates = [

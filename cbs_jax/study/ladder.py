@@ -22,6 +22,7 @@ from cbs_jax.config import OPTIONS, Options
 from cbs_jax.engine.task import parameter_shapes
 from cbs_jax.errors import InputError, blaming, check_count, check_local
 from cbs_jax.problem.problem import Problem
+from cbs_jax.ramp import Ramp
 from cbs_jax.results.scan import ScanResult
 from cbs_jax.results.sweeps import sweeps_of
 from cbs_jax.strategy.guesses import guesses_from
@@ -114,6 +115,8 @@ def _rungs(
     pairs = [*(zip if paired else itertools.product)(model_sizes, budgets)]
     check_sweep_count(len(pairs))
     batch_sizes = OPTIONS["batch_sizes"].type.check("batch_sizes", given["batch_sizes"])
+    if any(isinstance(size, Ramp) for size in batch_sizes):
+        raise InputError("a ladder chooses among constant sizes; give ramps to scan")
     problems = {size: _problem(family, size) for size in model_sizes}
     if len({problem.tokens_per_example for problem in problems.values()}) > 1:
         raise InputError("the models of a ladder must have the same tokens_per_example")

@@ -5,6 +5,7 @@ from typing import Any
 
 from cbs_jax.config import DEFAULT_EPOCHS, DEFAULT_LR_BATCH, MAX_STEPS, OPTIONS, Options
 from cbs_jax.errors import InputError, check_count
+from cbs_jax.ramp import Ramp
 
 _CAPS = {"max_epochs", "max_steps", "max_examples"}
 # A batch's indices are 32-bit integers.
@@ -25,21 +26,26 @@ def make_options(
         if value is not None or name in ("optimizers", "batch_sizes")
     }
     limit = (n, "the number of examples") if n else (_LARGEST_BATCH, "")
-    sizes = {check_count("a batch size", size, *limit) for size in values["batch_sizes"]}
+    ramps = values["ramps"] = tuple({x: 0 for x in values["batch_sizes"] if isinstance(x, Ramp)})
+    constant = [size for size in values["batch_sizes"] if not isinstance(size, Ramp)]
+    every = *constant, *(stage.batch_size for ramp in ramps for stage in ramp.stages)
+    sizes = sorted({check_count("a batch size", size, *limit) for size in every})
+    if ramps and values.get("sampling") == "epochs":
+        raise InputError("short batches would move a ramp's stages; use another sampling")
     if not sizes:
         raise InputError("give at least one batch size")
     if "pilot_batch" in values:
         check_count("pilot_batch", values["pilot_batch"], *limit)
     if values.get("max_examples", math.inf) < max(sizes):
         raise InputError(f"max_examples must cover one step of the largest batch, {max(sizes)}")
-    values["batch_sizes"] = tuple(sorted(sizes))
+    values["batch_sizes"] = tuple(sorted(set(map(int, constant))))
     if len(values.keys() & {"target", "fixed_examples", "fixed_tokens"}) != 1:
         raise InputError("give exactly one of a target, fixed_examples and fixed_tokens")
     if n is None:
         _check_for_stream(values)
     if "target" not in values:
         values.setdefault("stopping_rule", "validation" if has_eval_data else "full")
-        values["fixed_examples"] = _fixed_budgets(values, tokens_per_example)
+        values["fixed_examples"] = _fixed_budgets(values, sizes, tokens_per_example)
     elif not values.keys() & _CAPS:
         values["max_epochs"] = float(DEFAULT_EPOCHS)
     return Options(**values | _scaling(values))
@@ -56,7 +62,9 @@ def _check_for_stream(values: dict[str, Any]) -> None:
         raise InputError("a stream's examples are taken in its own order; drop sampling")
 
 
-def _fixed_budgets(values: dict[str, Any], tokens_per_example: int | None) -> tuple[int, ...]:
+def _fixed_budgets(
+    values: dict[str, Any], sizes: list[int], tokens_per_example: int | None
+) -> tuple[int, ...]:
     """The budgets in examples, if the other options allow them."""
     if caps := values.keys() & _CAPS:
         raise InputError(f"every run trains to the end of a fixed budget; drop {min(caps)}")
@@ -69,13 +77,12 @@ def _fixed_budgets(values: dict[str, Any], tokens_per_example: int | None) -> tu
         if tokens_per_example is None:
             raise InputError("fixed_tokens needs a problem with tokens_per_example")
         budgets = sorted({tokens // tokens_per_example for tokens in values["fixed_tokens"]})
-    least, *_ = sizes = values["batch_sizes"]
     if budgets[0] < sizes[-1]:
         raise InputError(
             f"a budget of {budgets[0]:,} examples is less than one batch of {sizes[-1]:,}; "
             "raise it, or give smaller batch sizes"
         )
-    check_count(f"the steps of a run at b = {least}", budgets[-1] // least, MAX_STEPS)
+    check_count(f"the steps of a run at b = {sizes[0]}", budgets[-1] // sizes[0], MAX_STEPS)
     return tuple(budgets)
 
 

@@ -22,7 +22,6 @@ from cbs_jax.status import Status
 from cbs_jax.store.folder import write_atomically
 from cbs_jax.strategy.guesses import Guess
 from cbs_jax.strategy.pilot import Pilots, branch_examples
-from cbs_jax.strategy.rates import every_size
 from cbs_jax.strategy.searching import Search
 from cbs_jax.strategy.trials import Trial, every_trial, middle, together
 from cbs_jax.study import external
@@ -52,17 +51,15 @@ def checked_options(name: str, problem: Any, given: dict[str, Any]) -> Options:
 def scan(problem: Any, options: Options, keep: Keep) -> ScanResult:
     is_tuned = options.lr_scaling == "tuned" and not options.dry_run
     is_grid = options.dry_run or not (is_tuned or options.fixed_examples)
-    if options.fixed_examples or is_tuned:
+    if options.fixed_examples or is_tuned or options.ramps:
         _refuse_twins(options)
     with _driving(problem, options, is_grid, len(options.seeds) * is_tuned) as (driver, _):
         if options.dry_run:
             return driver.plan()
         if is_grid:
             return driver.run(every_trial(driver.trials.grid()), keep)
-        if options.fixed_examples:
-            return driver.run(together([x.scan() for x in driver.trials.fixed_budgets({})]), keep)
-        grid = list(options.batch_sizes), list(options.seeds)
-        return driver.run(together([every_size(x, *grid) for x in driver.trials.makers()]), keep)
+        ramps = [None] * bool(options.batch_sizes) + list(options.ramps)
+        return driver.run(together([x for r in ramps for x in driver.trials.scans(r)]), keep)
 
 
 def search(
@@ -99,9 +96,9 @@ def estimate(problem: Any, options: Options) -> Prediction:
         raise InputError("estimate reads its pilot's statistics; keep them on")
     if options.seeds[1:]:
         raise InputError("a pilot has one seed; to choose it, write --seeds '3,' or seeds=[3]")
+    _check_for_a_strategy(options)
     sizes, tuned = options.batch_sizes, options.lr_scaling == "tuned"
     size = options.pilot_batch or middle(sizes)
-    _check_for_a_strategy(options)
     offered = msgspec.structs.replace(options, batch_sizes=tuple(sorted({*sizes, size})))
     with _driving(problem, offered, forks=not tuned) as (driver, trainer):
         if accumulating := [run.label for run in trainer.runs if run.accumulation]:
@@ -172,13 +169,16 @@ def _predict(
 def _check_for_a_strategy(options: Options) -> None:
     if options.dry_run:
         raise InputError("the runs are not known beforehand; use dry_run with scan for a bound")
+    if options.ramps:
+        raise InputError("this chooses among constant sizes; give ramps to scan")
     _refuse_twins(options)
 
 
 def _refuse_twins(options: Options) -> None:
     if isinstance(options.reference, str) and options.reference == "twin":
         raise InputError(
-            "a twin is only for a plain scan to a target; use one, or another reference"
+            "a twin is only for a plain scan of constant sizes to a target; use one, or another "
+            "reference"
         )
 
 

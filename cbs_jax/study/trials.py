@@ -2,20 +2,22 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Iterator, Mapping
 
 import numpy as np
 
 from cbs_jax.config import MAX_STEPS
+from cbs_jax.ramp import Ramp, first_size
 from cbs_jax.results.readings import final_loss_of
 from cbs_jax.results.reported import is_untimed
 from cbs_jax.results.run import Run
 from cbs_jax.status import Status
 from cbs_jax.strategy.fixed_budget import FixedBudget
 from cbs_jax.strategy.guesses import Guess
-from cbs_jax.strategy.rates import MakeCandidates, RateCandidates, RateGrid
+from cbs_jax.strategy.rates import MakeCandidates, RateCandidates, RateGrid, every_size
 from cbs_jax.strategy.rates_in_turn import RatesInTurn
-from cbs_jax.strategy.trials import Outcome, Trial
+from cbs_jax.strategy.trials import Outcome, Strategy, Trial
 from cbs_jax.trainers.protocol import Job, Trainer
 from cbs_jax.trainers.runs import make_run, rate_at
 
@@ -36,31 +38,41 @@ class Trials:
         self._accumulation = {(x.label, x.batch_size): x.accumulation for x in trainer.runs}
         self.run = functools.cache(self._run)
 
-    def makers(self) -> list[MakeCandidates]:
+    def makers(self, ramp: Ramp | None = None) -> list[MakeCandidates]:
         """For each series, the function that gives its candidate rates at a size and seed."""
 
         def make(series: int, size: int, seed: int, near: RateCandidates | None) -> RateCandidates:
             kind = RateCandidates if self._can_pause else RatesInTurn
-            return kind(self._untuned(series, size, seed), self._rate_grid(series), near)
+            return kind(self.untuned(series, size, seed, ramp), self._rate_grid(series), near)
 
         return [functools.partial(make, series) for series in range(len(self._series))]
 
-    def fixed_budgets(self, guesses: Mapping[str, Guess]) -> list[FixedBudget]:
+    def fixed_budgets(
+        self, guesses: Mapping[str, Guess], ramp: Ramp | None = None
+    ) -> list[FixedBudget]:
         """For each series, its strategies under a fixed budget. `guesses` go by name."""
-        sizes, seeds = self._options.batch_sizes, self._options.seeds
+        sizes, seeds = self._sizes(ramp), self._options.seeds
 
         def strategies(series: int) -> FixedBudget:
-            trial_at, grid = functools.partial(self._untuned, series), self._rate_grid(series)
+            trial_at = functools.partial(self.untuned, series, ramp=ramp)
             guess = guesses.get(final_loss_of(self.run(trial_at(sizes[0], seeds[0]))).setting.name)
+            grid = self._rate_grid(series)
             return FixedBudget(trial_at, grid, sizes, seeds, self._options.overhead, guess)
 
         return list(map(strategies, range(len(self._series))))
 
+    def scans(self, ramp: Ramp | None = None) -> list[Strategy[None]]:
+        """For each series, the strategy that trains every constant size, or else that ramp."""
+        if self._options.fixed_examples:
+            return [x.scan() for x in self.fixed_budgets({}, ramp)]
+        seeds = list(self._options.seeds)
+        return [every_size(make, self._sizes(ramp), seeds) for make in self.makers(ramp)]
+
     def grid(self) -> Iterator[Trial]:
         """Every trial of a plain scan."""
-        for make in self.makers():
-            for seed in self._options.seeds:
-                yield from (make(size, seed, None).trial for size in self._options.batch_sizes)
+        for series, seed in itertools.product(range(len(self._series)), self._options.seeds):
+            for ramp in None, *self._options.ramps:
+                yield from (self.untuned(series, size, seed, ramp) for size in self._sizes(ramp))
 
     def job(self, trial: Trial, limit: int) -> Job:
         if not (fork := trial.fork):
@@ -91,8 +103,13 @@ class Trials:
         status = run.status if run.status.has_ended and run.steps <= limit else Status.STOPPED
         return Outcome(status, steps, checked[checked <= steps], gaps[checked <= steps])
 
-    def _untuned(self, series: int, size: int, seed: int) -> Trial:
-        return Trial(series, rate_at(self._series[series][1], size, self._options), size, seed)
+    def untuned(self, series: int, size: int, seed: int, ramp: Ramp | None = None) -> Trial:
+        """The trial of a series at the rate that was given, as any rule scales it to that size."""
+        rate = rate_at(self._series[series][1], size, self._options)
+        return Trial(series, rate, size, seed, ramp=ramp)
+
+    def _sizes(self, ramp: Ramp | None) -> list[int]:
+        return [first_size(ramp)] if ramp else list(self._options.batch_sizes)
 
     def _rate_grid(self, series: int) -> RateGrid | None:
         return self._series[series][0].rate_grid if self._tuned else None
@@ -100,6 +117,6 @@ class Trials:
     def _run(self, trial: Trial) -> Run:
         optimizer, given, budget = self._series[trial.series]
         rate = trial.learning_rate if self._tuned else given
-        place = trial.batch_size, trial.seed, self._options, self._examples
+        place = trial.ramp or trial.batch_size, trial.seed, self._options, self._examples
         run = make_run(optimizer, rate, *place, budget, trial.shortened_by)
         return dataclasses.replace(run, accumulation=self._accumulation[run.label, run.batch_size])

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from cbs_jax.results.run import Run
+from cbs_jax.results.run import Run, constant
 from cbs_jax.status import Status
 
 
@@ -41,7 +41,7 @@ def seconds_left(
     """
     ended = {
         (run.label, run.batch_size): run.sfo
-        for run in runs
+        for run in constant(runs)
         if run.status in (Status.REACHED, Status.EXHAUSTED)
     }
     expected: dict[tuple[str, int], float] = {}
@@ -56,5 +56,8 @@ def seconds_left(
                     (other != label, abs(math.log(b / size)), n) for (other, b), n in ended.items()
                 )
                 expected[key] = min(peers, default=(math.inf,))[-1] / size
-            left += (min(run.max_steps, max(expected[key], 1.2 * run.steps)) - run.steps) * pace
+            steps = expected[key]
+            if run.ramp and steps < math.inf:
+                steps = run.ramp.steps_within(int(steps * size))
+            left += (min(run.max_steps, max(steps, 1.2 * run.steps)) - run.steps) * pace
     return elapsed * left / done if done > 0 else None

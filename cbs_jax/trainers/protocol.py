@@ -22,6 +22,8 @@ class Job(NamedTuple):
     # For a branch, which is not among the store's runs: the run whose state it takes up, and where.
     parent: Run | None = None
     fork: Fork | None = None
+    # For a ramp, which is trained a stage at a time: a step of the stage in hand.
+    step: int = 0
 
 
 class Stop(threading.Event):

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from cbs_jax.config import Options
 from cbs_jax.errors import InputError
 from cbs_jax.option_types import check_run_count
+from cbs_jax.ramp import Ramp, first_size, steps_within
 from cbs_jax.results.run import Run, plain, run_id
 from cbs_jax.strategy.fixed_budget import shortening
 from cbs_jax.strategy.rates import RateGrid, scaled_rate
@@ -43,7 +44,7 @@ def rate_at(given: float | None, batch_size: int, options: Options) -> float | N
 def make_run(
     optimizer: OptimizerSettings,
     given: float | None,
-    batch_size: int,
+    size: int | Ramp,
     seed: int,
     options: Options,
     n: int | None,
@@ -51,12 +52,13 @@ def make_run(
     shortened_by: float | None = None,
 ) -> Run:
     """A run on `n` examples that has not started, with the `given` rate scaled to its size."""
+    batch_size, ramp = first_size(size), size if isinstance(size, Ramp) else None
     rate, hyperparameters = rate_at(given, batch_size, options), plain(optimizer.hyperparameters)
-    name = run_id(optimizer.name, hyperparameters, rate, batch_size, seed)
-    steps = options.step_budget(batch_size, n)
+    name = run_id(optimizer.name, hyperparameters, rate, size, seed)
+    steps = options.step_budget(size, n)
     if budget:
         name += f"-n{budget}" + (f"-by{shortened_by:.10g}" if shortened_by else "")
-        steps = max(int(budget / (shortened_by or 1)) // batch_size, 1)
+        steps = max(steps_within(size, int(budget / (shortened_by or 1))), 1)
     formula = _FORMULAS.get(options.lr_scaling)
     return Run(
         run_id=name,
@@ -70,8 +72,27 @@ def make_run(
         rate_rule=formula and formula.format(given, options.lr_batch),
         fixed_examples=budget,
         shortened_by=shortened_by,
-        scaled_hyperparameters=optimizer.scaled(rate, batch_size, steps),
+        scaled_hyperparameters=optimizer.scaled(
+            rate, batch_size, budget // batch_size if ramp and budget else steps
+        ),
+        ramp=ramp,
     )
+
+
+def stages_of(run: Run, options: Options) -> dict[int, Run]:
+    """The stages that a run's budget reaches, by first step, each as a run of constant size."""
+    if not run.ramp:
+        return {0: run}
+
+    def rate(size: int) -> float | None:
+        given = run.learning_rate
+        return given and scaled_rate(given, options.lr_scaling, size, run.batch_size)
+
+    return {
+        step: dataclasses.replace(run, batch_size=size, learning_rate=rate(size), ramp=None)
+        for step, (_, size, _) in run.ramp.by_step.items()
+        if step < run.max_steps
+    }
 
 
 def lay_out(optimizers: Sequence[T], options: Options, n: int | None) -> list[tuple[T, Run]]:
@@ -81,7 +102,7 @@ def lay_out(optimizers: Sequence[T], options: Options, n: int | None) -> list[tu
     """
     budgets = options.fixed_examples or [None]
     series = len(budgets) * sum(len(optimizer.rates) for optimizer in optimizers)
-    check_run_count(series * len(options.seeds) * len(options.batch_sizes))
+    check_run_count(series * len(options.seeds) * len(options.batch_sizes + options.ramps))
     runs: dict[str, tuple[T, Run]] = {}
     for optimizer in optimizers:
         rates = optimizer.rates
@@ -103,10 +124,11 @@ def lay_out(optimizers: Sequence[T], options: Options, n: int | None) -> list[tu
     return list(runs.values())
 
 
-def _places(options: Options) -> list[tuple[int, int, float | None]]:
+def _places(options: Options) -> list[tuple[int, int | Ramp, float | None]]:
     """The seed, batch size and shortening of each run of one optimizer, rate and budget."""
     sizes, seeds = options.batch_sizes, options.seeds
     # The worst case is that the smallest size is the best.
     shorter = (seeds, sizes[:1]) if options.dry_run else (seeds[:1], sizes)
+    every: list[int | Ramp] = [*sizes, *options.ramps]
     factors = [shortening(options.overhead)] if options.fixed_examples else []
-    return [*itertools.product(seeds, sizes, [None]), *itertools.product(*shorter, factors)]
+    return [*itertools.product(seeds, every, [None]), *itertools.product(*shorter, factors)]

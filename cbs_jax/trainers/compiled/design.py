@@ -10,7 +10,7 @@ import jax
 import msgspec
 import numpy as np
 
-from cbs_jax.config import Options
+from cbs_jax.config import MAX_STEPS, Options
 from cbs_jax.engine import probes
 from cbs_jax.engine.evaluate import CHUNK
 from cbs_jax.engine.lane import TRAINING, TWIN, Lane, Task
@@ -20,8 +20,10 @@ from cbs_jax.engine.stopping import CURVE, Data, StoppingRule
 from cbs_jax.engine.task import make_task, parameter_shapes
 from cbs_jax.engine.timetable import GRID
 from cbs_jax.engine.totals import Accumulation, find_accumulation, find_scoring
-from cbs_jax.errors import InputError, check_choice
+from cbs_jax.errors import InputError, blaming, check_choice
 from cbs_jax.optim.catalog import Factory
+from cbs_jax.optim.ramping import check_can_ramp
+from cbs_jax.optim.schedules import StagePosition
 from cbs_jax.problem.meshes import mesh_of
 from cbs_jax.problem.model import Model, PyTree
 from cbs_jax.problem.problem import Problem
@@ -34,7 +36,7 @@ from cbs_jax.trainers.compiled.checked_examples import checked_examples
 from cbs_jax.trainers.compiled.hyper_scaling import following_size
 from cbs_jax.trainers.compiled.optimizers import OptimizerSpec, arguments_of, make_specs
 from cbs_jax.trainers.compiled.program import Start
-from cbs_jax.trainers.runs import lay_out
+from cbs_jax.trainers.runs import lay_out, stages_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,10 +64,40 @@ class Design:
         """The problem's mesh, if it has one. Each run then has all of its devices."""
         return mesh_of(self.problem)
 
-    def start(self, run: Run, *, twin: bool = False) -> Start:
-        """What a program needs to start that run, or its twin."""
-        choice = Choice(self._index(run), run.learning_rate or 0.0, run.batch_size, run.max_steps)
+    @functools.cached_property
+    def parts(self) -> list[tuple[Run, int, Run]]:
+        """What a plan places: each stage of each run, as that run, a first step and the stage."""
+        return [(run, *x) for run in self.runs for x in stages_of(run, self.options).items()]
+
+    def stage(self, run: Run, step: int) -> tuple[int, Run]:
+        """The first step of the stage that a run is in after so many steps, and that stage."""
+        stages = stages_of(run, self.options)
+        first = max(x for x in stages if x <= step)
+        return first, stages[first]
+
+    def start(self, run: Run, step: int = 0, *, twin: bool = False) -> Start:
+        """What a program needs to train that run, or its twin, in the stage that has that step."""
+        first, own = self.stage(run, step)
+        choice = Choice(self._index(own), own.learning_rate or 0.0, own.batch_size, run.max_steps)
+        if self.task.has_ramps:
+            choice = choice._replace(stage=self._position(run, first))
         return Start(run.seed, choice, TWIN if twin else TRAINING)
+
+    def _position(self, run: Run, first: int) -> StagePosition:
+        size = run.batch_size
+        if not run.ramp:
+            return StagePosition(0, MAX_STEPS + 1, 1.0, size, 0.0, run.max_steps)
+        stages = run.ramp.by_step
+        end = min([MAX_STEPS + 1, *(step for step in stages if step > first)])
+        # The length is a constant run's, so that ramps which begin alike have the same rates.
+        length = max(
+            run.fixed_examples // size
+            if run.fixed_examples
+            else self.options.step_budget(size, self.problem.num_examples),
+            run.ramp.examples_at(run.max_steps) // size,
+        )
+        before, _, factor = stages[first]
+        return StagePosition(first, end, factor, size, before / size, min(length, MAX_STEPS))
 
     def _index(self, run: Run) -> int:
         spec = self.specs[run.label]
@@ -78,21 +110,23 @@ class Design:
             return None
         noise, sums = probes.ended_at(lane.probes, int(now.step))
         reference = None if isinstance(self.reference, str) else self.reference
-        state = self.task.optimizer_set.state(self._index(run), now.pool)
+        state = self.task.optimizer_set.state(int(lane.choice.optimizer), now.pool)
         with np.errstate(all="ignore"):  # A run may have diverged.
-            return summarise(
+            found = summarise(
                 now.trajectory,
                 noise,
                 rule=self.specs[run.label].rule(arguments_of(run)),
-                batch_size=run.batch_size,
+                batch_size=None if run.ramp else run.batch_size,
                 params=now.params,
                 reference=twin or reference,
                 m=find_moment(state, now.params, ("m",)) or [],
                 probed=sums,
             )
+        varying = run.ramp and (run.scaled_hyperparameters or {}).keys() & {"b1", "b2", "eps"}
+        return dataclasses.replace(found, **dict.fromkeys(varying or ()))  # type: ignore[arg-type]
 
-    def record(self, run: Run, lane: Lane, step_seconds: float | None) -> Run:
-        """The record of a run, from its lane on the host."""
+    def record(self, run: Run, lane: Lane, step_seconds: dict[int, float] | None) -> Run:
+        """The record of a run, from its lane on the host and its stages' seconds by first step."""
         now, checks = lane.training, lane.checks
         steps, status = int(now.step), list(Status)[int(now.status)]
         if status == Status.RUNNING and checks.last_step >= lane.limit:
@@ -114,7 +148,7 @@ class Design:
             status=status,
             steps=steps,
             sfo=int(now.cursor.epoch) * self.task.sampler.n + int(now.cursor.offset),
-            seconds=step_seconds and step_seconds * steps,
+            seconds=_seconds(step_seconds, steps) if step_seconds else None,
             epoch_mean_steps=int(now.tally.epoch_mean_steps) or None,
             full_loss_steps=int(now.tally.full_loss_steps) or None,
             examples_checked=int(checks.examples),
@@ -126,8 +160,8 @@ class Design:
         )
 
 
-def make_design(problem: Problem, options: Options) -> Design:
-    """Checks everything that can be checked without compiling."""
+def make_design(problem: Problem, options: Options, *, any_ramp: bool = False) -> Design:
+    """Checks all that needs no compiling. With `any_ramp`, it serves any over the given sizes."""
     params, state = parameter_shapes(problem)
     options = msgspec.structs.replace(options, precision=options.precision or default_precision())
     is_fixed = options.target is None
@@ -148,8 +182,11 @@ def make_design(problem: Problem, options: Options) -> Design:
                 "use the rate as a JAX number, as in optax.chain(..., optax.scale(learning_rate))"
             )
         # A factory that refuses tracers, as most of optax's schedules do, is built for each value.
-        fixed = arguments_of(run)[traced[spec] :]
-        factories[spec, *fixed] = functools.partial(_partly_fixed, spec, fixed)
+        for stage in stages_of(run, options).values():
+            fixed = arguments_of(stage)[traced[spec] :]
+            factories[spec, *fixed] = functools.partial(_partly_fixed, spec, fixed)
+    for spec, run in {(x.label, x.ramp): (s, x) for s, x in laid_out if x.ramp}.values():
+        _check_stages(spec, params, run, options)
     seedless = {(run.label, run.batch_size): (spec, run) for spec, run in laid_out}
     accumulation = {kind: spec.accumulation(params, run) for kind, (spec, run) in seedless.items()}
     rule = StoppingRule(
@@ -161,10 +198,15 @@ def make_design(problem: Problem, options: Options) -> Design:
         only_at_end=is_fixed,
     )
     task = make_task(
-        problem, list(factories.values()), rule, options.sampling, options.batch_sizes[-1]
+        problem, list(factories.values()), rule, options.sampling, options.all_sizes[-1]
     )
-    task = dataclasses.replace(task, statistics=options.statistics, precision=options.precision)
-    if (piece := options.microbatch_size) and piece < options.batch_sizes[-1]:
+    task = dataclasses.replace(
+        task,
+        statistics=options.statistics,
+        precision=options.precision,
+        has_ramps=any_ramp or bool(options.ramps),
+    )
+    if (piece := options.microbatch_size) and piece < options.all_sizes[-1]:
         how = _accumulation(task.model, params, state, problem.data, piece)
         task = dataclasses.replace(task, accumulation=how)
     data = checked_examples(problem, rule)
@@ -190,6 +232,11 @@ def make_design(problem: Problem, options: Options) -> Design:
     )
 
 
+def _seconds(step_seconds: dict[int, float], steps: int) -> float:
+    ends = np.minimum([*step_seconds, steps], steps)
+    return float(np.diff(ends) @ list(step_seconds.values()))
+
+
 def _accumulation(
     model: Model, params: PyTree, state: PyTree, data: PyTree, piece: int
 ) -> Accumulation:
@@ -213,5 +260,16 @@ def _reference(reference: Any, params: PyTree, task: Task) -> str | Leaves:
     return task.optimizer_set.packing.pack(leaves)
 
 
-def _partly_fixed(spec: OptimizerSpec, last: tuple[Any, ...], *traced: Any) -> Any:
-    return spec.build(*traced[: len(traced) - len(last)], *last)
+def _check_stages(spec: OptimizerSpec, params: PyTree, run: Run, options: Options) -> None:
+    """Raises unless the optimizer's state can pass from each stage of a ramp to the next."""
+    assert run.ramp
+    stages = {x.batch_size: x for x in stages_of(run, options).values()}.values()
+    with blaming(f"the optimizer {spec.name!r}"):
+        states = [jax.eval_shape(spec.build(*arguments_of(x)).init, params) for x in stages]
+    check_can_ramp(states[0], run.ramp)
+    if any(jax.tree.leaves(x) != jax.tree.leaves(states[0]) for x in states):
+        raise InputError(f"the state of {spec.name!r} differs with the batch size; drop the ramp")
+
+
+def _partly_fixed(spec: OptimizerSpec, last: tuple[Any, ...], *traced: Any, **stage: Any) -> Any:
+    return spec.build(*traced[: len(traced) - len(last)], *last, **stage)

@@ -56,7 +56,7 @@ def check_initial_loss(design: Design) -> None:
         n, chunk, least = (
             count_examples(data),
             _chunk_size(design, data),
-            design.options.batch_sizes[0],
+            design.options.all_sizes[0],
         )
         # A mean over unmasked examples can be 0/0 in a small batch, and in no larger one.
         small = (
@@ -76,14 +76,14 @@ def check_initial_loss(design: Design) -> None:
 def raise_at_source(design: Design, run: Run, *, nans: bool, infs: bool) -> NoReturn:
     """Raises at the operation where a run diverged, as `jax.debug_nans` does for a function.
 
-    A run on arrays is trained again, and its last two steps are taken one operation at a time.
+    A run of one size on arrays is trained again, its last two steps one operation at a time.
     """
     task, start = design.task, design.start(run)
     found = FloatingPointError(
-        f"the loss of {run.label} at b = {run.batch_size}, seed {run.seed}, was not finite at step "
-        f"{run.steps}"
+        f"the loss of {run.label} at b = {design.stage(run, run.steps - 1)[1].batch_size}, seed "
+        f"{run.seed}, was not finite at step {run.steps}"
     )
-    if isinstance(design.problem.data, Source):
+    if isinstance(design.problem.data, Source) or run.ramp:
         raise found
     data = jax.tree.map(jnp.asarray, design.data)
     padded, piece = design.options.sampling == "epochs", design.options.microbatch_size or math.inf

@@ -7,6 +7,7 @@ from typing import Any
 from cbs_jax.analysis.use import rescaled
 from cbs_jax.config import Options
 from cbs_jax.errors import InputError
+from cbs_jax.optim.schedules import StagePosition
 from cbs_jax.trainers.compiled.optimizers import OptimizerSpec
 
 _NEEDS = {"half-life": ("b2",), "sde": ("b1", "b2", "eps"), "timescale": ("weight_decay",)}
@@ -23,7 +24,7 @@ def following_size(spec: OptimizerSpec, options: Options) -> OptimizerSpec:
                 "give a named optimizer or a factory that takes it"
             )
     if rule == "sde":
-        _check_sde(given, options.batch_sizes[-1], reference)
+        _check_sde(given, options.all_sizes[-1], reference)
 
     def scale(rate: Any, batch_size: Any, total_steps: Any) -> dict[str, Any]:
         ratio = batch_size / reference
@@ -33,8 +34,10 @@ def following_size(spec: OptimizerSpec, options: Options) -> OptimizerSpec:
         slower = spec.rates[0] / rate if rule == "timescale" and spec.rates[0] else 1
         return rescaled(rule, given, ratio, slower)
 
-    def build(*arguments: Any) -> Any:
-        return spec.build(*arguments, **scale(*arguments))
+    def build(rate: Any, size: Any, total_steps: Any, stage: StagePosition | None = None) -> Any:
+        # A stage has the settings of a run that keeps its size for the whole budget.
+        steps = total_steps if stage is None else stage.length * (stage.first_size / size)
+        return spec.build(rate, size, total_steps, stage=stage, **scale(rate, size, steps))
 
     return dataclasses.replace(spec, build=build, scale=scale)
 

@@ -104,7 +104,7 @@ def _remarks(design: Design) -> dict[str, Any]:
         design.options,
         design.problem.eval_data if design.data.validation is not None else data,
     )
-    accumulates = (options.microbatch_size or math.inf) < options.batch_sizes[-1]
+    accumulates = (options.microbatch_size or math.inf) < options.all_sizes[-1]
     found: dict[str, Any] = {
         "random_fields": [name for x in sources for name in x.random_fields.values()],
         "ignores_seed": isinstance(data, Stream) and data.ignores_seed,

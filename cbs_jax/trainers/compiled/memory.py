@@ -116,7 +116,7 @@ class Planner:
         options, model = self._design.options, self._design.task.model
         draft = functools.partial(
             make_plan,
-            [run.batch_size for run in self._design.runs],
+            [stage.batch_size for *_, stage in self._design.parts],
             paddable=model.paddable,
             short_batches=options.sampling == "epochs",
             layout="fused" if alone else options.layout,
@@ -234,7 +234,7 @@ class Planner:
         raise InputError(self._refusal(total, fitting))
 
     def _refusal(self, needed: float, fitting: int) -> str:
-        sizes: Sequence[int] = self._design.options.batch_sizes
+        sizes: Sequence[int] = self._design.options.all_sizes
         ways = (
             [f"keep to batch sizes up to about {fitting}"] if fitting else ["use a smaller model"]
         )

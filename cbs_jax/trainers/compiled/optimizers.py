@@ -34,7 +34,7 @@ _ARGUMENTS = ("learning_rate", "batch_size", "total_steps")
 class OptimizerSpec(OptimizerSettings):
     """An optimizer's settings, with the function that builds it for a run."""
 
-    # (learning_rate, batch_size, total_steps, **changed hyperparameters) -> transformation
+    # (learning_rate, batch_size, total_steps, stage=None, **changed settings) -> transformation
     build: catalog.Factory
     kind: str | None = None  # Its name in the catalogue, if it came from there.
     # Whether it is told the length of its run, as a rate that anneals must be.
@@ -205,7 +205,7 @@ def _spec(
             else f"the factory {label!r} takes a learning rate, so give learning_rates="
         )
 
-    def build(*values: Any, **changed: Any) -> optax.GradientTransformation:
+    def build(*values: Any, stage: Any = None, **changed: Any) -> optax.GradientTransformation:
         given = {names[key]: v for key, v in zip(_ARGUMENTS, values, strict=True) if key in names}
         return as_transformation(optimizer(**given, **chosen | changed))
 
@@ -234,5 +234,7 @@ def _finished(label: str | None, optimizer: optax.GradientTransformation) -> Opt
     return _spec(label, rule.name, (float(rate),), changed)
 
 
-def _constant(optimizer: optax.GradientTransformation, *_: Any) -> optax.GradientTransformation:
+def _constant(
+    optimizer: optax.GradientTransformation, *_: Any, **__: Any
+) -> optax.GradientTransformation:
     return optimizer

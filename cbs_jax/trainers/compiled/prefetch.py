@@ -59,13 +59,14 @@ class _Progress:
     @classmethod
     def of(cls, lane: Lane, seed: int, is_twin: bool, sampler: Sampler) -> "_Progress":
         now, probes = lane.training, lane.probes
+        pause = GRID[np.searchsorted(GRID, lane.limit)]
         return cls(
             Order(seed, is_twin, int(lane.draws.salt), int(lane.probe_draws.salt)),
             int(lane.choice.batch_size),
             int(now.cursor.epoch) * sampler.n + int(now.cursor.offset),
             int(now.step),
             probes and int(probe_gradients(probes.done, probes.taken)),
-            int(min(lane.choice.total_steps, GRID[np.searchsorted(GRID, lane.limit)])),
+            int(min(lane.choice.total_steps, pause, int(now.step) + int(lane.steps_in_stage))),
         )
 
 

@@ -49,7 +49,7 @@ def prepare(
     dry_run: bool = False,
     recorded: Mapping[str, Any] | None = None,
 ) -> Prepared:
-    """`runs` are the design's, as they stand, and `recorded` describes their folder's last plan.
+    """`runs` are the design's parts, as they stand, and `recorded` is their folder's last plan.
 
     The plan covers them all, and rests on the folder's timings, so resuming keeps it.
     """

@@ -15,6 +15,7 @@ from cbs_jax.engine.lane import TRAINING, Lane, Supply, Task
 from cbs_jax.engine.optimizer_set import Choice
 from cbs_jax.engine.stopping import Data
 from cbs_jax.hosts import is_sharded
+from cbs_jax.optim.schedules import StagePosition
 from cbs_jax.problem.model import PyTree
 from cbs_jax.trainers.compiled.placement import Rows
 from cbs_jax.trainers.compiled.plan import Shape
@@ -28,7 +29,7 @@ class Start(NamedTuple):
     stream: Any = TRAINING
 
 
-_FILLER = Start(0, Choice(0, 0.0, 1, 0))
+_FILLER = Start(0, Choice(0, 0.0, 1, 0, StagePosition(0, 1, 1.0, 1, 0.0, 1)))
 
 
 class Program(abc.ABC):
@@ -53,7 +54,7 @@ class Program(abc.ABC):
             result: Lane = without_keys(lane)
             return result
 
-        starter, arguments = jax.jit(over_lanes(start, 1)), _as_arrays(_FILLER)
+        starter, arguments = jax.jit(over_lanes(start, 1)), self._as_arrays(_FILLER)
         self._start = starter.trace(*arguments)
         shapes = self._lane_shapes(place)._replace(supply=None)
         if shape.split:
@@ -90,7 +91,7 @@ class Program(abc.ABC):
 
     def start(self, start: Start = _FILLER) -> Lane:
         """A fresh lane on the host. The default one is a filler, which never takes a step."""
-        (lane,) = self.get(self._starter(*_as_arrays(start)))
+        (lane,) = self.get(self._starter(*self._as_arrays(start)))
         return lane
 
     def put(self, lanes: Sequence[Lane], row: int) -> Lane:
@@ -111,6 +112,16 @@ class Program(abc.ABC):
             jax.tree.unflatten(structure, [x[lane, ...] for x in leaves])
             for lane in range(len(leaves[0]))
         ]
+
+    def _as_arrays(self, start: Start) -> Any:
+        real, whole = jnp.result_type(float), np.int32
+        stage = StagePosition(whole, whole, real, whole, real, whole)
+        dtypes = Start(np.uint32, Choice(whole, real, whole, whole, stage), np.uint32)
+        if not self._task.has_ramps:
+            dtypes, start = (
+                x._replace(choice=x.choice._replace(stage=None)) for x in (dtypes, start)
+            )
+        return jax.tree.map(lambda dtype, value: np.array([value], dtype), dtypes, start)
 
     def _lane_shapes(self, place: Rows) -> Lane:
         """The shapes and shardings of all the lanes of `place` together."""
@@ -168,12 +179,6 @@ def memory_of(executable: jax.stages.Compiled) -> tuple[int, int]:
 
 def _stack(*arrays: Any) -> Any:
     return (jnp if is_sharded(arrays[0]) else np).stack(arrays)
-
-
-def _as_arrays(start: Start) -> Any:
-    rate = jnp.result_type(float)
-    dtypes = Start(np.uint32, Choice(np.int32, rate, np.int32, np.int32), np.uint32)
-    return jax.tree.map(lambda dtype, value: np.array([value], dtype), dtypes, start)
 
 
 def _is_key(x: Any) -> bool:

@@ -28,7 +28,7 @@ def time_steps(design: Design, plan: Plan, planner: Planner) -> dict[int, float]
     measured: dict[object, float] = {}
     seconds: dict[int, float] = {}
     for shape, width, runs in plan.groups:
-        members = [design.runs[index] for index in runs]
+        members = [design.parts[index][-1] for index in runs]
         kind = width, frozenset((run.optimizer, str(run.hyperparameters)) for run in members)
         if kind not in measured:
             measured[kind] = _seconds_a_step(
@@ -41,11 +41,12 @@ def time_steps(design: Design, plan: Plan, planner: Planner) -> dict[int, float]
 def device_costs(design: Design, planner: Planner) -> Costs | None:
     """What lanes and examples cost on this device; None if there is no room or need for lanes."""
     most = design.options.microbatch_size or math.inf
-    sizes = sorted({int(min(run.batch_size, most)) for run in design.runs})
+    runs = [stage for *_, stage in design.parts]
+    sizes = sorted({int(min(run.batch_size, most)) for run in runs})
     widths = sizes[0], max(size for size in sizes if size <= max(SAMPLED_WIDTH, sizes[0]))
     if widths[0] == widths[1] and len(sizes) > 1:
         widths = sizes[0], sizes[1]
-    lanes = min(SAMPLED_LANES, -(-len(design.runs) // jax.device_count()))
+    lanes = min(SAMPLED_LANES, -(-len(runs) // jax.device_count()))
     key = speed_digest(design, widths, lanes)
     if known := design.options.cache and hosts.decide(lambda: caches.recall(key)):
         return Costs(*known)
@@ -58,9 +59,7 @@ def device_costs(design: Design, planner: Planner) -> Costs | None:
 
     def seconds(count: int) -> list[float]:
         # Spread over the scan, so that each optimizer is likely to have a lane.
-        starts = [
-            design.start(design.runs[lane * len(design.runs) // count]) for lane in range(count)
-        ]
+        starts = [design.start(runs[lane * len(runs) // count]) for lane in range(count)]
         return [
             _seconds_a_step(
                 planner,

@@ -9,7 +9,7 @@ import dataclasses
 import queue
 from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import jax
 
@@ -31,6 +31,7 @@ from cbs_jax.trainers.compiled.threads import POLL_SECONDS, in_thread
 from cbs_jax.trainers.compiled.worker import Assignment, Shared, Worker, mark_name
 from cbs_jax.trainers.progress import Watcher
 from cbs_jax.trainers.protocol import Job, Stop, Stopped
+from cbs_jax.trainers.runs import stages_of
 
 T = TypeVar("T")
 # A pilot pauses at steps that double, so this many of the latest cover every start of a branch.
@@ -43,21 +44,28 @@ class CompiledTrainer:
     can_pause = True
 
     def __init__(
-        self, problem: Problem, options: Options, *, is_grid: bool, forks: bool = False
+        self,
+        problem: Problem,
+        options: Options,
+        *,
+        is_grid: bool,
+        forks: bool = False,
+        any_ramp: bool = False,
     ) -> None:
         """Checks all that can be checked without compiling.
 
         Args:
           is_grid: whether the jobs will be exactly the runs that `options` lay out.
           forks: whether to keep the states at which runs pause, for branches to start from.
+          any_ramp: whether jobs may have any ramp over the sizes in `options`.
         """
         check_weights_fit(problem, options.memory)
-        self._design = design = make_design(problem, options)
+        self._design = design = make_design(problem, options, any_ramp=any_ramp)
         diagnosis.check_data(design)
         self.options, self.runs, self.optimizers = design.options, design.runs, design.optimizers
         self.examples, self._is_grid, self._forks = problem.num_examples, is_grid, forks
         self._debugging = {"nans": jax.debug_nans.value, "infs": jax.debug_infs.value}
-        self._places = {self._kind(run): index for index, run in enumerate(self.runs)}
+        self._places = {self._kind(*part[:2]): index for index, part in enumerate(design.parts)}
         self._jobs: list[Job] = []
         self._marks: dict[str, list[str]] = {}
 
@@ -84,7 +92,10 @@ class CompiledTrainer:
 
     def prepare(self, store: RunStore, stop: Stop, watcher: Watcher) -> dict[str, Any]:
         self._shared = Shared(self._design, store, stop, {})
-        runs = [store.runs[run.run_id] for run in self.runs] if self._is_grid else self.runs
+        runs = [
+            _part_of(store.runs[run.run_id] if self._is_grid else run, first, stage)
+            for run, first, stage in self._design.parts
+        ]
         partitioning = self._design.task.model.partitioning
         if partitioning and partitioning.split_axes and not self.options.dry_run:
             store.states.check_shared()
@@ -121,9 +132,18 @@ class CompiledTrainer:
             x._replace(run=dataclasses.replace(x.run, max_steps=MAX_STEPS)) if x.fork else x
             for x in jobs
         ]
-        self._train(unbounded, on_tick)
-        states.save_paused(if_due=True)
-        return [(job, self._shared.results.pop(job.run.run_id)) for job in jobs]
+        runs, results = self._shared.store.runs, self._shared.results
+        left = [x._replace(step=runs.get(x.run.run_id, x.run).steps) for x in unbounded]
+        # A ramp takes a round for each stage. If its record is ahead of its state, the first round
+        # trains nothing, and tells where the state is.
+        while left:
+            self._train(left, on_tick)
+            states.save_paused(if_due=True)
+            standing = ((job, results[job.run.run_id]) for job in left)
+            left = [
+                x._replace(step=run.steps) for x, run in standing if run.status == Status.RUNNING
+            ]
+        return [(job, results.pop(job.run.run_id)) for job in jobs]
 
     def examples_to_repeat(self, run: Run) -> int:
         return 0
@@ -132,14 +152,21 @@ class CompiledTrainer:
         """Its workers end by themselves, once the study's stop is set."""
 
     def seconds_a_step(self, run: Run) -> float | None:
-        return self._prepared.paces.get(self._places[self._kind(run)])
+        return self._prepared.paces.get(self._places[self._kind(run, run.steps)])
 
     def explain_divergence(self) -> None:
         diagnosis.check_initial_loss(self._design)
 
-    def _kind(self, run: Run) -> Any:
-        """What ties a run to its place in the plan."""
-        return run.run_id if self._is_grid else (run.label, run.batch_size)
+    def _kind(self, run: Run, step: int) -> Any:
+        """What ties a run, in the stage that has that step, to its place in the plan."""
+        first, stage = self._design.stage(run, step)
+        return (run.run_id, first) if self._is_grid else (run.label, stage.batch_size)
+
+    def _seconds_alone(self, run: Run) -> dict[int, float] | None:
+        """How long a step of each of a run's stages takes alone, by the stage's first step."""
+        firsts, alone = stages_of(run, self.options), self._prepared.alone
+        found = {x: alone.get(self._places[self._kind(run, x)]) for x in firsts}
+        return None if None in found.values() else cast("dict[int, float]", found)
 
     def _wait_for(self, fun: Callable[[], T]) -> T:
         """Compiling cannot be interrupted, but has nothing to save, so a stop leaves it behind."""
@@ -196,7 +223,7 @@ class CompiledTrainer:
     def _assign(self, jobs: Sequence[Job]) -> dict[Shape, list[Assignment]]:
         """The rows that each program has to train."""
         prepared = self._prepared
-        placed = [(self._places[self._kind(job.run)], job) for job in jobs]
+        placed = [(self._places[self._kind(job.run, job.step)], job) for job in jobs]
         rows: list[tuple[Any, Sequence[tuple[int, Job | None]]]]
         if self._is_grid:
             # A run keeps its lane when its neighbours have ended, and with it its rounding.
@@ -214,10 +241,8 @@ class CompiledTrainer:
             ]
         assignments: dict[Shape, list[Assignment]] = {}
         for group, members in rows:
-            alone, pace = (
-                [prepared.alone.get(i) for i, _ in members],
-                prepared.paces.get(members[0][0]),
-            )
+            alone = [job and self._seconds_alone(job.run) for _, job in members]
+            pace = prepared.paces.get(members[0][0])
             work = Assignment(group.width, [job for _, job in members], alone, pace)
             assignments.setdefault(group.shape, []).append(work)
         return assignments
@@ -241,6 +266,14 @@ class CompiledTrainer:
                 raise
 
         return [in_thread(work)[1] for _ in range(self._prepared.workers(shape))]
+
+
+def _part_of(run: Run, first: int, stage: Run) -> Run:
+    """A stage as a run of its own, which has come as far as `run` has in it."""
+    later = (step for step in (run.ramp.by_step if run.ramp else ()) if step > first)
+    end = min([run.max_steps, *later])
+    steps = min(max(run.steps, first), end)
+    return dataclasses.replace(stage, status=run.status, steps=steps, max_steps=end)
 
 
 @contextlib.contextmanager

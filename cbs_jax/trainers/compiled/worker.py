@@ -55,8 +55,8 @@ class Assignment(NamedTuple):
 
     width: Width
     jobs: Sequence[Job | None]
-    # Seconds a step, where they were measured: of each job alone, and of the row.
-    alone: Sequence[float | None]
+    # Seconds a step, where they were measured: of each job's stages alone, and of the row.
+    alone: Sequence[dict[int, float] | None]
     pace: float | None
 
 
@@ -193,7 +193,7 @@ class Worker:
     def _lane(self, job: Job, twin: bool) -> Lane:
         """A job's lane on the host: from its saved state, or from its parent's, or else fresh."""
         optimizers, states = self._design.task.optimizer_set, self._store.states
-        lane = self._program.start(self._design.start(job.run, twin=twin))
+        lane = self._program.start(self._design.start(job.run, job.step, twin=twin))
         lane = lane._replace(limit=np.asarray(job.limit, lane.limit.dtype))  # type: ignore[arg-type]
         like = snapshot(optimizers, lane)
         if saved := states.load(twin_name(job.run.run_id) if twin else job.run.run_id, like):
@@ -242,7 +242,7 @@ class Worker:
         for row, lane, name, ended, run, state in news:
             if ended and (slot := self._slots[row]):
                 del slot.running[lane]
-            if state and run and run.status == Status.STOPPED:
+            if state and run and ended and not run.status.has_ended:
                 store.states.pause(name, state)
             elif state:
                 store.states.save(name, state, last=ended)
@@ -263,12 +263,14 @@ class Worker:
                 statistics = design.statistics(job.run, lane, slot.twins.get(place))
                 run = dataclasses.replace(run, statistics=statistics)
             keep = (slot.twin or run.status == Status.EXHAUSTED) if ended else save
-            keep = run.status == Status.STOPPED or (keep and self._store.folder is not None)
+            pauses = ended and not run.status.has_ended
+            keep = pauses or (keep and self._store.folder is not None)
             state = snapshot(design.task.optimizer_set, lane) if keep else None
             name = twin_name(run.run_id) if slot.twin else run.run_id
             yield _News(row, place, name, ended, None if slot.twin else run, state)
 
 
 def _has_ended(lane: Lane) -> bool:
-    """Whether the run has ended, or has reached the step at which it pauses."""
-    return bool(lane.training.status != Status.RUNNING.code or lane.checks.last_step >= lane.limit)
+    """Whether the run has ended, or has come to a pause or to the end of a stage."""
+    pauses = lane.checks.last_step >= lane.limit or not lane.steps_in_stage
+    return bool(lane.training.status != Status.RUNNING.code or pauses)

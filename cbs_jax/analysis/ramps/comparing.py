@@ -1,0 +1,173 @@
+"""Sets a ramp against the constant batch size that gives the same loss on the same data.
+
+A run's *cost* is its final loss on a fixed budget, or the log of its examples to a target.
+"""
+
+import dataclasses
+import math
+import statistics
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import interpolate
+
+from cbs_jax.analysis import loss_curve
+from cbs_jax.analysis.budget_results import FinalLoss
+from cbs_jax.analysis.observations import Floats
+from cbs_jax.analysis.results import CONFIDENCE, Estimate, flatten
+from cbs_jax.ramp import Ramp, as_list
+
+_POINTS = 512
+
+
+class Ending(NamedTuple):
+    """How one run ended. Its cost is infinite if it diverged or missed the target."""
+
+    seed: int
+    cost: float
+
+
+class Goal(NamedTuple):
+    """What the runs had to do: train on a fixed `budget` of examples, or reach a `target`."""
+
+    budget: int | None
+    target: float | None
+
+    def examples(self, cost: Any) -> Any:
+        return self.budget or np.exp(cost)
+
+    def loss(self, cost: float) -> float:
+        return cost if self.target is None else self.target
+
+
+class Constant(NamedTuple):
+    """A constant batch size with its mean results. It need not be one that was run."""
+
+    batch_size: float
+    steps: float
+    loss: float
+    examples: float
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RampComparison:
+    """What a ramp was measured to give. The results are None unless every seed ended well.
+
+    Attributes:
+        label: The optimizer in words. It is the user's text, so escape it for markup.
+        steps, loss, examples: Means over the `seeds`.
+        constant: The largest constant size that does as well, read between the sizes that were
+            run. If none does, it is the best of them.
+        steps_saved: The share of that size's steps. Its edge is "lower" if no size does as well,
+            and "upper" if the largest does, so that the true saving is no more than this.
+        constants: The sizes that were run, and ended well.
+    """
+
+    label: str
+    ramp: Ramp
+    seeds: int
+    steps: float | None = None
+    loss: float | None = None
+    examples: float | None = None
+    constant: Constant | None = None
+    steps_saved: Estimate = Estimate()  # noqa: RUF009 (it is immutable)
+    constants: tuple[Constant, ...] = ()
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain values that strict JSON can hold."""
+        return {
+            "label": self.label,
+            "ramp": as_list(self.ramp),
+            **{name: getattr(self, name) for name in ("seeds", "steps", "loss", "examples")},
+            "constant": self.constant and self.constant._asdict(),
+            **flatten({"steps_saved": self.steps_saved}),
+        }
+
+
+def compare(
+    label: str,
+    ramp: Ramp,
+    endings: Sequence[Ending],
+    by_size: dict[int, Sequence[Ending]],
+    goal: Goal,
+) -> RampComparison:
+    """Compares the `endings` of a ramp's runs with those of each constant size."""
+    cells = {size: by_size[size] for size in sorted(by_size) if _ended_well(by_size[size])}
+    sizes, found = (
+        np.array(list(cells), float),
+        RampComparison(label=label, ramp=ramp, seeds=len(endings)),
+    )
+    usable = [*cells.values(), *[endings] * _ended_well(endings)]
+    if not usable:
+        return found
+    rows = _possible_means(usable)
+    constants = (_constant(b, cost, goal) for b, cost in zip(cells, rows[0], strict=False))
+    found = dataclasses.replace(found, constants=tuple(constants))
+    if not _ended_well(endings):
+        return found
+    costs, steps = rows[:, -1], _steps(ramp, goal.examples(rows[:, -1]) + 0 * rows[:, -1])
+    if goal.budget:
+        steps[:] = ramp.steps_within(goal.budget)
+    found = dataclasses.replace(
+        found,
+        steps=float(steps[0]),
+        loss=goal.loss(float(costs[0])),
+        examples=float(ramp.examples_at(steps[0])),
+    )
+    if len(cells) < 2:
+        return found
+    equal, their_costs = _equal_sizes(sizes, rows[:, :-1], costs)
+    saved = 1 - steps / (goal.examples(their_costs) / equal)
+    low, high = np.quantile(saved, [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2])
+    interval = float(min(low, saved[0])), float(max(high, saved[0]))
+    edge: Any = "lower" if costs[0] < their_costs[0] else "upper" if equal[0] == sizes[-1] else None
+    return dataclasses.replace(
+        found,
+        constant=_constant(equal[0], their_costs[0], goal),
+        steps_saved=Estimate(float(saved[0]), interval if len(rows) > 1 else None, edge),
+    )
+
+
+def _ended_well(endings: Sequence[Ending]) -> bool:
+    """A mean over just the lucky seeds would flatter."""
+    return bool(endings) and all(math.isfinite(x.cost) for x in endings)
+
+
+def _possible_means(cells: Sequence[Sequence[Ending]]) -> Floats:
+    """The mean cost of each cell, and below it rows that the seeds cannot tell from that.
+
+    The noise is that of the last cell and those nearest to it, since dear sizes are much noisier.
+    """
+    plain = np.array([statistics.fmean(x.cost for x in cell) for cell in cells])
+    nearest = np.argsort(np.abs(plain - plain[-1]))[:4].tolist()
+    runs = [[FinalLoss(0, x.cost, seed=x.seed) for x in cell] for cell in cells]
+    means = loss_curve.means_of(runs, nearest)
+    draws = [means.draws(np.random.default_rng(0))] if means.degrees else []
+    return np.vstack([means.values, *draws])
+
+
+def _equal_sizes(sizes: Floats, rows: Floats, costs: Floats) -> tuple[Floats, Floats]:
+    """For each row, the largest size within its cost or else the best size, and what that costs.
+
+    The curve is convex, so straight lines in log b would flatter the ramp.
+    """
+    grid = np.union1d(np.geomspace(sizes[0], sizes[-1], _POINTS)[1:-1], sizes)
+    if len(sizes) > 2:
+        curves = interpolate.Akima1DInterpolator(np.log(sizes), rows, axis=1)(np.log(grid))
+    else:
+        curves = interpolate.make_interp_spline(sizes, rows, k=1, axis=1)(grid)
+    limits = np.maximum(costs, curves.min(1))
+    last = len(grid) - 1 - (curves <= limits[:, None])[:, ::-1].argmax(1)
+    return grid[last], np.where(last == len(grid) - 1, rows[:, -1], limits)
+
+
+def _steps(ramp: Ramp, examples: Floats) -> Floats:
+    """The steps in which a ramp sees so many examples, as fractions."""
+    firsts = np.array([*ramp.by_step, max(ramp.by_step) + examples.max()], float)
+    return np.asarray(np.interp(examples, ramp.examples_at(firsts), firsts))
+
+
+def _constant(size: float, cost: float, goal: Goal) -> Constant:
+    examples = float(goal.examples(cost))
+    return Constant(float(size), examples / float(size), goal.loss(float(cost)), examples)

@@ -1,0 +1,47 @@
+"""What ramps were measured to give, in words and as the rows of a table."""
+
+from collections.abc import Iterator, Sequence
+
+from cbs_jax.analysis.ramps.comparing import RampComparison
+from cbs_jax.analysis.results import CONFIDENCE, Estimate
+from cbs_jax.analysis.text import paragraph
+from cbs_jax.ramp import as_text
+from cbs_jax.text import counted, printable
+
+
+def measurement(found: RampComparison) -> str:
+    """What the ramp gave, and what the constant size that does as well takes."""
+    seeds, equal, saved = counted(found.seeds, "seed"), found.constant, found.steps_saved
+    if found.steps is None:
+        return f"Of {seeds}, not all ended well, so it has no result."
+    gave = (
+        f"Over {seeds} it takes {found.steps:,.0f} steps on {found.examples:,.0f} examples, "
+        f"to {found.loss:.5g}."
+    )
+    if equal is None:
+        return f"{gave} A comparison needs two constant sizes that ended well."
+    size = f"{equal.batch_size:.3g}" if equal.batch_size < 100 else f"{equal.batch_size:.0f}"
+    which = {
+        None: f"The constant size that gives the same loss on the same data, about {size},",
+        "lower": f"No constant size does as well on that data. The best, {size},",
+        "upper": f"Even the largest constant size does as well on that data. That, {size},",
+    }[saved.edge]
+    bound = "at most " * (saved.edge == "upper")
+    return (
+        f"{gave} {which} takes {equal.steps:,.0f} steps, so the ramp saves {bound}{share(saved)}."
+    )
+
+
+def share(saved: Estimate) -> str:
+    """A share of the steps, with its interval."""
+    if not saved.interval:
+        return f"{saved.value:z.0%} (one seed gives no interval)"
+    low, high = saved.interval
+    return f"{saved.value:z.0%} ({CONFIDENCE:.0%} interval {low:z.0%} to {high:z.0%})"
+
+
+def lines(comparisons: Sequence[RampComparison]) -> Iterator[str]:
+    """A heading and a paragraph for each ramp."""
+    for found in comparisons:
+        yield printable(f"{found.label}, with the ramp {as_text(found.ramp)}")
+        yield from (paragraph(measurement(found)), "")
