@@ -14,6 +14,7 @@ __all__ = [
     "Prediction",
     "Problem",
     "Ramp",
+    "RampResult",
     "Rule",
     "Run",
     "ScanResult",
@@ -23,6 +24,7 @@ __all__ = [
     "amsgrad",
     "estimate",
     "extrapolate",
+    "find_ramp",
     "fit",
     "follow_ramp",
     "get_noise_scale",
@@ -51,7 +53,7 @@ if TYPE_CHECKING:
     from cbs_jax import report, theory
     from cbs_jax.analysis.fit import Fit
     from cbs_jax.analysis.laws.extrapolation import Extrapolation
-    from cbs_jax.api import estimate, extrapolate, fit, ladder, scan, search
+    from cbs_jax.api import estimate, extrapolate, find_ramp, fit, ladder, scan, search
     from cbs_jax.data import Dataset, load_data, load_text
     from cbs_jax.engine.single import steps_to_target
     from cbs_jax.errors import InputError
@@ -63,6 +65,7 @@ if TYPE_CHECKING:
     from cbs_jax.optim.schedules import inverse_sqrt_schedule, step_decay_schedule
     from cbs_jax.problem.problem import Problem
     from cbs_jax.ramp import Ramp
+    from cbs_jax.results.found_ramps import RampResult
     from cbs_jax.results.prediction import Prediction
     from cbs_jax.results.run import Run
     from cbs_jax.results.scan import ScanResult, SearchResult
@@ -74,7 +77,7 @@ else:
     _HOMES = {
         "analysis.fit": ("Fit",),
         "analysis.laws.extrapolation": ("Extrapolation",),
-        "api": ("estimate", "extrapolate", "fit", "ladder", "scan", "search"),
+        "api": ("estimate", "extrapolate", "find_ramp", "fit", "ladder", "scan", "search"),
         "data": ("Dataset", "load_data", "load_text"),
         "problem.problem": ("Problem",),
         "engine.single": ("steps_to_target",),
@@ -89,6 +92,7 @@ else:
         "stats.gradients": ("value_and_grad",),
         "stats.record": ("Statistics",),
         "stats.transform": ("get_noise_scale", "get_statistics", "track_statistics"),
+        "results.found_ramps": ("RampResult",),
         "results.prediction": ("Prediction",),
         "results.run": ("Run",),
         "results.scan": ("ScanResult", "SearchResult"),

@@ -14,10 +14,11 @@ from cbs_jax.analysis.fit import Fit
 from cbs_jax.analysis.fitting import check_settings
 from cbs_jax.analysis.laws.extrapolation import Extrapolation, Wanted
 from cbs_jax.analysis.question import Question
-from cbs_jax.config import NOT_OF_A_LADDER, OPTIONS
+from cbs_jax.config import NOT_OF_A_LADDER, NOT_OF_A_RAMP, OPTIONS
 from cbs_jax.errors import InputError, check_count
 from cbs_jax.option_types import COUNTS
 from cbs_jax.ramp import Ramp
+from cbs_jax.results.found_ramps import RampResult
 from cbs_jax.results.prediction import Prediction
 from cbs_jax.results.scan import ScanResult, SearchResult
 from cbs_jax.stats.record import Statistics
@@ -230,6 +231,43 @@ def estimate(
     if not (sizes := sorted({check_count("a batch size", size) for size in batch_sizes})):
         raise InputError("give at least one batch size")
     return Prediction((from_loop(problem, losses, sizes, question),), overhead)
+
+
+@_listing_options
+def find_ramp(
+    problem: Problem,
+    optimizers: Optimizers,
+    *,
+    batch_sizes: Iterable[int],
+    target: float | None = None,
+    seeds: int | Iterable[int] = 3,
+    overhead: float = 0.2,
+    **options: Unpack[ScanOptions],
+) -> RampResult:
+    """Finds a batch size that grows during training, and measures what it saves on fresh seeds.
+
+    It starts from any scan of these sizes in the folder `out`, and otherwise from a search.
+
+    Args:
+      problem: What to train.
+      {options}
+      **options: Any other option of `scan`, such as a fixed budget in place of the target.
+
+    Returns:
+      The runs, with each optimizer's ramp in `groups`. Print it to read the answer.
+
+    Examples:
+      >>> cbs.find_ramp(problem, "sgd", batch_sizes=[4, 8], target=0.1)
+      Traceback (most recent call last):
+      cbs_jax.errors.InputError: a ramp needs sizes to grow through; give at least three
+    """
+    given = _given(locals())
+    if callable(problem) or given.keys() & NOT_OF_A_RAMP:
+        others = min(given.keys() & NOT_OF_A_RAMP, default="your own trainer")
+        raise InputError(f"find_ramp trains a Problem, in runs that it chooses; drop {others}")
+    from cbs_jax.study import ramping, studies
+
+    return ramping.find_ramp(problem, studies.checked_options("ramp", problem, given), _write_page)
 
 
 def _given(arguments: dict[str, Any]) -> dict[str, Any]:

@@ -29,9 +29,9 @@ SAMPLINGS = ("shuffle", "independent", "epochs")
 PRECISIONS = ("float32", "tensorfloat32", "bfloat16")
 LAYOUTS = ("auto", "fused", "split")
 COMMANDS = ("scan", "search", "estimate")
-# A ladder takes the options of a search, but for those of targets and of a user's own trainer.
-NOT_OF_A_LADDER = {"target", "metric", "max_epochs", "max_steps", "max_examples", "budget"}
-NOT_OF_A_LADDER |= {"command", "jobs", "silence_limit", "dry_run"}
+# Finding a ramp takes the options of a search but for these, and a ladder takes none of targets.
+NOT_OF_A_RAMP = {"command", "jobs", "silence_limit", "dry_run", "budget"}
+NOT_OF_A_LADDER = NOT_OF_A_RAMP | {"target", "metric", "max_epochs", "max_steps", "max_examples"}
 
 
 class Role(enum.Enum):
@@ -132,8 +132,8 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
         tuple[int, ...],
         Option(
             types.SEEDS,
-            "How many, or a list of them. By default a search has at most three at a size, and "
-            "the others one.",
+            "How many, or a list of them. By default a search has at most three at a size, a "
+            "ramp is measured on three, and the others have one.",
         ),
     ] = (0,)
     max_epochs: Annotated[

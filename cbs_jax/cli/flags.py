@@ -9,7 +9,7 @@ import typer
 
 from cbs_jax import option_types as types
 from cbs_jax.cli.study_file import read_study
-from cbs_jax.config import NOT_OF_A_LADDER, OPTIONS, Option, Options, Role, declared
+from cbs_jax.config import NOT_OF_A_LADDER, NOT_OF_A_RAMP, OPTIONS, Option, Options, Role, declared
 from cbs_jax.errors import InputError
 
 
@@ -156,8 +156,8 @@ def parameters(command: str) -> list[inspect.Parameter]:
         shown = default is True or type(default) in (str, float)
         text = option.help + f" Default: {'on' if default is True else default}." * shown
         flag = typer.Option(metavar=option.type.metavar, help=text, show_default=False)
-        of_its_searches = "search" in option.commands and name not in NOT_OF_A_LADDER
-        if command in option.commands or (command == "ladder" and of_its_searches):
+        lacks = {"ladder": NOT_OF_A_LADDER, "ramp": NOT_OF_A_RAMP}.get(command, FLAGS)
+        if command in option.commands or ("search" in option.commands and name not in lacks):
             annotation = Annotated[kind | None, flag]  # type: ignore[valid-type]
             found.append(
                 inspect.Parameter(

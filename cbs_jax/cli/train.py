@@ -1,4 +1,4 @@
-"""`cbs-jax scan`, `search`, `estimate` and `ladder`."""
+"""`cbs-jax scan`, `search`, `estimate`, `ramp` and `ladder`."""
 
 import contextlib
 import inspect
@@ -32,6 +32,7 @@ SUMMARIES = {
     "scan": "Train at many batch sizes, to a target or on a fixed budget, and compare them.",
     "search": "Find the batch size to use, from the few runs of a scan that decide it.",
     "estimate": "Predict the batch size to use, from one pilot run.",
+    "ramp": "Find a batch size that grows during training, and measure the steps that it saves.",
     "ladder": "Search at several model sizes and budgets, and predict for a larger run.",
 }
 # On the default data and model, these rates put the least N inside the default grid.
@@ -76,7 +77,8 @@ def _train(command: str, values: dict[str, Any], quiet: bool, as_json: bool, det
         with contextlib.redirect_stdout(sys.stderr):
             with failing_together():
                 arguments = _of_a_ladder(values) if command == "ladder" else _arguments(values)
-            result = getattr(api, command)(progress=leads and not quiet, **arguments)
+            call = api.find_ramp if command == "ramp" else getattr(api, command)
+            result = call(progress=leads and not quiet, **arguments)
         if leads:
             print(outcome.render(result, as_json=as_json, details=details, dry_run=dry_run))
             if not (result.finished or dry_run):

@@ -160,7 +160,7 @@ def fit_of(
     fit = _fit_of_constants(result, target, overhead, reference_batch, multiple_of, looser_targets)
     # Ramps are compared at the scan's own target alone.
     own = result.settings["options"]["target"]
-    ramps = comparisons_of(result.runs, own) if target in (None, own) else ()
+    ramps = comparisons_of(result.runs, result.settings) if target in (None, own) else ()
     return dataclasses.replace(fit, ramps=tuple(ramps))
 
 

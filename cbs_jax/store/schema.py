@@ -5,11 +5,13 @@ from typing import Annotated, Any, Literal, NotRequired, TypedDict
 import msgspec
 import numpy as np
 
+from cbs_jax.analysis.use import Use
 from cbs_jax.config import METRICS, REPORTED, STOPPING_RULES
 from cbs_jax.ramp import Ramp
 from cbs_jax.results.run import COLUMNS, SETUP_COLUMNS, Run, examples_at
 
 _Count = Annotated[int, msgspec.Meta(ge=1)]
+_Positive = Annotated[float, msgspec.Meta(gt=0)]
 _Seed = Annotated[int, msgspec.Meta(ge=0)]
 _IDENTITY = (
     "run_id",
@@ -90,6 +92,15 @@ class _Plan(TypedDict, total=False):
     costs: _Costs | None
 
 
+class _Evidence(TypedDict):
+    limit: _Positive
+    examples: _Positive
+    growth: float
+    rates: dict[Annotated[str, msgspec.Meta(pattern=r"^[1-9]\d*$")], _Positive]
+    use: Use | None
+    searched: bool
+
+
 class _Settings(TypedDict):
     problem: _Problem
     options: _Options
@@ -103,6 +114,9 @@ class _Settings(TypedDict):
     notes: NotRequired[list[str]]
     branches: NotRequired[dict[str, list[tuple[_Count, int, int, bool]]]]
     branch_checks: NotRequired[dict[str, dict[str, int]]]
+    fresh_seeds: NotRequired[list[_Seed]]
+    tried_ramps: NotRequired[list[str]]
+    ramp_evidence: NotRequired[dict[str, _Evidence]]
 
 
 def check_settings(document: dict[str, Any]) -> None:

@@ -39,7 +39,7 @@ def checked_options(name: str, problem: Problem, given: dict[str, Any]) -> Optio
 
 @contextlib.contextmanager
 def trainer_for(
-    problem: Problem, options: Options, is_grid: bool, tuned_seeds: int, forks: bool
+    problem: Problem, options: Options, is_grid: bool, tuned_seeds: int, **abilities: bool
 ) -> Iterator[CompiledTrainer]:
     """The trainer, within its mesh. A strategy that picks runs tunes `tuned_seeds` at a time."""
     if tuned_seeds:
@@ -52,5 +52,5 @@ def trainer_for(
     mesh = mesh_of(problem)
     with jax.set_mesh(mesh) if mesh else contextlib.nullcontext():
         with hosts.failing_together():
-            trainer = CompiledTrainer(problem, options, is_grid=is_grid, forks=forks)
+            trainer = CompiledTrainer(problem, options, is_grid=is_grid, **abilities)
         yield trainer

@@ -53,7 +53,7 @@ def scan(problem: Any, options: Options, keep: Keep) -> ScanResult:
     is_grid = options.dry_run or not (is_tuned or options.fixed_examples)
     if options.fixed_examples or is_tuned or options.ramps:
         _refuse_twins(options)
-    with _driving(problem, options, is_grid, len(options.seeds) * is_tuned) as (driver, _):
+    with driving(problem, options, is_grid, len(options.seeds) * is_tuned) as (driver, _):
         if options.dry_run:
             return driver.plan()
         if is_grid:
@@ -66,8 +66,8 @@ def search(
     problem: Any, options: Options, keep: Keep, guesses: Mapping[str, Guess] | None = None
 ) -> SearchResult:
     """With `guesses`, it is a rung of a ladder, and starts from those that name its groups."""
-    _check_for_a_strategy(options)
-    with _driving(problem, options) as (driver, _):
+    check_for_a_strategy(options)
+    with driving(problem, options) as (driver, _):
         settings = options.batch_sizes, options.seeds, options.overhead
         searches = [Search(make, *settings).run() for make in driver.trials.makers()]
         if options.fixed_examples:
@@ -96,11 +96,11 @@ def estimate(problem: Any, options: Options) -> Prediction:
         raise InputError("estimate reads its pilot's statistics; keep them on")
     if options.seeds[1:]:
         raise InputError("a pilot has one seed; to choose it, write --seeds '3,' or seeds=[3]")
-    _check_for_a_strategy(options)
+    check_for_a_strategy(options)
     sizes, tuned = options.batch_sizes, options.lr_scaling == "tuned"
     size = options.pilot_batch or middle(sizes)
     offered = msgspec.structs.replace(options, batch_sizes=tuple(sorted({*sizes, size})))
-    with _driving(problem, offered, forks=not tuned) as (driver, trainer):
+    with driving(problem, offered, forks=not tuned) as (driver, trainer):
         if accumulating := [run.label for run in trainer.runs if run.accumulation]:
             raise InputError(
                 f"{accumulating[0]} accumulates gradients, which a forecast does not allow for; "
@@ -166,7 +166,8 @@ def _predict(
     return group if is_final or pilot.status != Status.REACHED else without_answers(group)
 
 
-def _check_for_a_strategy(options: Options) -> None:
+def check_for_a_strategy(options: Options) -> None:
+    """Raises for the options that a study which chooses its own runs cannot have."""
     if options.dry_run:
         raise InputError("the runs are not known beforehand; use dry_run with scan for a bound")
     if options.ramps:
@@ -183,8 +184,8 @@ def _refuse_twins(options: Options) -> None:
 
 
 @contextlib.contextmanager
-def _driving(
-    problem: Any, options: Options, is_grid: bool = False, tuned_seeds: int = 1, forks: bool = False
+def driving(
+    problem: Any, options: Options, is_grid: bool = False, tuned_seeds: int = 1, **abilities: bool
 ) -> Iterator[tuple[Driver, Any]]:
     """The driver and its trainer. The arguments after the options are a compiled trainer's."""
     with contextlib.ExitStack() as stack:
@@ -196,7 +197,7 @@ def _driving(
             from cbs_jax.study.compiled import trainer_for
 
             trainer = stack.enter_context(
-                trainer_for(problem, options, is_grid, tuned_seeds, forks)
+                trainer_for(problem, options, is_grid, tuned_seeds, **abilities)
             )
         watcher = Watcher()
         if options.progress:

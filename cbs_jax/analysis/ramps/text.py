@@ -9,9 +9,10 @@ from cbs_jax.ramp import as_text
 from cbs_jax.text import counted, printable
 
 
-def measurement(found: RampComparison) -> str:
+def measurement(found: RampComparison, *, fresh: bool = False) -> str:
     """What the ramp gave, and what the constant size that does as well takes."""
-    seeds, equal, saved = counted(found.seeds, "seed"), found.constant, found.steps_saved
+    seeds = counted(found.seeds, "fresh seed" if fresh else "seed")
+    equal, saved = found.constant, found.steps_saved
     if found.steps is None:
         return f"Of {seeds}, not all ended well, so it has no result."
     gave = (

@@ -64,6 +64,7 @@ class CompiledTrainer:
         diagnosis.check_data(design)
         self.options, self.runs, self.optimizers = design.options, design.runs, design.optimizers
         self.examples, self._is_grid, self._forks = problem.num_examples, is_grid, forks
+        self.has_eval_params = design.task.optimizer_set.has_eval_params
         self._debugging = {"nans": jax.debug_nans.value, "infs": jax.debug_infs.value}
         self._places = {self._kind(*part[:2]): index for index, part in enumerate(design.parts)}
         self._jobs: list[Job] = []

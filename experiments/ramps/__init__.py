@@ -1,0 +1,1 @@
+"""Finds ramps on small workloads, and sets them beside published rules."""

@@ -1,0 +1,113 @@
+"""Finds a ramp for each workload, and trains Seesaw's and Smith's on the same fresh seeds.
+
+Whatever is missing from the kept results is measured first, so repeating the command resumes.
+"""
+
+import argparse
+import json
+import math
+import re
+import statistics
+from pathlib import Path
+from typing import Any
+
+import cbs_jax as cbs
+from cbs_jax.analysis.ramps.comparing import Goal, compare
+from cbs_jax.results.ramps import endings_of
+from cbs_jax.results.summary import Cell, series_of
+from experiments.markdown import table
+from experiments.ramps.workloads import Workload, workloads
+
+RESULTS, SEEDS = Path(__file__).parents[1] / "results" / "ramps", 5
+# Where a cosine would halve the rate, both double the size. These powers of it restore the rate.
+RULES = {"Seesaw": 0.5, "Smith": 1.0}
+
+
+def by_rule(power: float, start: int, largest: int, budget: int) -> cbs.Ramp:
+    """A ramp that doubles each time that a cosine over the `budget` has halved."""
+    doublings = range((largest // start).bit_length())
+    shares = (2 / math.pi * math.acos(2 ** (-x / 2)) for x in doublings)
+    return cbs.Ramp({int(t * budget): (start << x, 2 ** (power * x)) for x, t in enumerate(shares)})
+
+
+def measure_rules(workload: Workload, found: cbs.RampResult) -> dict[str, Any]:
+    """The rules start from the measured size that is nearest to the limit, at its tuned rate."""
+    fresh, (known,) = found.settings["fresh_seeds"], found.settings["ramp_evidence"].values()
+    (series,) = series_of(x for x in found.runs if x.seed in fresh and not x.ramp)
+    start: Cell = min(series.cells, key=lambda x: abs(math.log(x.batch_size / known["limit"])))
+    budget, largest = int(workload.goal), min(workload.largest, int(workload.goal) // 20)
+    ramps = {name: by_rule(x, start.batch_size, largest, budget) for name, x in RULES.items()}
+    optimizer = re.sub(r"lr=[\d.]+", f"lr={start.runs[0].learning_rate}", workload.optimizer)
+    own: dict[str, Any] = {
+        "optimizers": optimizer,
+        "lr_scaling": "none",
+        "batch_sizes": [*ramps.values()],
+    }
+    runs = cbs.scan(workload.problem(), **workload.options | own, seeds=fresh).runs
+    by_size = {cell.batch_size: endings_of(cell.runs) for cell in series.cells}
+    return {
+        name: compare(
+            name, ramp, endings_of([x for x in runs if x.ramp == ramp]), by_size, Goal(budget, None)
+        ).to_dict()
+        for name, ramp in ramps.items()
+    }
+
+
+def measure(workload: Workload, out: Path) -> dict[str, Any]:
+    found = cbs.find_ramp(workload.problem(), **workload.options, seeds=SEEDS, out=out)
+    (group,) = found.groups
+    print(found)
+    # What the search for the limit took, which the rules need too. It ends before any ramp begins.
+    searched = found.runs[: next(i for i, run in enumerate(found.runs) if run.ramp)]
+    return {
+        "found": group.to_dict(),
+        "examples_to_search": sum(run.sfo for run in searched),
+        "rules": measure_rules(workload, found) if isinstance(workload.goal, int) else {},
+    }
+
+
+def markdown() -> str:
+    """Costs are in runs: the examples used, over those of one run of the ramp."""
+
+    def saving(result: dict[str, Any] | None) -> str:
+        if result is None or result["steps_saved"] is None:
+            return "diverged" if result else ""
+        ends = (f"{100 * x:z.0f}" for x in result["steps_saved_interval"])
+        bound = "≤ " * (result["steps_saved_edge"] == "upper")
+        return f"{bound}{result['steps_saved']:z.0%} ({' to '.join(ends)})"
+
+    rows, saved = [], []
+    for workload in workloads("", Path()):
+        kept = json.loads((RESULTS / f"{workload.name}.json").read_text())
+        found, goal = kept["found"], "budget" if isinstance(workload.goal, int) else "target"
+        measuring = found["examples_to_measure"]
+        costs = kept["examples_to_search"], found["examples_used"] - measuring, measuring
+        saved.append(found["steps_saved"])
+        rows.append(
+            [
+                f"{workload.name}, {goal}" + ", held out" * workload.held_out,
+                saving(found),
+                *(saving(kept["rules"].get(name)) for name in RULES),
+                *(f"{x / found['examples']:.0f}" for x in costs),
+            ]
+        )
+    rows.append(["Median", f"{statistics.median(saved):.0%}", *[""] * 5])
+    costs_of = "Runs for a rule", "Runs to find", "Runs to measure"
+    return table(["Workload", "`find_ramp`", *RULES, *costs_of], rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cifar10", default="cifar10", metavar="NAME|PATH")
+    parser.add_argument("--text", type=Path, default=Path("shakespeare.txt"), metavar="PATH")
+    parser.add_argument("--out", type=Path, default=Path("cbs-results-ramps"))
+    arguments = parser.parse_args()
+    RESULTS.mkdir(exist_ok=True)
+    for workload in workloads(arguments.cifar10, arguments.text):
+        if not (file := RESULTS / f"{workload.name}.json").exists():
+            file.write_text(json.dumps(measure(workload, arguments.out / workload.name)) + "\n")
+    print(markdown())
+
+
+if __name__ == "__main__":
+    main()
