@@ -20,7 +20,7 @@ class Budget:
         self._total, self._has_probes = options.budget or math.inf, options.statistics
         # For each trial: what it has used, or while it is being trained, what it may use.
         self.spent: dict[Trial, int] = {}
-        self.used, self.ran_out = 0, False
+        self.used, self.ran_out, self._trained = 0, False, dict[Trial, int]()
 
     @property
     def left(self) -> float:
@@ -38,10 +38,10 @@ class Budget:
         for steps in (min(int(check), most) for check in (first, *GRID[:last][::-1])):
             extra = self._examples(trial, steps) - spent
             if steps <= free or extra + again <= self.left:
-                if extra <= 0:
-                    break
-                self.charge(trial, steps)
-                return steps
+                if extra > 0:
+                    self._set(trial, steps)
+                # A strategy may ask again for what it has had, and must be answered.
+                return steps if extra > 0 or steps == min(first, most) else None
             self.ran_out = True
         return None
 
@@ -49,6 +49,10 @@ class Budget:
         """Sets what a trial has used to that of so many steps, and of its earlier starts."""
         self.used += max(repeated - self._repeated.get(trial, 0), 0)
         self._repeated[trial] = max(repeated, self._repeated.get(trial, 0))
+        self._trained[trial] = max(steps, self._trained.get(trial, 0))
+        self._set(trial, self._trained[trial])
+
+    def _set(self, trial: Trial, steps: int) -> None:
         examples = self._examples(trial, steps)
         self.used += examples - self.spent.get(trial, 0)
         self.spent[trial] = examples

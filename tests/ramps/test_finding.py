@@ -113,6 +113,15 @@ def test_without_a_scan_it_searches_first_and_says_so_if_no_ramp_wins(tmp_path, 
     assert f"No ramp is shown to win. Use batch size {group.use['batch_size']}," in str(found)
 
 
+def test_the_tuned_runs_of_its_search_serve_again_and_are_counted_once():
+    study = {"batch_sizes": [8, 32, 128], "statistics": False, "timing": False, "seeds": 2}
+    found = cbs.find_ramp(
+        regression(), "sgd(lr=0.1)", **study, fixed_examples=2000, lr_scaling="tuned", time_limit=60
+    )
+    assert found.finished
+    assert found.examples_used == sum(run.sfo for run in found.runs)
+
+
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
