@@ -125,11 +125,9 @@ def _each(parse: Callable[[Any], Any]) -> Callable[[Any], list[Any]]:
 
 def _sizes(value: Any) -> Sequence[int | ramp.Ramp]:
     """A size, some doublings, or a ramp: as text, as a table of a study file, or in a file."""
-    if isinstance(value, dict):
-        return [ramp.Ramp({_whole(examples): size for examples, size in value.items()})]
-    if str(value).strip().endswith(".json"):
+    if isinstance(value, str) and value.strip().endswith(".json"):
         return [ramp.Ramp.load(value.strip())]
-    return [ramp.from_text(value)] if ":" in str(value) else _doublings(value)
+    return [ramp.Ramp(value)] if isinstance(value, dict) or ":" in str(value) else _doublings(value)
 
 
 def _doublings(value: Any) -> list[int]:

@@ -31,7 +31,8 @@ class Ramp:
 
     Args:
       stages: From the examples at which each stage begins, 0 first, to its batch size, or to a pair
-        of that and a factor for the learning rate. The list that JSON holds is accepted too.
+        of that and a factor for the learning rate. Another ramp's `stages`, the list that JSON
+        holds and a flag's text, such as `0:8/20000:16x1.5`, are accepted too.
       tokens_per_example: Only for the printed table.
 
     Examples:
@@ -44,7 +45,7 @@ class Ramp:
 
     def __init__(
         self,
-        stages: Mapping[int, int | tuple[int, float]] | Iterable[Mapping[str, Any]],
+        stages: Mapping[Any, int | tuple[int, float]] | Iterable[Any] | str,
         *,
         tokens_per_example: int | None = None,
     ) -> None:
@@ -90,8 +91,7 @@ class Ramp:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes it as JSON."""
-        document = {"ramp": as_list(self), "tokens_per_example": self.tokens_per_example}
-        check_local(path).write_text(json.dumps(document, indent=1), encoding="utf-8")
+        check_local(path).write_text(json.dumps(as_document(self), indent=1), encoding="utf-8")
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Ramp":
@@ -138,6 +138,11 @@ def as_list(ramp: Ramp) -> list[dict[str, Any]]:
     return [stage._asdict() for stage in ramp.stages]
 
 
+def as_document(ramp: Ramp) -> dict[str, Any]:
+    """What a ramp's file holds."""
+    return {"ramp": as_list(ramp), "tokens_per_example": ramp.tokens_per_example}
+
+
 def as_rows(ramp: Ramp) -> list[list[str]]:
     """A header, and a row for each stage. Its numbers have no commas, so they can be pasted."""
     length = ramp.tokens_per_example or 0
@@ -154,30 +159,38 @@ def as_text(ramp: Ramp) -> str:
     return "/".join(f"{start}:{b}" + f"x{x:.10g}" * (x != 1) for start, b, x in ramp.stages)
 
 
-def from_text(text: str) -> Ramp:
-    """The ramp that `as_text` spells so. Raises `ValueError` if there is none."""
+def _parsed(text: str) -> list[tuple[Any, ...]]:
     stages = [_STAGE_TEXT.fullmatch(part.strip()) for part in text.split("/")]
     if not all(stages):
-        raise ValueError(text)
-    numbers = (map(float, stage.groups("1")) for stage in stages if stage)
-    return Ramp([dict(zip(Stage._fields, own, strict=True)) for own in numbers])
+        raise InputError(f"{text!r} is not a ramp; write one as 0:8/20000:16x1.5")
+    return [tuple(map(_number, stage.groups("1"))) for stage in stages if stage]
+
+
+def _number(value: Any) -> Any:
+    """Text as the number that it spells. Anything else is left for the checks to name."""
+    try:
+        return float(value) if isinstance(value, str) else value
+    except ValueError:
+        return value
+
+
+def _as_tuple(value: Any) -> tuple[Any, ...]:
+    return tuple(value) if isinstance(value, tuple | list) else (value,)
 
 
 def _checked(given: Any) -> tuple[Stage, ...]:
+    if isinstance(given, str):
+        given = _parsed(given)
     try:
         first = list(itertools.islice(given, MAX_STAGES + 1))
         if isinstance(given, Mapping):
-            pairs = ((start, given[start]) for start in first)
-            stages = [
-                Stage(x, *own) if isinstance(own, tuple | list) else Stage(x, own)
-                for x, own in pairs
-            ]
-        else:
-            stages = [Stage(**stage) for stage in first]
+            first = [(_number(x), *_as_tuple(given[x])) for x in first]
+        stages = [Stage(*x) if isinstance(x, tuple) else Stage(**x) for x in first]
     except TypeError:
         raise InputError(
             "a ramp maps examples to a batch size, or to a size and a rate factor, as in "
-            "{0: 8, 20_000: (16, 1.5)}"
+            '{"0": 8, "20000": [16, 1.5]}; or it lists stages with examples, batch_size and '
+            "rate_factor"
         ) from None
     if len(stages) > MAX_STAGES:
         raise InputError(f"a ramp may have {MAX_STAGES:,} stages; give fewer")
@@ -191,7 +204,9 @@ def _checked(given: Any) -> tuple[Stage, ...]:
     )
     starts = [stage.examples for stage in checked]
     if starts[:1] != [0] or len(set(starts)) < len(starts):
-        raise InputError("a ramp's first stage must begin at 0 examples, and each other later")
+        raise InputError(
+            "a ramp's first stage must begin at 0 examples, and each other later, as in 0:8/500:16"
+        )
     return tuple(checked)
 
 

@@ -62,8 +62,7 @@ def ramp_sheets(fit: Fit) -> Iterator[Sheet]:
     """The figure of a fit's ramps, if it has any."""
     if fit.ramps:
         cost = "loss" if isinstance(fit, BudgetFit) else "examples"
-        stages = [(x.ramp, x.examples) for x in fit.ramps if x.examples]
-        panels = [partial(plot_against_constants, fit.ramps, cost), partial(plot_stages, stages)]
+        panels = [partial(plot_against_constants, fit.ramps, cost), partial(plot_stages, fit.ramps)]
         caption = (
             "Each ramp beside the constant sizes, which the numbers name, as means over the seeds. "
             "A ramp below their line takes fewer steps to the same loss on the same data."

@@ -9,7 +9,7 @@ from cbs_jax.ramp import Ramp
 from cbs_jax.report.labels import literal
 from cbs_jax.report.style import INK, Pen, axes_or_new, explain, finish, use_log
 
-_MARKERS = "P", "X", "*", "d", "H"
+_MARKERS, _DASHES = ("P", "X", "*", "d", "H"), ("-", "--", ":", "-.")
 
 
 def name_of(ramp: Ramp, ramps: Sequence[Ramp]) -> str:
@@ -53,14 +53,18 @@ def plot_against_constants(comparisons: Sequence[RampComparison], cost: str, ax:
     return finish(ax, xlabel, "steps K", if_empty="No ramp has ended")
 
 
-def plot_stages(ramps: Sequence[tuple[Ramp, float]], ax: Axes) -> Axes:
-    """Draws the batch size against the examples seen, for each ramp up to so many examples."""
-    ax, known = axes_or_new(ax), [ramp for ramp, _ in ramps]
-    for index, (ramp, end) in enumerate(dict(ramps).items()):
-        stages = [stage for stage in ramp.by_step.values() if stage.examples < end]
-        sizes, edges = [x.batch_size for x in stages], [*(x.examples for x in stages), end]
-        look = {"color": INK, "ls": ("-", "--", ":", "-.")[index % 4], "lw": 1.2}
-        ax.stairs(sizes, edges, baseline=None, label=f"sizes of {name_of(ramp, known)}", **look)  # type: ignore[arg-type]
+def plot_stages(comparisons: Sequence[RampComparison], ax: Axes) -> Axes:
+    """Draws the batch size against the examples seen, for each ramp as far as it was run."""
+    ax, ramps = axes_or_new(ax), list(dict.fromkeys(found.ramp for found in comparisons))
+    labels = list(dict.fromkeys(found.label for found in comparisons))
+    for found in comparisons:
+        if end := found.examples:
+            stages = [stage for stage in found.ramp.by_step.values() if stage.examples < end]
+            sizes, edges = [x.batch_size for x in stages], [*(x.examples for x in stages), end]
+            dashes = _DASHES[ramps.index(found.ramp) % len(_DASHES)]
+            colour = Pen.number(labels.index(found.label)).color
+            ax.stairs(sizes, edges, baseline=None, color=colour, ls=dashes, lw=1.2)
+            explain(ax, f"sizes of {name_of(found.ramp, ramps)}", ls=dashes, lw=1.2)
     use_log(ax, y=2)
     ax.locator_params("x", nbins=4)
     return finish(ax, "examples seen", "batch size b", if_empty="No ramp has ended")

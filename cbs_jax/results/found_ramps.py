@@ -90,16 +90,17 @@ class RampResult(ScanResult):
 def wins(found: RampComparison) -> bool:
     """Whether the seeds show that a ramp saves steps."""
     interval = found.steps_saved.interval
-    return bool(interval and interval[0] > 0 and found.steps_saved.edge != "upper")
+    return bool(interval and interval[0] > 0)
 
 
 def recommend(found: RampComparison, rate: float | None, use: Use | None) -> str:
     """What to train with, and what was measured."""
+    rate_text = f" learning rate {rate:.10g} times its factors" if rate else " its factors"
     if wins(found):
-        rate_text = f", with learning rate {rate:.10g} times its factors" if rate else ""
-        return f"Use this ramp{rate_text}. {measurement(found, fresh=True)}"
+        return f"Use this ramp, with{rate_text}. {measurement(found, fresh=True)}"
     advice = f" {instruction(use, found.ramp.tokens_per_example)}" if use else ""
-    return f"No ramp is shown to win.{advice} The best is below. {measurement(found, fresh=True)}"
+    best = f"The best ramp, below, had{rate_text}."
+    return f"No ramp is shown to win.{advice} {best} {measurement(found, fresh=True)}"
 
 
 def _lines(group: GroupRamp) -> Iterator[str]:

@@ -10,7 +10,7 @@ from cbs_jax.analysis.advice import AFTER_DIVERGING
 from cbs_jax.analysis.observations import Curve, Observation
 from cbs_jax.analysis.results import Point
 from cbs_jax.analysis.sample import summarise_sizes
-from cbs_jax.ramp import Ramp
+from cbs_jax.ramp import Ramp, as_text
 from cbs_jax.results.run import Run, constant, describe
 from cbs_jax.status import Status
 
@@ -179,17 +179,18 @@ def table_of(all_series: Sequence[Series]) -> list[list[str]]:
                 rates = sorted({run.learning_rate or 0 for run in cell.runs})
                 status += f", at lr {' or '.join(f'{rate:.3g}' for rate in rates)}"
             rows.append([series.label, str(cell.batch_size), steps, sfo, time, status])
-        rows += (_ramp_row(series.label, runs) for runs in series.ramps.values())
+        rows += (_ramp_row(series.label, *each) for each in series.ramps.items())
     return rows
 
 
-def _ramp_row(label: str, runs: Sequence[Run]) -> list[str]:
+def _ramp_row(label: str, ramp: Ramp, runs: Sequence[Run]) -> list[str]:
     """A row of `table_of` for a ramp, whose figures are bounds unless every seed arrived."""
     bound = "" if all(run.status == Status.REACHED for run in runs) else ">"
     steps, sfo, seconds = ([getattr(x, name) for x in runs] for name in ("steps", "sfo", "seconds"))
     counts = (f"{bound}{statistics.geometric_mean(x) if all(x) else 0:,.0f}" for x in (steps, sfo))
     time = "–" if None in seconds else f"{bound}{statistics.fmean(seconds):,.2f}"
-    return [label, f"ramp from {runs[0].batch_size}", *counts, time, _outcome(runs)]
+    name = text if len(text := as_text(ramp)) <= 30 else f"{text[:14]}…{text[-15:]}"
+    return [label, name, *counts, time, _outcome(runs)]
 
 
 def _outcome(runs: Sequence[Run]) -> str:

@@ -20,7 +20,7 @@ class Statistics:
     steps: int
     skipped: int
     d: int
-    batch_size: int | None = None
+    batch_size: int | None = None  # None along a ramp.
     # The optimizer, if it is one of the paper's.
     rule: str | None = None
     learning_rate: float | None = None  # None under a schedule.

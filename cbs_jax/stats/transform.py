@@ -21,6 +21,8 @@ from cbs_jax.stats.trajectory import COLUMNS, Trajectory, observe_step, start_tr
 from cbs_jax.stats.view import Leaves, find_moment, rule_numbers, view_of
 
 _MAX_WINDOW = 10**6
+# As the batch size: the steps have accumulated different numbers of examples.
+_VARYING = -1
 _MISPLACED = (
     "The batch size is unknown, and steps may count micro-batches. Give optax.MultiSteps itself as "
     "inner=, with any chain inside it, and the size of a micro-batch as batch_size=."
@@ -131,6 +133,8 @@ def track_statistics(
             if noise is None and batch_size is not None:
                 noise = spread.noise(batch_size)
             gradient, examples = spread.mean, examples * spread.parts
+            is_constant = (state.batch_size == 0) | (state.batch_size == examples)
+            examples = jnp.where(is_constant, examples, _VARYING)
 
         view = view_of(core, core_state, jax.tree.unflatten(jax.tree.structure(grads), gradient))
         moves = None if inner is None else jax.tree.leaves(updates)
@@ -275,7 +279,7 @@ def get_statistics(
         state.trajectory,
         state.noise,
         rule=state.rule,
-        batch_size=int(state.batch_size) or None,
+        batch_size=max(int(state.batch_size), 0) or None,
         params=None if params is None else _leaves_like(params, state.layers),
         reference=None if reference is None else _leaves_like(reference, state.layers),
         m=find_moment(state.inner, state.trajectory.start, ("m",)) or [],

@@ -5,7 +5,6 @@ from typing import Annotated, Any, Literal, NotRequired, TypedDict
 import msgspec
 import numpy as np
 
-from cbs_jax.analysis.use import Use
 from cbs_jax.config import METRICS, REPORTED, STOPPING_RULES
 from cbs_jax.ramp import Ramp
 from cbs_jax.results.run import COLUMNS, SETUP_COLUMNS, Run, examples_at
@@ -97,7 +96,6 @@ class _Evidence(TypedDict):
     examples: _Positive
     growth: float
     rates: dict[Annotated[str, msgspec.Meta(pattern=r"^[1-9]\d*$")], _Positive]
-    use: Use | None
     searched: bool
 
 

@@ -122,7 +122,7 @@ class RampSearch:
             result = compare("", found.ramp, self._endings(found, fresh), by_size, self._goal)
             equal = result.constant and result.constant.batch_size
             wanted = [x for x in sizes if x < min(trials)][-1:] if equal == min(trials) else []
-            wanted += [x for x in sizes if x > max(trials)][:1] if equal == max(trials) else []
+            wanted += [x for x in sizes if x > max(trials)][:1] if result.needs_larger else []
 
     def _tune(self, start: Trial) -> Strategy[list[Trial]]:
         """Returns the rates that it tried, the best first. It goes on until that is at no end."""

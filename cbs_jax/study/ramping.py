@@ -3,8 +3,7 @@
 import dataclasses
 import functools
 import statistics
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -16,12 +15,12 @@ from cbs_jax.config import Options
 from cbs_jax.errors import InputError
 from cbs_jax.ramp import Ramp
 from cbs_jax.results.found_ramps import GroupRamp, RampResult, recommend, wins
-from cbs_jax.results.ramps import comparisons_of
+from cbs_jax.results.ramps import comparisons_of, try_key
 from cbs_jax.results.run import Run, constant, digest, plain
 from cbs_jax.results.scan import ScanResult, fit_of
 from cbs_jax.results.summary import series_label, series_of
 from cbs_jax.status import Status
-from cbs_jax.store.folder import writing
+from cbs_jax.store.ramp_files import save_ramps
 from cbs_jax.strategy.ramps import Evidence, RampSearch, Scope
 from cbs_jax.strategy.rates import scaled_rate
 from cbs_jax.strategy.searching import Search
@@ -47,16 +46,9 @@ def find_ramp(problem: Any, options: Options, keep: studies.Keep) -> RampResult:
         series = [_Series(driver, options, scope, x) for x in range(len(driver.trials.makers()))]
         result = driver.run(together([x.strategy() for x in series]), keep)
         groups = tuple(x.answer(result) for x in series if result.finished)
-        hosts.decide(lambda: _save(groups, result.folder))
+        if folder := result.folder:
+            hosts.decide(lambda: save_ramps(groups, folder))
         return RampResult(**vars(result), groups=groups, examples_used=driver.budget.used)
-
-
-def _save(groups: Sequence[GroupRamp], folder: Path | None) -> None:
-    """Writes each group's ramp to `ramp.json`, `ramp.2.json` and so on, if it wins."""
-    for number, group in enumerate(groups, 1):
-        if folder and group.ramp:
-            with writing(file := folder / f"ramp{f'.{number}' * (number > 1)}.json"):
-                group.ramp.save(file) if group.wins else file.unlink(missing_ok=True)
 
 
 def _scope(options: Options) -> Scope:
@@ -98,9 +90,10 @@ class _Series:
         """The evidence is kept in the settings, since later runs would change it on a resume."""
         settings, scope = self._driver.store.settings, self._scope
         settings["fresh_seeds"] = sorted({*settings.get("fresh_seeds", ()), *scope.fresh_seeds})
-        key = digest([series_label(self._first), scope[:3], self._options.overhead])
+        choices = scope.sizes, scope.stage_sizes, scope.seeds
+        key = digest([series_label(self._first), choices, self._options.overhead])
         known = settings.setdefault("ramp_evidence", {}).get(key)
-        ended = {run.batch_size for run in self._constant_runs() if run.status.has_ended}
+        ended = {run.batch_size for run in self._earlier_runs() if run.status.has_ended}
         has_scan = ended >= set(scope.sizes) and not settings.get("unfinished")
         if searches := known["searched"] if known else not has_scan:
             yield from self._constant_search()
@@ -120,7 +113,8 @@ class _Series:
 
     def _note_tried(self, ramp: Ramp) -> None:
         settings = self._driver.store.settings
-        settings["tried_ramps"] = sorted({*settings.get("tried_ramps", ()), digest(ramp)})
+        runs = (dataclasses.replace(self._first, ramp=ramp, seed=x) for x in self._scope.seeds)
+        settings["tried_ramps"] = sorted({*settings.get("tried_ramps", ()), *map(try_key, runs)})
 
     def answer(self, result: ScanResult) -> GroupRamp:
         """The group of a study that has ended."""
@@ -134,41 +128,48 @@ class _Series:
         (found,) = comparisons_of(runs, result.settings)
         run = self._driver.trials.run(trial)
         found = dataclasses.replace(found, ramp=self._to_paste(run, result))
+        best = self._fit(self._constant_runs())
         return GroupRamp(
             label=label,
-            recommendation=recommend(found, run.learning_rate, self._known["use"]),
+            recommendation=recommend(found, run.learning_rate, best.use),
             examples_used=used,
             examples_to_measure=sum(map(spent.__getitem__, fresh)),
             learning_rate=run.learning_rate,
             hyperparameters=run.own_hyperparameters,
             wins=wins(found),
-            use=self._known["use"],
-            caveats=tuple(self._caveats(found)),
+            use=best.use,
+            caveats=(*self._caveats(found), *([] if wins(found) else best.doubts)),
             **{x: getattr(found, x) for x in ("ramp", "steps", "loss", "examples", "constant")},
             steps_saved=found.steps_saved,
         )
 
     def _constant_runs(self) -> list[Run]:
-        """Those in the store that are of this series and not on fresh seeds, whoever made them."""
+        """Those in the store that are of this series, whoever made them."""
         store, first = self._driver.store, self._first
         return [
             run
             for run in constant(store.runs.values())
             if (run.label, run.fixed_examples) == (first.label, first.fixed_examples)
-            and run.seed not in store.settings["fresh_seeds"]
             and run.status != Status.RUNNING
         ]
 
+    def _earlier_runs(self) -> list[Run]:
+        fresh = self._driver.store.settings["fresh_seeds"]
+        return [run for run in self._constant_runs() if run.seed not in fresh]
+
+    def _fit(self, runs: list[Run]) -> Any:
+        result = ScanResult(runs, self._driver.store.settings)
+        fit = fit_of(result, overhead=self._options.overhead, looser_targets=False)
+        return next(group for group in fit.groups if group.is_headline)
+
     def _evidence(self) -> dict[str, Any] | None:
-        """The fields of `Evidence`, and the best constant setting to `use`."""
-        store, first, runs = self._driver.store, self._first, self._constant_runs()
+        """The fields of `Evidence`."""
+        first, runs = self._first, self._earlier_runs()
         (series,) = series_of(run for run in runs if not run.shortened_by)
         cells = [x for x in series.cells if all(run.status in _ENDED_WELL for run in x.runs)]
         if len(cells) < 2:
             return None
-        options, constants = self._options, ScanResult(runs, store.settings)
-        fit = fit_of(constants, overhead=options.overhead, looser_targets=False)
-        group = next(group for group in fit.groups if group.is_headline)
+        options, group = self._options, self._fit(runs)
         least = min(cell.mean("sfo") or 0 for cell in cells)
         examples = first.fixed_examples or (1 + options.overhead) * least
         limit = group.recommended.value or group.b_star_measured.value or cells[0].batch_size
@@ -181,7 +182,7 @@ class _Series:
             for cell in cells
             if options.lr_scaling == "tuned"
         }
-        return Evidence(limit, examples, growth, rates)._asdict() | {"use": group.use}
+        return Evidence(limit, examples, growth, rates)._asdict()
 
     def _to_paste(self, run: Run, result: ScanResult) -> Ramp:
         """The run's ramp with its tokens, and with any rule for the rate among its factors."""
@@ -202,9 +203,9 @@ class _Series:
                 f"That constant size is above the limit, {limit:.0f}, so the ramp may cost more "
                 f"than {options.overhead:.0%} more data. A smaller overhead gives a gentler one."
             )
-        if (found.steps_saved.value or 0) > 0 and not wins(found):
+        if found.steps_saved.interval and (found.steps_saved.value or 0) > 0 and not wins(found):
             yield "More seeds would narrow the interval, and keep these runs."
-        if 2 * limit > self._scope.stage_sizes[-1]:
+        if found.needs_larger or 2 * limit > self._scope.stage_sizes[-1]:
             yield "The limit is near the largest size, which leaves little room; give larger sizes."
         if options.lr_scaling == "none" and np.ptp([x.rate_factor for x in ramp.stages]):
             yield "Every constant size had the one rate. With lr_scaling tuned, each has its best."

@@ -30,7 +30,7 @@ def by_rule(power: float, start: int, largest: int, budget: int) -> cbs.Ramp:
     return cbs.Ramp({int(t * budget): (start << x, 2 ** (power * x)) for x, t in enumerate(shares)})
 
 
-def measure_rules(workload: Workload, found: cbs.RampResult) -> dict[str, Any]:
+def measure_rules(workload: Workload, found: cbs.RampResult, out: Path) -> dict[str, Any]:
     """The rules start from the measured size that is nearest to the limit, at its tuned rate."""
     fresh, (known,) = found.settings["fresh_seeds"], found.settings["ramp_evidence"].values()
     (series,) = series_of(x for x in found.runs if x.seed in fresh and not x.ramp)
@@ -43,7 +43,7 @@ def measure_rules(workload: Workload, found: cbs.RampResult) -> dict[str, Any]:
         "lr_scaling": "none",
         "batch_sizes": [*ramps.values()],
     }
-    runs = cbs.scan(workload.problem(), **workload.options | own, seeds=fresh).runs
+    runs = cbs.scan(workload.problem(), **workload.options | own, seeds=fresh, out=out).runs
     by_size = {cell.batch_size: endings_of(cell.runs) for cell in series.cells}
     return {
         name: compare(
@@ -54,15 +54,15 @@ def measure_rules(workload: Workload, found: cbs.RampResult) -> dict[str, Any]:
 
 
 def measure(workload: Workload, out: Path) -> dict[str, Any]:
-    found = cbs.find_ramp(workload.problem(), **workload.options, seeds=SEEDS, out=out)
-    (group,) = found.groups
+    found = cbs.find_ramp(workload.problem(), **workload.options, seeds=SEEDS, out=out / "found")
+    (group,), has_budget = found.groups, isinstance(workload.goal, int)
     print(found)
     # What the search for the limit took, which the rules need too. It ends before any ramp begins.
     searched = found.runs[: next(i for i, run in enumerate(found.runs) if run.ramp)]
     return {
         "found": group.to_dict(),
         "examples_to_search": sum(run.sfo for run in searched),
-        "rules": measure_rules(workload, found) if isinstance(workload.goal, int) else {},
+        "rules": measure_rules(workload, found, out / "rules") if has_budget else {},
     }
 
 
@@ -72,9 +72,9 @@ def markdown() -> str:
     def saving(result: dict[str, Any] | None) -> str:
         if result is None or result["steps_saved"] is None:
             return "diverged" if result else ""
-        ends = (f"{100 * x:z.0f}" for x in result["steps_saved_interval"])
-        bound = "≤ " * (result["steps_saved_edge"] == "upper")
-        return f"{bound}{result['steps_saved']:z.0%} ({' to '.join(ends)})"
+        saved = "≤ " * (result["steps_saved_edge"] == "upper") + f"{result['steps_saved']:z.0%}"
+        ends = " to ".join(f"{100 * x:z.0f}" for x in result["steps_saved_interval"] or ())
+        return f"{saved} ({ends})" if ends else saved
 
     rows, saved = [], []
     for workload in workloads("", Path()):

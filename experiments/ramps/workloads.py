@@ -55,7 +55,7 @@ def workloads(cifar10: str, text: Path) -> list[Workload]:
         Workload("markov-adam", problems.language_model, "adam(lr=0.01)", 1.5, 4, 1024),
         Workload("mlp-mnist-sgd", on(mnist), "sgd(lr=0.5)", 0.1, 2, 2048),
         Workload(
-            "deep-transformer-adamw", gpt(32, 48, 2), f"optax:adamw{warm}", 20_000, 2, 512, True
+            "deep-transformer-adamw", gpt(32, 32, 2), f"optax:adamw{warm}", 20_000, 2, 512, True
         ),
         Workload(
             "cnn-cifar-momentum", on(photos, "cnn"), "momentum(lr=0.1)", 30_000, 4, 1024, True

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 from pathlib import Path
 
@@ -8,7 +9,9 @@ import pytest
 import cbs_jax as cbs
 from cbs_jax.analysis.ramps.comparing import Goal
 from cbs_jax.analysis.ramps.shapes import Shape, early_growth, ramp_of
+from cbs_jax.results.found_ramps import GroupRamp
 from cbs_jax.status import Status
+from cbs_jax.store.ramp_files import save_ramps
 from cbs_jax.strategy.ramps import Evidence, RampSearch, Scope
 from cbs_jax.strategy.trials import Outcome, Trial
 from cbs_jax.trainers.compiled.trainer import CompiledTrainer
@@ -93,6 +96,10 @@ def test_the_command_starts_from_a_scan_reports_fresh_seeds_and_repeats_itself(c
     assert group["examples_to_measure"] == sum(x.sfo for x in runs if x.seed >= 1000)
     (shown,) = cbs.fit("out").ramps
     assert shown.steps_saved.value == group["steps_saved"]
+    # Only the seeds that chose it are left out, and only for that optimizer.
+    result = cbs.load("out")
+    others = [dataclasses.replace(x, optimizer="other", seed=x.seed - 1000) for x in own]
+    assert len(cbs.ScanResult(runs + others, result.settings).fit().ramps) == 2
     assert "with a ramp" in Path("out/report.html").read_text()
 
     monkeypatch.delattr(CompiledTrainer, "prepare")
@@ -111,6 +118,18 @@ def test_without_a_scan_it_searches_first_and_says_so_if_no_ramp_wins(tmp_path, 
     assert found.examples_used == sum(run.sfo for run in found.runs)
     assert (group.wins, (tmp_path / "ramp.json").exists()) == (False, False)
     assert f"No ramp is shown to win. Use batch size {group.use['batch_size']}," in str(found)
+
+
+def test_each_group_keeps_its_own_file_and_leaves_the_users_alone(tmp_path):
+    def save(label, size, wins=True):
+        group = {"recommendation": "", "examples_used": 0, "ramp": cbs.Ramp({0: size})}
+        save_ramps([GroupRamp(label=label, wins=wins, **group)], tmp_path)
+        return {x.name: cbs.Ramp.load(x).stages[0].batch_size for x in tmp_path.iterdir()}
+
+    cbs.Ramp({0: 1}).save(tmp_path / "ramp.json")
+    save("sgd", 2), save("adam", 3)
+    assert save("sgd", 4) == {"ramp.json": 1, "ramp.2.json": 4, "ramp.3.json": 3}
+    assert save("sgd", 4, wins=False) == {"ramp.json": 1, "ramp.3.json": 3}
 
 
 def test_the_tuned_runs_of_its_search_serve_again_and_are_counted_once():

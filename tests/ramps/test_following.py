@@ -63,7 +63,7 @@ def test_statistics_around_it_count_whole_batches_and_measure_the_noise():
     grads = 1 + 3 * jax.random.normal(jax.random.key(0), (3000, 4, 5)).mean(1)
     step = lambda state, g: optimizer.update(g, state, jnp.ones(5))[::-1]  # noqa: E731
     found = cbs.get_statistics(jax.lax.scan(step, optimizer.init(jnp.ones(5)), grads)[0])
-    assert (found.steps, found.batch_size) == (ramp.steps_within(12_000), 32)
+    assert (found.steps, found.batch_size) == (ramp.steps_within(12_000), None)
     assert (found.sigma2, found.full_grad_norm2) == pytest.approx((45, 5), rel=0.08)
 
 

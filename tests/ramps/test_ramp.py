@@ -39,6 +39,8 @@ def test_it_comes_back_from_json_flags_and_study_files(tmp_path):
     ramp.save(file := tmp_path / "ramp.json")
     assert (cbs.Ramp.load(file), str(cbs.Ramp.load(file))) == (ramp, str(ramp))
     assert cbs.Ramp(json.loads(file.read_text())["ramp"]) == eval(repr(ramp), {"Ramp": cbs.Ramp})
+    assert cbs.Ramp(ramp.stages) == cbs.Ramp(as_text(ramp)) == ramp
+    assert cbs.Ramp({"0": 8, "20000": [16, 1.5]}) == ramp
     flags = {"batch_sizes": f"4..8,{as_text(ramp)},0:8/2e4:16x1.5,{file}"}
     assert resolve(None, flags)["batch_sizes"] == [4, 8, ramp, ramp, ramp]
     study = tmp_path / "study.toml"
@@ -52,6 +54,8 @@ def test_it_comes_back_from_json_flags_and_study_files(tmp_path):
         ({}, "begin at 0"),
         ({10: 8}, "begin at 0"),
         ([{"examples": 0, "batch_size": 1}] * 2, "each other later"),
+        ({"0": 1, "5": 2, "05": 3}, "each other later"),
+        ("0:8/16", "write one as"),
         ({0: 0}, "batch size must be"),
         ({0: 8, 1.5: 16}, "examples must be"),
         ({0: (8, 0)}, "factor must be"),

@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 
 import cbs_jax as cbs
 from cbs_jax.analysis.ramps.comparing import Ending, Goal, compare
+from cbs_jax.results.found_ramps import wins
 from cbs_jax.trainers.compiled.worker import Worker
 from tests.problems import (
     assert_same,
@@ -220,6 +221,25 @@ def test_the_saving_is_against_the_size_with_the_same_loss():
     ends = np.array([against(loss(12), 0.003, seed).steps_saved.interval for seed in range(100)])
     truth = 1 - 75 / (700 / 12)
     assert 0.83 <= np.mean((ends[:, 0] <= truth) & (truth <= ends[:, 1])) <= 0.97
+
+
+def test_a_ramp_that_is_a_constant_size_above_those_run_seldom_seems_to_win():
+    def seems_to_win(rng):
+        def cell(size):
+            return [Ending(s, np.log2(size / 4) ** 2 + rng.normal(0, 2)) for s in range(3)]
+
+        by_size = {size: cell(size) for size in (4, 8, 16)}
+        return wins(compare("", cbs.Ramp({0: 17}), cell(17), by_size, Goal(10**5, None)))
+
+    assert np.mean([seems_to_win(np.random.default_rng(seed)) for seed in range(40)]) <= 0.1
+
+
+def test_a_ramp_that_is_noisier_than_the_constant_sizes_gets_its_own_noise():
+    costs = np.array([11, 13, 12, 10, 14])
+    by_size = {b: [Ending(s, b) for s in range(5)] for b in (4, 8, 16, 32)}
+    found = compare("", RAMP, [*map(Ending, range(5), costs)], by_size, Goal(BUDGET, None))
+    sizes = (1 - np.array(found.steps_saved.interval)) * BUDGET / 75
+    assert np.ptp(sizes) == pytest.approx(2 * 2.132 * costs.std(ddof=1) / 5**0.5, rel=0.15)
 
 
 def test_to_a_target_the_saving_is_against_the_size_that_takes_the_same_examples():

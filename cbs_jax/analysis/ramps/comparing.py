@@ -18,7 +18,8 @@ from cbs_jax.analysis.observations import Floats
 from cbs_jax.analysis.results import CONFIDENCE, Estimate, flatten
 from cbs_jax.ramp import Ramp, as_list
 
-_POINTS = 512
+_POINTS, _NEAREST = 512, 4
+_TAIL = (1 - CONFIDENCE) / 2
 
 
 class Ending(NamedTuple):
@@ -59,9 +60,12 @@ class RampComparison:
         steps, loss, examples: Means over the `seeds`.
         constant: The largest constant size that does as well, read between the sizes that were
             run. If none does, it is the best of them.
-        steps_saved: The share of that size's steps. Its edge is "lower" if no size does as well,
-            and "upper" if the largest does, so that the true saving is no more than this.
+        steps_saved: The share of that size's steps. Its edge is "upper" if that is the largest
+            size, so that the true saving may be less, and else "lower" if no size does as well.
+        needs_larger: Whether a size above those that were run may do as well. The saving then has
+            no lower end, and so no interval.
         constants: The sizes that were run, and ended well.
+        learning_rate: The ramp's, if it was tuned and all the seeds had the same.
     """
 
     label: str
@@ -72,13 +76,16 @@ class RampComparison:
     examples: float | None = None
     constant: Constant | None = None
     steps_saved: Estimate = Estimate()  # noqa: RUF009 (it is immutable)
+    needs_larger: bool = False
     constants: tuple[Constant, ...] = ()
+    learning_rate: float | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values that strict JSON can hold."""
         return {
             "label": self.label,
             "ramp": as_list(self.ramp),
+            "learning_rate": self.learning_rate,
             **{name: getattr(self, name) for name in ("seeds", "steps", "loss", "examples")},
             "constant": self.constant and self.constant._asdict(),
             **flatten({"steps_saved": self.steps_saved}),
@@ -94,39 +101,43 @@ def compare(
 ) -> RampComparison:
     """Compares the `endings` of a ramp's runs with those of each constant size."""
     cells = {size: by_size[size] for size in sorted(by_size) if _ended_well(by_size[size])}
-    sizes, found = (
-        np.array(list(cells), float),
-        RampComparison(label=label, ramp=ramp, seeds=len(endings)),
-    )
-    usable = [*cells.values(), *[endings] * _ended_well(endings)]
-    if not usable:
-        return found
-    rows = _possible_means(usable)
-    constants = (_constant(b, cost, goal) for b, cost in zip(cells, rows[0], strict=False))
-    found = dataclasses.replace(found, constants=tuple(constants))
+    found = RampComparison(label=label, ramp=ramp, seeds=len(endings))
     if not _ended_well(endings):
-        return found
-    costs, steps = rows[:, -1], _steps(ramp, goal.examples(rows[:, -1]) + 0 * rows[:, -1])
+        constants = (_constant(b, _mean(cell), goal) for b, cell in cells.items())
+        return dataclasses.replace(found, constants=tuple(constants))
+    rows = _possible_means([*cells.values()], endings)
+    theirs, costs = rows[:, :-1], rows[:, -1]
     if goal.budget:
-        steps[:] = ramp.steps_within(goal.budget)
+        steps = np.full_like(costs, ramp.steps_within(goal.budget))
+    else:
+        steps = _steps(ramp, goal.examples(costs))
     found = dataclasses.replace(
         found,
         steps=float(steps[0]),
         loss=goal.loss(float(costs[0])),
         examples=float(ramp.examples_at(steps[0])),
+        constants=tuple(_constant(b, x, goal) for b, x in zip(cells, theirs[0], strict=True)),
     )
     if len(cells) < 2:
         return found
-    equal, their_costs = _equal_sizes(sizes, rows[:, :-1], costs)
-    saved = 1 - steps / (goal.examples(their_costs) / equal)
-    low, high = np.quantile(saved, [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2])
-    interval = float(min(low, saved[0])), float(max(high, saved[0]))
-    edge: Any = "lower" if costs[0] < their_costs[0] else "upper" if equal[0] == sizes[-1] else None
+    equal, their_costs = _equal_sizes(np.array(list(cells), float), theirs, costs)
+    saved, beyond = 1 - steps / (goal.examples(their_costs) / equal), equal == max(cells)
+    needs_larger = bool(beyond[0] or beyond.mean() >= _TAIL)
+    # Where the largest size does as well, the true saving may be any amount less.
+    low = np.quantile(np.where(beyond, saved.min(), saved), _TAIL)
+    interval = float(min(low, saved[0])), float(max(np.quantile(saved, 1 - _TAIL), saved[0]))
+    edge: Any = "upper" if beyond[0] else "lower" if costs[0] < their_costs[0] else None
+    has_interval = len(rows) > 1 and not needs_larger
     return dataclasses.replace(
         found,
         constant=_constant(equal[0], their_costs[0], goal),
-        steps_saved=Estimate(float(saved[0]), interval if len(rows) > 1 else None, edge),
+        steps_saved=Estimate(float(saved[0]), interval if has_interval else None, edge),
+        needs_larger=needs_larger,
     )
+
+
+def _mean(endings: Sequence[Ending]) -> float:
+    return statistics.fmean(x.cost for x in endings)
 
 
 def _ended_well(endings: Sequence[Ending]) -> bool:
@@ -134,17 +145,26 @@ def _ended_well(endings: Sequence[Ending]) -> bool:
     return bool(endings) and all(math.isfinite(x.cost) for x in endings)
 
 
-def _possible_means(cells: Sequence[Sequence[Ending]]) -> Floats:
-    """The mean cost of each cell, and below it rows that the seeds cannot tell from that.
+def _possible_means(constants: Sequence[Sequence[Ending]], ramp: Sequence[Ending]) -> Floats:
+    """The mean cost of each size and then of the ramp, above rows that the seeds allow as well.
 
-    The noise is that of the last cell and those nearest to it, since dear sizes are much noisier.
+    The noise is that of the ramp and the sizes nearest in cost, since dear ones are much noisier.
     """
-    plain = np.array([statistics.fmean(x.cost for x in cell) for cell in cells])
-    nearest = np.argsort(np.abs(plain - plain[-1]))[:4].tolist()
+    cells, rng = [*constants, ramp], np.random.default_rng(0)
+    order = sorted(range(len(constants)), key=lambda x: abs(_mean(constants[x]) - _mean(ramp)))
+    nearest = order[: _NEAREST - 1]
     runs = [[FinalLoss(0, x.cost, seed=x.seed) for x in cell] for cell in cells]
-    means = loss_curve.means_of(runs, nearest)
-    draws = [means.draws(np.random.default_rng(0))] if means.degrees else []
-    return np.vstack([means.values, *draws])
+    means = loss_curve.means_of(runs, [*nearest, len(constants)])
+    if not means.degrees:
+        return means.values[None]
+    draws = means.draws(rng)
+    # A ramp may be noisier than they are. What its gaps to them show beyond that is added.
+    near = [dict(constants[x]) for x in nearest]
+    shared = [x for x in ramp if near and all(x.seed in cell for cell in near)]
+    if len(gaps := [x.cost - statistics.fmean(y[x.seed] for y in near) for x in shared]) > 1:
+        excess = max(statistics.variance(gaps) - means.noise**2 * (1 + 1 / len(near)), 0)
+        draws[:, -1] += (excess / len(ramp)) ** 0.5 * rng.standard_t(len(gaps) - 1, len(draws))
+    return np.vstack([means.values, draws])
 
 
 def _equal_sizes(sizes: Floats, rows: Floats, costs: Floats) -> tuple[Floats, Floats]:

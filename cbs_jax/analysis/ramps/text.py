@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from cbs_jax.analysis.ramps.comparing import RampComparison
-from cbs_jax.analysis.results import CONFIDENCE, Estimate
+from cbs_jax.analysis.results import CONFIDENCE
 from cbs_jax.analysis.text import paragraph
 from cbs_jax.ramp import as_text
 from cbs_jax.text import counted, printable
@@ -14,27 +14,34 @@ def measurement(found: RampComparison, *, fresh: bool = False) -> str:
     seeds = counted(found.seeds, "fresh seed" if fresh else "seed")
     equal, saved = found.constant, found.steps_saved
     if found.steps is None:
-        return f"Of {seeds}, not all ended well, so it has no result."
+        return f"Of {seeds}, not all got to the end: a run diverged, or fell short."
+    if found.learning_rate and not fresh:
+        seeds += f" at learning rate {found.learning_rate:.10g}"
     gave = (
         f"Over {seeds} it takes {found.steps:,.0f} steps on {found.examples:,.0f} examples, "
         f"to {found.loss:.5g}."
     )
+    if late := [x for step, x in found.ramp.by_step.items() if step >= found.steps]:
+        gave += f" That is before its stage at {late[0].examples:,} examples begins."
     if equal is None:
         return f"{gave} A comparison needs two constant sizes that ended well."
     size = f"{equal.batch_size:.3g}" if equal.batch_size < 100 else f"{equal.batch_size:.0f}"
     which = {
         None: f"The constant size that gives the same loss on the same data, about {size},",
         "lower": f"No constant size does as well on that data. The best, {size},",
-        "upper": f"Even the largest constant size does as well on that data. That, {size},",
+        "upper": f"The nearest to it on that data is the largest constant size. That, {size},",
     }[saved.edge]
     bound = "at most " * (saved.edge == "upper")
     return (
-        f"{gave} {which} takes {equal.steps:,.0f} steps, so the ramp saves {bound}{share(saved)}."
+        f"{gave} {which} takes {equal.steps:,.0f} steps, so the ramp saves {bound}{_share(found)}."
     )
 
 
-def share(saved: Estimate) -> str:
-    """A share of the steps, with its interval."""
+def _share(found: RampComparison) -> str:
+    """The share of the steps saved, with its interval."""
+    saved = found.steps_saved
+    if found.needs_larger:
+        return f"{saved.value:z.0%} (an interval needs larger constant sizes)"
     if not saved.interval:
         return f"{saved.value:z.0%} (one seed gives no interval)"
     low, high = saved.interval
