@@ -41,7 +41,7 @@ def test_commands_parse_and_links_lead_somewhere(page):
     for line in re.findall(r"cbs-jax ([^\n|>&]+)", lines):
         name, *arguments = shlex.split(line, comments=True)
         flags = commands[name].make_context(name, arguments).params
-        if name in ("scan", "search", "estimate", "ladder"):
+        if name in ("scan", "search", "estimate", "ramp", "ladder"):
             own = "study", "quiet", "as_json", "details"
             resolve(None, {k: v for k, v in flags.items() if k not in own})
     for block in blocks(page, "toml"):

@@ -14,6 +14,7 @@ from experiments.commands import transformer
 from experiments.gpu_program import __main__ as gpu_program
 from experiments.gpu_program.compiler import Dump
 from experiments.laws import ladder, simulation
+from experiments.ramps import __main__ as ramps
 from experiments.suite import coverage, scoring
 from experiments.suite.sweeps import Sweep
 from experiments.suite.workloads import workloads
@@ -43,6 +44,14 @@ def test_the_record_of_the_laws():
     page = ROOT / "docs/extrapolate.md"
     assert_published(simulation.markdown(json.loads(simulation.RESULTS.read_text())), page)
     assert_published(ladder.markdown(), page)
+
+
+def test_the_record_of_the_ramps():
+    assert_published(measured := ramps.markdown(), ROOT / "docs/ramps.md")
+    text = [int(x) for x in re.findall(r"(?:transformer|markov).*?\| (\d+)%", measured)]
+    median = re.search(r"Median \| (\d+%)", measured)[1]
+    shown = f"{min(text)} to {max(text)}% of the steps on three small language models, but a "
+    assert f"{shown}median of only {median}" in (ROOT / "README.md").read_text()
 
 
 def suite():
