@@ -6,10 +6,11 @@ from pathlib import Path
 import cbs_jax as cbs
 
 PUBLIC = """
-Dataset Extrapolation Fit InputError Prediction Problem Rule Run ScanResult SearchResult Statistics
-adam amsgrad estimate extrapolate fit get_noise_scale get_statistics inverse_sqrt_schedule ladder
-load load_data load_text make_model momentum parallel_sgd report scan search sgd
-step_decay_schedule steps_to_target theory track_statistics value_and_grad with_eval_params
+Dataset Extrapolation Fit InputError Prediction Problem Ramp RampResult Rule Run ScanResult
+SearchResult Statistics adam amsgrad estimate extrapolate find_ramp fit follow_ramp get_noise_scale
+get_statistics inverse_sqrt_schedule ladder load load_data load_text make_model momentum
+parallel_sgd report scan search sgd step_decay_schedule steps_to_target theory track_statistics
+value_and_grad with_eval_params
 """
 THEORY = """
 Assessment Constants Inputs adam_bound adam_decreasing_bound adam_inverse_sqrt_bound

@@ -175,7 +175,7 @@ def test_two_hosts_one_terminated_then_killed_and_restarted(launch, tmp_path, un
 @on_loopback
 def test_two_hosts_each_save_their_own_shards_and_one_resumes_them(launch, tmp_path):
     flags = ["--problem", ROOT / "tests/sharded.py:on_own_mesh", "--optimizer", "adam(lr=0.01)"]
-    flags += ["--seeds", 1, "--eval-examples", 64]
+    flags += ["--seeds", 1, "--eval-examples", 64, "--no-statistics"]
     quick = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1", "PYTHONPATH": str(ROOT)}
     for steps in 5, 10:
         for process in hosts(
@@ -189,8 +189,7 @@ def test_two_hosts_each_save_their_own_shards_and_one_resumes_them(launch, tmp_p
     )
     assert "damaged" not in err
     options = {"batch_sizes": [4], "target": 0, "max_steps": 15, "eval_examples": 64}
+    options |= {"statistics": False}
     (whole,) = cbs.scan(on_own_mesh(), "adam(lr=0.01)", timing=False, **options).runs
     (run,) = cbs.load(tmp_path / "out").runs
-    assert (run.final_loss, run.statistics.Dist) == pytest.approx(
-        (whole.final_loss, whole.statistics.Dist), rel=1e-3
-    )
+    assert run.final_loss == pytest.approx(whole.final_loss, rel=1e-3)

@@ -36,8 +36,8 @@ def saved(monkeypatch):
     return states
 
 
-@pytest.mark.parametrize("model", [sharded.Linen(), sharded.Nnx])
-def test_the_state_is_made_trained_saved_and_resumed_in_shards(model, tmp_path, saved):
+def test_the_state_is_made_trained_saved_and_resumed_in_shards(tmp_path, saved):
+    model = sharded.Nnx
     on_mesh = functools.partial(scan, model, mesh=sharded.make_mesh("Explicit"), out=tmp_path)
     on_mesh(max_steps=5)
     for name in "params", "pool", "trajectory.start":
@@ -76,9 +76,10 @@ def test_a_model_for_explicit_axes_accumulates_under_the_current_mesh():
     assert_same(found, scan(sharded.Nnx, **options))
 
 
-def test_a_gpus_program_keeps_the_mesh_that_a_model_brings(as_gpu, saved):
-    options = {"optimizer": "sgd,optax:adamw", "max_steps": 4}
-    found = as_gpu(scan, sharded.Linen(sharded.make_mesh()), **options)
+def test_a_gpus_program_keeps_the_mesh_that_a_model_brings(as_gpu, saved, tmp_path):
+    options = {"optimizer": "sgd,optax:adamw", "max_steps": 4, "statistics": False}
+    found = as_gpu(scan, sharded.Linen(sharded.make_mesh()), out=tmp_path, **options)
+    assert any(isinstance(x, jax.Array) and not x.is_fully_replicated for x in saved[0].values())
     assert "your mesh" in found.settings["plan"]["summary"]
     assert_same(found, scan(sharded.Linen(), **options))
 

@@ -76,7 +76,7 @@ def test_epoch_mean_ends_on_the_first_epoch_whose_losses_average_below_the_targe
 
 @pytest.mark.parametrize("norm", ["batch", "ghost", "group"])
 def test_a_padded_vmapped_resnet_matches_a_python_loop(norm):
-    model = ResNet(3, widths=(4, 8), blocks=1, norm=norm, ghost_size=4)
+    model = ResNet(3, widths=(4, 8) if norm == "batch" else (8,), blocks=1, norm=norm, ghost_size=4)
     (x, y), sizes, optimizer = images(), [6, 11], optax.sgd(0.05, momentum=0.9)
     problem = cbs.Problem.from_flax(model, data=(x, y))
     found = jax.jit(
@@ -102,7 +102,7 @@ def test_a_padded_vmapped_resnet_matches_a_python_loop(norm):
             updates, state = optimizer.update(loss(params, x[batch], y[batch])[1], state)
             params = optax.apply_updates(params, updates)
         for a, b in zip(jax.tree.leaves(found.params), jax.tree.leaves(params), strict=True):
-            np.testing.assert_allclose(a[lane], b, atol=1e-4)
+            np.testing.assert_allclose(np.asarray(a)[lane], b, atol=1e-4)
 
 
 def test_each_lane_ends_in_its_own_way():

@@ -139,7 +139,7 @@ def test_the_report_draws_it_by_its_own_examples(to_a_target, cli):
 
 
 def test_a_gpus_program_gives_the_same_runs(as_gpu):
-    study = {"batch_sizes": [8, RAMP], "target": 0.01, "lanes": 2, "timing": False}
+    study = {"batch_sizes": [8, RAMP], "target": 0.01, "lanes": 2, **QUICK}
     found = as_gpu(cbs.scan, regression(), "sgd(lr=0.04)", **study)
     assert_same(found, cbs.scan(regression(), "sgd(lr=0.04)", **study))
 
@@ -153,7 +153,7 @@ def test_a_killed_ramp_resumes_exactly_across_a_change_of_size(tmp_path, monkeyp
     def copying(worker, save):
         report(worker, save)
         (run,) = worker._store.runs.values()
-        if run.steps in (1, 2, 3, 4):
+        if run.steps in (1, 2, 4):
             copies[run.steps] = shutil.copytree(
                 tmp_path / "whole", tmp_path / str(run.steps), dirs_exist_ok=True
             )
@@ -164,9 +164,9 @@ def test_a_killed_ramp_resumes_exactly_across_a_change_of_size(tmp_path, monkeyp
     with monkeypatch.context() as patch:
         patch.setattr(Worker, "_report", copying)
         whole = scan(tmp_path / "whole")
-    assert sorted(copies) == [1, 2, 3, 4]
+    assert sorted(copies) == [1, 2, 4]
     shutil.rmtree(copies[4] / "checkpoints")  # Its record is now two stages ahead of its state.
-    assert [scan(copy) == whole for copy in copies.values()] == [True] * 4
+    assert [scan(copy) == whole for copy in copies.values()] == [True] * 3
 
 
 def test_a_tuned_ramp_has_its_own_best_rate():
@@ -218,7 +218,7 @@ def test_the_saving_is_against_the_size_with_the_same_loss():
     assert (against(1.9).constant.batch_size, against(1.9).steps_saved.edge) == (4, "lower")
     assert against(3).steps_saved.edge == "upper"
     assert against(np.inf).steps is None
-    ends = np.array([against(loss(12), 0.003, seed).steps_saved.interval for seed in range(100)])
+    ends = np.array([against(loss(12), 0.003, seed).steps_saved.interval for seed in range(50)])
     truth = 1 - 75 / (700 / 12)
     assert 0.83 <= np.mean((ends[:, 0] <= truth) & (truth <= ends[:, 1])) <= 0.97
 

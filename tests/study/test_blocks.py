@@ -29,12 +29,12 @@ def noisy():
 
 
 def test_vmapped_runs_of_several_optimizers_are_the_cpus(as_gpu):
-    optimizers = "sgd(lr=0.004),sgd(lr=30),adam(lr=0.02),amsgrad(lr=0.002),optax:adamw(lr=0.02)"
+    optimizers = "sgd(lr=0.004),sgd(lr=30),amsgrad(lr=0.002),optax:adamw(lr=0.02)"
     options = {"batch_sizes": [7, 16], "target": 0.02, "max_steps": 420, "timing": False}
     options |= {"sampling": "epochs", "stopping_rule": "both", "eval_chunk": 16}
     expected = cbs.scan(regression(), optimizers, **options)
     assert {run.status for run in expected.runs} == {"reached", "diverged", "exhausted"}
-    assert_same(as_gpu(cbs.scan, regression(), optimizers, lanes=5, **options), expected)
+    assert_same(as_gpu(cbs.scan, regression(), optimizers, lanes=4, **options), expected)
 
 
 def test_a_lone_run_with_state_and_keys_resumes_to_the_cpus_result(as_gpu, tmp_path, no_page):

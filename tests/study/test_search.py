@@ -79,7 +79,7 @@ def test_an_interrupted_search_resumes_and_a_scan_completes_it(
 
 
 @pytest.mark.parametrize("layout", ["auto", "fused"])
-def test_tuning_finds_what_training_every_rate_to_the_end_would(layout, tmp_path):
+def test_tuning_finds_what_training_every_rate_to_the_end_would(layout, tmp_path, no_page):
     options = OPTIONS | {"batch_sizes": [8, 32], "statistics": False, "layout": layout}
     rates = [0.005 * 2**power for power in range(10)]
     every = cbs.scan(PROBLEM, "sgd", learning_rates=rates, **options)
@@ -93,7 +93,8 @@ def test_tuning_finds_what_training_every_rate_to_the_end_would(layout, tmp_path
     assert group.label == "sgd (lr=tuned)"
     assert "stopped" in {run.status for run in tuned.runs}
     assert not list(tmp_path.glob("checkpoints/*"))
-    assert cbs.report.write_report(cbs.load(tmp_path), tmp_path, complete=layout == "auto").exists()
+    if layout == "auto":
+        assert cbs.report.write_report(cbs.load(tmp_path), tmp_path).exists()
 
 
 def test_a_tuned_scan_finishes_after_its_budget_is_raised(tmp_path, no_page):

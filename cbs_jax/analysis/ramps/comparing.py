@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import interpolate
 
 from cbs_jax.analysis import loss_curve
 from cbs_jax.analysis.budget_results import FinalLoss
@@ -172,6 +171,8 @@ def _equal_sizes(sizes: Floats, rows: Floats, costs: Floats) -> tuple[Floats, Fl
 
     The curve is convex, so straight lines in log b would flatter the ramp.
     """
+    from scipy import interpolate  # Slow to import, and most fits have no ramps.
+
     grid = np.union1d(np.geomspace(sizes[0], sizes[-1], _POINTS)[1:-1], sizes)
     if len(sizes) > 2:
         curves = interpolate.Akima1DInterpolator(np.log(sizes), rows, axis=1)(np.log(grid))
