@@ -22,7 +22,7 @@ def command(line: str) -> str:
 
 
 def check_default_scan() -> None:
-    assert command("scan --out default").count("Train with batch size") == 3
+    assert command("scan --out default").count("Use batch size") == 3
     command("report default")
 
 
