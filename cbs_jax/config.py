@@ -160,7 +160,11 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     ] = None
     eval_chunk: Annotated[
         int | None,
-        Option(types.count(), "The examples checked at a time; about 128 by default.", Role.FIXED),
+        Option(
+            types.count(),
+            "The examples checked at a time: about 128, or 2048 under BatchNorm.",
+            Role.FIXED,
+        ),
     ] = None
     sampling: Annotated[
         str, Option(types.choice(SAMPLINGS), "How batches are drawn.", Role.FIXED)

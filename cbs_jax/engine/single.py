@@ -1,5 +1,6 @@
 """A whole run as one pure function, for a user's own `jit` and `vmap`."""
 
+import dataclasses
 from typing import NamedTuple
 
 import jax
@@ -8,13 +9,14 @@ import optax
 from jax.typing import ArrayLike
 
 from cbs_jax.config import MAX_STEPS
+from cbs_jax.engine.chunks import normalised_chunk
 from cbs_jax.engine.gradient import Width
 from cbs_jax.engine.jax_settings import unchecked
 from cbs_jax.engine.lane import Task
 from cbs_jax.engine.loop import advance
 from cbs_jax.engine.optimizer_set import Choice
 from cbs_jax.engine.stopping import StoppingRule
-from cbs_jax.engine.task import NEEDS_PADDING, data_of, make_task
+from cbs_jax.engine.task import NEEDS_PADDING, data_of, make_task, parameter_shapes
 from cbs_jax.errors import InputError, check_count
 from cbs_jax.optim.alias import as_transformation
 from cbs_jax.problem.feed import count_examples
@@ -104,6 +106,10 @@ def steps_to_target(
 
     rule = StoppingRule(stopping_rule, target, metric, eval_examples, eval_chunk)
     task = make_task(problem, [lambda *_: optimizer], rule, sampling, width.size)
+    if eval_chunk is None:
+        scored = problem.eval_data if rule.name == "validation" else problem.data
+        chunk = normalised_chunk(task.model, parameter_shapes(problem), scored, eval_examples)
+        task = dataclasses.replace(task, rule=dataclasses.replace(rule, eval_chunk=chunk))
     with unchecked():
         return _train(problem, task, width, batch_size, key, max_steps)
 

@@ -121,6 +121,16 @@ def _annealing(runs: Sequence[Run], settings: dict[str, Any]) -> Iterator[str]:
             )
 
 
+def _has_outdated_chunks(settings: dict[str, Any]) -> bool:
+    """A folder of format 1 tells only by the name of a built-in model."""
+    problem, options = settings.get("problem", {}), settings.get("options", {})
+    name = problem.get("model") or ""
+    is_built_in = "norm=batch" in name and "running averages" not in name
+    is_old = settings.get("format") == 1 and is_built_in and not options.get("eval_chunk")
+    applies = is_old or problem.get("outdated_chunks")
+    return bool(applies) and options.get("stopping_rule") != "epoch-mean"
+
+
 def _problem(settings: dict[str, Any]) -> Iterator[str]:
     problem, piece = settings.get("problem", {}), settings.get("options", {}).get("microbatch_size")
     if sampled := problem.get("stream_sample"):
@@ -139,6 +149,11 @@ def _problem(settings: dict[str, Any]) -> Iterator[str]:
         yield (
             "No weight is split over the mesh, so each device holds them all. Linen's logical "
             "names need nn.logical_axis_rules around the scan."
+        )
+    if _has_outdated_chunks(settings):
+        yield (
+            "This study checks BatchNorm in chunks of about 128 examples, as an earlier release "
+            "did. That overstates the steps of large batch sizes; repeat it in another folder."
         )
     if problem.get("normalises_pieces"):
         yield f"The model normalises each micro-batch of {piece} alone, as ghost BatchNorm does."

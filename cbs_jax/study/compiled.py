@@ -12,6 +12,7 @@ from cbs_jax.config import OPTIONS, Options, Role
 from cbs_jax.errors import InputError
 from cbs_jax.problem.meshes import mesh_of, on_mesh
 from cbs_jax.problem.problem import Problem, model_of
+from cbs_jax.store.folder import Folder
 from cbs_jax.strategy.rates import FIRST_CANDIDATES
 from cbs_jax.study.options import make_options
 from cbs_jax.trainers.compiled.trainer import CompiledTrainer
@@ -50,7 +51,16 @@ def trainer_for(
     with hosts.failing_together():
         problem = on_mesh(problem, options.mesh, options.all_sizes[-1])
     mesh = mesh_of(problem)
+    abilities["small_chunks"] = hosts.decide(lambda: _began_with_small_chunks(options))
     with jax.set_mesh(mesh) if mesh else contextlib.nullcontext():
         with hosts.failing_together():
             trainer = CompiledTrainer(problem, options, is_grid=is_grid, **abilities)
         yield trainer
+
+
+def _began_with_small_chunks(options: Options) -> bool:
+    """Format 1 checked BatchNorm in small chunks too, and a study's runs must be checked alike."""
+    if options.eval_chunk or options.out is None:
+        return False
+    settings = Folder(options.out).read_settings()
+    return settings is not None and settings["options"].get("eval_chunk") is None

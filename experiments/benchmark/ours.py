@@ -15,6 +15,7 @@ import numpy as np
 
 import cbs_jax as cbs
 from cbs_jax.engine import timetable
+from cbs_jax.engine.chunks import chunk_size
 from cbs_jax.engine.lane import Lane
 from cbs_jax.engine.timetable import GRID
 from cbs_jax.status import Status
@@ -40,6 +41,8 @@ def design_of(
     """A scan whose runs never end: no loss is below its target."""
     problem = cbs.Problem.from_flax(cbs.make_model(model), data=data)
     options = {"batch_sizes": batch_sizes, "target": -1, "max_steps": 2**30, "learning_rates": RATE}
+    # Checks are charged at the speed of small batches, so they have that size under BatchNorm too.
+    options["eval_chunk"] = chunk_size(len(data[1]), None)
     return make_design(
         problem, make_options(problem.num_examples, optimizers=optimizers, **options)
     )

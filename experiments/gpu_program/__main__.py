@@ -20,7 +20,7 @@ import numpy as np
 import optax
 
 import cbs_jax as cbs
-from cbs_jax.engine.evaluate import chunk_size
+from cbs_jax.engine.chunks import chunk_size
 from cbs_jax.engine.gradient import Width
 from cbs_jax.engine.task import data_of
 from cbs_jax.study.options import make_options
@@ -49,6 +49,7 @@ COLUMNS = {
 
 def design_of(problem: cbs.Problem) -> Design:
     options = {"batch_sizes": [BATCH_SIZE], "target": -1, "max_steps": STEPS, "cache": False}
+    options["eval_chunk"] = chunk_size(len(problem.data[1]), None)
     return make_design(
         problem, make_options(problem.num_examples, optimizers=OPTIMIZERS, **options)
     )
@@ -118,7 +119,7 @@ def count_case(
     # The host itself reads each plan's agenda, and the lanes at the end of each slice.
     reads = made["plan"] + made["end"] + sum(made[name] * x.reads for name, x in counts.items())
     n = design.task.sampler.n
-    groups = math.ceil(n // chunk_size(n, None) / task.rule.chunks_at_once)
+    groups = math.ceil(n // chunk_size(n, task.rule.eval_chunk) / task.rule.chunks_at_once)
     return {
         "host_reads_per_step": reads / STEPS,
         "kernels_per_step": sum(made[name] * x.kernels for name, x in counts.items()) / STEPS,

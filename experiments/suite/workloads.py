@@ -10,6 +10,7 @@ from experiments.suite import problems
 
 # For a run to a target. The text's loss is checked on a sample, as a language model's would be.
 _CAPS = {"max_epochs": 100, "max_steps": 50_000}
+_RESNET_CAPS = _CAPS | {"eval_chunk": 125}
 _TEXT_CAPS = {"max_epochs": 1, "eval_examples": 256, "eval_chunk": 32}
 
 
@@ -64,7 +65,16 @@ def workloads(cifar10: str, text: Path) -> tuple[list[Workload], list[Workload]]
         Workload("mlp-cifar-momentum", on(photos), "momentum", 0.1, 1.0),
         Workload("mlp-teacher-adam", on(teacher), "adam", 0.01, 0.4),
         Workload("cnn-mnist-adam", on(mnist, "cnn"), "adam", 0.001, 0.25, 2, 1024),
-        Workload("resnet-mnist-momentum", problems.small_resnet, "momentum", 0.3, 0.2, 4, 1024),
+        Workload(
+            "resnet-mnist-momentum",
+            problems.small_resnet,
+            "momentum",
+            0.3,
+            0.2,
+            4,
+            1024,
+            _RESNET_CAPS,
+        ),
         Workload("transformer-adam", markov, "adam", 0.01, 1.45, 2, 1024),
         Workload("logistic-mnist-momentum-tuned", on(mnist, hidden=()), "momentum", None, 0.3),
         Workload("mlp-teacher-sgd-tuned", on(teacher), "sgd", None, 0.4),

@@ -12,7 +12,7 @@ import numpy as np
 
 from cbs_jax.config import MAX_STEPS, Options
 from cbs_jax.engine import probes
-from cbs_jax.engine.evaluate import CHUNK
+from cbs_jax.engine.chunks import CHUNK, normalised_chunk
 from cbs_jax.engine.lane import TRAINING, TWIN, Lane, Task
 from cbs_jax.engine.optimizer_set import Choice
 from cbs_jax.engine.precision import default_precision
@@ -58,6 +58,8 @@ class Design:
     indices: Mapping[tuple[Any, ...], int]
     # The theorem's θ: "last", "twin", or packed parameters.
     reference: str | Leaves
+    # Whether BatchNorm is checked in small chunks, since the study began with them.
+    has_outdated_chunks: bool = False
 
     @property
     def mesh(self) -> jax.sharding.Mesh | None:
@@ -160,8 +162,13 @@ class Design:
         )
 
 
-def make_design(problem: Problem, options: Options, *, any_ramp: bool = False) -> Design:
-    """Checks all that needs no compiling. With `any_ramp`, it serves any over the given sizes."""
+def make_design(
+    problem: Problem, options: Options, *, any_ramp: bool = False, small_chunks: bool = False
+) -> Design:
+    """Checks all that needs no compiling. With `any_ramp`, it serves any over the given sizes.
+
+    With `small_chunks`, the default chunk of a check stays small even under BatchNorm.
+    """
     params, state = parameter_shapes(problem)
     options = msgspec.structs.replace(options, precision=options.precision or default_precision())
     is_fixed = options.target is None
@@ -210,8 +217,15 @@ def make_design(problem: Problem, options: Options, *, any_ramp: bool = False) -
         how = _accumulation(task.model, params, state, problem.data, piece)
         task = dataclasses.replace(task, accumulation=how)
     data = checked_examples(problem, rule)
+    scored = data.validation if rule.name == "validation" else data.train
+    chunk = options.eval_chunk or normalised_chunk(
+        task.model, (params, state), scored, options.eval_examples, options.microbatch_size
+    )
+    if not small_chunks:
+        options = msgspec.structs.replace(options, eval_chunk=chunk)
+        rule = dataclasses.replace(rule, eval_chunk=chunk)
+        task = dataclasses.replace(task, rule=rule)
     if is_fixed and not task.model.paddable:
-        scored = data.validation if rule.name == "validation" else data.train
         scoring = find_scoring(task.model, params, state, scored, options.eval_chunk or CHUNK)
         task = dataclasses.replace(task, rule=dataclasses.replace(rule, scoring=scoring))
     return Design(
@@ -229,6 +243,7 @@ def make_design(problem: Problem, options: Options, *, any_ramp: bool = False) -
         traced=traced,
         indices={key: index for index, key in enumerate(factories)},
         reference=_reference(options.reference, params, task),
+        has_outdated_chunks=chunk != options.eval_chunk,
     )
 
 

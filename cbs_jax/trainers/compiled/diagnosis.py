@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from cbs_jax.engine import loop, step
-from cbs_jax.engine.evaluate import chunk_size
+from cbs_jax.engine.chunks import CHUNK, chunk_size
 from cbs_jax.engine.gradient import loss_and_gradient
 from cbs_jax.engine.jax_settings import unchecked
 from cbs_jax.errors import InputError
@@ -109,7 +109,9 @@ def _data_sets(design: Design) -> Iterator[tuple[str, PyTree]]:
 
 
 def _chunk_size(design: Design, data: PyTree) -> int:
-    return chunk_size(count_examples(data), design.options.eval_chunk)
+    """It is never a large chunk, since gradients are taken too."""
+    asked = design.options.eval_chunk
+    return chunk_size(count_examples(data), asked and min(asked, CHUNK))
 
 
 def _rows_not_finite(array: Any) -> np.ndarray:

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from cbs_jax.config import OPTIONS
-from cbs_jax.engine.evaluate import chunk_size
+from cbs_jax.engine.chunks import chunk_size
 from cbs_jax.engine.gradient import loss_and_gradient
 from cbs_jax.engine.task import data_of, parameter_shapes
 from cbs_jax.optim.eval_params import has_eval_params
@@ -111,6 +111,7 @@ def _remarks(design: Design) -> dict[str, Any]:
         "stream_sample": isinstance(checked, Stream)
         and count_examples(design.data.train if checked is data else design.data.validation),
         "normalises_pieces": design.task.accumulation.normalises,
+        "outdated_chunks": design.has_outdated_chunks,
         "state_by_piece": accumulates and bool(jax.tree.leaves(state)),
     }
     if (partitioning := design.task.model.partitioning) and partitioning.split_axes:

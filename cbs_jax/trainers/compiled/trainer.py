@@ -51,6 +51,7 @@ class CompiledTrainer:
         is_grid: bool,
         forks: bool = False,
         any_ramp: bool = False,
+        small_chunks: bool = False,
     ) -> None:
         """Checks all that can be checked without compiling.
 
@@ -58,9 +59,12 @@ class CompiledTrainer:
           is_grid: whether the jobs will be exactly the runs that `options` lay out.
           forks: whether to keep the states at which runs pause, for branches to start from.
           any_ramp: whether jobs may have any ramp over the sizes in `options`.
+          small_chunks: whether the default chunk of a check stays small even under BatchNorm.
         """
         check_weights_fit(problem, options.memory)
-        self._design = design = make_design(problem, options, any_ramp=any_ramp)
+        self._design = design = make_design(
+            problem, options, any_ramp=any_ramp, small_chunks=small_chunks
+        )
         diagnosis.check_data(design)
         self.options, self.runs, self.optimizers = design.options, design.runs, design.optimizers
         self.examples, self._is_grid, self._forks = problem.num_examples, is_grid, forks
