@@ -16,17 +16,19 @@ from experiments.paper.keeping import keep, keep_prediction
 from experiments.paper.rules import under
 from experiments.paper.studies import (
     EXPERIMENTS,
+    LARGE_CHUNK,
     RESULTS,
     RULES,
     STUDIES,
-    load_results,
+    full_loss_folder,
     prediction_file,
 )
-from experiments.paper.tables import tables
+from experiments.paper.tables import long_tables, tables
 
 DOCS_FIGURES = EXPERIMENTS.parent / "docs/figures"
 # A branch needs a K that is finer than whole epochs.
 _ESTIMATE = "--optimizer", "adam", "--stopping-rule", "full", "--no-timing"
+_FULL_LOSS = *_ESTIMATE, "--eval-chunk", str(LARGE_CHUNK), "--no-statistics"
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -34,23 +36,29 @@ def main(arguments: Sequence[str] | None = None) -> int:
         "python -m experiments.paper", description=__doc__, allow_abbrev=False
     )
     parser.add_argument("study", nargs="?", choices=STUDIES)
-    parser.add_argument("--estimate", action="store_true", help="predict Adam's answer instead")
+    instead = parser.add_mutually_exclusive_group()
+    instead.add_argument("--estimate", action="store_true", help="predict Adam's answer instead")
+    instead.add_argument("--full-loss", action="store_true", help="check Adam in large chunks")
     parser.add_argument("--out", type=Path, help="the scan's folder (default: in cbs-results)")
     parser.add_argument("--results", type=Path, default=RESULTS, help="where results are kept")
     parser.add_argument("--figures", type=Path, help="default: the docs', or in another --results")
     options, flags = parser.parse_known_args(arguments)
     own = options.results / "figures"
+    options.tables = (options.figures or options.results) / "paper.md"
     options.figures = options.figures or (DOCS_FIGURES if options.results == RESULTS else own)
     if not options.study:
-        if flags or options.out or options.estimate:
+        if flags or options.out or options.estimate or options.full_loss:
             parser.error("those flags need a study; name it first")
-        _draw(options.results, options.figures)
+        _rebuild(options)
         print("\n\n".join(f"{name}:\n\n{text}" for name, text in tables(options.results).items()))
+        print(f"\nEach run is listed in {options.tables}")
         return 0
 
     command = ["estimate", *_ESTIMATE] if options.estimate else ["scan"]
-    folder = options.out or Path("cbs-results", f"{command[0]}-{options.study}")
     file, kept = EXPERIMENTS / f"{options.study}.toml", options.results / options.study
+    if options.full_loss:
+        command, kept = ["scan", *_FULL_LOSS], full_loss_folder(options.results, options.study)
+    folder = options.out or Path("cbs-results", f"{command[0]}-{kept.name}")
     if (
         code := cli.main([*command, str(file), "--out", str(folder), *flags])
     ) or "--dry-run" in flags:
@@ -61,7 +69,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     result = cbs.load(folder)
     if any(run.steps for run in result.runs):
         _report_and_keep(result, folder, kept)
-        _draw(options.results, options.figures)
+        _rebuild(options)
     return 0
 
 
@@ -75,9 +83,10 @@ def _report_and_keep(result: cbs.ScanResult, folder: Path, kept: Path) -> None:
     print(f"Kept in {kept}")
 
 
-def _draw(results: Path, folder: Path) -> None:
-    for name, content in figures(load_results(results)):
-        write_atomically(folder / name, content)
+def _rebuild(options: argparse.Namespace) -> None:
+    for name, content in figures(options.results):
+        write_atomically(options.figures / name, content)
+    write_atomically(options.tables, long_tables(options.results))
 
 
 if __name__ == "__main__":

@@ -43,7 +43,9 @@ def keep_prediction(source: Path, file: Path) -> None:
 
 
 def _check_same_study(old: dict[str, Any], new: dict[str, Any], path: Path) -> None:
-    for part, names in ("problem", ("model", "data")), ("options", FIXED_OPTIONS):
+    # Statistics do not change a run, and would double the time of one with a tiny batch.
+    options = [name for name in FIXED_OPTIONS if name != "statistics"]
+    for part, names in ("problem", ["model", "data"]), ("options", options):
         for name in names:
             if (IMPLIED_OPTIONS | old[part])[name] != (IMPLIED_OPTIONS | new[part])[name]:
                 raise cbs.InputError(

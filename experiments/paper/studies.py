@@ -14,7 +14,8 @@ OPTIMIZERS = {"adam": "Adam", "heavy-ball": "Heavy ball", "momentum": "Momentum"
 RATE, EPOCHS = 1e-3, 200
 # Each stopping rule, with the column that holds its K.
 RULES = {"epoch-mean": "epoch_mean_steps", "full": "full_loss_steps"}
-RULE_NAMES = {"epoch-mean": "the authors' rule", "full": "the full loss"}
+# The chunks of the checks in the main studies, and in the runs that measure the full loss alone.
+SMALL_CHUNK, LARGE_CHUNK = 125, 2500
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +45,16 @@ Results = dict[str, cbs.ScanResult]
 def load_results(folder: Path) -> Results:
     """The published ones stand in for studies that `folder` lacks."""
     return {x: cbs.load((folder if (folder / x).exists() else RESULTS) / x) for x in STUDIES}
+
+
+def full_loss_folder(folder: Path, study: str) -> Path:
+    return folder / f"{study}_full_loss"
+
+
+def full_loss_runs(folder: Path, study: str) -> list[cbs.Run]:
+    """The runs that were checked in large chunks: those in `folder`, or else the published ones."""
+    kept = (full_loss_folder(x, study) for x in (folder, RESULTS))
+    return next((list(cbs.load(x).runs) for x in kept if x.exists()), [])
 
 
 def prediction_file(folder: Path, study: str) -> Path:

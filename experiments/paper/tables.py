@@ -1,4 +1,4 @@
-"""The tables of `docs/paper.md`, from the kept results."""
+"""The tables of `docs/paper.md`, and the longer ones of each run, from the kept results."""
 
 import json
 import math
@@ -15,44 +15,75 @@ from experiments.paper.rules import under
 from experiments.paper.studies import (
     BORROWED,
     GRID,
+    LARGE_CHUNK,
     MAIN,
     OPTIMIZERS,
+    SMALL_CHUNK,
     Results,
-    Workload,
     equation_11,
+    full_loss_runs,
     load_results,
     prediction_file,
 )
 
 # The run whose statistics stand for a workload: the size of the pilot of `estimate`.
 PILOT = 256
+_CLAIMS = "Claim", "Measured", "Verdict"
+_PREFACE = f"""# The runs behind the paper's verdicts
+
+`python -m experiments.paper` writes this page, and the manual's `docs/paper.md` has the method.
+
+A `>` marks a lower bound. A ResNet's K follows the authors' rule. Its full loss was checked in
+chunks of {SMALL_CHUNK}, which overstates it at large sizes. Its seconds are K times the time of
+a step, measured alone on the machine. Its last loss and accuracy are over the training set, once
+both rules had passed.
+
+The last two tables have medians of three seeds. A run fell short if 200 epochs did not suffice, or
+in the last table 2,000 steps; the other columns there are from runs that took all of those steps.
+A negative VI means that the loss mostly rose in the direction of the twin's end.
+"""
 
 
 def tables(folder: Path) -> dict[str, str]:
-    """Markdown, by name."""
+    """Those of the manual's page, by name."""
     results, made = load_results(folder), {}
     for workload in MAIN:
-        made[f"{workload.study} claims"] = _claims(workload, results[workload.study])
-        made[f"{workload.study} runs"] = _runs(results[workload.study])
-    rows = [(claim, found.measured, found.verdict) for claim, found in theory_claims(results)]
+        runs = under(results[workload.study], "epoch-mean").runs
+        rows = [(claim, *test(runs)) for claim, test in workload_claims(workload)]
+        made[workload.title] = table(_CLAIMS, rows)
     return made | {
-        "theory claims": table(["Claim", "Measured", "Verdict"], rows),
-        "guesses": _guesses(),
-        "estimates": _estimates(results, folder),
-        "betas": _betas(results["betas"]),
-        "schedules": _schedules(results),
+        "The full loss": _full_loss(results, folder),
+        "Estimates": _estimates(results, folder),
+        "The theory": table(_CLAIMS, [(claim, *found) for claim, found in theory_claims(results)]),
     }
 
 
-def _claims(workload: Workload, result: cbs.ScanResult) -> str:
+def long_tables(folder: Path) -> str:
+    """The page of every run, which is kept beside the results."""
+    results = load_results(folder)
+    sections = {x.title: _runs(results[x.study]) for x in MAIN} | {
+        "Equation (11) with the paper's guesses": _guesses(),
+        "β1 and β2 (Section 3.1)": _betas(results["betas"]),
+        "Decreasing rates (Appendix A.4)": _schedules(results),
+    }
+    return _PREFACE + "".join(f"\n## {title}\n\n{text}\n" for title, text in sections.items())
+
+
+def _full_loss(results: Results, folder: Path) -> str:
     rows = []
-    for claim, test in workload_claims(workload):
-        theirs, full = (test(under(result, rule).runs) for rule in ("epoch-mean", "full"))
-        verdict = theirs.verdict
-        verdict += f" (full loss: {full.verdict})" * (full.verdict != verdict)
-        same = full.measured == theirs.measured != "–"
-        rows.append([claim, theirs.measured, "the same" if same else full.measured, verdict])
-    return table(["Claim", "By the authors' rule", "By the full loss", "Verdict"], rows)
+    for workload in MAIN:
+        small = sweep(under(results[workload.study], "full").runs, "adam")
+        for size, large in sweep(full_loss_runs(folder, workload.study), "adam").items():
+            before = _epochs(small[size], workload.n) if size in small else NOT_RUN
+            rows.append([workload.title, size, before, _epochs(large, workload.n)])
+    chunks = f"Epochs, in chunks of {SMALL_CHUNK}", f"In chunks of {LARGE_CHUNK:,}"
+    return table(["Adam on", "b", *chunks], rows)
+
+
+def _epochs(run: Run, n: int) -> str:
+    if run.status == "diverged":
+        return "–"
+    return f"{'>' * (run.status != 'reached')}{run.sfo / n:.{3 if run.sfo < 10 * n else 4}g}"
 
 
 def _runs(result: cbs.ScanResult) -> str:
@@ -60,9 +91,7 @@ def _runs(result: cbs.ScanResult) -> str:
 
     def cost(run: Run) -> list[str]:
         sign = "" if run.status == "reached" else ">"
-        if run.status == "diverged":
-            return ["diverged", "–"]
-        return [f"{sign}{run.steps:,}", f"{sign}{run.sfo / n:.{3 if run.sfo < 10 * n else 4}g}"]
+        return ["diverged" if run.status == "diverged" else f"{sign}{run.steps:,}", _epochs(run, n)]
 
     for name, title in OPTIMIZERS.items():
         theirs, full = (sweep(under(result, rule).runs, name) for rule in ("epoch-mean", "full"))
@@ -113,9 +142,8 @@ def _estimates_of(result: cbs.ScanResult, prediction: Path) -> Iterator[tuple[st
             interval = group[f"{name}_interval"]
             shown = "none" if not interval else "{} ({}-{})".format(group[name], *interval)
             yield f"`estimate`'s {title}, with its 90% interval", shown
-    for rule, title in ("full", "by the full loss"), ("epoch-mean", "by the authors' rule"):
-        runs = sweep(under(result, rule).runs, "adam")
-        yield f"Measured N, {title}", where_least(runs)
+    runs = sweep(under(result, "full").runs, "adam")
+    yield "Measured N, with the same checks", where_least(runs)
 
 
 def _betas(result: cbs.ScanResult) -> str:
