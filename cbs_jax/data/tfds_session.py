@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib.util
 import io
 import sys
 import urllib.error
@@ -17,6 +18,11 @@ _TIMEOUT_SECONDS = 15
 @contextlib.contextmanager
 def tfds_session(name: str, cache_dir: Path) -> Iterator[Any]:
     """Yields the `tensorflow_datasets` module, and restores its settings afterwards."""
+    if not importlib.util.find_spec("tensorflow_datasets"):
+        raise InputError(
+            f"downloading {name} needs tensorflow-datasets; install it, under Python 3.14 or "
+            "older, or give the path of a local copy"
+        )
     import requests
     import tensorflow_datasets as tfds
     from tensorflow_datasets.core.download import download_manager, downloader

@@ -105,3 +105,8 @@ def test_no_network(mirror, refusal, monkeypatch, caplog, listens, cause):
 def test_an_unusable_cache_folder(mirror, cache, refusal):
     cache.write_text("a file")
     assert "choose another cache folder" in refusal("mnist", cache_dir=cache)
+
+
+def test_without_tensorflow_datasets(mirror, refusal, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tensorflow_datasets", None)
+    assert "give the path of a local copy" in refusal("mnist")
