@@ -360,3 +360,10 @@ def declared(options: type) -> dict[str, Option]:
 
 
 OPTIONS = declared(Options)
+# The options that a study of a user's own trainer takes.
+OWN_TRAINER_OPTIONS = {
+    *("batch_sizes", "target", "fixed_examples", "max_steps", "max_examples", "seeds"),
+    *("learning_rates", "lr_scaling", "lr_batch", "hyperparameters", "multiple_of"),
+    *("command", "jobs", "silence_limit", "timing", "out", "time_limit", "progress"),
+    *("handle_signals", "overhead", "budget", "statistics", "cache"),
+}

@@ -56,7 +56,7 @@ def verdict(group: BudgetGroup, source: str | None, from_seeds: bool, overhead: 
     if group.limit is not None:
         how = "a shorter run" if source == "run" else "the curve through the other budgets"
         parts.append(
-            f"The limit is {group.limit:.5g}: by {how}, the loss of the best size on "
+            f"The loss allowed is {group.limit:.5g}: by {how}, the loss of the best size on "
             f"1/{1 + overhead:g} of the budget."
         )
     if group.noise is not None:

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import math
 import statistics
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -143,10 +144,13 @@ def _with_setting(group: BudgetGroup, runs: Sequence[FinalLoss], question: Quest
 def _at_best_rates(runs: Iterable[FinalLoss]) -> list[Cell]:
     """For each size in order, the full runs of its best rate."""
 
+    def better(*pair: Cell) -> Cell:
+        shared = set.intersection(*({run.seed for run in cell} for cell in pair))
+        return min(pair, key=lambda cell: _mean([x for x in cell if x.seed in shared] or cell))
+
     def best(rates: Sequence[Cell]) -> Cell:
-        # A rate that has more seeds than its rivals is compared on the ones that they all have.
-        shared = set.intersection(*({run.seed for run in cell} for cell in rates))
-        return min(rates, key=lambda cell: _mean([x for x in cell if x.seed in shared] or cell))
+        # Two rates are compared on the seeds that both have, and those with the most meet last.
+        return functools.reduce(better, sorted(rates, key=len))
 
     by_size = _by((run for run in runs if not run.shortened_by), lambda x: x.batch_size)
     return [best([*_by(by_size[b], lambda x: x.learning_rate).values()]) for b in sorted(by_size)]

@@ -29,6 +29,9 @@ def fit(
         ),
     ],
     target: Annotated[float | None, typer.Option(help="The loss that a run has to reach.")] = None,
+    last_loss: Annotated[
+        bool, typer.Option("--last-loss", help="Judge curves on equal data by their last loss.")
+    ] = False,
     overhead: Overhead = 0.2,
     multiple_of: MultipleOf = None,
     reference_batch: ReferenceBatch = 256,
@@ -39,7 +42,7 @@ def fit(
     """Say which batch size to train with, from a scan or from your own logs."""
     from cbs_jax import api
 
-    given = reading.keywords(**flags)
+    given = reading.keywords(**flags) | ({"last_loss": True} if last_loss else {})
     given |= {"overhead": overhead, "reference_batch": reference_batch, "multiple_of": multiple_of}
     result = api.fit(source, target=target, **given)
     if as_json:

@@ -140,6 +140,8 @@ DEFAULTS: dict[str, Any] = {
     "batch_sizes": "8..1024",
     "target": 0.1,
 }
+# A search tries few of these, and its rungs' answers may lie far apart.
+LADDER_SIZES = "1..512"
 
 
 def parameters(command: str) -> list[inspect.Parameter]:
@@ -147,6 +149,7 @@ def parameters(command: str) -> list[inspect.Parameter]:
     defaults = {
         x.name: x.default for group in _GROUPS for x in msgspec.structs.fields(group)
     } | DEFAULTS
+    defaults |= {"batch_sizes": LADDER_SIZES} if command == "ladder" else {}
     found = []
     for name, option in FLAGS.items():
         default, kind = (

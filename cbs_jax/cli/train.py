@@ -16,6 +16,7 @@ from cbs_jax.cli.flags import (
     DEFAULTS,
     FLAGS,
     KEYWORDS,
+    LADDER_SIZES,
     HostFlags,
     HyperparameterFlags,
     LadderFlags,
@@ -38,8 +39,6 @@ SUMMARIES = {
 # On the default data and model, these rates put the least N inside the default grid.
 DEMONSTRATION = "sgd(lr=0.3),momentum(lr=0.3),adam(lr=0.01)"
 TRANSFORMER_SIZES, TRANSFORMER_RATE = [4, 8, 16, 32, 64, 128], 0.005
-# A search tries few of these, and its rungs' answers may lie far apart.
-LADDER_SIZES = [2**power for power in range(10)]
 
 
 def make_command(name: str) -> Callable[..., None]:
@@ -113,7 +112,7 @@ def _of_a_ladder(values: dict[str, Any]) -> dict[str, Any]:
     values = values if "problem" in values else {"model": "transformer"} | values
     needs_validation = values.get("stopping_rule", "validation") == "validation"
     family = problems.make_family(take(values, ProblemFlags), needs_validation)
-    sizes = {"batch_sizes": LADDER_SIZES}
+    sizes = resolve(None, {"batch_sizes": LADDER_SIZES})
     return {"family": family} | take(values, LadderFlags) | _options(sizes | values, True, None)
 
 
@@ -132,6 +131,8 @@ def _defaults(values: dict[str, Any], is_fixed: bool, n: int | None) -> dict[str
     """What the command fills in where Python has no default."""
     defaults = resolve(None, DEFAULTS)
     if "command" in values:
+        if not (is_fixed or "target" in values):
+            raise InputError("give a command a --target for its loss, or --fixed-examples")
         del defaults["optimizer"]
     elif values.get("model") == "transformer":
         if not (is_fixed or "target" in values):

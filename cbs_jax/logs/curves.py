@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,16 +13,28 @@ from cbs_jax.logs import axis, names
 from cbs_jax.logs.finished import check_ended_at
 from cbs_jax.logs.layouts import is_wide, read_long, read_wide
 from cbs_jax.logs.names import quoted
+from cbs_jax.logs.noise import check_dips, note_delays
 from cbs_jax.logs.options import Options
 from cbs_jax.logs.series import Series
-from cbs_jax.logs.settings import read_settings
+from cbs_jax.logs.settings import Settings, read_settings
 from cbs_jax.logs.table import Table
 
 _COARSE = 0.2
 
 
-def read_curves(table: Table, options: Options, target: float) -> tuple[list[Observation], bool]:
-    """One observation for each run, and whether the metric rises towards the target."""
+class Curves(NamedTuple):
+    """Each run's settings and its values by update, and how the logged `column` became updates."""
+
+    metric: str
+    runs: Settings
+    series: list[Series]
+    rising: bool
+    column: str
+    scale: axis.Scale
+    as_logged: list[Series]
+
+
+def read_logged(table: Table, options: Options) -> Curves:
     reader = read_wide if is_wide(table, options) else read_long
     metric, column, rows, logged = reader(table.whole(), options)
     runs, called = read_settings(rows, options), [""] * len(rows)
@@ -35,16 +48,26 @@ def read_curves(table: Table, options: Options, target: float) -> tuple[list[Obs
     _refuse_changing_batch(table, called, sizes, series)
     if (rising := options.higher_is_better) is None:
         rising = _rises(table, metric, series)
+    scale = axis.scale_of_curves(column, metric, runs, logged, series, options)
+    by_update = [
+        own._replace(counts=(own.counts + scale.behind) * scale.updates[row])
+        for row, own in enumerate(series)
+    ]
+    return Curves(metric, runs, by_update, rising, column, scale, series)
+
+
+def read_curves(table: Table, options: Options, target: float) -> tuple[list[Observation], bool]:
+    """One observation for each run, and whether the metric rises towards the target."""
+    metric, runs, series, rising, column, scale, as_logged = read_logged(table, options)
+    sizes = runs.batch_sizes.astype(int).tolist()
     smoothed = f", after --smooth {options.smooth:g}," * bool(options.smooth)
     table.notes.append(
         f"A run reaches the target at the first logged step where {quoted(metric)}{smoothed} "
         f"is at {'least' if rising else 'most'} {target:g}."
     )
 
-    scale = axis.scale_of_curves(column, metric, runs, logged, series, options)
     observations = []
     for row, own in enumerate(series):
-        own = own._replace(counts=(own.counts + scale.behind) * scale.updates[row])
         curve = Curve(own.counts, own.smoothed(options.smooth) if options.smooth else own.values)
         run = Observation(sizes[row], None, False, *runs.setup(row), curve=curve)
         (run,) = at_target([run], target, higher_is_better=rising)
@@ -54,7 +77,12 @@ def read_curves(table: Table, options: Options, target: float) -> tuple[list[Obs
         ends = np.array([own.values.sum() for own in series])
         check_ended_at(table, target, runs.batch_sizes, taken, ends)
     if scale.is_guess:
-        axis.check_guess(column, runs, taken / scale.updates, options, series)
+        axis.check_guess(column, runs, taken / scale.updates, options, as_logged)
+    sign = -1 if rising else 1
+    if options.smooth != 1:
+        check_dips(table, metric, observations, sign, target)
+    if options.smooth:
+        note_delays(table, observations, series, sign, target)
     return _timed(observations, table, target, rising), rising
 
 

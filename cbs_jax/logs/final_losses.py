@@ -58,7 +58,7 @@ def holds_final_losses(table: Table, options: Options) -> bool:
         return not has_count and bool(table.find("final loss") or not others)
     with contextlib.suppress(InputError):  # The reader of steps knows bounds, or names the fault.
         # A column of examples could be the data set's size, so the steps must bear it out.
-        totals = _evened(sizes * table.numbers(steps, counts=True), sizes)
+        totals = evened(sizes * table.numbers(steps, counts=True), sizes)
         if (rows := np.isfinite(totals) & read_statuses(table)[0]).any():
             return _shared(totals[rows], sizes[rows]) >= (_MOST if budget else 1)
     return False
@@ -95,11 +95,10 @@ def read_final_losses(table: Table, options: Options) -> list[FinalLoss]:
 
     def run(row: int) -> FinalLoss:
         group, rate, seed = runs.setup(row)
-        name = ", ".join(_LABELS.get(key, "{0}={1}").format(key, x) for key, x in group.items())
         count, *budget = (_whole(x[row]) for x in (steps, examples, tokens, lengths))
         factor = None if math.isnan(factors[row]) else float(factors[row])
         size, loss = int(runs.batch_sizes[row]), float(losses[row])
-        return FinalLoss(size, loss, rate, seed, factor, count, Setting(name, *budget))
+        return FinalLoss(size, loss, rate, seed, factor, count, Setting(group_name(group), *budget))
 
     if not (ended := list(map(run, np.flatnonzero(finished | diverged).tolist()))):
         raise table.error("no run has ended; add the finished ones")
@@ -109,6 +108,10 @@ def read_final_losses(table: Table, options: Options) -> list[FinalLoss]:
             "or add a seed column if they are repeats"
         )
     return ended
+
+
+def group_name(group: dict[str, str]) -> str:
+    return ", ".join(_LABELS.get(key, "{0}={1}").format(key, x) for key, x in group.items())
 
 
 def read_lengths(table: Table, options: Options) -> Floats:
@@ -155,7 +158,7 @@ def _read_budgets(
         "If they are steps to a target, say so with --steps-column."
     )
     table.require(np.isfinite(steps), name, "give every row its steps, or add a column of tokens")
-    return (budgets := _evened(sizes * steps, sizes)), budgets * lengths
+    return (budgets := evened(sizes * steps, sizes)), budgets * lengths
 
 
 def _whole(value: float) -> int | None:
@@ -181,12 +184,12 @@ def _budgets(table: Table, budget: str, sizes: Floats) -> Floats:
     if budget == "fixed_examples":
         return totals
     if steps := table.find("steps"):
-        return _evened(totals, totals / np.maximum(table.numbers(steps, counts=True), 1))
+        return evened(totals, totals / np.maximum(table.numbers(steps, counts=True), 1))
     length = is_in_tokens(budget) and table.find("tokens an example")
-    return _evened(totals, sizes * (table.numbers(length, counts=True) if length else 1))
+    return evened(totals, sizes * (table.numbers(length, counts=True) if length else 1))
 
 
-def _evened(totals: Floats, batches: Floats) -> Floats:
+def evened(totals: Floats, batches: Floats) -> Floats:
     """`totals`, where those within one of the `batches`, or 1%, of a larger one take its value."""
     top, slack = math.inf, 0.0
     for row in np.argsort(-totals):

@@ -13,7 +13,8 @@ from cbs_jax.logs.table import Table
 _NEAR = 0.25
 _UNKNOWN = (
     "so the steps to a target are unknown. Give their curves with --target; or, if they trained on "
-    "equal data, their final losses without it; or, if these are such steps, only --steps-column"
+    "equal data, their final losses without it, or curves with --last-loss; or, if these are such "
+    "steps, only --steps-column"
 )
 
 
@@ -76,4 +77,4 @@ def _have_one_length(sizes: Floats, taken: Floats) -> bool:
     if not (sizes.size and np.ptp(sizes)):
         return False
     same_examples = (sizes * (taken - 1)).max() <= 1.05 * (sizes * (taken + 1)).min()
-    return bool(same_examples or np.ptp(taken) <= 1)
+    return bool(same_examples or np.ptp(taken) <= max(taken.min() / 200, 1))

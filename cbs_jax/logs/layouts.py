@@ -19,6 +19,10 @@ from cbs_jax.logs.table import Table
 
 MAX_RUNS, _MAX_RATES = 20_000, 100
 _LABELS = *names.GROUP_ROLES, "hyperparameters", "stopping_rule"
+_ANNEALED = (
+    "The rate anneals, so the steps to a target depend on how long a run was meant to be. Runs on "
+    "equal data are better judged with --last-loss."
+)
 _EXPORTED = re.compile(r"(?P<run>.+) [-–] (?P<metric>.+?)(?P<twin>__MIN|__MAX)?", re.IGNORECASE)
 
 
@@ -199,4 +203,6 @@ def _split_by_rate(
             return parts
     if len(distinct) > 1:
         table.notes.append("The learning rate changes within runs, so its peak is used.")
+        if rates[rows][np.isfinite(rates[rows])][-1] < distinct[-1] / 2:
+            table.notes.append(_ANNEALED)
     return [rows]

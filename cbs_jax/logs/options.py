@@ -55,7 +55,8 @@ class Options:
             self.pattern, self.line_pattern = None, self.pattern
         if self.line_pattern is not None and len(_groups(self.line_pattern)) < 2:
             raise InputError(
-                r"--line-pattern needs named groups, as in '(?P<step>\d+) (?P<loss>\S+)'"
+                "--line-pattern needs named groups for both a step and a loss, as in "
+                r"'(?P<step>\d+) (?P<loss>\S+)'"
             )
 
 

@@ -11,6 +11,7 @@ from cbs_jax.analysis.observations import Observation
 from cbs_jax.analysis.question import Question
 from cbs_jax.logs.curves import read_curves
 from cbs_jax.logs.final_losses import holds_final_losses, read_final_losses
+from cbs_jax.logs.last_losses import read_last_losses
 from cbs_jax.logs.layouts import is_wide
 from cbs_jax.logs.options import Options
 from cbs_jax.logs.sources import load_table
@@ -28,12 +29,15 @@ class Logs(NamedTuple):
     final_losses: tuple[FinalLoss, ...] = ()
 
 
-def read_logs(source: Any, **given: Any) -> Logs:
-    """Reads a table of steps or of final losses, or curves, with the keywords of `Options`."""
+def read_logs(source: Any, last_loss: bool = False, **given: Any) -> Logs:
+    """Reads a table of steps or of final losses, or curves, with the keywords of `Options`.
+
+    With `last_loss`, curves are read as runs of a fixed budget.
+    """
     options = Options(**given)
     table = load_table(source, options)
-    if holds_final_losses(table, options):
-        ended = tuple(read_final_losses(table, options))
+    if last_loss or holds_final_losses(table, options):
+        ended = tuple((read_last_losses if last_loss else read_final_losses)(table, options))
         return Logs([], table.account(), final_losses=ended)
     runs, rising = read_observations(table, options)
     sizes, reached = {run.batch_size for run in runs}, sum(run.reached for run in runs)
@@ -52,7 +56,10 @@ def read_observations(table: Table, options: Options) -> tuple[list[Observation]
     if options.target is not None and has_loss and not table.find("stopping_rule"):
         return read_curves(table, options, options.target)
     if are_curves:
-        raise table.error("these are curves, so give --target, the loss that a run has to reach")
+        raise table.error(
+            "these are curves, so give --target, the loss that a run has to reach, or if they "
+            "trained on equal data, --last-loss"
+        )
     return read_steps(table, options), False
 
 

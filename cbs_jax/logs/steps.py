@@ -132,8 +132,8 @@ def _refuse_curves(table: Table, options: Options, steps: Floats) -> None:
         return
     if loss := table.find("loss", options.loss_column):
         raise table.error(
-            f"this looks like curves of {quoted(loss)}, so give --target; if each row is a "
-            "finished run, add a seed column or rename that column final_loss"
+            f"this looks like curves of {quoted(loss)}, so give --target or --last-loss; if each "
+            "row is a finished run, add a seed column or rename that column final_loss"
         )
     # Seeds may be sorted, but they do not also differ threefold.
     is_sorted = repeats.is_monotonic_increasing | repeats.is_monotonic_decreasing

@@ -26,6 +26,9 @@ def follow_ramp(
     whole, and then the update of `optimizer` times the stage's rate factor. A schedule in
     `optimizer` counts those updates; for one in examples, give it `ramp.examples_at(count)`.
 
+    Micro-batches count equally. So divide a loss over masked tokens by a constant, such as their
+    usual number, and not by each micro-batch's own count.
+
     Args:
       optimizer: Any transformation.
       ramp: The batch sizes, each a multiple of `microbatch_size`.
@@ -48,7 +51,9 @@ def follow_ramp(
     if not (isinstance(optimizer, optax.GradientTransformation) and isinstance(ramp, Ramp)):
         raise InputError("give follow_ramp an optax transformation, and then a cbs_jax.Ramp")
     if odd := [stage.batch_size for stage in ramp.stages if stage.batch_size % piece]:
-        raise InputError(f"microbatch_size must divide each size, and {piece} does not {odd[0]}")
+        raise InputError(
+            f"microbatch_size must divide each size, but {odd[0]} is no multiple of {piece}"
+        )
     starts = np.minimum(list(ramp.by_step), _LAST_STEP)
     _, sizes, factors = zip(*ramp.by_step.values(), strict=True)
 

@@ -88,6 +88,8 @@ def _plot_sweeps(group: GroupExtrapolation, ax: Axes) -> Axes:
         label = sweep.scale.describe(sweep.unit) if is_end else None
         ax.plot(sizes, heights, color=shade, marker="o", ms=2.5, lw=0.9, label=label)
         tops.append(heights.max())
+    if len(ordered) > 2:
+        ax.plot([], [], color=shades[len(shades) // 2], lw=0.9, label="the sweeps between those")
     sizes, excess = group.curve
     heights = excess if is_final else np.exp(excess)
     ax.plot(sizes, heights, color="black", ls="--", label="predicted", gid="predicted")

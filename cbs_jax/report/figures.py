@@ -110,7 +110,9 @@ def _costs(fit: Fit) -> Iterator[Sheet]:
 
 def _training(result: ScanResult, shown: Sequence[Series], which: str) -> Iterator[Sheet]:
     what = "What the stopping rule watched, smoothed,"
-    what = "The mini-batch loss" if has_fixed_budget(result) else what
+    if has_fixed_budget(result):
+        is_own = "trainer" in result.settings.get("problem", {})
+        what = "The reported loss" if is_own else "The mini-batch loss"
     if curved := [series for series in shown if any(run.curve for run in series.runs)]:
         for against in "steps", "examples":
             panels = [partial(plot_loss, _only(result, s), against=against) for s in curved]

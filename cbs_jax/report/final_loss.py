@@ -51,7 +51,7 @@ def plot_final_loss(
             ax, group, pen, label or "runs", (in_tokens and group.setting.tokens_per_example) or 1
         )
     if has_one_budget:
-        ax.set_title(f"on {groups[0].setting.budget_text}", fontsize="medium")
+        ax.set_title(f"Runs on {groups[0].setting.budget_text}", fontsize="medium")
     use_log(ax, x=2)
     xlabel = "batch size, in tokens" if in_tokens else "batch size b"
     return finish(ax, xlabel, "final loss", if_empty="No run has a final loss")
@@ -70,14 +70,18 @@ def _draw(ax: Axes, group: BudgetGroup, pen: Pen, label: str, unit: int) -> None
         ax.plot(diverged, [0.965] * diverged.size, color=pen.color, **along_top)
         explain(ax, "diverged", **style.DIVERGED)
     if group.limit is not None:
-        ax.axhline(group.limit, color=pen.color, ls="--", lw=0.8, gid="limit")
-        explain(ax, "limit: the best size on less data", ls="--", lw=0.8)
-    marks = ("b⋆", group.b_star, style.STAR), ("recommended", group.recommended, style.DIAMOND)
+        ax.axhline(group.limit, color=pen.color, ls="--", lw=0.8, gid="allowed")
+        explain(ax, "allowed: the best size on less data", ls="--", lw=0.8)
+    if group.use:
+        ax.axvline(unit * group.use["batch_size"], color=pen.color, lw=1, ls=":", gid="use")
+        explain(ax, "size to use", lw=1, ls=":")
+    marks = ("b⋆", group.b_star, style.STAR), ("limit", group.recommended, style.DIAMOND)
     for name, answer, look in marks:
         if answer.value:
             size, known = unit * answer.value, np.isfinite(losses)
             height = np.interp(np.log(size), np.log(sizes[known]), losses[known])
-            ax.plot(size, height, color=pen.color, mec="black", zorder=4, gid=name, **look)
+            face = "white" if answer.edge else pen.color
+            ax.plot(size, height, mfc=face, mec="black", zorder=4, gid=name, **look)
             explain(ax, name, **look)
     if group.limit is not None and (interval := group.recommended.interval):
         ends = unit * interval[0], unit * interval[1] if interval[1] else sizes[-1]

@@ -13,6 +13,7 @@ from cbs_jax.analysis.fit import BudgetFit, Fit
 from cbs_jax.analysis.headline import doubling_rows
 from cbs_jax.analysis.ramps.text import measurement
 from cbs_jax.analysis.text import definitions
+from cbs_jax.config import MAX_STEPS, OWN_TRAINER_OPTIONS
 from cbs_jax.ramp import as_rows
 from cbs_jax.report.figures import Section, Sheet
 from cbs_jax.report.sheet import DPI, Drawing, png
@@ -61,6 +62,8 @@ def render_page(
     meanings = definitions(fit.overhead, fit.reference_batch)
     if isinstance(fit, BudgetFit):
         meanings = budget_text.definitions(fit.overhead)
+    # A user's own trainer shows no gradients.
+    assessed = [] if "trainer" in result.settings.get("problem", {}) else series_of(result.runs)
     return render(
         "page.html.jinja",
         subject=_subject(result, fit),
@@ -69,7 +72,7 @@ def render_page(
         tables=tables,
         complete=complete,
         definitions=meanings,
-        theory_notes={x.label: list(_theory_notes(x)) for x in series_of(result.runs)},
+        theory_notes={x.label: list(_theory_notes(x)) for x in assessed},
         settings=dict(_settings(result.settings)),
     )
 
@@ -116,11 +119,19 @@ def _theory_notes(series: Series) -> Iterator[str]:
 def _settings(settings: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     problem = settings.get("problem", {})
     named = {name: problem.get(name) for name in ("model", "parameters", "examples")}
-    named |= settings["options"] | {"plan": settings.get("plan", {}).get("summary")}
+    named |= _applied(settings["options"]) if "trainer" in problem else settings["options"]
+    named |= {"plan": settings.get("plan", {}).get("summary")}
     named["versions"] = [f"{name} {x}" for name, x in settings.get("versions", {}).items() if x]
     for name, value in named.items():
         if value is not None and value != []:
             yield name, _joined(value) if isinstance(value, list | tuple) else str(value)
+
+
+def _applied(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that bear on a user's own trainer."""
+    return {
+        name: x for name, x in options.items() if name in OWN_TRAINER_OPTIONS and x != MAX_STEPS
+    }
 
 
 def _joined(values: Iterable[object]) -> str:

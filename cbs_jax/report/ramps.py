@@ -33,7 +33,7 @@ def mark_ramps(
         if equal := found.constant:
             ends = zip(place, (getattr(equal, x), getattr(equal, y)), strict=True)
             ax.plot(*ends, color=colour, ls=":", lw=1, gid="saved")
-            explain(ax, "steps saved", ls=":", lw=1)
+            explain(ax, "to the constant size that does as well", ls=":", lw=1)
 
 
 def plot_against_constants(comparisons: Sequence[RampComparison], cost: str, ax: Axes) -> Axes:

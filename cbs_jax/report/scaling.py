@@ -156,7 +156,7 @@ def plot_targets(source: ScanResult | Fit, ax: Axes | None = None, *, rates: boo
         ax.fill_between(targets, low, high, color=pen.color, alpha=0.15, lw=0)
         ax.plot(targets, floats(r.recommended.value for r in rungs), color=pen.color, ls=":")
     if curves:
-        explain(ax, f"b⋆, with {CONFIDENCE:.0%} interval", marker="o", markersize=4)
+        explain(ax, f"b⋆, in its {CONFIDENCE:.0%} band", marker="o", markersize=4)
         explain(ax, "limit", ls=":")
     low, high = ax.dataLim.intervalx
     use_log(ax, x=10 if 0 < 4 * low < high else None, y=2)

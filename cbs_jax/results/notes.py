@@ -23,6 +23,7 @@ def notes_on(runs: Sequence[Run], settings: dict[str, Any]) -> Iterator[str]:
     yield from _progress(runs, settings)
     if "trainer" in settings.get("problem", {}):
         yield from _own_trainer(runs)
+        yield from _command_length(settings["problem"]["trainer"]["text"], runs)
         return
     for label in dict.fromkeys(run.label for run in runs if run.accumulation):
         yield (
@@ -80,6 +81,21 @@ def _own_trainer(runs: Sequence[Run]) -> Iterator[str]:
             "a fixed set of examples."
             if runs[0].fixed_examples
             else "The reported loss is noisy, so a run has to reach the target with its trend too."
+        )
+
+
+def _command_length(command: str, runs: Sequence[Run]) -> Iterator[str]:
+    """Whether a command anneals cannot be seen, but only whether it is told over how many steps."""
+    is_fixed, is_told = any(run.fixed_examples for run in runs), "{max_steps}" in command
+    if is_fixed and not is_told and "{batch_size}" in command:
+        yield (
+            "The command has no {max_steps}, so its rate cannot anneal over each run's budget. "
+            "This answer holds only for a constant rate."
+        )
+    elif is_told and not is_fixed:
+        yield (
+            "If the command anneals over {max_steps}, this answer depends on that budget as well "
+            "as on the target. To judge annealed runs, give fixed_examples instead."
         )
 
 

@@ -148,7 +148,10 @@ def load(folder: str | os.PathLike[str]) -> ScanResult:
     opened = Folder(folder)
     if not (opened.path / "settings.json").is_file() or not (settings := opened.read_settings()):
         found = "holds no settings.json" if opened.path.is_dir() else "is not a folder"
-        raise InputError(f"{opened.path} {found}; name the folder that a scan wrote")
+        raise InputError(
+            f"{opened.path} {found}; name the folder that a scan wrote, or one of a ladder's "
+            "rungs. Other tools' logs go to fit"
+        )
     return ScanResult(opened.read_runs(settings), settings, opened.path)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from cbs_jax.config import MAX_STEPS, REPORTED, Options
+from cbs_jax.config import MAX_STEPS, OWN_TRAINER_OPTIONS, REPORTED, Options
 from cbs_jax.errors import InputError, check_number
 from cbs_jax.option_types import SEEDS, as_list
 from cbs_jax.study.options import make_options
@@ -15,10 +15,6 @@ from cbs_jax.trainers.external.interface import Trial, UserTrainer
 
 # Where tuning starts, if no rate is given.
 FIRST_RATE = 1e-3
-_APPLICABLE = {"batch_sizes", "target", "fixed_examples", "max_steps", "max_examples", "seeds"}
-_APPLICABLE |= {"learning_rates", "lr_scaling", "lr_batch", "hyperparameters", "multiple_of"}
-_APPLICABLE |= {"command", "jobs", "silence_limit", "timing", "out", "time_limit", "progress"}
-_APPLICABLE |= {"handle_signals", "overhead", "budget", "statistics", "cache"}
 _DEFAULTS = {field.name: field.default for field in msgspec.structs.fields(Options)}
 
 
@@ -42,9 +38,14 @@ def checked_options(name: str, train: Any, given: dict[str, Any]) -> Options:
             "your own trainer has its own optimizer, and takes settings as hyperparameters; to "
             "train a model with ours, wrap it in a cbs_jax.Problem"
         )
+    if given.get("fixed_tokens") is not None:
+        raise InputError(
+            "the length of your trainer's sequences is unknown; in place of fixed_tokens give "
+            "fixed_examples, the tokens divided by that length"
+        )
     for key, value in given.items():
         is_default = isinstance(value, str | int | float) and value == _DEFAULTS[key]
-        if not (key in _APPLICABLE or value is None or is_default):
+        if not (key in OWN_TRAINER_OPTIONS or value is None or is_default):
             raise InputError(f"{key} is for a Problem, and not for your own trainer; drop it")
     trainer = trainer_of(train, given.get("command"))
     given = {key: value for key, value in given.items() if value is not None}
@@ -57,7 +58,7 @@ def checked_options(name: str, train: Any, given: dict[str, Any]) -> Options:
         )
     if isinstance(trainer, Command):
         given = _for_command(name, trainer.placeholders, given)
-    if "target" in given and not given.keys() & {"max_steps", "max_examples"}:
+    if "target" in given and not given.keys() & {"max_steps", "max_examples", "fixed_examples"}:
         if trainer.knows_budget:
             raise InputError("give max_steps or max_examples, the most that a run may take")
         given["max_steps"] = MAX_STEPS
@@ -80,6 +81,8 @@ def _for_command(name: str, placeholders: set[str], given: dict[str, Any]) -> di
     seeds = SEEDS.check("seeds", given.get("seeds", 1))
     if name == "search" and "seed" not in placeholders:
         given, seeds = given | {"seeds": seeds[:1]}, seeds[:1]
+    if "lr" in placeholders - set(given.get("hyperparameters", ())):
+        raise InputError("the command has {lr}, which nothing fills in; write {learning_rate}")
     has_rate = "learning_rates" in given or given.get("lr_scaling", "none") != "none"
     needed = ["batch_size", *["learning_rate"] * has_rate, *["seed"] * (len(seeds) > 1)]
     for key in (*needed, *given.get("hyperparameters", ())):

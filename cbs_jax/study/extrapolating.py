@@ -13,6 +13,8 @@ from cbs_jax.results.scan import ScanResult, notes_on
 from cbs_jax.results.sweeps import check_comparable, sweeps_of
 from cbs_jax.store.folder import Folder, load
 
+# An empty file in the folder of a ladder that has rungs to go.
+UNFINISHED = ".unfinished"
 _PATH = str, os.PathLike
 
 
@@ -73,6 +75,10 @@ def _opened(source: Any) -> Iterator[Any]:
 
 def _folders_or_file(name: str | os.PathLike[str]) -> list[Path]:
     path = check_local(name)
+    if (path / UNFINISHED).exists():
+        raise InputError(
+            f"the ladder in {path} is unfinished; repeat its command, or name its finished rungs"
+        )
     inside = [x.parent for x in sorted(path.glob("*/settings.json"))]
     scans = [folder for folder in inside if Folder(folder).holds_a_scan()]
     return [path] if Folder(path).holds_a_scan() else scans or [path]

@@ -25,9 +25,10 @@ from cbs_jax.problem.problem import Problem
 from cbs_jax.ramp import Ramp
 from cbs_jax.results.scan import ScanResult
 from cbs_jax.results.sweeps import sweeps_of
+from cbs_jax.store.folder import write_atomically
 from cbs_jax.strategy.guesses import guesses_from
 from cbs_jax.study import studies
-from cbs_jax.study.extrapolating import extrapolate
+from cbs_jax.study.extrapolating import UNFINISHED, extrapolate
 
 # A rung leaves out the batch sizes that would give it fewer steps than this.
 FEWEST_STEPS = 10
@@ -78,6 +79,7 @@ def ladder(
             )
             return Extrapolation((), options.overhead, 256, (note,), out, False, used)
         sweeps += sweeps_of(result, question)
+        hosts.decide(functools.partial(_mark, out, number < len(rungs)))
     try:
         found = extrapolate(results, wanted, question, 256, {})
     except InputError as error:
@@ -85,6 +87,14 @@ def ladder(
         raise InputError(f"{error}{kept}") from None
     note = f"The ladder's {len(rungs)} searches used {used:,} examples."
     return dataclasses.replace(found, notes=(*found.notes, note), folder=out, examples_used=used)
+
+
+def _mark(out: Path | None, is_unfinished: bool) -> None:
+    """Between two rungs, nothing else in the folder shows that more are to come."""
+    if out and is_unfinished:
+        write_atomically(out / UNFINISHED, "")
+    elif out:
+        (out / UNFINISHED).unlink(missing_ok=True)
 
 
 def _checked_folder(out: Any) -> Path | None:

@@ -199,3 +199,9 @@ def test_a_search_finds_what_a_tuned_scan_does_with_fewer_runs(first):
     assert part.recommended.value == pytest.approx(whole.recommended.value, rel=0.1)
     assert len(searched) < 0.6 * len(scanned)
     assert all(0.7 <= x.learning_rate * 8 / x.batch_size**0.5 <= 1.42 for x in whole.points)
+
+
+def test_two_rates_are_compared_on_all_the_seeds_that_both_have():
+    losses = {0.01: [2.5], 0.02: [2.29, 2.33], 0.03: [2.30, 2.30, 2.30]}
+    runs = [FinalLoss(16, x, rate, seed) for rate in losses for seed, x in enumerate(losses[rate])]
+    assert fit_budget(runs, Question()).points[0].learning_rate == 0.03

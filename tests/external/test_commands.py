@@ -90,6 +90,7 @@ def test_values_stay_text(command, started, tmp_path):
     ("text", "flags", "message"),
     [
         ("true", (), "no {batch_size}"),
+        ("true {batch_size} {lr}", (), "write {learning_rate}"),
         ("true {batch_size}", ("--lr", 0.1), "no {learning_rate}"),
         ("true {batch_size}", ("--seeds", 2), "no {seed}"),
         ("true {batch_size} {max_steps}", (), "give max_steps"),
@@ -100,8 +101,21 @@ def test_values_stay_text(command, started, tmp_path):
     ],
 )
 def test_a_command_that_cannot_work_is_refused_at_once(cli, text, flags, message, tmp_path):
-    code, _, err = cli("scan", "--command", text, *flags)
+    code, _, err = cli("scan", "--command", text, "--target", 1, *flags)
     assert (code, message in err, list(tmp_path.iterdir())) == (2, True, [])
+
+
+def test_a_command_needs_a_goal_that_it_can_be_held_to(cli):
+    flags = "scan", "--command", "true {batch_size}"
+    assert "give a command a --target" in cli(*flags)[2]
+    assert "give fixed_examples" in cli(*flags, "--fixed-tokens", 100)[2]
+
+
+def test_the_answer_says_whether_a_command_could_anneal(command):
+    fixed = cbs.scan(command=command(), batch_sizes=[16, 64], fixed_examples=6400)
+    assert "cannot anneal" in str(fixed.fit())
+    told = cbs.scan(command=command("", "{max_steps}"), batch_sizes=[64], target=1, max_steps=500)
+    assert "If the command anneals" in str(told.fit())
 
 
 def test_ctrl_c_leaves_no_process_and_no_finished_run_is_repeated(command, started, tmp_path):

@@ -79,6 +79,7 @@ def test_a_ladder_stops_resumes_and_ends_with_the_prediction(cli, no_page, monke
 
     monkeypatch.setattr(studies, "search", stopping)
     assert "the power failed" in cli("ladder", "study.toml")[2]
+    assert "is unfinished; repeat" in cli("extrapolate", "ladder", "--examples", "1e4")[2]
     first = {x: x.stat().st_mtime_ns for x in Path("ladder").glob("*/runs/*")}
     code, out, err = cli("ladder", "study.toml", "--json")
     assert (code, "Rung 3 of 3: 60 parameters on 1600 examples" in err) == (0, True), err

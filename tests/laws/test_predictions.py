@@ -265,3 +265,12 @@ def test_a_loss_that_more_data_does_not_lower_has_no_limit():
 def test_a_law_of_another_form_is_predicted_closely(design):
     ratios = [simulation.trial(design, seed)["recommended"][0] for seed in range(2)]
     assert np.abs(np.log(ratios)).max() < np.log(1.7)
+
+
+def test_no_size_is_drawn_from_an_interval_that_allows_nearly_any():
+    steps = [46000, 13282, 3840, 1917, 1600, 96000, 24000, 7128, 2940, 2300]
+    rows = {"parameters": [85e6] * 5 + [151e6] * 5, "batch_size": [64, 256, 1024, 4096, 16384] * 2}
+    near, far = (predict(rows | {"steps": steps}, parameters=x) for x in (2e8, 1e12))
+    assert (width(near.recommended) < 1000 < width(far.recommended), far.use) == (True, None)
+    assert near.use
+    assert far.recommendation.startswith("These sweeps cannot tell")

@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 
 import cbs_jax as cbs
@@ -142,3 +143,63 @@ def test_smoothing_agrees_with_pandas(smooth):
     window = loss.ewm(alpha=1 - smooth) if smooth < 1 else loss.rolling(smooth, center=True)
     curve = read_logs(long(), target=1, smooth=smooth).observations[0].curve
     assert curve.loss[2:-2] == pytest.approx(window.mean().to_numpy()[2:-2])
+
+
+def with_batch_noise(steps_of):
+    """The true loss is the same at equal examples, and a mini-batch's varies as 1/√b around it."""
+    rng = np.random.default_rng(0)
+    return [
+        {"bs": b, "step": step, "train_loss": true * rng.gamma(b / 2, 2 / b), "val_loss": true}
+        for b in (4, 8, 16, 32)
+        for step in range(1, steps_of(b) + 1)
+        for true in [0.2 + 1000 / (b * step)]
+    ]
+
+
+def test_a_loss_that_only_dips_to_the_target_is_refused():
+    rows = with_batch_noise(lambda b: 2000)
+    with pytest.raises(InputError, match="'train_loss' only dips to the target by noise at b = 4"):
+        cbs.fit(rows, target=0.45)
+    true = {b: 4000 / b for b in (4, 8, 16, 32)}
+    assert crossings(rows, 0.45, loss_column="val_loss") == pytest.approx(true, abs=1)
+    assert crossings(rows, 0.45, smooth=201) == pytest.approx(true, rel=0.25)
+    assert crossings(rows, 0.45, smooth=1)[4] < true[4] / 3
+
+
+def test_smoothing_that_delays_a_steady_loss_is_named():
+    assert "b = 16, 32, 64, 128, smoothing adds" in str(cbs.fit(long(), target=1.5, smooth=0.7))
+    assert "smoothing adds" not in str(cbs.fit(long(), target=1, smooth=3))
+
+
+def test_curves_on_equal_data_are_judged_by_their_last_loss():
+    ends = {16: 1.80, 32: 1.79, 64: 1.86, 128: 1.99}
+    rows = [
+        {"bs": b, "step": step, "loss": end + 1 / step - b / 1280, "lr": 1 - step * b / 1400}
+        for b, end in ends.items()
+        for step in range(1, 1280 // b + 1)
+    ]
+    table = {"batch_size": list(ends), "examples": [1280] * 4, "final_loss": list(ends.values())}
+    (found,), (expected,) = cbs.fit(rows, last_loss=True).groups, cbs.fit(table).groups
+    assert found.setting.examples == 1280
+    assert [x.final_loss for x in found.points] == pytest.approx(list(ends.values()))
+    assert found.b_star.value == pytest.approx(expected.b_star.value)
+    assert "The rate anneals" in str(cbs.fit(rows, target=2, steps_unit="updates"))
+
+
+@pytest.mark.parametrize(
+    ("steps_of", "options", "words"),
+    [
+        (lambda b: 3200 // b, {}, "too noisy at b = 4"),
+        (lambda b: 100, {"loss_column": "val_loss"}, "none of another size"),
+        (lambda b: 3200 // b, {"target": 1}, "not both"),
+    ],
+)
+def test_last_losses_that_cannot_be_compared_are_refused(steps_of, options, words):
+    with pytest.raises(InputError, match=words):
+        cbs.fit(with_batch_noise(steps_of), last_loss=True, **options)
+
+
+def test_epochs_that_come_to_equal_steps_are_not_steps_to_a_target():
+    table = {"batch_size": [16, 32, 64, 128], "epochs": [5, 10, 20, 40]}
+    with pytest.raises(InputError, match="fixed length"):
+        cbs.fit(table | {"val_loss": [0.33, 0.31, 0.3, 0.29]}, examples_per_epoch=50_000)

@@ -58,7 +58,10 @@ def predict(
     limit = limit or sizes["b_star"].value or 1
     _check_steps(limit, scale, law.sweeps[0])
     use, rate = None, Estimate()
-    if size := practical_size(int(limit), lambda _: True, (), question.multiple_of):
+    size = practical_size(int(limit), lambda _: True, (), question.multiple_of)
+    if text.is_unknown(sizes["b_star" if "recommended" in unknown else "recommended"]):
+        size = None
+    if size:
         if rates:
             rate = estimate("learning_rate", rates.log_rate(span.point(scale), size), scale)
         use = _setting(size, rate.value, law.sweeps)
@@ -85,6 +88,11 @@ def predict(
         bands={name: _band(span, scale, functools.partial(size_at, name)) for name in known},
         curve=_curve(law, scale, sizes["b_star"].value or limit / 4, limit),
     )
+    if group.b_overhead.value and limit < reference_batch:
+        doubts.append(
+            f"b_overhead takes b = {reference_batch} to be cheap, and it is not; lower "
+            "--reference-batch to use that answer."
+        )
     if "recommended" in unknown:
         doubts.append(
             f"The limit is unknown, so this is the cheapest size: {unknown['recommended']}."

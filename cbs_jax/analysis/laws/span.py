@@ -68,7 +68,7 @@ class Span:
             largest = max(self.scales, key=lambda x: x.data).describe(self.unit)
             raise InputError(
                 f"{scale.describe(self.unit)} lies over a factor of {_FARTHEST:,.0f} from the "
-                f"sweeps, which reach {largest}; check the units, or sweep nearer to it"
+                f"sweeps, such as {largest}; check the units, or sweep nearer to it"
             )
         return scale
 

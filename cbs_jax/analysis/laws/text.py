@@ -16,11 +16,17 @@ from cbs_jax.text import counted
 Rows = list[list[str]]
 # A form with a smaller weight than this hardly moves the answers.
 _EARNS_ITS_PLACE = 0.1
-_VAGUE_RATIO, _POOR_ERROR, _MOST_NAMED = 4, 2, 3
+_VAGUE_RATIO, _USELESS_RATIO, _POOR_ERROR, _MOST_NAMED = 4, 1000, 2, 3
 NO_RATE = (
     "The rates follow no power law, and at most sizes none was tried on both sides of the best. "
     "So there is no rate to give, and tuned rates could move the size; fill in the grid of rates."
 )
+
+
+def is_unknown(answer: Estimate) -> bool:
+    """Whether its interval is too wide for any size to be drawn from it."""
+    low, high = answer.interval or (1, 1)
+    return (high or math.inf) > _USELESS_RATIO * low
 
 
 def recommend(group: GroupExtrapolation, distance: float, question: Question) -> str:
@@ -28,6 +34,8 @@ def recommend(group: GroupExtrapolation, distance: float, question: Question) ->
     assert group.scale
     limit, use = group.recommended, group.use
     setting = instruction(use, group.tokens_per_example) if use else no_setting(question, limit)
+    if is_unknown(limit if limit.value else group.b_star):
+        setting = "These sweeps cannot tell which size to use."
     where = (
         f"a factor of {math.exp(distance):,.{1 if distance < 2 else 0}f} from"
         if distance > 0.05
@@ -53,8 +61,8 @@ def doubts(group: GroupExtrapolation, sweeps: Span) -> Iterator[str]:
     if (error := group.backtest.error(name) or group.backtest.error("b_star") or 0) > _POOR_ERROR:
         yield f"The backtest missed by a factor of {error:.1f}, so the law may not hold."
     low, high = group.answers[name].interval or (1, 1)
-    if (high or math.inf) > _VAGUE_RATIO * low:
-        yield f"The interval spans over a factor of {_VAGUE_RATIO}; add seeds or a larger scale."
+    if (ratio := (high or math.inf) / low) > _VAGUE_RATIO:
+        yield f"The interval spans a factor of {ratio:,.0f}; add seeds or a larger scale."
     if group.use and group.use["learning_rate"] and not group.learning_rate.value:
         yield (
             "At most sizes no rate was tried on both sides of the best, so the rate only follows "
@@ -136,9 +144,9 @@ def backtest_sentence(group: GroupExtrapolation) -> str:
         if missing := sum(sweep.regret is None for sweep in tested.sweeps):
             regret += f" That leaves out {missing}, whose prediction lay outside the sizes run."
     elif is_final and not group.b_star.value:
-        regret = "The regret is unknown, as b⋆ is."
+        regret = "There is no b⋆, and so no regret."
     return (
-        f"Backtest: the law was fitted again without the {counted(len(tested.sweeps), 'sweep')} "
+        f"Backtest: the law was fitted again without {counted(len(tested.sweeps), 'sweep')} "
         f"of the largest scale.{left} {regret}"
     )
 

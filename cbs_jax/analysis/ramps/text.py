@@ -32,9 +32,12 @@ def measurement(found: RampComparison, *, fresh: bool = False) -> str:
         "upper": f"The nearest to it on that data is the largest constant size. That, {size},",
     }[saved.edge]
     bound = "at most " * (saved.edge == "upper")
-    return (
-        f"{gave} {which} takes {equal.steps:,.0f} steps, so the ramp saves {bound}{_share(found)}."
+    # Those who ask for a ramp are told this first.
+    doubt = " It is not shown to win." * bool(
+        not fresh and saved.interval and saved.interval[0] <= 0
     )
+    saves = f"so the ramp saves {bound}{_share(found)}"
+    return f"{gave} {which} takes {equal.steps:,.0f} steps, {saves}.{doubt}"
 
 
 def _share(found: RampComparison) -> str:
