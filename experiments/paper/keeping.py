@@ -29,6 +29,7 @@ def keep(result: cbs.ScanResult, path: Path) -> None:
     listed = [listing(run) for run in runs.values()]
     grid = {f"{x}s": sorted({run[x] for run in listed}) for x in ("batch_size", "seed")}
     options = settings["options"] | grid | {"time_limit": None}
+    options["statistics"] = any(run.statistics for run in runs.values())
     folder.write_settings(settings | {"runs": listed, "plan": {}, "options": options})
     for run in runs.values():
         folder.write_run(run)
