@@ -13,6 +13,7 @@ from PIL import Image
 import cbs_jax as cbs
 from cbs_jax.cli.flags import resolve
 from cbs_jax.results.run import Run
+from cbs_jax.store.resuming import FIXED_OPTIONS
 from experiments.paper import evidence
 from experiments.paper.__main__ import main
 from experiments.paper.evidence import FAILS, HOLDS, NOT_RUN, TIES, UNDECIDED
@@ -41,7 +42,7 @@ def test_a_main_study_is_the_papers_whole_grid(workload):
 @pytest.mark.parametrize("study", STUDIES)
 def test_kept_results_are_of_their_study_file(study):
     options, result = options_of(study), cbs.load(RESULTS / study)
-    for name in options.keys() & {"target", "sampling", "max_epochs", "max_steps", "reference"}:
+    for name in options.keys() & {*FIXED_OPTIONS, "max_epochs", "max_steps"} - {"stopping_rule"}:
         assert result.settings["options"][name] == options[name]
     assert result.finished
     assert {run.batch_size for run in result.runs} <= set(options["batch_sizes"])
@@ -70,10 +71,11 @@ def test_equation_11_on_the_papers_workloads():
 def test_the_page_and_figures_rebuild_without_training(tmp_path, capsys, compilations):
     assert main(["--figures", str(tmp_path)]) == 0
     rows = {line for line in capsys.readouterr().out.splitlines() if line.startswith("|")}
-    findings = (DOCS / "paper.md").read_text().partition("## CIFAR-10")[2]
+    findings = (DOCS / "paper.md").read_text().partition("## How the paper is read")[0]
     assert rows == {line for line in findings.splitlines() if line.startswith("|")} != set()
     assert not compilations
-    names = {file.name for file in tmp_path.iterdir()}
+    assert (tmp_path / "paper.md").read_text() == (RESULTS / "paper.md").read_text()
+    names = {file.name for file in tmp_path.glob("*.png")}
     assert names == {"paper.png", "cifar10_resnet20.png", "mnist_resnet18.png"}
     for name in names:
         with Image.open(tmp_path / name) as new, Image.open(DOCS / "figures" / name) as old:
@@ -115,6 +117,18 @@ def test_one_command_runs_a_study_and_keeps_a_short_run_as_a_lower_bound(tmp_pat
     assert len(adam.curve["steps"]) < len(whole.curve["steps"])
     assert adam.statistics.sigma2 == whole.statistics.sigma2
     assert (results / "figures/paper.png").exists()
+
+
+def test_the_full_loss_is_kept_apart_and_checked_in_large_chunks(tmp_path, no_page, monkeypatch):
+    monkeypatch.setattr("experiments.paper.__main__._rebuild", lambda options: None)
+    flags = "--full-loss --data mnist5k --model mlp --lr 0.01 --batch-sizes 256 -q"
+    places = ["--out", str(tmp_path / "scan"), "--results", str(tmp_path)]
+    assert main(["mnist_resnet18", *flags.split(), *places]) == 0
+    kept = cbs.load(tmp_path / "mnist_resnet18_full_loss")
+    assert kept.settings["options"]["eval_chunk"] == 2500
+    assert [(x.optimizer, x.stopping_rule, x.status) for x in kept.runs] == [
+        ("adam", "full", "reached")
+    ]
 
 
 def runs(optimizer="adam", **epochs):
