@@ -70,7 +70,7 @@ def test_statistics_around_it_count_whole_batches_and_measure_the_noise():
 @pytest.mark.parametrize(
     ("optimizer", "ramp", "size", "words"),
     [
-        (optax.sgd(0.1), RAMP, 4, "4 does not 2"),
+        (optax.sgd(0.1), RAMP, 4, "2 is no multiple of 4"),
         (optax.sgd(0.1), RAMP, 0, "whole number"),
         (optax.sgd(0.1), {0: 2}, 2, "and then a cbs_jax.Ramp"),
         (optax.MultiSteps(optax.sgd(0.1), 2), RAMP, 2, "without accumulation"),
