@@ -15,10 +15,9 @@ from cbs_jax.trainers import COMPILER
 
 
 def how_to_resume() -> str:
-    program = (
-        [sys.executable, "-m", "cbs_jax"] if sys.argv[0].endswith("__main__.py") else sys.argv[:1]
-    )
-    return f"To resume, repeat the command: {shlex.join([*program, *sys.argv[1:]])}"
+    # An installed command runs by its own name; a script or a module needs its interpreter.
+    command = sys.orig_argv if sys.argv[0].endswith(".py") else sys.argv
+    return f"To resume, repeat the command: {shlex.join(command)}"
 
 
 @contextlib.contextmanager

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shlex
 import signal
 import socket
 import subprocess
@@ -72,6 +73,15 @@ def wait_for_progress(folder, *processes):
         for process in processes:
             assert process.poll() is None, process.communicate()
         time.sleep(0.02)
+
+
+def test_the_command_to_repeat_is_that_of_a_program_which_calls_ours(tmp_path):
+    (tmp_path / "study").mkdir()
+    source = "from cbs_jax.cli.stopping import how_to_resume; print(how_to_resume())"
+    (tmp_path / "study/__main__.py").write_text(source)
+    command = [sys.executable, "-m", "study", "two words"]
+    said = subprocess.check_output(command, cwd=tmp_path, text=True)
+    assert shlex.split(said.partition(": ")[2]) == command
 
 
 def test_sigterm_then_kill_then_the_same_result_bit_for_bit(launch, tmp_path, unbroken):
