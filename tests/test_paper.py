@@ -20,6 +20,7 @@ from experiments.paper.evidence import FAILS, HOLDS, NOT_RUN, TIES, UNDECIDED
 from experiments.paper.keeping import keep
 from experiments.paper.rules import under
 from experiments.paper.studies import BORROWED, EXPERIMENTS, MAIN, RESULTS, STUDIES, equation_11
+from experiments.paper.tables import long_tables
 from tests.problems import regression
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -150,6 +151,9 @@ def runs(optimizer="adam", **epochs):
     [
         ({"b4": 5, "b8": 4, "b16": 4}, TIES),
         ({"b4": -5, "b8": 4, "b16": 0}, HOLDS),
+        ({"b4": -64, "b8": 66, "b16": 64}, TIES),
+        ({"b8": 66, "b16": 64}, UNDECIDED),
+        ({"b8": -66, "b16": 64}, UNDECIDED),
         ({"b8": 4, "b16": 5}, UNDECIDED),
         ({"b4": -3, "b8": 4, "b16": 5}, UNDECIDED),
         ({"b4": 5, "b8": 4, "b16": 5, "b64": -1}, UNDECIDED),
@@ -188,6 +192,7 @@ def test_claims_about_a_range_of_sizes(test, measured, verdict):
     [
         (4, (5, -6, 0), HOLDS),
         (4, (0, 0, 0), HOLDS),
+        (40, (38, 50, 0), TIES),
         (4, (5, -3, 0), UNDECIDED),
         (4, (5, 6), UNDECIDED),
         (-4, (5, 6, 7), UNDECIDED),
@@ -218,6 +223,36 @@ def test_keeping_adds_runs_and_loses_none(tmp_path):
     with pytest.raises(cbs.InputError, match="its model differs"):
         keep(cbs.load(RESULTS / "mnist_resnet18"), folder)
     assert cbs.load(folder).runs == after
+
+
+def test_a_short_trial_leaves_the_kept_results_as_they_are(tmp_path):
+    def contents(folder):
+        return {file: file.read_bytes() for file in folder.rglob("*.*")}
+
+    folder = shutil.copytree(RESULTS / "betas", tmp_path / "kept")
+    before, kept = contents(folder), cbs.load(folder)
+    short = [dataclasses.replace(kept.runs[0], status="exhausted", steps=5)]
+    assert keep(cbs.ScanResult(short, kept.settings), folder) == []
+    options = kept.settings["options"] | {"max_epochs": 1}
+    with pytest.raises(cbs.InputError, match="its max_epochs differs"):
+        keep(cbs.ScanResult(short, kept.settings | {"options": options}), folder)
+    assert contents(folder) == before
+
+
+def test_published_runs_do_not_pass_for_a_users_own(tmp_path, capsys):
+    with pytest.raises(SystemExit):
+        main(["--results", str(tmp_path / "mistyped")])
+    assert "there is no folder" in capsys.readouterr().err
+    shutil.copytree(RESULTS / "betas", tmp_path / "betas")
+    (said,) = (line for line in long_tables(tmp_path).splitlines() if "not yours" in line)
+    assert "cifar10_resnet20" in said
+    assert "betas" not in said
+
+
+def test_a_fit_says_where_whole_epochs_cannot_tell_sizes_apart():
+    mnist, cifar = (str(cbs.load(RESULTS / x.study).fit()) for x in reversed(MAIN))
+    assert "too coarse" in " ".join(mnist.split())
+    assert "too coarse" not in " ".join(cifar.split())
 
 
 def test_a_run_that_arrives_after_200_epochs_has_missed_the_target():

@@ -16,6 +16,8 @@ ANNEALED = (
     "The rate of {} anneals over each run's budget, so this answer depends on that budget as well "
     "as on the target. To judge annealed runs, give fixed_examples or fixed_tokens instead."
 )
+# With fewer, one more epoch adds over the default overhead of 20%.
+_ENOUGH_EPOCHS = 5
 
 
 def notes_on(runs: Sequence[Run], settings: dict[str, Any]) -> Iterator[str]:
@@ -39,6 +41,7 @@ def notes_on(runs: Sequence[Run], settings: dict[str, Any]) -> Iterator[str]:
                 "wrong; repeat the scan to train it again."
             )
     yield from _annealing(runs, settings)
+    yield from _whole_epochs(runs, settings)
     yield from _problem(settings)
     if budget := max((run.fixed_examples or 0 for run in runs), default=0):
         yield from _data(budget, settings)
@@ -135,6 +138,17 @@ def _annealing(runs: Sequence[Run], settings: dict[str, Any]) -> Iterator[str]:
                 f"The rate of {name} does not anneal over each run's budget, which as a rule "
                 "counts against small batches. A factory that takes total_steps can make it."
             )
+
+
+def _whole_epochs(runs: Sequence[Run], settings: dict[str, Any]) -> Iterator[str]:
+    examples = settings.get("problem", {}).get("examples")
+    watched = (run for run in runs if run.stopping_rule in ("epoch-mean", "both"))
+    by_mean = (x for x in watched if x.status == Status.REACHED and x.steps == x.epoch_mean_steps)
+    if examples and (few := [x for x in by_mean if x.sfo < _ENOUGH_EPOCHS * examples]):
+        yield (
+            f"At b = {_sizes(few)} an epoch's mean passed in under {_ENOUGH_EPOCHS} epochs. That "
+            "rule counts whole epochs, too coarse here to tell sizes apart; use the rule full."
+        )
 
 
 def _has_outdated_chunks(settings: dict[str, Any]) -> bool:

@@ -11,6 +11,7 @@ from pathlib import Path
 import cbs_jax as cbs
 from cbs_jax import cli
 from cbs_jax.store.folder import write_atomically
+from cbs_jax.text import counted
 from experiments.paper.figures import figures
 from experiments.paper.keeping import keep, keep_prediction
 from experiments.paper.rules import under
@@ -23,7 +24,7 @@ from experiments.paper.studies import (
     full_loss_folder,
     prediction_file,
 )
-from experiments.paper.tables import long_tables, tables
+from experiments.paper.tables import long_tables, sources, tables
 
 DOCS_FIGURES = EXPERIMENTS.parent / "docs/figures"
 # A branch needs a K that is finer than whole epochs.
@@ -35,7 +36,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         "python -m experiments.paper", description=__doc__, allow_abbrev=False
     )
-    parser.add_argument("study", nargs="?", choices=STUDIES)
+    parser.add_argument("study", nargs="?", help=", ".join(STUDIES))
     instead = parser.add_mutually_exclusive_group()
     instead.add_argument("--estimate", action="store_true", help="predict Adam's answer instead")
     instead.add_argument("--full-loss", action="store_true", help="check Adam in large chunks")
@@ -43,15 +44,19 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--results", type=Path, default=RESULTS, help="where results are kept")
     parser.add_argument("--figures", type=Path, help="default: the docs', or in another --results")
     options, flags = parser.parse_known_args(arguments)
+    if options.study not in (None, *STUDIES):
+        parser.error(f"name the study before any flag, as one of: {', '.join(STUDIES)}")
     own = options.results / "figures"
     options.tables = (options.figures or options.results) / "paper.md"
     options.figures = options.figures or (DOCS_FIGURES if options.results == RESULTS else own)
     if not options.study:
         if flags or options.out or options.estimate or options.full_loss:
             parser.error("those flags need a study; name it first")
+        if not options.results.is_dir():
+            parser.error(f"there is no folder {options.results}")
         _rebuild(options)
         print("\n\n".join(f"{name}:\n\n{text}" for name, text in tables(options.results).items()))
-        print(f"\nEach run is listed in {options.tables}")
+        print(f"{sources(options.results)}\nEach run is listed in {options.tables}")
         return 0
 
     command = ["estimate", *_ESTIMATE] if options.estimate else ["scan"]
@@ -79,8 +84,9 @@ def _report_and_keep(result: cbs.ScanResult, folder: Path, kept: Path) -> None:
             page = cbs.report.write_report(under(result, rule), folder / rule)
             print(f"By the rule {rule}: {page}")
         result = under(result, "epoch-mean")
-    keep(result, kept)
-    print(f"Kept in {kept}")
+    taken, started = len(keep(result, kept)), sum(run.steps > 0 for run in result.runs)
+    others = "; it has longer ones for the rest" * (taken < started)
+    print(f"Kept {taken} of {counted(started, 'run')} in {kept}{others}")
 
 
 def _rebuild(options: argparse.Namespace) -> None:

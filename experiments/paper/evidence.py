@@ -12,8 +12,8 @@ HOLDS, TIES, FAILS = "holds", "holds, but only as a tie", "does not hold"
 UNDECIDED, NOT_RUN = "undecided", "not run"
 # The paper states K and N as powers of two, so figures agree with it within this factor.
 CLOSE = 2
-# Times this close count as equal.
-TIMING_NOISE = 1.1
+# Costs this close count as equal, since rounding alone has moved a run's steps by 6%.
+NOISE = 1.1
 
 Sweep = Mapping[int, Run]  # One optimizer's runs, by batch size.
 
@@ -40,8 +40,8 @@ def costs(runs: Sweep, column: str = "sfo") -> dict[int, float]:
 
 def cheapest(runs: Sweep, column: str = "sfo") -> list[int]:
     """The sizes that tie for the least cost."""
-    known, slack = costs(runs, column), TIMING_NOISE if column == "seconds" else 1
-    return [size for size, cost in known.items() if cost <= slack * min(known.values())]
+    known = costs(runs, column)
+    return [size for size, cost in known.items() if cost <= NOISE * min(known.values())]
 
 
 def where_least(runs: Sweep, column: str = "sfo") -> str:
@@ -54,7 +54,7 @@ def where_least(runs: Sweep, column: str = "sfo") -> str:
 
 
 def least_at(runs: Sweep, claimed: int, column: str = "sfo") -> Finding:
-    """One cheaper size refutes it. To hold, it must also beat or tie its neighbours in the grid."""
+    """One clearly cheaper size refutes it. To hold, it must beat or tie its neighbours too."""
     best, where = cheapest(runs, column), where_least(runs, column)
     if claimed not in runs:
         return Finding(where, NOT_RUN) if best else NOTHING
@@ -65,11 +65,12 @@ def least_at(runs: Sweep, claimed: int, column: str = "sfo") -> Finding:
     least = min(costs(runs, column).values())
     if claimed in best:
         rivals = (b for b in GRID if b in (claimed // 2, 2 * claimed) or b in runs)
-        beaten = all(b in runs and _at_least(runs[b], column) >= least for b in rivals)
-        return Finding(where, UNDECIDED if not beaten else HOLDS if len(best) == 1 else TIES)
+        if unknown := [b for b in rivals if b not in runs or _at_least(runs[b], column) < least]:
+            return Finding(f"{where}; unknown at {listed(unknown)}", UNDECIDED)
+        return Finding(where, HOLDS if len(best) == 1 else TIES)
     return Finding(
         f"{where}; {_over(runs[claimed])}{there / least:.2f} times that at {claimed}",
-        FAILS if there > least else UNDECIDED,
+        FAILS if there > NOISE * least else UNDECIDED,
     )
 
 
@@ -115,26 +116,21 @@ def adam_wins(runs: Sequence[Run], size: int, column: str) -> Finding:
     if not (others and (adam := sweep(runs, "adam").get(size))):
         return NOTHING
     own = _at_least(adam, column)
-    winners = [x for x in others if x.status == "reached" and getattr(x, column) < own]
-    best = min(winners or others, key=lambda run: _at_least(run, column))
-    rival, name = _at_least(best, column), f"{OPTIMIZERS[best.optimizer]} at {best.batch_size}"
+    arrived = [run for run in others if run.status == "reached"]
+    best = min(arrived, key=lambda run: getattr(run, column), default=None)
+    rival = getattr(best, column) if best else math.inf
+    measured = "no other run arrives"
+    if best:
+        name = f"{OPTIMIZERS[best.optimizer]} at {best.batch_size}"
+        measured = f"the best other, {name}, takes {rival / own:.1f} times as many"
     if adam.status != "reached":
-        return Finding(
-            f"Adam falls short; {name} is {best.status}", FAILS if winners else UNDECIDED
-        )
-    measured = f"the best of {len(others)} other runs, {name}, takes {_over(best)}"
-    measured += f"{rival / own:.3g} times as many"
+        return Finding("Adam falls short", FAILS if NOISE * rival < own else UNDECIDED)
+    if NOISE * rival < own:
+        return Finding(measured, FAILS)
     complete = len({run.optimizer for run in others}) == len(OPTIMIZERS) - 1
-    return Finding(
-        measured if math.isfinite(rival) else f"all {len(others)} other runs miss the target",
-        FAILS
-        if winners
-        else UNDECIDED
-        if not complete or rival < own
-        else HOLDS
-        if rival > own
-        else TIES,
-    )
+    if not complete or any(x.status == "stopped" and getattr(x, column) < own for x in others):
+        return Finding(measured, UNDECIDED)
+    return Finding(measured, HOLDS if rival > NOISE * own else TIES)
 
 
 def just_above(runs: Sweep, estimate: float) -> Finding:

@@ -12,9 +12,22 @@ from cbs_jax.report import sheet, style
 from cbs_jax.results.run import Run
 from experiments.paper.evidence import costs, sweep
 from experiments.paper.rules import under
-from experiments.paper.studies import MAIN, OPTIMIZERS, Workload, full_loss_runs, load_results
+from experiments.paper.studies import (
+    EPOCHS,
+    GRID,
+    MAIN,
+    OPTIMIZERS,
+    Workload,
+    borrowed,
+    full_loss_runs,
+    load_results,
+)
 
-_LABELS = {"steps": "steps K", "sfo": "examples N"}
+_LABELS = {"steps": "steps K", "sfo": "examples N, in epochs"}
+_SHORT: dict[str, tuple[str, dict[str, Any]]] = {
+    "exhausted": (f"missed in {EPOCHS} epochs", style.DIVERGED),
+    "stopped": ("stopped early: needs more", style.SHORT),
+}
 
 
 def figures(folder: Path) -> Iterator[tuple[str, bytes]]:
@@ -26,6 +39,7 @@ def figures(folder: Path) -> Iterator[tuple[str, bytes]]:
             x,
             under(results[x.study], "epoch-mean").runs,
             full_loss_runs(folder, x.study),
+            x.study in borrowed(folder),
             column,
         )
         for x in MAIN
@@ -37,35 +51,48 @@ def figures(folder: Path) -> Iterator[tuple[str, bytes]]:
 
 
 def _plot(
-    workload: Workload, theirs: Sequence[Run], full: Sequence[Run], column: str, ax: Axes
+    workload: Workload,
+    theirs: Sequence[Run],
+    full: Sequence[Run],
+    is_borrowed: bool,
+    column: str,
+    ax: Axes,
 ) -> None:
     """`theirs` are the runs by the authors' rule, and `full` those by the full loss."""
-    style.axes_or_new(ax).set_title(workload.title)
+    style.axes_or_new(ax).set_title(workload.title + " (published runs)" * is_borrowed)
+    unit = workload.n if column == "sfo" else 1
     for index, (name, title) in enumerate(OPTIMIZERS.items()):
         if not sweep(theirs, name):
             continue
-        pen = style.Pen.number(index)
-        ax.plot([], [], color=pen.color, marker=pen.marker, markersize=4, label=title)
+        # Later marks are smaller, so that equal runs do not hide each other.
+        pen, size = style.Pen.number(index), 6.5 - index
+        ax.plot([], [], color=pen.color, marker=pen.marker, markersize=size, label=title)
         for either, dashes, face in (theirs, "-", pen.color), (full, ":", "white"):
             runs = sweep(either, name)
-            heights = style.floats(map(costs(runs, column).get, runs))
-            ax.plot(list(runs), heights, pen.marker, color=pen.color, ls=dashes, ms=4, mfc=face)
-            short = [x for x in runs.values() if x.status in ("exhausted", "stopped")]
-            bounds = [x.batch_size for x in short], [getattr(x, column) for x in short]
-            look: dict[str, Any] = style.SHORT | {"markersize": 5 + index}
-            ax.plot(*bounds, color=pen.color, **look)
-    if adam := costs(sweep(theirs, "adam")):
+            heights = style.floats(map(costs(runs, column).get, runs)) / unit
+            ax.plot(list(runs), heights, pen.marker, color=pen.color, ls=dashes, ms=size, mfc=face)
+            for status, (_, look) in _SHORT.items():
+                short = {
+                    b: getattr(x, column) / unit for b, x in runs.items() if x.status == status
+                }
+                ax.plot(list(short), list(short.values()), color=pen.color, **look)
+    if column == "steps" and (adam := costs(sweep(theirs, "adam"))):
         sizes = np.array([min(adam), max(adam)])
-        least = min(adam.values()) / (sizes if column == "steps" else np.ones(2))
-        ax.plot(sizes, least, color=style.INK, ls="--", lw=0.8)
+        ax.plot(sizes, min(adam.values()) / sizes, color=style.INK, ls="--", lw=0.8)
+        style.explain(ax, "perfect scaling", ls="--", lw=0.8)
     ax.axvline(workload.b_star, color=style.INK, alpha=0.25, lw=4, zorder=0)
 
-    style.explain(ax, "by the authors' rule", ls="-")
     if full:
+        style.explain(ax, "by the authors' rule", ls="-")
         style.explain(ax, "by the full loss", ls=":")
-    style.explain(ax, "perfect scaling", ls="--", lw=0.8)
-    if any(run.status != "reached" for run in (*theirs, *full)):
-        style.explain(ax, "fell short: needs more", **style.SHORT)
+    for status, (words, look) in _SHORT.items():
+        if any(run.status == status for run in (*theirs, *full)):
+            style.explain(ax, words, **look)
     style.explain(ax, "the paper's b⋆ for Adam", alpha=0.25, lw=4)
-    style.use_log(ax, x=2, y=2)
+    style.use_log(ax, x=2, y=10 if column == "steps" else None)
+    if column == "sfo":
+        ax.set_ylim(0, 1.05 * ax.get_ylim()[1])
+    low, high = ax.get_xlim()
+    ticks = GRID[GRID.index(workload.b_star) % 2 :: 2]
+    ax.set_xticks([size for size in ticks if low <= size <= high])
     style.finish(ax, "batch size b", _LABELS[column], if_empty="Nothing was run")

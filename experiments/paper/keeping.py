@@ -15,17 +15,20 @@ from cbs_jax.store.resuming import FIXED_OPTIONS, IMPLIED_OPTIONS
 CURVE_ROWS, HISTORY_ROWS, DIGITS = 60, 16, 5
 
 
-def keep(result: cbs.ScanResult, path: Path) -> None:
-    """Adds the runs to those in `path`. One that is there gives way only to one that got as far."""
+def keep(result: cbs.ScanResult, path: Path) -> list[Run]:
+    """Adds the runs to those in `path`, and returns the ones that it took.
+
+    A run that is there gives way only to one that reached the target or got as far.
+    """
     folder, settings = Folder(path), result.settings
-    runs = {run.run_id: _thinned(run) for run in result.runs if run.steps}
+    runs: dict[str, Run] = {}
     if old := folder.read_settings():
         _check_same_study(old, settings, path)
-        for run in folder.read_runs(old):
-            new = runs.get(run.run_id)
-            if not new or (new.status in ("running", "stopped") and new.steps < run.steps):
-                runs[run.run_id] = run
+        runs = {run.run_id: run for run in folder.read_runs(old)}
         settings = settings | {"optimizers": old["optimizers"] | settings["optimizers"]}
+    if not (taken := [x for x in result.runs if x.steps and _replaces(x, runs.get(x.run_id))]):
+        return []
+    runs |= {run.run_id: _thinned(run) for run in taken}
     listed = [listing(run) for run in runs.values()]
     grid = {f"{x}s": sorted({run[x] for run in listed}) for x in ("batch_size", "seed")}
     options = settings["options"] | grid | {"time_limit": None}
@@ -34,6 +37,7 @@ def keep(result: cbs.ScanResult, path: Path) -> None:
     for run in runs.values():
         folder.write_run(run)
     folder.write_table(list(runs.values()))
+    return taken
 
 
 def keep_prediction(source: Path, file: Path) -> None:
@@ -43,9 +47,15 @@ def keep_prediction(source: Path, file: Path) -> None:
         write_atomically(file, json.dumps(prediction, indent=1))
 
 
+def _replaces(new: Run, old: Run | None) -> bool:
+    return old is None or new.status == "reached" or new.steps >= old.steps
+
+
 def _check_same_study(old: dict[str, Any], new: dict[str, Any], path: Path) -> None:
     # Statistics do not change a run, and would double the time of one with a tiny batch.
     options = [name for name in FIXED_OPTIONS if name != "statistics"]
+    # Whether a run fell short depends on its budget.
+    options += ["max_epochs", "max_steps"]
     for part, names in ("problem", ["model", "data"]), ("options", options):
         for name in names:
             if (IMPLIED_OPTIONS | old[part])[name] != (IMPLIED_OPTIONS | new[part])[name]:

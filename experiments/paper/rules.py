@@ -19,7 +19,8 @@ def under(result: cbs.ScanResult, rule: str) -> cbs.ScanResult:
     """The runs that have started, with K by `rule`. What it returns can be read again."""
     n = result.settings["problem"]["examples"]
     runs = [_under(run, rule, n) for run in result.runs if run.steps]
-    options = result.settings["options"] | {"stopping_rule": rule, "max_epochs": EPOCHS}
+    budget = {"max_epochs": EPOCHS, "max_steps": None}
+    options = result.settings["options"] | {"stopping_rule": rule} | budget
     return cbs.ScanResult(runs, result.settings | {"options": options, "notes": [NOTE]})
 
 

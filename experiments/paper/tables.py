@@ -20,6 +20,7 @@ from experiments.paper.studies import (
     OPTIMIZERS,
     SMALL_CHUNK,
     Results,
+    borrowed,
     equation_11,
     full_loss_runs,
     load_results,
@@ -66,7 +67,14 @@ def long_tables(folder: Path) -> str:
         "β1 and β2 (Section 3.1)": _betas(results["betas"]),
         "Decreasing rates (Appendix A.4)": _schedules(results),
     }
-    return _PREFACE + "".join(f"\n## {title}\n\n{text}\n" for title, text in sections.items())
+    body = "".join(f"\n## {title}\n\n{text}\n" for title, text in sections.items())
+    return _PREFACE + sources(folder) + body
+
+
+def sources(folder: Path) -> str:
+    """A paragraph on the studies that are not the folder's own, if there are any."""
+    names = ", ".join(borrowed(folder))
+    return names and f"\nThese show the project's published runs, and not yours: {names}.\n"
 
 
 def _full_loss(results: Results, folder: Path) -> str:

@@ -136,7 +136,7 @@ def make_specs(
             raise InputError(
                 f"no optimizer takes the hyperparameter {key!r}; give a factory that does"
             )
-        raise unknown_name("hyperparameter", key, sorted(known))
+        raise InputError(f"in hyper: {unknown_name('hyperparameter', key, sorted(known))}")
     return specs
 
 
