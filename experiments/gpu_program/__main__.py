@@ -49,7 +49,7 @@ COLUMNS = {
 
 def design_of(problem: cbs.Problem) -> Design:
     options = {"batch_sizes": [BATCH_SIZE], "target": -1, "max_steps": STEPS, "cache": False}
-    options["eval_chunk"] = chunk_size(len(problem.data[1]), None)
+    options["eval_chunk"] = chunk_size(len(jax.tree.leaves(problem.data)[0]), None)
     return make_design(
         problem, make_options(problem.num_examples, optimizers=OPTIMIZERS, **options)
     )
