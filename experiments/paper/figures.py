@@ -84,7 +84,7 @@ def _plot(
 
     if full:
         style.explain(ax, "by the authors' rule", ls="-")
-        style.explain(ax, "by the full loss", ls=":")
+        style.explain(ax, "by the full loss", ls=":", marker="o", mfc="white")
     for status, (words, look) in _SHORT.items():
         if any(run.status == status for run in (*theirs, *full)):
             style.explain(ax, words, **look)
