@@ -23,6 +23,7 @@ import cbs_jax as cbs
 from cbs_jax.engine.chunks import chunk_size
 from cbs_jax.engine.gradient import Width
 from cbs_jax.engine.task import data_of
+from cbs_jax.problem.feed import count_examples
 from cbs_jax.study.options import make_options
 from cbs_jax.trainers.compiled.block_program import BlockProgram
 from cbs_jax.trainers.compiled.design import Design, make_design
@@ -49,7 +50,7 @@ COLUMNS = {
 
 def design_of(problem: cbs.Problem) -> Design:
     options = {"batch_sizes": [BATCH_SIZE], "target": -1, "max_steps": STEPS, "cache": False}
-    options["eval_chunk"] = chunk_size(len(jax.tree.leaves(problem.data)[0]), None)
+    options["eval_chunk"] = chunk_size(count_examples(problem.data), None)
     return make_design(
         problem, make_options(problem.num_examples, optimizers=OPTIMIZERS, **options)
     )

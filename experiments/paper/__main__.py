@@ -24,7 +24,7 @@ from experiments.paper.studies import (
     full_loss_folder,
     prediction_file,
 )
-from experiments.paper.tables import long_tables, sources, tables
+from experiments.paper.tables import long_tables, stand_in_note, tables
 
 DOCS_FIGURES = EXPERIMENTS.parent / "docs/figures"
 # A branch needs a K that is finer than whole epochs.
@@ -56,7 +56,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             parser.error(f"there is no folder {options.results}")
         _rebuild(options)
         print("\n\n".join(f"{name}:\n\n{text}" for name, text in tables(options.results).items()))
-        print(f"{sources(options.results)}\nEach run is listed in {options.tables}")
+        print(f"{stand_in_note(options.results)}\nEach run is listed in {options.tables}")
         return 0
 
     command = ["estimate", *_ESTIMATE] if options.estimate else ["scan"]

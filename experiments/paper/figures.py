@@ -18,9 +18,9 @@ from experiments.paper.studies import (
     MAIN,
     OPTIMIZERS,
     Workload,
-    borrowed,
     full_loss_runs,
     load_results,
+    published_stand_ins,
 )
 
 _LABELS = {"steps": "steps K", "sfo": "examples N, in epochs"}
@@ -39,7 +39,7 @@ def figures(folder: Path) -> Iterator[tuple[str, bytes]]:
             x,
             under(results[x.study], "epoch-mean").runs,
             full_loss_runs(folder, x.study),
-            x.study in borrowed(folder),
+            x.study in published_stand_ins(folder),
             column,
         )
         for x in MAIN
@@ -54,12 +54,12 @@ def _plot(
     workload: Workload,
     theirs: Sequence[Run],
     full: Sequence[Run],
-    is_borrowed: bool,
+    is_published: bool,
     column: str,
     ax: Axes,
 ) -> None:
-    """`theirs` are the runs by the authors' rule, and `full` those by the full loss."""
-    style.axes_or_new(ax).set_title(workload.title + " (published runs)" * is_borrowed)
+    """Draws `column` for `theirs`, by the authors' rule, and `full`, by the full loss."""
+    style.axes_or_new(ax).set_title(workload.title + " (published runs)" * is_published)
     unit = workload.n if column == "sfo" else 1
     for index, (name, title) in enumerate(OPTIMIZERS.items()):
         if not sweep(theirs, name):

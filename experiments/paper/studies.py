@@ -47,7 +47,7 @@ def load_results(folder: Path) -> Results:
     return {x: cbs.load((folder if (folder / x).exists() else RESULTS) / x) for x in STUDIES}
 
 
-def borrowed(folder: Path) -> list[str]:
+def published_stand_ins(folder: Path) -> list[str]:
     """The published results that stand in for those which `folder` lacks."""
     names = [*STUDIES, *(full_loss_folder(folder, x.study).name for x in MAIN)]
     return [name for name in names if (RESULTS / name).exists() and not (folder / name).exists()]

@@ -20,11 +20,11 @@ from experiments.paper.studies import (
     OPTIMIZERS,
     SMALL_CHUNK,
     Results,
-    borrowed,
     equation_11,
     full_loss_runs,
     load_results,
     prediction_file,
+    published_stand_ins,
 )
 
 # The run whose statistics stand for a workload: the size of the pilot of `estimate`.
@@ -68,12 +68,12 @@ def long_tables(folder: Path) -> str:
         "Decreasing rates (Appendix A.4)": _schedules(results),
     }
     body = "".join(f"\n## {title}\n\n{text}\n" for title, text in sections.items())
-    return _PREFACE + sources(folder) + body
+    return _PREFACE + stand_in_note(folder) + body
 
 
-def sources(folder: Path) -> str:
+def stand_in_note(folder: Path) -> str:
     """A paragraph on the studies that are not the folder's own, if there are any."""
-    names = ", ".join(borrowed(folder))
+    names = ", ".join(published_stand_ins(folder))
     return names and f"\nThese show the project's published runs, and not yours: {names}.\n"
 
 
