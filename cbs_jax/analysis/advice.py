@@ -21,7 +21,7 @@ AFTER_DIVERGING = (
     "check that the data and the initial loss are finite, then lower the learning rate"
 )
 _FLAT_RATIO = 4
-_VAGUE_RATIO = 3
+_VAGUE_RATIO = 4
 _POOR_RESIDUAL = 0.2
 
 
@@ -140,9 +140,12 @@ def _about_answers(group: GroupFit) -> Iterator[_Doubt]:
         octave = 2 ** math.floor(math.log2(recommended.value))
         nearby = [octave, 1.5 * octave, 2 * octave]
         low, high = recommended.interval or (0, None)
-        if high and high > _VAGUE_RATIO * low:
+        largest = _reached(group)[-1]
+        if high is None:
+            yield "These runs set no upper bound on the limit.", _beyond(group, largest, 2)
+        elif high > _VAGUE_RATIO * low:
             yield f"The limit is uncertain by over a factor of {_VAGUE_RATIO}; add seeds.", nearby
-        elif recommended.value > _reached(group)[-1]:
+        elif recommended.value > largest:
             yield "The limit is above any size that reached the target; confirm it.", nearby
     residual = next((form.residual for form in group.forms if form.name == "mccandlish"), 0)
     if residual > _POOR_RESIDUAL:

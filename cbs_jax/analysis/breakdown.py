@@ -1,6 +1,6 @@
 """Allows for training that breaks down at large sizes, as it does at a rate that is too large.
 
-No form lets K rise with b, so without this one dear run would bend the curve at every size.
+No form lets K jump with b, so without this one dear run would bend the curve at every size.
 """
 
 import numpy as np

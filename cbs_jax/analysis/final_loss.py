@@ -15,7 +15,7 @@ from cbs_jax.analysis.budget_results import BudgetGroup, FinalLoss, LossPoint
 from cbs_jax.analysis.fit import BudgetFit
 from cbs_jax.analysis.observations import Floats
 from cbs_jax.analysis.question import Question
-from cbs_jax.analysis.results import CONFIDENCE, Caveat, Estimate
+from cbs_jax.analysis.results import Caveat, Estimate
 from cbs_jax.analysis.tradeoff import Doubling, doubling_starts
 from cbs_jax.analysis.use import practical_size, setting_at
 from cbs_jax.text import counted
@@ -25,6 +25,9 @@ CURVE_ERROR = 0.2
 FEW_STEPS = 20
 # Sizes within this factor of each other end at much the same loss.
 _ALIKE = 1.25
+# An interval's ends. Redrawn means scatter around the measured ones and not the true, so it takes
+# a little over 90% of them to hold the truth that often.
+_QUANTILES = 0.03, 0.97
 Cell = list[FinalLoss]
 
 
@@ -65,7 +68,7 @@ def fit_budget(
     parent, shorter = _shorter_run(runs, usable, 1 + overhead)
     deciding = [*loss_curve.around_best(np.array(list(map(_mean, usable)))), len(usable)]
     means = loss_curve.means_of([*usable, *filter(None, [shorter])], deciding)
-    from_seeds, means = means.degrees > 0, loss_curve.with_scatter(means, sizes[finite])
+    from_seeds = means.degrees > 0
 
     def rise_of(rows: Floats, factor: float) -> Floats | None:
         """For each row of means, what dividing the budget by `factor` adds to the loss."""
@@ -79,10 +82,15 @@ def fit_budget(
         return rises
 
     rng = np.random.default_rng(0)
-    if (usual := rise_of(means.values[None], 1.2)) is not None and usual[0] > 0:
-        means = loss_curve.with_prior(means, usual[0])
+    rises = rise_of(means.values[None], 1.2)
+    usual = None if rises is None else float(rises[0])
+    means = loss_curve.with_scatter(means, sizes[finite], usual or 0)
+    contrast = np.eye(len(means.values))[-1] - np.eye(len(means.values))[parent]
+    noises = loss_curve.plausible_noises(
+        means, usual, contrast @ means.spread @ contrast if shorter else 0
+    )
     # The first row is what was measured, and the others are what it might as well have been.
-    rows = np.vstack([means.values, *([means.draws(rng)] if means.degrees else [])])
+    rows = np.vstack([means.values, loss_curve.redrawn(means, noises, rng)])
     losses = np.full((len(rows), len(cells)), np.inf)
     losses[:, finite] = rows[:, : len(usable)]
     rise, best = rise_of(rows, 1 + overhead), int(losses[0].argmin())
@@ -92,7 +100,9 @@ def fit_budget(
         answers["b_star"] = _estimate(loss_curve.least_at(sizes, losses), sizes)
     if len(usable) > 1 and rise is not None and rise[0] > 0:
         limits = losses[:, best] + rise
-        chances = np.append(0, rng.uniform(size=len(rows) - 1))
+        # A size between those that were run may do better than the best of them.
+        limits[1:] -= rng.uniform(size=len(noises)) * loss_curve.depth_between(sizes, losses[:1])
+        chances = np.append(0, rng.uniform(-0.3, 1, len(noises)).clip(min=0))
         between, measured = loss_curve.largest_within(sizes, losses, limits, chances)
         answers["recommended"] = _estimate(np.floor(between + 1e-9), sizes)
         answers["recommended_measured"] = _estimate(measured, sizes)
@@ -100,7 +110,7 @@ def fit_budget(
     group = BudgetGroup(
         setting=setting,
         points=_points(cells, losses[0]),
-        noise=means.noise if means.degrees else None,
+        noise=float(np.median(noises)) if noises.size else None,
         b_star_measured=_estimate(sizes[losses.argmin(1)], sizes),
         **answers,
     )
@@ -189,8 +199,7 @@ def _estimate(rows: Floats, sizes: Floats) -> Estimate:
         edge = "lower" if value == sizes[0] else "upper"
     if len(rows) == 1:
         return Estimate(value, None, edge)
-    ends = (1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2
-    low, high = map(float, np.quantile(rows[1:], ends, method="nearest"))
+    low, high = map(float, np.quantile(rows[1:], _QUANTILES, method="nearest"))
     low, high = min(low, value), max(high, value)
     return Estimate(value, (low if low > sizes[0] else 1, high if high < sizes[-1] else None), edge)
 

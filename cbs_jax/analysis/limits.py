@@ -21,6 +21,14 @@ from cbs_jax.analysis.use import practical_size
 # A size's own runs plainly contradict an answer if they put its N this far beyond the overhead.
 PLAINLY = 1.05
 _MOST_SIZES = 64
+# Sizes down to this many times below the smallest that was run may be cheaper still.
+_REACH_BELOW = 4
+# The shares of the curves that the limit's interval leaves out, below and above. They come to less
+# than a tenth, so that it also holds on the curves and noise that the priors find unusual.
+_TAILS = 0.04, 0.025
+# The least of many wavering values lies too low. For its upper end, the interval raises the least
+# N by this share, and by this part of its own standard deviation.
+_LEAST_RAISED, _LEAST_RAISED_BY_SPREAD = 0.02, 0.6
 
 
 class Limits(NamedTuple):
@@ -42,8 +50,9 @@ def limits_of(points: Sequence[Point], runs: Sequence[Observation], overhead: fl
     ends = bracketed_range(points, overhead)
     if ends[0] == ends[1]:
         return Limits(ends)
-    curves = plausible_curves(points, runs, *ends)
-    cheapest, _, limits = read_off(curves.sizes, curves.log_examples, overhead)
+    wider = plausible_curves(points, runs, max(ends[0] // _REACH_BELOW, 1), ends[1])
+    curves = wider.from_size(ends[0])
+    limits = read_off(curves.sizes, curves.log_examples, overhead)[2]
 
     # The first row is what was measured, and the others are what more seeds might show.
     sizes = np.array([point.batch_size for point in reached], float)
@@ -56,17 +65,13 @@ def limits_of(points: Sequence[Point], runs: Sequence[Observation], overhead: fl
     if limit > np.median(limits):
         # The points have overruled the curves, so they also say what each size costs.
         tradeoff = Tradeoff.of(sizes, measured[None])
-    recommended = estimate_of(_whole(limit), _whole(limits), ends)
-    b_star = estimate_of(float(np.median(cheapest)), cheapest, ends)
-    if b_star.edge == "lower" and limit < 2 * ends[0] and recommended.interval:
-        # N rises at once from the smallest size, so its least may lie any way further down.
-        recommended = dataclasses.replace(recommended, interval=(1, recommended.interval[1]))
+    recommended = _open_estimate(_whole(limit), _limit_interval(curves, wider, overhead), ends)
     return Limits(
         batch_range=ends,
         tradeoff=tradeoff,
         recommended=recommended,
         recommended_measured=estimate_of(int(largest[0]), _whole(largest[1:]), ends),
-        b_star=b_star,
+        b_star=_cheapest(curves, reached, ends),
         b_star_measured=estimate_of(int(least[0]), _whole(least[1:]), ends),
         fastest=_fastest(reached, rows - measured),
     )
@@ -142,6 +147,38 @@ def estimate_of(value: float, draws: ArrayLike, ends: tuple[int, int]) -> Estima
     low, high = np.quantile(np.asarray(draws), [tail, 1 - tail], method="nearest").tolist()
     edge: Literal["lower", "upper"] = "lower" if value == ends[0] else "upper"
     return Estimate(value, (min(low, value), max(high, value)), edge if value in ends else None)
+
+
+def _limit_interval(curves: Curves, wider: Curves, overhead: float) -> tuple[int, int]:
+    """`wider` are the same curves, followed to smaller sizes than were run."""
+    spread = curves.log_examples.min(axis=1).std()
+    raised = (1 + overhead) * math.exp(_LEAST_RAISED + _LEAST_RAISED_BY_SPREAD * spread) - 1
+    lower = read_off(wider.sizes, wider.log_examples, overhead)[2]
+    upper = read_off(curves.sizes, curves.log_examples, raised)[2]
+    low, high = _whole([np.quantile(lower, _TAILS[0]), np.quantile(upper, 1 - _TAILS[1])])
+    # Where N rises from the smallest size that the curves reach, its least may lie any way down.
+    return low if low >= 2 * wider.sizes[0] else 1, high
+
+
+def _cheapest(curves: Curves, reached: Sequence[Point], ends: tuple[int, int]) -> Estimate:
+    """b⋆: a size that was run, unless runs close by on both sides show that it lies between."""
+    sizes = np.array([point.batch_size for point in reached], float)
+    cheapest = read_off(curves.sizes, curves.log_examples, 0)[0]
+    best = int(np.median(curves.at(sizes).log_examples, axis=0).argmin())
+    measured_best = int(np.argmin([point.examples for point in reached]))
+    value, between = float(sizes[best]), float(np.median(cheapest))
+    if best == measured_best and 0 < best < len(sizes) - 1:
+        below, above = sizes[best - 1], sizes[best + 1]
+        if above <= 4 * below and math.sqrt(below * value) <= between <= math.sqrt(value * above):
+            value = between
+    return _open_estimate(value, estimate_of(value, cheapest, ends).interval, ends)
+
+
+def _open_estimate(value: float, interval: Any, ends: tuple[int, int]) -> Estimate:
+    """An interval that comes to the largest size stays open, since nothing bounds it."""
+    low, high = min(interval[0], value), max(interval[1], value)
+    opened = low, (high if high < ends[1] else None)
+    return dataclasses.replace(estimate_of(value, [value], ends), interval=opened)
 
 
 def _moved(run: Observation, size: int) -> Observation:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from scipy import optimize, special
 
 from cbs_jax.analysis.budget_results import FinalLoss
 from cbs_jax.analysis.observations import Floats
@@ -13,9 +14,12 @@ DRAWS = 4000
 _DECIDING, _FAR_WEIGHT = 4, 1e-3
 # Over a wider range of sizes than this, a parabola's misfit would swamp the noise.
 _WIDEST_PARABOLA = 10
-# Measured on real runs: the noise, as a share of what a sixth less data adds to the loss. This
-# prior weighs as much as so many degrees of freedom.
-PRIOR_NOISE, PRIOR_DEGREES = 0.25, 6
+# The noise as a share of what a sixth less data adds to the loss, with the prior of each share. On
+# real runs it is mostly near a quarter. One seed cannot rule out four times that.
+NOISE_SHARES = np.geomspace(0.02, 1.6, 20)
+_NOISE_PRIOR = -0.5 * (np.log(NOISE_SHARES / 0.3) / 1.1) ** 2
+# Sizes whose losses lie within so many of those rises of the least show the noise by their scatter.
+_NEAR_RISES = 6
 # The exponent of the loss in the data, where two budgets cannot tell it (Hoffmann et al. 2022).
 _EXPONENT = 0.28
 _EXPONENTS = np.linspace(0.05, 1, 96)
@@ -29,11 +33,35 @@ class Means(NamedTuple):
     noise: float
     degrees: int  # Of freedom in `noise`; 0 if it is unknown.
 
-    def draws(self, rng: np.random.Generator) -> Floats:
-        """Rows of means that the runs cannot tell from their own, by Student's t."""
-        scales = self.noise * np.sqrt(self.degrees / rng.chisquare(self.degrees, (DRAWS, 1)))
-        errors = rng.standard_normal((DRAWS, len(self.values))) @ np.linalg.cholesky(self.spread).T
-        return np.asarray(self.values + scales * errors)
+
+def plausible_noises(means: Means, rise: float | None, rise_spread: float) -> Floats:
+    """Equally likely values of the noise; none if nothing is known of it.
+
+    Args:
+        rise: What a sixth less data was seen to add to the loss, which sets the prior's scale.
+        rise_spread: Its variance, over the square of the noise.
+    """
+    chances = (np.arange(DRAWS) + 0.5) / DRAWS
+    if rise is None or rise <= 0:
+        if not means.degrees:
+            return np.empty(0)
+        return np.asarray(
+            means.noise * np.sqrt(means.degrees / special.chdtri(means.degrees, chances))
+        )
+    # Where the noise is large, the rise that was seen says little of the true one.
+    true_rises = rise * np.geomspace(1 / 4, 16, 61)[:, None]
+    noises = true_rises * NOISE_SHARES
+    variance = noises**2 * rise_spread + (0.1 * true_rises) ** 2
+    weights = _NOISE_PRIOR - 0.5 * ((rise - true_rises) ** 2 / variance + np.log(variance))
+    weights -= means.degrees * (np.log(noises) + 0.5 * (means.noise / noises) ** 2)
+    picks = np.searchsorted(special.softmax(weights).cumsum(), chances)
+    return np.asarray(noises.ravel()[picks])
+
+
+def redrawn(means: Means, noises: Floats, rng: np.random.Generator) -> Floats:
+    """For each of `noises`, a row of means that the runs cannot tell from their own."""
+    errors = rng.standard_normal((len(noises), len(means.values)))
+    return np.asarray(means.values + noises[:, None] * errors @ np.linalg.cholesky(means.spread).T)
 
 
 def means_of(cells: Sequence[Sequence[FinalLoss]], deciding: Sequence[int]) -> Means:
@@ -65,25 +93,33 @@ def around_best(losses: Floats) -> range:
     return range(first, min(first + _DECIDING, len(losses)))
 
 
-def with_scatter(means: Means, sizes: Floats) -> Means:
+def with_scatter(means: Means, sizes: Floats, rise: float) -> Means:
     """`means`, whose first cells have these `sizes`, with their scatter as noise if it has none.
 
-    The parabola's own misfit counts as noise, so this errs on the wide side.
+    That is around a convex curve, where many sizes end alike, or else around a parabola. The
+    parabola's own misfit counts as noise, so this errs on the wide side.
     """
-    near = around_best(means.values[: len(sizes)])
-    losses, x = means.values[near], np.log(sizes[near])
-    if means.degrees or len(near) < 4 or np.ptp(x) > np.log(_WIDEST_PARABOLA):
+    if means.degrees:
         return means
-    misses = losses - np.polynomial.Polynomial.fit(x, losses, 2)(x)
-    degrees = len(near) - 3
-    return means._replace(noise=float(np.linalg.norm(misses) / degrees**0.5), degrees=degrees)
+    losses, x = means.values[: len(sizes)], np.log(sizes)
+    alike = losses <= losses.min() + _NEAR_RISES * rise
+    misfit, degrees = _convex_misfit(x[alike], losses[alike])
+    near = around_best(losses)
+    if degrees < 2 and len(near) == _DECIDING and np.ptp(x[near]) <= np.log(_WIDEST_PARABOLA):
+        parabola = np.polynomial.Polynomial.fit(x[near], losses[near], 2)
+        misfit, degrees = float(np.linalg.norm(losses[near] - parabola(x[near]))), _DECIDING - 3
+    return means._replace(noise=misfit / max(degrees, 1) ** 0.5, degrees=degrees)
 
 
-def with_prior(means: Means, rise: float) -> Means:
-    """`means`, with its noise drawn towards what is usual beside this `rise` on less data."""
-    degrees = means.degrees + PRIOR_DEGREES
-    squares = means.degrees * means.noise**2 + PRIOR_DEGREES * (PRIOR_NOISE * rise) ** 2
-    return means._replace(noise=(squares / degrees) ** 0.5, degrees=degrees)
+def _convex_misfit(x: Floats, y: Floats) -> tuple[float, int]:
+    """The distance from `y` to the nearest convex curve, and the degrees of freedom in that."""
+    if len(x) < _DECIDING:
+        return 0.0, 0
+    # Such a curve is a constant plus hinges that rise to either side.
+    hinges = np.maximum(np.hstack([x[:, None] - x[:-1], x[1:] - x[:, None]]), 0)
+    centred = hinges - hinges.mean(axis=0)
+    weights, misfit = optimize.nnls(centred, y - y.mean())
+    return float(misfit), max(len(x) - 2 - int(np.count_nonzero(weights)), 0)
 
 
 def rise_on_less_data(least: dict[int, float], budget: int, factor: float) -> float:
@@ -113,19 +149,39 @@ def least_at(sizes: Floats, losses: Floats) -> Floats:
     return np.asarray(np.where(np.isfinite(vertex + up), np.exp(vertex), sizes[best]))
 
 
+def depth_between(sizes: Floats, losses: Floats) -> Floats:
+    """For each row, how far below the best size's loss the parabola of `least_at` goes."""
+    x, rows, best = np.log(sizes), np.arange(len(losses)), losses.argmin(1)
+    vertex = np.log(least_at(sizes, losses))
+    beside = np.clip(best + np.sign(vertex - x[best]).astype(int), 0, len(sizes) - 1)
+    near, far = (x[best] - vertex) ** 2, (x[beside] - vertex) ** 2
+    with np.errstate(all="ignore"):
+        depth = (losses[rows, beside] - losses[rows, best]) * near / (far - near)
+    return np.asarray(np.nan_to_num(depth, nan=0, posinf=0, neginf=0))
+
+
 def largest_within(
     sizes: Floats, losses: Floats, limits: Floats, chances: Floats
 ) -> tuple[Floats, Floats]:
     """For each row, the largest size with a loss within its limit: interpolated, and of `sizes`.
 
-    Where none is, it is the best size. Across a gap of over an octave, or before a size that
-    diverged, a straight line errs low; a row's chance, from 0 to 1, says by how much.
+    Where none is, it is the best size. Between two sizes a convex curve lies below the straight
+    line that joins them, and above the lines that come from their neighbours. A row's chance, from
+    0 to 1, places its crossing between those of the two.
     """
     x, rows, limits = np.log(sizes), np.arange(len(losses)), np.maximum(limits, losses.min(1))
     last = len(sizes) - 1 - (losses <= limits[:, None])[:, ::-1].argmax(1)
-    after = np.minimum(last + 1, len(sizes) - 1)
-    gap = np.where(after > last, losses[rows, after] - losses[rows, last], np.inf)
-    width = x[after] - x[last]
-    power = 1 + chances * np.clip(width / np.log(2) - 1, 0, 1)
-    share = np.where(np.isinf(gap), chances, ((limits - losses[rows, last]) / gap) ** (1 / power))
-    return sizes[last] * np.exp(share * width), sizes[last]
+    before, after, next_after = (np.clip(last + way, 0, len(sizes) - 1) for way in (-1, 1, 2))
+
+    def crossing(one: np.ndarray, other: np.ndarray) -> Floats:
+        """Where the line through two sizes rises to the limit; infinite if it does not."""
+        with np.errstate(all="ignore"):
+            slope = (losses[rows, other] - losses[rows, one]) / (x[other] - x[one])
+            found = x[one] + (limits - losses[rows, one]) / slope
+        return np.where((slope > 0) & (slope < np.inf), found, np.inf)
+
+    straight = crossing(last, after)
+    earliest = np.where(np.isfinite(straight), straight, x[last])
+    latest = np.minimum(crossing(before, last), crossing(after, next_after))
+    latest = np.clip(latest, earliest, x[after])
+    return sizes[last] * np.exp(earliest + chances * (latest - earliest) - x[last]), sizes[last]

@@ -5,17 +5,39 @@ The priors were measured on real runs; `docs/intervals.md` has the model and its
 
 import dataclasses
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from cbs_jax.analysis.observations import Floats, Observation
 from cbs_jax.analysis.results import Point
 
-# A run's log K has the standard deviation FLOOR + STEEPNESS · |d log K / d log b|, times a level.
+# As a rule, a run's log K has the standard deviation FLOOR + STEEPNESS · |d log K / d log b|.
 FLOOR, STEEPNESS = 0.015, 0.1
-# The levels that a problem may have, and their prior probabilities.
-LEVELS = np.array([0.05, 0.25, 0.5, 0.7, 1.0, 1.4, 2.0, 4.0])
-LEVEL_PRIOR = np.array([0.002, 0.02, 0.1, 0.21, 0.34, 0.21, 0.1, 0.018])
+
+
+class Noise(NamedTuple):
+    """How noisy a problem may be: `level` times the rule, plus an amount that is `even` in b."""
+
+    level: float
+    even: float
+    prior: float
+
+
+NOISES = (
+    Noise(0.05, 0, 0.002),
+    Noise(0.25, 0, 0.018),
+    Noise(0.5, 0, 0.07),
+    Noise(0.7, 0, 0.13),
+    Noise(1.0, 0, 0.2),
+    Noise(1.4, 0, 0.13),
+    Noise(2.0, 0, 0.07),
+    Noise(4.0, 0, 0.05),
+    Noise(0, 0.025, 0.02),
+    Noise(0, 0.1, 0.08),
+    Noise(0, 0.22, 0.07),
+    Noise(0, 0.45, 0.16),
+)
 # The prior of one size's variance weighs as much as so many seeds.
 PRIOR_SEEDS = 8
 # In log steps, the gap between a scan's checks. A table does not tell its own, and gets this too.
@@ -45,13 +67,13 @@ class Means:
     rounding: Floats
     rate_varies: bool
 
-    def variances(self, level: float) -> tuple[Floats, float]:
-        """The variance of each mean at this level of noise, and the level's log likelihood.
+    def variances(self, noise: Noise) -> tuple[Floats, float]:
+        """The variance of each mean under this noise, and the noise's log likelihood.
 
         A size's variance has an inverse gamma prior. Seeds do not average the rounding away, since
         they may all cross the target between the same two checks.
         """
-        prior = PRIOR_SEEDS * ((level * self.spread) ** 2 + self.rounding)
+        prior = PRIOR_SEEDS * ((noise.level * self.spread + noise.even) ** 2 + self.rounding)
         total, degrees = prior + self.squares, PRIOR_SEEDS + self.degrees
         likelihood = (PRIOR_SEEDS * np.log(prior) - degrees * np.log(total)).sum() / 2
         return np.maximum(total / degrees / self.seeds, self.rounding), float(likelihood)

@@ -1,9 +1,10 @@
 """Draws the curves K(b) that some runs leave plausible, so that no one form decides an answer.
 
-A curve is S (1 + (B / b)^pq)^(1/q) / (1 − b0 / b), which holds all four forms, times a misfit that
-is a Gaussian process in log b. Curves from the prior are resampled by their likelihood. The misfit
-is integrated out, and sizes that fell short of the target are drawn one by one above their bounds
-(the GHK simulator: Hajivassiliou, McFadden and Ruud 1996). `docs/intervals.md` has the priors.
+A curve is S ((B / b)^pq + (b / B)^rq)^(1/q) / (1 − b0 / b), which holds all four forms, times a
+misfit that is a Gaussian process in log b. Curves from the prior are resampled by their likelihood.
+The misfit is integrated out, and sizes that fell short of the target are drawn one by one above
+their bounds (the GHK simulator: Hajivassiliou, McFadden and Ruud 1996). `docs/intervals.md` has the
+priors.
 """
 
 import dataclasses
@@ -14,24 +15,27 @@ import numpy as np
 from scipy import special
 
 from cbs_jax.analysis.breakdown import breakdowns, onsets
-from cbs_jax.analysis.noise import FLOOR, LEVEL_PRIOR, LEVELS, STEEPNESS, Means
+from cbs_jax.analysis.noise import FLOOR, NOISES, STEEPNESS, Means
 from cbs_jax.analysis.observations import Floats
 
 # The misfit's standard deviation in log K where scaling is perfect, and its prior probabilities
-# for each of the two kinds of curve below.
+# for each of the three kinds of curve below.
 MISFITS = np.array([0.005, 0.02, 0.06, 0.2])
-MISFIT_PRIOR = np.array([[0.3, 0.55, 0.13, 0.02], [0.05, 0.3, 0.5, 0.15]])
+MISFIT_PRIOR = np.array([[0.3, 0.55, 0.13, 0.02], [0.05, 0.3, 0.5, 0.15], [0.6, 0.35, 0.04, 0.01]])
 # The misfit varies over this distance in log b. Beside that, each size has a share more variance
 # of its own: one that was run, whose settings may suit it well or badly, and one that was not.
 MISFIT_LENGTH, MISFIT_OWN = 1.0, (0.4, 0.08)
-# The mean and spread of log p and of log q: where small batches scale perfectly, and where they
-# are too noisy for the rate. Only those have a pole b0.
+# The mean and spread of log p and of log q: where small batches scale perfectly; where they are too
+# noisy for the rate, which alone gives a pole b0; and where perfect scaling ends abruptly.
 SCALING = (0.0, 0.04), (0.35, 0.4)
 TOO_NOISY = (0.25, 0.4), (0.2, 0.6)
-# The prior probability of the second kind: for one rate, and for a rate that follows the size.
+ABRUPT = (0.0, 0.01), (1.1, 0.7)
+# The prior probability of the third kind, and the most that its K then rises: r.
+ABRUPT_SHARE, STEEPEST_RISE = 0.25, 3
+# The second kind's share of the rest: for one rate, and for a rate that follows the size.
 NOISY_SHARE, NOISY_SHARE_IF_TUNED = 0.6, 0.05
-# How far in log b the knee B may lie beyond the sizes that were run.
-KNEE_REACH = 3.0
+# How far in log b the knee B may lie beyond the sizes that were run. A sharp one acts only nearby.
+KNEE_REACH, ABRUPT_REACH = 3.0, 1.0
 _SHAPES, _DRAWS, _POINTS = 2048, 1000, 128
 # The prior variance of log S, which is to say that nothing is known of it.
 _VAGUE = 25.0
@@ -51,26 +55,29 @@ class Curves:
         shares = np.maximum(1 - np.abs(places - np.arange(count)[:, None]), 0)
         return Curves(sizes, self.log_examples @ shares)
 
+    def from_size(self, smallest: int) -> "Curves":
+        """The part of each curve from that size on."""
+        return self.at(np.append(float(smallest), self.sizes[self.sizes > smallest]))
+
 
 def draw_curves(means: Means, smallest: int, largest: int) -> Curves:
     """The curves from one size to another. The same means always give the same curves."""
     rng, count = np.random.default_rng(0), len(means.sizes)
     order = np.argsort(means.is_bound, kind="stable")
     noisy_share = NOISY_SHARE_IF_TUNED if means.rate_varies else NOISY_SHARE
-    shapes = _shapes(means.sizes[~means.is_bound], noisy_share)
-    kinds = (shapes[-1] > 0).astype(int)
+    shapes, kinds = _shapes(means.sizes[~means.is_bound], noisy_share)
     misses = means.log_steps[order, None] - _log_steps(shapes, means.sizes[order, None])
     centres = misses[: count - means.is_bound.sum()].mean(0)
     chances = np.log(rng.uniform(size=misses.shape))
     knots = np.union1d(_knots(means.sizes, smallest, largest), onsets(means))
 
     usual, factors, errors, weights = _misfit_covariance(means, knots), [], [], []
-    for (level, a), (misfit, b), (breakdown, c) in itertools.product(
-        zip(LEVELS, LEVEL_PRIOR, strict=True),
+    for noise, (misfit, b), (breakdown, c) in itertools.product(
+        NOISES,
         zip(MISFITS, MISFIT_PRIOR.T, strict=True),
         breakdowns(means, knots),
     ):
-        variances, likelihood = means.variances(level)
+        variances, likelihood = means.variances(noise)
         covariance = misfit**2 * usual + breakdown
         factor = _joint_factor(covariance, np.searchsorted(knots, means.sizes), variances, order)
         error, fit = _whiten(
@@ -78,7 +85,7 @@ def draw_curves(means: Means, smallest: int, largest: int) -> Curves:
         )
         factors.append(factor[count:])
         errors.append(error)
-        weights.append(fit + likelihood + np.log(a * b * c)[kinds])
+        weights.append(fit + likelihood + np.log(noise.prior * b * c)[kinds])
 
     cumulative = special.softmax(weights).cumsum()
     picks = np.searchsorted(cumulative, (np.arange(_DRAWS) + 0.5) / _DRAWS)
@@ -103,24 +110,31 @@ def _knots(measured: Floats, smallest: int, largest: int) -> Floats:
     return np.union1d(ends, [size for sizes in between for size in sizes[1:-1]])
 
 
-def _shapes(reached: Floats, noisy_share: float) -> Floats:
-    """The prior's B, p, q and b0, in rows."""
+def _shapes(reached: Floats, noisy_share: float) -> tuple[Floats, np.ndarray]:
+    """The prior's B, p, q, r and b0, in rows; and the kind of each shape."""
     # Weyl's sequence spreads the shapes more evenly than random numbers would.
-    knee, *exponents, pole, kind = (
-        np.sqrt([[2], [3], [5], [7], [11]]) * np.arange(1, _SHAPES + 1) % 1
+    knee, *exponents, pole, kind, rise = (
+        np.sqrt([[2], [3], [5], [7], [11], [13]]) * np.arange(1, _SHAPES + 1) % 1
     )
-    low, high = math.log(reached[0]) - KNEE_REACH, math.log(reached[-1]) + KNEE_REACH
-    is_noisy = kind < noisy_share
-    mean, spread = np.where(is_noisy[:, None, None], TOO_NOISY, SCALING).T
+    usual = 1 - ABRUPT_SHARE
+    kinds = np.searchsorted([usual * (1 - noisy_share), usual], kind)
+    is_noisy, is_abrupt = kinds == 1, kinds == 2
+    low = math.log(reached[0]) - np.where(is_abrupt, 0, KNEE_REACH)
+    high = math.log(reached[-1]) + np.where(is_abrupt, ABRUPT_REACH, KNEE_REACH)
+    knees = np.exp(low + (high - low) * knee)
+    mean, spread = np.array([SCALING, TOO_NOISY, ABRUPT])[kinds].T
     powers = np.exp(mean + spread * special.ndtri(exponents))
-    return np.stack([np.exp(low + (high - low) * knee), *powers, is_noisy * reached[0] * pole**2])
+    # A third of the abrupt curves level off, and most of the others rise gently.
+    rises = is_abrupt * STEEPEST_RISE * np.maximum(1.5 * rise - 0.5, 0) ** 2
+    return np.stack([knees, *powers, rises, is_noisy * reached[0] * pole**2]), kinds
 
 
 def _log_steps(shapes: Floats, sizes: Floats) -> Floats:
     """log K for S = 1. Near a pole and below it, K stays finite but out of any run's reach."""
-    knee, power, sharpness, pole = shapes
-    falling = np.logaddexp(0, power * sharpness * (np.log(knee) - np.log(sizes))) / sharpness
-    return np.asarray(falling - np.log(np.maximum(1 - pole / sizes, 1e-3)))
+    knee, power, sharpness, rise, pole = shapes
+    beyond = np.log(sizes) - np.log(knee)
+    bend = np.logaddexp(rise * sharpness * beyond, -power * sharpness * beyond) / sharpness
+    return np.asarray(bend - np.log(np.maximum(1 - pole / sizes, 1e-3)))
 
 
 def _misfit_covariance(means: Means, knots: Floats) -> Floats:

@@ -18,6 +18,8 @@ from cbs_jax.strategy.trials import Strategy, Trial, ask, middle, together
 
 # A search steps over so many sizes of the grid until it has passed what it looks for.
 STRIDE = 2
+# It adds no more seeds once the whole interval is within this factor of the limit.
+SURE_FACTOR = 1.4
 
 
 def shortening(overhead: float) -> float:
@@ -63,18 +65,41 @@ class FixedBudget:
         while size := self._downhill():
             yield from self._try([size])
         yield from self._shorten()
-        # A seed's luck can hide what less data costs, and then there is no limit.
-        for seed in self._seeds[1:]:
-            if (group := self._answer()).recommended.value or not group.b_star.value:
-                break
-            yield from self._train([self._at(int(group.b_star_measured.value or 0), seed)])
-            yield from self._shorten()
-        most = max(MOST_SHARE * len(self._sizes), FEWEST_RUNS)
-        while (limit := self._answer().recommended_measured).value:
-            size = self._above(int(limit.value))
-            if not size or (len(self._positions) >= most and limit.edge != "upper"):
+        for count in range(1, len(self._seeds) + 1):
+            yield from self._bracket(self._seeds[:count])
+            # One seed cannot show the noise, so a second is always due.
+            if count > 1 and self._is_sure():
                 return
-            yield from self._try([size])
+
+    def _bracket(self, seeds: Sequence[int]) -> Strategy[None]:
+        """Bisects for the limit, and gives these seeds to the sizes that decide it."""
+        most = max(MOST_SHARE * len(self._sizes), FEWEST_RUNS)
+        while True:
+            known = len(self._losses)
+            yield from self._train(self._at(b, seed) for seed in seeds for b in self._deciding())
+            yield from self._shorten()
+            limit = self._answer().recommended_measured
+            size = self._downhill()
+            if not size and limit.value and (len(self._positions) < most or limit.edge == "upper"):
+                size = self._above(int(limit.value))
+            if size:
+                yield from self._try([size])
+            if len(self._losses) == known:
+                return
+
+    def _deciding(self) -> list[int]:
+        """The best size, and those on either side of the limit."""
+        group = self._answer()
+        best, within = group.b_star_measured.value, group.recommended_measured.value
+        larger = [x.batch_size for x in group.points if x.batch_size > (within or best or math.inf)]
+        return sorted({int(size) for size in (best, within, *larger[:1]) if size})
+
+    def _is_sure(self) -> bool:
+        limit = self._answer().recommended
+        if not (limit.value and limit.interval):
+            return False
+        low, high = max(limit.interval[0], self._sizes[0]), limit.interval[1] or self._sizes[-1]
+        return limit.value / SURE_FACTOR <= low and high <= limit.value * SURE_FACTOR
 
     def rung(self) -> Strategy[None]:
         """A search for a law across scales, which has several sizes and every seed at each."""
@@ -91,11 +116,13 @@ class FixedBudget:
         return next((size for size in left if size > best), max(left, default=None))
 
     def _downhill(self) -> int | None:
-        """A size on a side of the best on which none has been tried."""
+        """A size beyond those tried, on a side where the loss has not yet clearly risen."""
+        group, smallest = self._answer(), min(self._positions)
         # If all have diverged, a larger batch is the likelier cure.
-        best = int(self._answer().b_star_measured.value or max(self._positions))
-        below = self._sizes[: self._sizes.index(best)][-STRIDE:]
-        if below and best == min(self._positions):
+        best = int(group.b_star_measured.value or max(self._positions))
+        below = self._sizes[: self._sizes.index(smallest)][-STRIDE:]
+        is_within_limit = (group.points[0].final_loss or math.inf) <= (group.limit or -math.inf)
+        if below and (best == smallest or is_within_limit):
             return below[0]
         return self._above(best) if best == max(self._positions) else None
 

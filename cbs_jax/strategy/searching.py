@@ -21,8 +21,10 @@ STRIDE = 4
 SURE, FACTOR = 0.95, 2.0
 # A run is stopped at so many times the least N and the overhead: below the best size, and above.
 SMALLER_CAP, LARGER_CAP = 1.2, 3.0
-# Once the answer lies between sizes that have run, it trains no more than this share of a scan's.
-MOST_SHARE, FEWEST_RUNS = 0.4, 4
+# After so many runs, which are this share of a scan's, it makes do with fewer curves that agree.
+MOST_SHARE, FEWEST_RUNS, FAIRLY_SURE = 0.4, 4, 0.7
+# Some size above the best has to need this many times the least N, which luck does not explain.
+CLEAR_RISE = 2.5
 _BINS = 8
 
 
@@ -45,12 +47,16 @@ class Search:
 
     def run(self) -> Strategy[None]:
         yield from self._first_arrival()
-        while self._least():
+        while least := self._least():
             failed = [b for b, x in self._groups.items() if x[0].best.status == Status.FAILED]
             self._sizes = [size for size in self._sizes if size not in failed]
-            if self._is_done() or not (size := self._most_telling()):
+            size = None if self._is_done() else self._most_telling()
+            if size:
+                yield from self._settle(size, self._cap(size))
+            elif size := self._beyond_the_rise():
+                yield from self._settle(size, CLEAR_RISE * least[1])
+            else:
                 return
-            yield from self._settle(size)
 
     def _curves(self) -> Curves:
         """The curves over all the sizes on offer that the runs so far leave plausible."""
@@ -77,12 +83,30 @@ class Search:
                 worth[size] = _explained(limits, shown) / cost
         return max(worth, key=worth.__getitem__, default=None)
 
-    def _settle(self, size: int) -> Strategy[None]:
-        """Trains a size until it arrives or is too dear: its run so far, or else one more seed."""
+    def _beyond_the_rise(self) -> int | None:
+        """A larger size to try, unless one is already known to cost far more than the best.
+
+        Without it, a lucky run and an unlucky one on a flat curve would pass for a valley.
+        """
+        best, least = self._least() or (0, 0)
+        for point in summarise(self._observations()).points:
+            examples = point.batch_size * (point.steps or point.at_least or 0)
+            if point.batch_size > best and (point.diverged or examples >= CLEAR_RISE * least):
+                return None
+        measured = [size for size, x in self._groups.items() if size in self._settled or x[0].ended]
+        larger = [size for size in self._sizes if size > max(measured)]
+        if not larger:
+            return None
+        expected = np.median(self._curves().at(np.array(larger, float)).log_examples, axis=0)
+        is_expensive = expected >= math.log(CLEAR_RISE * least)
+        return larger[is_expensive.argmax() if is_expensive.any() else -1]
+
+    def _settle(self, size: int, examples: float) -> Strategy[None]:
+        """Trains a size on up to so many examples: its run so far, or else one more seed."""
         if size in self._settled or self._group(size).ended:
             self._groups[size].append(self._new_group(size))
         self._settled.append(size)
-        yield from self._groups[size][-1].advance(self._cap(size) / size)
+        yield from self._groups[size][-1].advance(examples / size)
 
     def _is_done(self) -> bool:
         runs, curves = self._observations(), self._curves()
@@ -94,7 +118,9 @@ class Search:
         limits = read_off(curves.sizes, curves.log_examples, self._overhead)[2]
         is_near = np.abs(np.log(np.floor(limits + 1e-6) / answer.value)) <= math.log(FACTOR)
         most = max(MOST_SHARE * len(self._sizes), FEWEST_RUNS)
-        return is_near.mean() >= SURE or 1 + len(self._settled) >= most
+        runs_made = 1 + len(self._settled)
+        needed = SURE if runs_made < most else FAIRLY_SURE
+        return is_near.mean() >= needed or runs_made >= max(len(self._sizes), most)
 
     def _can_add(self, size: int) -> bool:
         if not (groups := self._groups.get(size)):
