@@ -14,7 +14,7 @@ from cbs_jax.analysis.fit import Fit
 from cbs_jax.analysis.fitting import check_settings
 from cbs_jax.analysis.laws.extrapolation import Extrapolation, Wanted
 from cbs_jax.analysis.question import Question
-from cbs_jax.config import NOT_OF_A_LADDER, NOT_OF_A_RAMP, OPTIONS
+from cbs_jax.config import DEFAULT_OVERHEAD, NOT_OF_A_LADDER, NOT_OF_A_RAMP, OPTIONS
 from cbs_jax.errors import InputError, check_count
 from cbs_jax.option_types import COUNTS
 from cbs_jax.ramp import Ramp
@@ -22,7 +22,7 @@ from cbs_jax.results.found_ramps import RampResult
 from cbs_jax.results.prediction import Prediction
 from cbs_jax.results.scan import ScanResult, SearchResult
 from cbs_jax.stats.record import Statistics
-from cbs_jax.store.folder import Folder, load
+from cbs_jax.store.folder import Folder, load, study_of_table
 from cbs_jax.study import extrapolating
 from cbs_jax.study.predicting import from_loop
 
@@ -43,7 +43,7 @@ class ScanOptions(TypedDict, total=False):
     fixed_examples: int | Iterable[int] | None
     fixed_tokens: int | Iterable[int] | None
     learning_rates: float | Iterable[float] | None
-    lr_scaling: str
+    lr_scaling: str | None
     lr_batch: int | None
     hyper_scaling: str
     hyperparameters: Mapping[str, Any] | None
@@ -71,6 +71,7 @@ class ScanOptions(TypedDict, total=False):
     out: str | os.PathLike[str] | None
     time_limit: float | None
     checkpoint_seconds: float
+    assume_unchanged: bool
     dry_run: bool
     progress: bool
     cache: bool
@@ -99,7 +100,7 @@ def scan(
     fixed_examples: int | Iterable[int] | None = None,
     fixed_tokens: int | Iterable[int] | None = None,
     learning_rates: float | Iterable[float] | None = None,
-    lr_scaling: str = "none",
+    lr_scaling: str | None = None,
     lr_batch: int | None = None,
     hyper_scaling: str = "none",
     hyperparameters: Mapping[str, Any] | None = None,
@@ -128,6 +129,7 @@ def scan(
     out: str | os.PathLike[str] | None = None,
     time_limit: float | None = None,
     checkpoint_seconds: float = 60,
+    assume_unchanged: bool = False,
     dry_run: bool = False,
     progress: bool = False,
     cache: bool = True,
@@ -289,7 +291,7 @@ def fit(
     source: Any,
     *,
     target: float | None = None,
-    overhead: float = 0.2,
+    overhead: float | None = None,
     reference_batch: int = 256,
     multiple_of: int | None = None,
     **reading: Any,
@@ -299,7 +301,8 @@ def fit(
     Args:
       source: a `ScanResult` or its folder; a file or folder of logs; a data frame; or arrays.
       target: the loss that curves have to reach. For a scan, its own target or a looser one.
-      overhead: the share of extra examples that `recommended` and `b_overhead` accept.
+      overhead: the share of extra examples that `recommended` and `b_overhead` accept; by
+        default a study's own, or 0.2.
       reference_batch: B_ref in `b_overhead`.
       multiple_of: what the size to use must be a multiple of, such as devices × micro-batch.
       **reading: how to read logs, as the manual's page on logs lists.
@@ -312,12 +315,15 @@ def fit(
       >>> round(cbs.fit(steps).groups[0].b_crit.value)
       512
     """
-    if isinstance(source, str | os.PathLike) and Folder(source).holds_a_scan():
-        source = load(source)
+    if isinstance(source, str | os.PathLike):
+        source = load(source) if Folder(source).holds_a_scan() else source
+    if isinstance(source, str | os.PathLike) and not reading:
+        source = study_of_table(source) or source
     if not isinstance(source, ScanResult):
         from cbs_jax.logs.reading import fit_logs  # Only logs need pandas.
 
-        return fit_logs(source, Question(overhead, multiple_of), target, reference_batch, **reading)
+        question = Question(DEFAULT_OVERHEAD if overhead is None else overhead, multiple_of)
+        return fit_logs(source, question, target, reference_batch, **reading)
     if reading:
         raise InputError(
             f"{min(reading)} is for reading logs; drop it, or name the scan's runs.csv"
@@ -333,10 +339,11 @@ def extrapolate(
     parameters: float | None = None,
     tokens: float | None = None,
     examples: float | None = None,
-    overhead: float = 0.2,
+    overhead: float | None = None,
     reference_batch: int = 256,
     multiple_of: int | None = None,
     out: str | os.PathLike[str] | None = None,
+    assume_unchanged: bool = False,
     **reading: Any,
 ) -> Extrapolation:
     """Predicts the batch size for a run too large to sweep, from sweeps at smaller scales.
@@ -347,10 +354,12 @@ def extrapolate(
       parameters: those of the run to predict for.
       tokens: those that it will train on.
       examples: the same, in place of tokens.
-      overhead: the share of extra data that `recommended` and `b_overhead` accept.
+      overhead: the share of extra data that `recommended` and `b_overhead` accept; by default
+        the studies' own, or 0.2.
       reference_batch: B_ref in `b_overhead`.
       multiple_of: what the size to use must be a multiple of, such as devices × micro-batch.
       out: a folder for the figure and the page.
+      assume_unchanged: take scans for those of one trainer, though their commands or code differ.
       **reading: how to read a table: as for `fit`, and `parameters_column`, `tokens_column`,
         `examples_column` or `final_loss_column`.
 
@@ -362,13 +371,12 @@ def extrapolate(
       1536
     """
     check_settings(reading.get("target"), reference_batch)
-    wanted, question = (
-        Wanted(parameters, tokens, examples).checked(),
-        Question(overhead, multiple_of),
-    )
+    wanted = Wanted(parameters, tokens, examples).checked()
     given = {name: value for name, value in reading.items() if value is not None}
     folder = None if out is None else extrapolating.checked_folder(out)
-    found = extrapolating.extrapolate(source, wanted, question, int(reference_batch), given)
+    found = extrapolating.extrapolate(
+        source, wanted, overhead, multiple_of, int(reference_batch), given, assume_unchanged
+    )
     return _with_page(dataclasses.replace(found, folder=folder))
 
 

@@ -17,6 +17,7 @@ from cbs_jax.ramp import Ramp, steps_within
 
 MAX_STEPS = 2**31 - 2
 DEFAULT_EPOCHS, DEFAULT_LR_BATCH, DEFAULT_PRECISION = 200, 256, "tensorfloat32"
+DEFAULT_OVERHEAD = 0.2
 SCALINGS = ("none", "linear", "sqrt", "tuned")
 HYPER_SCALINGS = ("none", "half-life", "sde", "timescale")
 # The named schedules whose length is that of the run.
@@ -104,7 +105,12 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     ] = None
     lr_scaling: Annotated[
         str,
-        Option(types.choice(SCALINGS), "How the rate follows the batch size.", Role.FIXED),
+        Option(
+            types.choice(SCALINGS),
+            "How the rate follows the batch size. A search, a ramp and a ladder tune it if they "
+            "can set it, and a scan holds it. A folder keeps the rule that it began with.",
+            Role.FIXED,
+        ),
     ] = "none"
     lr_batch: Annotated[
         int | None,
@@ -206,8 +212,9 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
         Any,
         Option(
             types.COMMAND,
-            "Your own trainer, with {batch_size} and any of {learning_rate}, {seed}, {max_steps} "
-            'and {job} among its arguments. It prints lines such as {"step": 10, "loss": 2.3}.',
+            "Your own trainer, with {batch_size} and any of {learning_rate}, {seed}, {max_steps}, "
+            "{job} and {port} among its arguments. It prints lines such as "
+            '{"step": 10, "loss": 2.3}.',
             commands=("scan", "search"),
             recorded=False,
         ),
@@ -266,6 +273,15 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     checkpoint_seconds: Annotated[
         float, Option(types.POSITIVE, "The longest time between checkpoints.", Role.OPERATIONAL)
     ] = 60.0
+    assume_unchanged: Annotated[
+        bool,
+        Option(
+            types.SWITCH,
+            "Keep a folder's runs though your code has changed, since that cannot alter them.",
+            Role.OPERATIONAL,
+            recorded=False,
+        ),
+    ] = False
     dry_run: Annotated[
         bool,
         Option(
@@ -311,9 +327,8 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
             types.OVERHEAD,
             "The share of extra examples that the recommended size may cost.",
             commands=("search", "estimate"),
-            recorded=False,
         ),
-    ] = 0.2
+    ] = DEFAULT_OVERHEAD
     budget: Annotated[
         int | None,
         Option(
@@ -365,5 +380,5 @@ OWN_TRAINER_OPTIONS = {
     *("batch_sizes", "target", "fixed_examples", "max_steps", "max_examples", "seeds"),
     *("learning_rates", "lr_scaling", "lr_batch", "hyperparameters", "multiple_of"),
     *("command", "jobs", "silence_limit", "timing", "out", "time_limit", "progress"),
-    *("handle_signals", "overhead", "budget", "statistics", "cache"),
+    *("handle_signals", "overhead", "budget", "statistics", "cache", "assume_unchanged"),
 }

@@ -34,6 +34,7 @@ class Ramp:
         of that and a factor for the learning rate. Another ramp's `stages`, the list that JSON
         holds and a flag's text, such as `0:8/20000:16x1.5`, are accepted too.
       tokens_per_example: Only for the printed table.
+      learning_rate: The rate that the factors go with, if they were found for one.
 
     Examples:
       >>> print(cbs.Ramp({0: 8, 20_000: 16, 60_000: (64, 1.5)}, tokens_per_example=100))
@@ -48,11 +49,14 @@ class Ramp:
         stages: Mapping[Any, int | tuple[int, float]] | Iterable[Any] | str,
         *,
         tokens_per_example: int | None = None,
+        learning_rate: float | None = None,
     ) -> None:
         self._stages = _checked(stages)
         if tokens_per_example is not None:
             tokens_per_example = check_count("tokens_per_example", tokens_per_example)
-        self.tokens_per_example = tokens_per_example
+        if learning_rate is not None:
+            learning_rate = check_number("a ramp's learning_rate", learning_rate, above=0)
+        self.tokens_per_example, self.learning_rate = tokens_per_example, learning_rate
         self._by_step = _by_first_step(self._stages)
 
     @property
@@ -103,7 +107,8 @@ class Ramp:
             document = json.loads(content)
             if not (isinstance(document, dict) and "ramp" in document):
                 document = {"ramp": document}
-            return cls(document["ramp"], tokens_per_example=document.get("tokens_per_example"))
+            about = {name: document.get(name) for name in ("tokens_per_example", "learning_rate")}
+            return cls(document["ramp"], **about)
         except OSError as error:
             raise InputError(f"cannot read the ramp {path}: {error.strerror}") from None
         except (ValueError, RecursionError) as error:
@@ -140,7 +145,11 @@ def as_list(ramp: Ramp) -> list[dict[str, Any]]:
 
 def as_document(ramp: Ramp) -> dict[str, Any]:
     """What a ramp's file holds."""
-    return {"ramp": as_list(ramp), "tokens_per_example": ramp.tokens_per_example}
+    return {
+        "learning_rate": ramp.learning_rate,
+        "ramp": as_list(ramp),
+        "tokens_per_example": ramp.tokens_per_example,
+    }
 
 
 def as_rows(ramp: Ramp) -> list[list[str]]:

@@ -15,9 +15,16 @@ RESULTS = json.loads((RECORDED / "results.json").read_text())
 # These describe the machine, or are sentences, whose wording is free to change.
 IGNORED = {"plan", "folder", "summary", "label", "recommendation", "verdict", "accuracy"}
 IGNORED |= {"meanings", "caveats", "next_batch_sizes"}
-# These now default to None, which for any call of the release's stands for the same value.
+# These now default to None, which stands for a folder's own value, or else for that one.
 NONE_BY_DEFAULT = {
-    f"KEYWORD_ONLY {x}" for x in ("target", "stopping_rule='full'", "num_classes=10")
+    f"KEYWORD_ONLY {x}"
+    for x in (
+        "target",
+        "stopping_rule='full'",
+        "num_classes=10",
+        "overhead=0.2",
+        "lr_scaling='none'",
+    )
 } | {f"POSITIONAL_OR_KEYWORD {x}" for x in ("problem", "optimizers")}
 
 

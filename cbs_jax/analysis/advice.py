@@ -49,7 +49,7 @@ def advise(group: GroupFit, every_rate: Sequence[Observation], question: Questio
         use=use,
         caveats=(*group.caveats, *map(Caveat, _about_rate_between(group, every_rate, size))),
         doublings=tradeoff.doublings(size or round_size(int(limit.value or 0))),
-        recommendation=recommend(use, limit, b_star, tradeoff, question),
+        recommendation=recommend(use, limit, b_star, tradeoff, question.of_runs(every_rate)),
     )
 
 

@@ -46,7 +46,11 @@ def recommend(group: BudgetGroup, source: str | None, question: Question) -> str
         size = f"at least {number(limit.value)}" if limit.edge == "upper" else with_interval(limit)
         bound = f"The limit, at {question.share} more data for that loss, is {size}."
     tokens = group.setting.tokens_per_example
-    setting = instruction(use, tokens) if use else no_setting(question, limit)
+    setting = (
+        instruction(use, tokens, is_held=question.is_rate_held)
+        if use
+        else no_setting(question, limit)
+    )
     return f"{setting} To train on {group.setting.budget_text}, {buys}. {bound}"
 
 

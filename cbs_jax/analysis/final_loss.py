@@ -121,7 +121,7 @@ def fit_budget(
         verdict=budget_text.verdict(group, source, from_seeds, overhead),
         caveats=tuple(map(Caveat, _caveats(group, runs, from_seeds))),
         next_batch_sizes=tuple(_next_sizes(group)),
-        recommendation=budget_text.recommend(group, source, question),
+        recommendation=budget_text.recommend(group, source, question.of_runs(runs)),
     )
 
 

@@ -26,13 +26,19 @@ class Answer(Protocol):
     def doubts(self) -> list[str]: ...
 
 
-def instruction(use: Use, tokens_per_example: int | None = None) -> str:
-    """The sentence that every recommendation with a setting starts with."""
-    size = use["batch_size"]
+def instruction(use: Use, tokens_per_example: int | None = None, *, is_held: bool = False) -> str:
+    """The sentence that every recommendation with a setting starts with.
+
+    A rate that `is_held` at every size can decide the answer, so this says so.
+    """
+    size, rate = use["batch_size"], use["learning_rate"]
     tokens = f" ({size * tokens_per_example:,} tokens)" if tokens_per_example else ""
-    settings = [f"learning rate {rate:.10g}"] if (rate := use["learning_rate"]) else []
+    settings = [f"learning rate {rate:.10g}"] if rate else []
     settings += [f"{name}={value}" for name, value in use["hyperparameters"].items()]
-    return f"Use batch size {size}{tokens}{', with ' * bool(settings)}{', '.join(settings)}."
+    held = "; the rate was held at every size, and not tuned" if is_held else ""
+    if is_held and not rate:
+        held = "; the learning rate was held as you set it, and not tuned"
+    return f"Use batch size {size}{tokens}{', with ' * bool(settings)}{', '.join(settings)}{held}."
 
 
 def no_setting(question: Question, limit: Estimate) -> str:
@@ -69,7 +75,9 @@ def recommend(
     else:
         buys = f"{takes}, and {extra:.0%} more examples than {against}"
     bound = f"at least {number(limit.value)}" if limit.edge == "upper" else with_interval(limit)
-    setting = instruction(use) if use else no_setting(question, limit)
+    setting = (
+        instruction(use, is_held=question.is_rate_held) if use else no_setting(question, limit)
+    )
     return (
         f"{setting} To reach {question.goal}, {buys}. "
         f"The limit, at {question.share} more examples, is {bound}."

@@ -25,7 +25,7 @@ _MOST_SIZES = 64
 _REACH_BELOW = 4
 # The shares of the curves that the limit's interval leaves out, below and above. They come to less
 # than a tenth, so that it also holds on the curves and noise that the priors find unusual.
-_TAILS = 0.04, 0.025
+_TAILS = 0.05, 0.025
 # The least of many wavering values lies too low. For its upper end, the interval raises the least
 # N by this share, and by this part of its own standard deviation.
 _LEAST_RAISED, _LEAST_RAISED_BY_SPREAD = 0.02, 0.6
@@ -165,7 +165,7 @@ def _cheapest(curves: Curves, reached: Sequence[Point], ends: tuple[int, int]) -
     sizes = np.array([point.batch_size for point in reached], float)
     cheapest = read_off(curves.sizes, curves.log_examples, 0)[0]
     best = int(np.median(curves.at(sizes).log_examples, axis=0).argmin())
-    measured_best = int(np.argmin([point.examples for point in reached]))
+    measured_best = int(np.argmin([point.examples or 0 for point in reached]))
     value, between = float(sizes[best]), float(np.median(cheapest))
     if best == measured_best and 0 < best < len(sizes) - 1:
         below, above = sizes[best - 1], sizes[best + 1]

@@ -10,6 +10,7 @@ priors.
 import dataclasses
 import itertools
 import math
+from collections.abc import Iterable
 
 import numpy as np
 from scipy import special
@@ -36,7 +37,9 @@ ABRUPT_SHARE, STEEPEST_RISE = 0.25, 3
 NOISY_SHARE, NOISY_SHARE_IF_TUNED = 0.6, 0.05
 # How far in log b the knee B may lie beyond the sizes that were run. A sharp one acts only nearby.
 KNEE_REACH, ABRUPT_REACH = 3.0, 1.0
-_SHAPES, _DRAWS, _POINTS = 2048, 1000, 128
+_SHAPES, _DRAWS, _POINTS = 1536, 1000, 128
+# A shape's knee is drawn from so many cells, and this share of the time without regard to the runs.
+_KNEE_CELLS, _BLIND_SHARE = 32, 0.15
 # The prior variance of log S, which is to say that nothing is known of it.
 _VAGUE = 25.0
 
@@ -65,7 +68,7 @@ def draw_curves(means: Means, smallest: int, largest: int) -> Curves:
     rng, count = np.random.default_rng(0), len(means.sizes)
     order = np.argsort(means.is_bound, kind="stable")
     noisy_share = NOISY_SHARE_IF_TUNED if means.rate_varies else NOISY_SHARE
-    shapes, kinds = _shapes(means.sizes[~means.is_bound], noisy_share)
+    shapes, kinds, importance = _shapes(means, noisy_share)
     misses = means.log_steps[order, None] - _log_steps(shapes, means.sizes[order, None])
     centres = misses[: count - means.is_bound.sum()].mean(0)
     chances = np.log(rng.uniform(size=misses.shape))
@@ -85,7 +88,7 @@ def draw_curves(means: Means, smallest: int, largest: int) -> Curves:
         )
         factors.append(factor[count:])
         errors.append(error)
-        weights.append(fit + likelihood + np.log(noise.prior * b * c)[kinds])
+        weights.append(importance + fit + likelihood + np.log(noise.prior * b * c)[kinds])
 
     cumulative = special.softmax(weights).cumsum()
     picks = np.searchsorted(cumulative, (np.arange(_DRAWS) + 0.5) / _DRAWS)
@@ -110,8 +113,9 @@ def _knots(measured: Floats, smallest: int, largest: int) -> Floats:
     return np.union1d(ends, [size for sizes in between for size in sizes[1:-1]])
 
 
-def _shapes(reached: Floats, noisy_share: float) -> tuple[Floats, np.ndarray]:
-    """The prior's B, p, q, r and b0, in rows; and the kind of each shape."""
+def _shapes(means: Means, noisy_share: float) -> tuple[Floats, np.ndarray, Floats]:
+    """B, p, q, r and b0, in rows; each shape's kind; and its log weight under the prior."""
+    reached = means.sizes[~means.is_bound]
     # Weyl's sequence spreads the shapes more evenly than random numbers would.
     knee, *exponents, pole, kind, rise = (
         np.sqrt([[2], [3], [5], [7], [11], [13]]) * np.arange(1, _SHAPES + 1) % 1
@@ -121,15 +125,36 @@ def _shapes(reached: Floats, noisy_share: float) -> tuple[Floats, np.ndarray]:
     is_noisy, is_abrupt = kinds == 1, kinds == 2
     low = math.log(reached[0]) - np.where(is_abrupt, 0, KNEE_REACH)
     high = math.log(reached[-1]) + np.where(is_abrupt, ABRUPT_REACH, KNEE_REACH)
-    knees = np.exp(low + (high - low) * knee)
     mean, spread = np.array([SCALING, TOO_NOISY, ABRUPT])[kinds].T
     powers = np.exp(mean + spread * special.ndtri(exponents))
     # A third of the abrupt curves level off, and most of the others rise gently.
     rises = is_abrupt * STEEPEST_RISE * np.maximum(1.5 * rise - 0.5, 0) ** 2
-    return np.stack([knees, *powers, rises, is_noisy * reached[0] * pole**2]), kinds
+    others = np.stack([*powers, rises, is_noisy * reached[0] * pole**2])
+    places, importance = _place_knees(means, others, low, high, knee)
+    return np.vstack([np.exp(low + (high - low) * places), others]), kinds, importance
 
 
-def _log_steps(shapes: Floats, sizes: Floats) -> Floats:
+def _place_knees(
+    means: Means, others: Floats, low: Floats, high: Floats, chances: Floats
+) -> tuple[Floats, Floats]:
+    """Where each knee lies, as a share of the way from `low` to `high`, and its log weight.
+
+    Knees are drawn where they suit the runs. From the prior alone, hardly any would fit clean runs.
+    """
+    known = np.flatnonzero(~means.is_bound)
+    known = known[:: len(known) // 13 + 1]
+    centres = (np.arange(_KNEE_CELLS)[:, None] + 0.5) / _KNEE_CELLS
+    shapes = [np.exp(low + (high - low) * centres), *others]
+    misses = means.log_steps[known, None, None] - _log_steps(shapes, means.sizes[known, None, None])
+    fits = -(len(known) - 1) / 3 * np.log(misses.var(axis=0) + 0.03**2)
+    density = (1 - _BLIND_SHARE) * special.softmax(fits, axis=0) + _BLIND_SHARE / _KNEE_CELLS
+    cumulative, every = density.cumsum(axis=0), np.arange(_SHAPES)
+    cells = np.minimum((cumulative < chances).sum(axis=0), _KNEE_CELLS - 1)
+    within = 1 - (cumulative[cells, every] - chances) / density[cells, every]
+    return (cells + within) / _KNEE_CELLS, -np.log(_KNEE_CELLS * density[cells, every])
+
+
+def _log_steps(shapes: Iterable[Floats], sizes: Floats) -> Floats:
     """log K for S = 1. Near a pole and below it, K stays finite but out of any run's reach."""
     knee, power, sharpness, rise, pole = shapes
     beyond = np.log(sizes) - np.log(knee)

@@ -11,6 +11,7 @@ from typing import Annotated, TextIO, cast
 
 import typer
 
+from cbs_jax import redaction
 from cbs_jax.cli import extrapolate, fit, report, theory, train
 from cbs_jax.errors import InputError
 from cbs_jax.text import SPELL_OUT, LossyStream, printable
@@ -64,7 +65,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         except BrokenPipeError:
             return 1
         except Exception as error:
-            print(f"error: {printable(_message(error))}", file=sys.stderr)
+            message = redaction.hide(_message(error), redaction.secrets_in(arguments))
+            print(f"error: {printable(message)}", file=sys.stderr)
             return 2
         finally:
             _abandon_broken_streams()

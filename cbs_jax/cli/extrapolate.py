@@ -26,12 +26,18 @@ def extrapolate(
     parameters: Annotated[float | None, _wanted("parameters")] = None,
     tokens: Annotated[float | None, _wanted("tokens")] = None,
     examples: Annotated[float | None, _wanted("examples")] = None,
-    overhead: Overhead = 0.2,
+    overhead: Overhead = None,
     multiple_of: MultipleOf = None,
     reference_batch: ReferenceBatch = 256,
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Write the figure and the page there.")
     ] = None,
+    assume_unchanged: Annotated[
+        bool,
+        typer.Option(
+            "--assume-unchanged", help="Take the scans for those of one trainer and data."
+        ),
+    ] = False,
     as_json: AsJson = False,
     details: Details = False,
     target: Annotated[
@@ -56,6 +62,7 @@ def extrapolate(
         reference_batch=reference_batch,
         multiple_of=multiple_of,
         out=out,
+        assume_unchanged=assume_unchanged,
         target=target,
         parameters_column=parameters_column,
         tokens_column=tokens_column,

@@ -14,7 +14,10 @@ Details = Annotated[
     bool, typer.Option("--details", help="Also print the evidence, and every other definition.")
 ]
 MultipleOf = Annotated[int | None, typer.Option(help=OPTIONS["multiple_of"].help, metavar="N")]
-Overhead = Annotated[float, typer.Option(help="The share of extra examples to accept.")]
+Overhead = Annotated[
+    float | None,
+    typer.Option(help="The share of extra examples to accept; by default a study's own, or 0.2."),
+]
 ReferenceBatch = Annotated[int, typer.Option(help="B_ref in b_overhead.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 
@@ -32,7 +35,7 @@ def fit(
     last_loss: Annotated[
         bool, typer.Option("--last-loss", help="Judge curves on equal data by their last loss.")
     ] = False,
-    overhead: Overhead = 0.2,
+    overhead: Overhead = None,
     multiple_of: MultipleOf = None,
     reference_batch: ReferenceBatch = 256,
     as_json: AsJson = False,

@@ -150,6 +150,7 @@ def parameters(command: str) -> list[inspect.Parameter]:
         x.name: x.default for group in _GROUPS for x in msgspec.structs.fields(group)
     } | DEFAULTS
     defaults |= {"batch_sizes": LADDER_SIZES} if command == "ladder" else {}
+    del defaults["lr_scaling"]  # Its help says what each command does.
     found = []
     for name, option in FLAGS.items():
         default, kind = (
@@ -182,9 +183,8 @@ def resolve(study: Path | None, flags: dict[str, Any]) -> dict[str, Any]:
             raise
         except (TypeError, ValueError, OverflowError):
             expected = FLAGS[name].type.expected
-            raise InputError(
-                f"--{name.replace('_', '-')} takes {expected}, not {value!r}"
-            ) from None
+            given_text = "" if name == "command" else f", not {value!r}"  # It may hold a secret.
+            raise InputError(f"--{name.replace('_', '-')} takes {expected}{given_text}") from None
     return values
 
 

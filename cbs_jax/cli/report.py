@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from cbs_jax.cli.fit import MultipleOf
+from cbs_jax.cli.fit import MultipleOf, Overhead
 from cbs_jax.text import printable
 
 
@@ -19,9 +19,7 @@ def report(
     target: Annotated[
         float | None, typer.Option(help="Answer for a looser target than the scan's.")
     ] = None,
-    overhead: Annotated[
-        float | None, typer.Option(help="The share of extra examples to accept.")
-    ] = None,
+    overhead: Overhead = None,
     multiple_of: MultipleOf = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False,
 ) -> None:

@@ -2,13 +2,13 @@
 
 import contextlib
 import os
-import shlex
 import signal
 import sys
 import threading
 from collections.abc import Iterator
 from typing import NoReturn
 
+from cbs_jax import redaction
 from cbs_jax.errors import HostLost
 from cbs_jax.study.signals import SIGNALS
 from cbs_jax.trainers import COMPILER
@@ -17,7 +17,7 @@ from cbs_jax.trainers import COMPILER
 def how_to_resume() -> str:
     # An installed command runs by its own name; a script or a module needs its interpreter.
     command = sys.orig_argv if sys.argv[0].endswith(".py") else sys.argv
-    return f"To resume, repeat the command: {shlex.join(command)}"
+    return f"To resume, repeat the command: {redaction.shown(command)}"
 
 
 @contextlib.contextmanager

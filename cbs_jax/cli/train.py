@@ -10,6 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
+from cbs_jax import redaction
 from cbs_jax.cli import hosts
 from cbs_jax.cli.fit import AsJson, Details
 from cbs_jax.cli.flags import (
@@ -130,6 +131,7 @@ def _options(values: dict[str, Any], is_fixed: bool, n: int | None) -> dict[str,
 def _defaults(values: dict[str, Any], is_fixed: bool, n: int | None) -> dict[str, Any]:
     """What the command fills in where Python has no default."""
     defaults = resolve(None, DEFAULTS)
+    has_rate = any(getattr(size, "learning_rate", None) for size in values.get("batch_sizes", ()))
     if "command" in values:
         if not (is_fixed or "target" in values):
             raise InputError("give a command a --target for its loss, or --fixed-examples")
@@ -140,12 +142,21 @@ def _defaults(values: dict[str, Any], is_fixed: bool, n: int | None) -> dict[str
                 "give a transformer a budget such as --fixed-tokens 1e6, or a --target"
             )
         defaults |= {"optimizer": "adam", "batch_sizes": TRANSFORMER_SIZES}
-        defaults |= {} if "optimizer" in values else {"lr": [TRANSFORMER_RATE]}
-    elif not values.keys() & {"optimizer", "lr", "problem", "model", "data"}:
+        defaults |= {} if "optimizer" in values or has_rate else {"lr": [TRANSFORMER_RATE]}
+    elif not (has_rate or values.keys() & {"optimizer", "lr", "problem", "model", "data"}):
         defaults["optimizer"] = DEMONSTRATION
     if is_fixed:
         del defaults["target"]
     return defaults | {"batch_sizes": [x for x in defaults["batch_sizes"] if x <= (n or x)] or [n]}
+
+
+def _without_credentials(command: Any) -> Any:
+    """A renewed credential must lead to the same folder."""
+    from cbs_jax.trainers.external.command import split
+
+    words = split(command)
+    credentials = redaction.credentials_in(words)
+    return [redaction.hide(word, credentials) for word in words] if credentials else command
 
 
 def default_folder(command: str, values: dict[str, Any]) -> Path:
@@ -153,6 +164,8 @@ def default_folder(command: str, values: dict[str, Any]) -> Path:
     from cbs_jax.results.run import digest
 
     study = {name: x for name, x in values.items() if FLAGS[name].role in (Role.FIXED, Role.FREE)}
+    if "command" in study:
+        study["command"] = _without_credentials(study["command"])
     flags = ProblemFlags(**take(values, ProblemFlags))
     parts = [flags.problem] if flags.problem else [flags.data, flags.model]
     parts = parts[:1] if command == "ladder" else parts

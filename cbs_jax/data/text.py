@@ -1,6 +1,8 @@
 """A file of text or of token IDs as examples for a language model. The file is mapped, not read."""
 
 import os
+import re
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +14,21 @@ DTYPES = ("uint8", "uint16", "uint32", "int16", "int32", "int64")
 # The last tenth is held out, but no more tokens than this, since every run is scored on all of it.
 HELD_OUT_TOKENS = 2**18
 MAX_VOCABULARY = 2**21
+_HEAD_BYTES, _FEWEST_BYTES = 2**16, 2**10
+# How each kind of file begins.
+_PACKED = {
+    "gzip-compressed": rb"\x1f\x8b\x08",
+    "bzip2-compressed": rb"BZh\d1AY&SY",
+    "xz-compressed": rb"\xfd7zXZ\x00",
+    "zstd-compressed": rb"\x28\xb5\x2f\xfd",
+    "lz4-compressed": rb"\x04\x22\x4d\x18",
+    "7z-compressed": rb"7z\xbc\xaf\x27\x1c",
+    "zip-compressed": rb"PK\x03\x04",
+    "tar": rb".{257}ustar[\x00 ]",
+    "Parquet": rb"PAR1\x15",
+    "Feather or Arrow": rb"ARROW1\x00\x00|\xff{4}..\x00\x00\x10\x00{3}",
+    "PDF": rb"%PDF-\d",
+}
 
 
 def load_text(
@@ -21,7 +38,7 @@ def load_text(
 
     Args:
       path: A `.npy` file with one axis of token IDs; a flat file of IDs, such as a `.bin`, with its
-        `dtype`; or any other file, whose bytes are the tokens.
+        `dtype`; or a plain text, whose bytes are the tokens. A compressed file is refused.
       context: The tokens in an example.
       dtype: The type of a flat file's IDs, such as "uint16".
 
@@ -36,6 +53,7 @@ def load_text(
     """
     file, context = check_local(path), check_count("context", context)
     try:
+        _check_unpacked(file, dtype)
         tokens = _map(file, dtype)
     except InputError:
         raise
@@ -53,6 +71,22 @@ def load_text(
     kept = examples - max(min(examples // 10, HELD_OUT_TOKENS // context), 1)
     train, test = (inputs[:kept], labels[:kept]), (inputs[kept:], labels[kept:])
     return Dataset(os.fspath(path), train, test, vocabulary)
+
+
+def _check_unpacked(file: Path, dtype: str | None) -> None:
+    """Raises for a file whose bytes are not its text or IDs."""
+    with file.open("rb") as stream:
+        head = stream.read(_HEAD_BYTES)
+    kinds = [kind for kind, mark in _PACKED.items() if re.match(mark, head, re.DOTALL)]
+    is_text = dtype is None and file.suffix.lower() not in (".npy", ".bin")
+    # Whatever the format, compressed bytes do not compress again, and every text does.
+    if is_text and len(head) > _FEWEST_BYTES and len(zlib.compress(head)) > 0.97 * len(head):
+        kinds.append("compressed")
+    if kinds:
+        raise InputError(
+            f"{file} is a {kinds[0]} file, so its bytes are not its text; unpack the text into a "
+            "plain file, and give that"
+        )
 
 
 def _map(file: Path, dtype: str | None) -> Array:

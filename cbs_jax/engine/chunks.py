@@ -1,24 +1,48 @@
-"""How many examples a check scores at a time."""
+"""How many examples a check scores at a time, and how those scores add up."""
+
+import dataclasses
 
 import jax
 
-from cbs_jax.errors import blaming
+from cbs_jax.engine.evaluate import CHUNK, chunk_size
+from cbs_jax.engine.stopping import Data, StoppingRule
+from cbs_jax.engine.totals import find_scoring
+from cbs_jax.errors import InputError, blaming
 from cbs_jax.problem.feed import batch_shapes, count_examples
 from cbs_jax.problem.model import Model, PyTree
 from cbs_jax.stats.averaging import Analysis
 
-CHUNK = 128
 # A network trained on large batches cannot bear the noisy statistics of small ones. Small chunks
 # would overstate its loss, and so count against large batch sizes.
 NORMALISED_CHUNK = 2048
 
 
-def chunk_size(examples: int, asked: int | None) -> int:
-    """By default a divisor near `CHUNK`, since a remainder is one more shape to compile."""
-    if asked:
-        return min(asked, examples)
-    divisors = [size for size in range(CHUNK // 2, 2 * CHUNK) if examples % size == 0]
-    return min(divisors, key=lambda size: abs(size - CHUNK), default=min(CHUNK, examples))
+def with_chunks(
+    rule: StoppingRule,
+    model: Model,
+    variables: tuple[PyTree, PyTree],
+    data: Data,
+    microbatch_size: int | None = None,
+) -> StoppingRule:
+    """`rule` with the size of a check's chunks, and the way in which their scores add up."""
+    scored = data.validation if rule.name == "validation" else data.train
+    chunk = rule.eval_chunk or normalised_chunk(
+        model, variables, scored, rule.eval_examples, microbatch_size
+    )
+    if model.paddable:
+        return dataclasses.replace(rule, eval_chunk=chunk)
+    try:
+        scoring = find_scoring(model, *variables, scored, chunk or CHUNK)
+    except InputError:
+        # Only all the examples at once give this loss, unless the user has chosen chunks.
+        whole = min(count_examples(scored), rule.eval_examples or count_examples(scored))
+        return dataclasses.replace(rule, eval_chunk=rule.eval_chunk or whole)
+    if scoring and scoring.loss and rule.name in ("epoch-mean", "both"):
+        raise InputError(
+            f"the stopping rule {rule.name!r} counts all batches equally, but this loss divides "
+            "by a count that differs between them; use the rule 'full' or 'validation'"
+        )
+    return dataclasses.replace(rule, eval_chunk=chunk, scoring=scoring)
 
 
 def normalised_chunk(

@@ -9,12 +9,12 @@ import numpy as np
 from jax import lax
 from scipy.special import stdtrit
 
-from cbs_jax.engine.chunks import chunk_size
 from cbs_jax.engine.control import when
 from cbs_jax.engine.sampling import permute, permute_on_host
 from cbs_jax.problem.feed import count_examples, take
 from cbs_jax.problem.model import PyTree
 
+CHUNK = 128
 # The one-sided level at which a partial pass is declared above the threshold.
 FALSE_ALARM = 1e-3
 _T_QUANTILES = stdtrit(np.arange(1, 129), 1 - FALSE_ALARM).astype(np.float32)
@@ -40,6 +40,14 @@ class _Sums(NamedTuple):
     accuracy: jax.Array
     values: jax.Array  # How many values of the watched quantity came: one an example or a chunk.
     squares: jax.Array  # Their summed squared deviations from their mean.
+
+
+def chunk_size(examples: int, asked: int | None) -> int:
+    """By default a divisor near `CHUNK`, since a remainder is one more shape to compile."""
+    if asked:
+        return min(asked, examples)
+    divisors = [size for size in range(CHUNK // 2, 2 * CHUNK) if examples % size == 0]
+    return min(divisors, key=lambda size: abs(size - CHUNK), default=min(CHUNK, examples))
 
 
 def measured_indices(examples: int, n: int) -> np.ndarray:

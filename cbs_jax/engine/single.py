@@ -9,7 +9,7 @@ import optax
 from jax.typing import ArrayLike
 
 from cbs_jax.config import MAX_STEPS
-from cbs_jax.engine.chunks import normalised_chunk
+from cbs_jax.engine.chunks import with_chunks
 from cbs_jax.engine.gradient import Width
 from cbs_jax.engine.jax_settings import unchecked
 from cbs_jax.engine.lane import Task
@@ -106,10 +106,8 @@ def steps_to_target(
 
     rule = StoppingRule(stopping_rule, target, metric, eval_examples, eval_chunk)
     task = make_task(problem, [lambda *_: optimizer], rule, sampling, width.size)
-    if eval_chunk is None:
-        scored = problem.eval_data if rule.name == "validation" else problem.data
-        chunk = normalised_chunk(task.model, parameter_shapes(problem), scored, eval_examples)
-        task = dataclasses.replace(task, rule=dataclasses.replace(rule, eval_chunk=chunk))
+    rule = with_chunks(rule, task.model, parameter_shapes(problem), data_of(problem, rule))
+    task = dataclasses.replace(task, rule=rule)
     with unchecked():
         return _train(problem, task, width, batch_size, key, max_steps)
 

@@ -13,7 +13,7 @@ from cbs_jax.engine.control import when
 from cbs_jax.engine.cpu import on_fast_path
 from cbs_jax.engine.evaluate import Measurement, measure, measured_examples
 from cbs_jax.engine.timetable import GRID
-from cbs_jax.engine.totals import Accumulation, with_totals_of
+from cbs_jax.engine.totals import Scoring, with_totals_of
 from cbs_jax.problem.feed import count_examples
 from cbs_jax.problem.model import Model, PyTree
 from cbs_jax.status import Status
@@ -61,7 +61,7 @@ class StoppingRule:
     # Under a fixed budget, a run is scored once, at its end, and the target is never met.
     only_at_end: bool = False
     # If this is set, a loss over masked tokens weights a check's chunks by their tokens.
-    scoring: Accumulation | None = None
+    scoring: Scoring | None = None
     # How many chunks a check scores side by side. That changes nothing but rounding.
     chunks_at_once: int = 1
 

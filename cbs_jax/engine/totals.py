@@ -5,7 +5,6 @@ tokens. Each piece is given the whole batch's totals in place of its own, so a m
 stays one, and does not become a mean of means.
 """
 
-import contextlib
 import enum
 import functools
 import itertools
@@ -36,6 +35,13 @@ class Accumulation(NamedTuple):
     shares_divisors: bool = False
     # Whether a layer such as BatchNorm sees each piece alone.
     normalises: bool = False
+
+
+class Scoring(NamedTuple):
+    """How the chunks of a check make up its loss and its accuracy; None for a plain mean."""
+
+    loss: Accumulation | None
+    accuracy: Accumulation | None
 
 
 class _Origin(enum.IntEnum):
@@ -113,32 +119,63 @@ def find_accumulation(
 
 def find_scoring(
     model: Model, params: PyTree, state: PyTree, data: PyTree, chunk: int
-) -> Accumulation | None:
-    """How the chunks of a check add up to the loss of all its data, if that has totals to share."""
-    checking, key = _for_checks(model), jax.eval_shape(jax.random.key, 0)
-    arguments = params, state, batch_shapes(data, chunk), key, None
-    if jax.eval_shape(functools.partial(batch_totals, checking), *arguments):
-        with contextlib.suppress(InputError):
-            return find_accumulation(checking, params, state, data, chunk)
-    return None
+) -> Scoring | None:
+    """How the chunks of a check add up, if its loss or accuracy has totals to share.
+
+    Raises if one has, and yet no way is exact.
+    """
+    arguments = params, state, batch_shapes(data, chunk), jax.eval_shape(jax.random.key, 0), None
+
+    def way_of(score: int) -> Accumulation | None:
+        scoring = _for_checks(model, score)
+        if not jax.eval_shape(functools.partial(batch_totals, scoring), *arguments):
+            return None
+        return find_accumulation(scoring, params, state, data, chunk)
+
+    found = Scoring(way_of(0), way_of(1))
+    return found if any(found) else None
 
 
-def with_totals_of(whole: PyTree, model: Model, how: Accumulation, *variables: PyTree) -> Model:
-    """`model`, evaluating a chunk of `whole` so that the mean over all chunks is the loss of it."""
-    checking, key = _for_checks(model), jax.random.key(0)
-    totals = batch_totals(checking, *variables, whole, key, None)
+def with_totals_of(whole: PyTree, model: Model, ways: Scoring, *variables: PyTree) -> Model:
+    """`model`, evaluating a chunk of `whole` so that the mean over all chunks is its score."""
+    key = jax.random.key(0)
+    totals = [
+        way and batch_totals(_for_checks(model, score), *variables, whole, key, None)
+        for score, way in enumerate(ways)
+    ]
 
     def evaluate(params: PyTree, state: PyTree, chunk: PyTree) -> Any:
         share = count_examples(chunk) / count_examples(whole)
-        own = for_piece(checking, totals, share if how.shares_divisors else None)
-        loss, _ = own.train(params, state, chunk, key, None)
-        return loss / share if how.is_sum else loss, model.evaluate(params, state, chunk)[1]
+        # A compiler joins what these calls share.
+        scores = list(model.evaluate(params, state, chunk))
+        for score, (way, shared) in enumerate(zip(ways, totals, strict=True)):
+            if way and shared:
+                divided = share if way.shares_divisors else None
+                own = for_piece(_for_checks(model, score), shared, divided)
+                value, _ = own.train(params, state, chunk, key, None)
+                scores[score] = value / share if way.is_sum else value
+        return tuple(scores)
 
     return model._replace(evaluate=evaluate)
 
 
-def _for_checks(model: Model) -> Model:
-    return model._replace(train=lambda *arguments: (model.evaluate(*arguments[:3])[0], ()))
+def _for_checks(model: Model, score: int) -> Model:
+    """A model whose training loss is the loss (0) or the accuracy (1) of `model`'s checks."""
+
+    def train(params: PyTree, state: PyTree, batch: PyTree, *_: Any) -> Any:
+        return model.evaluate(params, state, batch)[score], ()
+
+    def pruned(*arguments: Any) -> Any:
+        """The other score's totals must not pass for this one's."""
+        traced, shape = jax.make_jaxpr(train, return_shape=True)(*arguments)
+        wanted = [True] * len(traced.out_avals)
+        jaxpr, _ = partial_eval.dce_jaxpr(traced.jaxpr, wanted, instantiate=True)
+        outputs = core.jaxpr_as_fun(core.ClosedJaxpr(jaxpr, traced.consts))(
+            *jax.tree.leaves(arguments)
+        )
+        return jax.tree.unflatten(jax.tree.structure(shape), outputs)
+
+    return model._replace(train=pruned)
 
 
 def _refusal(fault: str) -> InputError:

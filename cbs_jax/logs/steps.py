@@ -55,7 +55,17 @@ def read_steps(table: Table, options: Options) -> list[Observation]:
             [None] * len(table),
             diverged.tolist(),
         )
-    return observations
+    return _with_rate_rules(table, observations)
+
+
+def _with_rate_rules(table: Table, runs: list[Observation]) -> list[Observation]:
+    """In a study's own table, the runs of one rule for the rate make one curve."""
+    if not (table.find("stopping_rule") and "rate_rule" in table.names):
+        return runs
+    for run, rule in zip(runs, table.text("rate_rule"), strict=False):
+        run.rate_varies = bool(rule)
+        run.group = {**run.group, "lr": rule} if rule else run.group
+    return runs
 
 
 def read_runs(table: Table, options: Options) -> Settings:

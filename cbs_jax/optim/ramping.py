@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.typing import ArrayLike
 
 from cbs_jax.errors import InputError, check_count
 from cbs_jax.optim.alias import as_transformation
@@ -26,8 +27,8 @@ def follow_ramp(
     whole, and then the update of `optimizer` times the stage's rate factor. A schedule in
     `optimizer` counts those updates; for one in examples, give it `ramp.examples_at(count)`.
 
-    Micro-batches count equally. So divide a loss over masked tokens by a constant, such as their
-    usual number, and not by each micro-batch's own count.
+    For a mean over masked tokens, also pass `weight=`, the micro-batch's count of them. The batch
+    then has the gradient of the mean over all its tokens.
 
     Args:
       optimizer: Any transformation.
@@ -47,12 +48,17 @@ def follow_ramp(
       0.0
       3.0
     """
+    rate = getattr(optimizer, "learning_rate", None)
     optimizer, piece = as_transformation(optimizer), check_count("microbatch_size", microbatch_size)
     if not (isinstance(optimizer, optax.GradientTransformation) and isinstance(ramp, Ramp)):
         raise InputError("give follow_ramp an optax transformation, and then a cbs_jax.Ramp")
     if odd := [stage.batch_size for stage in ramp.stages if stage.batch_size % piece]:
         raise InputError(
             f"microbatch_size must divide each size, but {odd[0]} is no multiple of {piece}"
+        )
+    if ramp.learning_rate and isinstance(rate, float) and not np.isclose(rate, ramp.learning_rate):
+        raise InputError(
+            f"this ramp goes with the learning rate {ramp.learning_rate:g}, not {rate:g}"
         )
     starts = np.minimum(list(ramp.by_step), _LAST_STEP)
     _, sizes, factors = zip(*ramp.by_step.values(), strict=True)
@@ -67,15 +73,48 @@ def follow_ramp(
     def init(params: PyTree) -> optax.MultiStepsState:
         state = accumulating.init(params)
         check_can_ramp(state.inner_opt_state, ramp)
-        return state
+        # No micro-batch is ever skipped, so that field is free for the sum of a batch's weights.
+        return state._replace(skip_state=jnp.zeros((), jnp.float32))
 
     def update(
-        grads: PyTree, state: optax.MultiStepsState, params: PyTree = None, **extra_args: Any
+        grads: PyTree,
+        state: optax.MultiStepsState,
+        params: PyTree = None,
+        *,
+        weight: ArrayLike | None = None,
+        **extra_args: Any,
     ) -> tuple[PyTree, optax.MultiStepsState]:
+        if weight is not None and jnp.ndim(weight):
+            raise InputError("weight must be one number for a micro-batch, such as mask.sum()")
+        own = jnp.asarray(1 if weight is None else weight, jnp.float32)
+        total = jnp.where(state.mini_step == 0, 0, state.skip_state) + own
+        share = weight_share(state._replace(skip_state=total), weight)
+        if share is not None:
+            grads = _weighted(grads, state, share)
         updates, new = accumulating.update(grads, state, params, **extra_args)
-        return scale_updates(updates, at(state.gradient_step, factors)), new
+        updates = scale_updates(updates, at(state.gradient_step, factors))
+        return updates, new._replace(skip_state=total)
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def weight_share(state: optax.MultiStepsState, weight: ArrayLike | None) -> jax.Array | None:
+    """The latest micro-batch's share of its batch so far, if `follow_ramp` was given its weight."""
+    total = state.skip_state
+    if weight is None or not isinstance(total, jax.Array):
+        return None
+    return jnp.asarray(weight, total.dtype) / jnp.where(total > 0, total, 1)
+
+
+def _weighted(grads: PyTree, state: optax.MultiStepsState, share: jax.Array) -> PyTree:
+    """What `MultiSteps` has to be given, for `grads` to get that `share` of its running mean."""
+    stretch = (state.mini_step + 1) * share
+
+    def stretched(grad: jax.Array, mean: jax.Array) -> jax.Array:
+        # A mean over no tokens is NaN, and counts for nothing.
+        return jnp.where(share > 0, mean + stretch * (grad - mean), mean).astype(grad.dtype)
+
+    return jax.tree.map(stretched, grads, state.acc_grads)
 
 
 def scale_updates(updates: PyTree, factor: jax.Array) -> PyTree:

@@ -77,23 +77,46 @@ class Dataset(Source):
             self._fields = Fields(name, items[0], is_chunk=False)
         super().__init__(name, arrange)
 
-    def read(self, indices: np.ndarray) -> PyTree:
-        """The examples at `indices`."""
-        starts = range(0, len(indices), _GATHERED)
-        return concatenate([self._gather(indices[i : i + _GATHERED].tolist()) for i in starts])
+    @functools.cached_property
+    def varies_by_epoch(self) -> bool:
+        """Whether it draws anew in each epoch, as Grain's `random_map` does."""
+        if not (self._is_of_grain or hasattr(self._items, "set_epoch")):
+            return False
+        later = self._read_sample(epoch=1)
+        return not all(map(np.array_equal, *map(jax.tree.leaves, (self.sample, later))))
 
-    def _gather(self, indices: list[int]) -> PyTree:
+    def read(self, indices: np.ndarray, epochs: np.ndarray | int = 0) -> PyTree:
+        """The examples at `indices`, each as it is in its epoch."""
+        epochs = np.broadcast_to(epochs, indices.shape)
+        cuts = {*range(_GATHERED, len(indices), _GATHERED), *(np.flatnonzero(np.diff(epochs)) + 1)}
+        parts = zip(np.split(indices, sorted(cuts)), np.split(epochs, sorted(cuts)), strict=True)
+        return concatenate([self._gather(part.tolist(), int(own[0])) for part, own in parts])
+
+    @property
+    def _is_of_grain(self) -> bool:
+        return any(
+            kind.__module__.startswith("grain.") and kind.__name__ == "MapDataset"
+            for kind in type(self._items).__mro__
+        )
+
+    def _gather(self, indices: list[int], epoch: int) -> PyTree:
         with blaming(f"reading {self.name}", SourceError):
+            source, places = self._items, indices
+            if self._is_of_grain and epoch:
+                source, places = source.repeat(), [epoch * self.length + i for i in indices]
+            elif hasattr(source, "set_epoch"):
+                source.set_epoch(epoch)
             # Hugging Face's and tensorflow-datasets' are many times faster at several at once.
-            several = getattr(self._items, "__getitems__", None)
-            items = several(indices) if several else (self._items[i] for i in indices)
+            several = getattr(source, "__getitems__", None)
+            items = several(places) if several else (source[i] for i in places)
             pairs = zip(indices, items, strict=True)
             rows = [self._fields.split(item, f"example {i}") for i, item in pairs]
             arrays = [np.array(column) for column in zip(*rows, strict=True)]
         return self._join(self._fields, arrays, lambda row: f"example {indices[row]}")
 
-    def _read_sample(self) -> PyTree:
-        return self.read(np.linspace(0, self.length - 1, min(SAMPLE_SIZE, self.length), dtype=int))
+    def _read_sample(self, epoch: int = 0) -> PyTree:
+        count = min(SAMPLE_SIZE, self.length)
+        return self.read(np.linspace(0, self.length - 1, count, dtype=int), epoch)
 
 
 class Stream(Source):

@@ -93,12 +93,12 @@ def wins(found: RampComparison) -> bool:
     return bool(interval and interval[0] > 0)
 
 
-def recommend(found: RampComparison, rate: float | None, use: Use | None) -> str:
+def recommend(found: RampComparison, rate: float | None, use: Use | None, is_held: bool) -> str:
     """What to train with, and what was measured."""
     rate_text = f" learning rate {rate:.10g} times its factors" if rate else " its factors"
     if wins(found):
         return f"Use this ramp, with{rate_text}. {measurement(found, fresh=True)}"
-    advice = f" {instruction(use, found.ramp.tokens_per_example)}" if use else ""
+    advice = f" {instruction(use, found.ramp.tokens_per_example, is_held=is_held)}" if use else ""
     best = f"The best ramp, below, had{rate_text}."
     return f"No ramp is shown to win.{advice} {best} {measurement(found, fresh=True)}"
 
@@ -108,6 +108,7 @@ def _lines(group: GroupRamp) -> Iterator[str]:
     yield from (paragraph(caveat, bullet="- ") for caveat in group.caveats)
     if group.ramp:
         yield from ("", *(f"  {row}" for row in str(group.ramp).splitlines()), "")
-        yield f"  As a batch size: {as_text(group.ramp)}"
+        rate = f", with --lr {group.learning_rate:.10g}" if group.learning_rate else ""
+        yield f"  As a batch size: {as_text(group.ramp)}{rate}"
     finding, measuring = group.examples_used - group.examples_to_measure, group.examples_to_measure
     yield from (paragraph(f"Finding took {finding:,} examples, and measuring {measuring:,}."), "")

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from cbs_jax.config import MAX_STEPS, SPANNING_SCHEDULES
+from cbs_jax.config import SPANNING_SCHEDULES
 from cbs_jax.results.reported import is_coarse, is_untimed
 from cbs_jax.results.run import Run
 from cbs_jax.status import Status
@@ -23,6 +23,9 @@ _ENOUGH_EPOCHS = 5
 def notes_on(runs: Sequence[Run], settings: dict[str, Any]) -> Iterator[str]:
     """`settings` are the study's, as its folder has them."""
     yield from _progress(runs, settings)
+    if assumed := settings.get("assumed_unchanged"):
+        changed = ", ".join(dict.fromkeys(assumed))
+        yield f"Runs from before a change in {changed} were kept, on request."
     if "trainer" in settings.get("problem", {}):
         yield from _own_trainer(runs)
         yield from _command_length(settings["problem"]["trainer"]["text"], runs)
@@ -75,16 +78,13 @@ def _own_trainer(runs: Sequence[Run]) -> Iterator[str]:
         )
     if coarse := list(filter(is_coarse, runs)):
         yield f"At b = {_sizes(coarse)} reports are rare, so the fit reads the steps between two."
-    exhausted = (run for run in runs if run.status == Status.EXHAUSTED)
-    if short := [run for run in exhausted if run.steps + 1 < 0.9 * run.max_steps < 0.9 * MAX_STEPS]:
-        yield f"At b = {_sizes(short)} the trainer ended by itself, well short of max_steps."
-    if any(np.isnan(run.curve["error"]).any() for run in runs if run.curve):
+    if zeros := [x for x in runs if x.status == Status.DIVERGED and x.curve["value"][-1] == 0]:
         yield (
-            "The reported loss is noisy, and a final loss is one such value; report the loss of "
-            "a fixed set of examples."
-            if runs[0].fixed_examples
-            else "The reported loss is noisy, so a run has to reach the target with its trend too."
+            f"At b = {_sizes(zeros)} the loss fell to exactly 0, as some trainers report NaN, so "
+            "those runs count as diverged. If it is real, add 1 to the loss and to the target."
         )
+    if any(np.isnan(run.curve["error"]).any() for run in runs if run.curve):
+        yield "The reported loss is noisy, so each run is judged by its trend."
 
 
 def _command_length(command: str, runs: Sequence[Run]) -> Iterator[str]:
@@ -182,8 +182,8 @@ def _problem(settings: dict[str, Any]) -> Iterator[str]:
         )
     if _has_outdated_chunks(settings):
         yield (
-            "This study checks BatchNorm in chunks of about 128 examples, as an earlier release "
-            "did. That overstates the steps of large batch sizes; repeat it in another folder."
+            "An earlier release checked this study's BatchNorm in chunks of about 128 examples. "
+            "That overstates the steps of large batch sizes; repeat it in another folder."
         )
     if problem.get("normalises_pieces"):
         yield f"The model normalises each micro-batch of {piece} alone, as ghost BatchNorm does."

@@ -32,6 +32,7 @@ def question_of(
         goal=goal_of(options, target or 0),
         hyper_scaling=options.get("hyper_scaling", "none"),
         largest_batch=settings["problem"]["examples"] or math.inf,
+        is_rate_held=True,
     )
 
 

@@ -56,10 +56,12 @@ class Run:
     scaled_hyperparameters: dict[str, float] | None = None
     # Where the batch size changes: its stages. `batch_size` and `learning_rate` are the first's.
     ramp: Ramp | None = None
-    # For a user's own trainer: the examples of earlier starts of this run; and if it failed, why,
-    # with its last lines.
+    # For a user's own trainer: the examples beyond `sfo`, of earlier starts or of the steps that
+    # confirmed a noisy arrival; and if it failed, why, with its last lines.
     examples_repeated: int = 0
     failure: str | None = None
+    # If the run went on after its rate had decayed for good: the step at which that was.
+    schedule_end: int | None = None
     # At each check: "steps", the watched "value" with its "error", "batch_loss" and "epoch_mean".
     curve: dict[str, np.ndarray] = dataclasses.field(
         default_factory=dict, repr=False, compare=False

@@ -6,10 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from cbs_jax.analysis.budget_text import loss_table
-from cbs_jax.analysis.fit import BudgetFit, Fit
+from cbs_jax.analysis.fit import BudgetFit, Fit, RampAdvice
 from cbs_jax.analysis.results import GroupFit
+from cbs_jax.config import DEFAULT_OVERHEAD
 from cbs_jax.errors import InputError
+from cbs_jax.ramp import Ramp
 from cbs_jax.results import notes, readings
+from cbs_jax.results.objections import without_doubtful_answers
 from cbs_jax.results.ramps import comparisons_of
 from cbs_jax.results.run import Run, constant, plain
 from cbs_jax.results.summary import series_of, table_of
@@ -42,11 +45,14 @@ class ScanResult:
         self,
         *,
         target: float | None = None,
-        overhead: float = 0.2,
+        overhead: float | None = None,
         reference_batch: int = 256,
         multiple_of: int | None = None,
     ) -> Fit:
-        """The batch size to train with, and how sure that is. `target` may be a looser one."""
+        """The batch size to train with, and how sure that is. `target` may be a looser one.
+
+        The overhead and the multiple are by default the study's own.
+        """
         return fit_of(self, target, overhead, reference_batch, multiple_of)
 
     def theory(self, *, epsilon: float | None = None) -> list[Assessment]:
@@ -82,7 +88,9 @@ class ScanResult:
 
     def _answer(self, fit: Fit) -> str:
         """An unfinished scan's missing runs may move any answer, so it prints only its notes."""
-        return str(fit if self.finished else dataclasses.replace(fit, groups=(), ramps=()))
+        return str(
+            fit if self.finished else dataclasses.replace(fit, groups=(), ramps=(), ramp_advice=())
+        )
 
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
@@ -110,17 +118,6 @@ class SearchResult(ScanResult):
     def groups(self) -> tuple[GroupFit, ...]:
         """The answers, as in `fit()`."""
         return self.fit().groups
-
-    def fit(
-        self,
-        *,
-        target: float | None = None,
-        overhead: float | None = None,
-        reference_batch: int = 256,
-        multiple_of: int | None = None,
-    ) -> Fit:
-        """As for a scan, with the search's own overhead by default."""
-        return fit_of(self, target, overhead, reference_batch, multiple_of)
 
     def to_dict(self) -> dict[str, Any]:
         """The fit and the runs, as strict JSON data."""
@@ -155,13 +152,24 @@ def fit_of(
     looser_targets: bool = True,
 ) -> Fit:
     """`result.fit()`, where the looser targets, which take most of its time, can be left out."""
-    if overhead is None:
-        overhead = result.overhead if isinstance(result, SearchResult) else 0.2
+    options = result.settings["options"]
+    own_overhead = options.get("overhead", DEFAULT_OVERHEAD)
+    overhead = own_overhead if overhead is None else overhead
     fit = _fit_of_constants(result, target, overhead, reference_batch, multiple_of, looser_targets)
+    fit = without_doubtful_answers(fit, constant(result.runs))
     # Ramps are compared at the scan's own target alone.
-    own = result.settings["options"]["target"]
-    ramps = comparisons_of(result.runs, result.settings) if target in (None, own) else ()
-    return dataclasses.replace(fit, ramps=tuple(ramps))
+    if target not in (None, options["target"]):
+        return fit
+    advice = result.settings.get("ramp_advice", {}) if overhead == own_overhead else {}
+    length = result.settings["problem"].get("tokens_per_example")
+    return dataclasses.replace(
+        fit,
+        ramps=tuple(comparisons_of(result.runs, result.settings)),
+        ramp_advice=tuple(
+            RampAdvice(label, x["recommendation"], Ramp(x["ramp"], tokens_per_example=length))
+            for label, x in advice.items()
+        ),
+    )
 
 
 def _fit_of_constants(
@@ -186,7 +194,7 @@ def _fit_of_constants(
         question,
         target,
         looser_targets=looser_targets,
-        searched=isinstance(result, SearchResult),
+        searched=settings.get("searched", False),
         reference_batch=reference_batch,
         notes=notes,
     )

@@ -20,9 +20,11 @@ _SPOILT = Status.DIVERGED, Status.FAILED
 def observation_of(run: Run) -> Observation:
     """A run as the fit reads it. Under accumulation, its batch and steps are those of updates."""
     curve, parts = run.curve, run.accumulation or 1
+    # Steps after the end of its schedule say nothing of how many a run needs.
+    steps = run.schedule_end or run.steps
     return Observation(
         batch_size=run.batch_size * parts,
-        steps=None if run.status == Status.FAILED else run.steps // parts,
+        steps=None if run.status == Status.FAILED else steps // parts,
         reached=run.status == Status.REACHED,
         group={"optimizer": describe(run.optimizer, run.hyperparameters, run.rate_rule)},
         learning_rate=run.learning_rate,

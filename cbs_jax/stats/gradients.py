@@ -28,7 +28,7 @@ _ADVICE: dict[Kind | None, str] = {
 }
 _NOT_A_MEAN = "The loss does not look like a plain mean over examples."
 _COSTLY = "So each gradient now costs two, and its noise may go unmeasured."
-_UNSURE = "So the mean over its parts, which is returned, may not be the batch's loss or gradient."
+_UNSURE = "the loss does not look like a plain mean, so its parts may not add up to the batch."
 
 
 @jax.tree_util.register_pytree_node_class
@@ -63,7 +63,8 @@ def value_and_grad(
 
     **Without `weight`, the loss is taken to be a plain mean over examples.** If its trace shows
     anything else, such as a mean over unmasked tokens or a sum, there is a warning, and the value
-    and gradient come from a second pass over the whole batch.
+    and gradient come from a second pass over the whole batch. Across an `axis_name` there can be
+    no such pass, so it is refused.
 
     Args:
       fun: returns a mean, or `(mean, aux)` with `has_aux`.
@@ -158,10 +159,11 @@ def _in_parts(
     is_measured = counted > 1.5
     fits = parted.kind not in (Kind.MIXED, Kind.SUM) if weigh else parted.kind is Kind.MEAN
     if not fits:
-        has_second_pass = parts > 1 and parted.kind is not None
-        is_right = has_second_pass and axis_name is None
+        has_second_pass = parts > 1
         advice = _ADVICE.get(parted.kind, _GIVE_WEIGHT)
-        warnings.warn(f"{_NOT_A_MEAN} {_COSTLY if is_right else _UNSURE} {advice}", stacklevel=3)
+        if axis_name is not None or (has_second_pass and parted.kind is None):
+            raise InputError(f"{_UNSURE} {advice}")
+        warnings.warn(f"{_NOT_A_MEAN} {_COSTLY} {advice}", stacklevel=3)
         if has_second_pass:
             (exact, _), exact_grads = jax.value_and_grad(loss, has_aux=True)(params, batch)
             exact, grads = jax.tree.map(lambda x: mean_of(x[None], axis_name), (exact, exact_grads))

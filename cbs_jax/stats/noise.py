@@ -49,6 +49,19 @@ class Spread(NamedTuple):
             sums.append(jnp.where(restart, 0, squares) + gap * (g - means[-1]))
         return Spread(parts, means, sums)
 
+    def add_weighted(self, grads: Leaves, restart: jax.Array, share: jax.Array) -> "Spread":
+        """The same for one that has this `share` of the weights so far (West 1979)."""
+        parts = jnp.where(restart, 1, self.parts + 1)
+        means, sums = [], []
+        for g, mean, squares in zip(grads, self.mean, self.squares, strict=True):
+            own, count = share.astype(mean.dtype), parts.astype(mean.dtype)
+            mean, squares = jnp.where(restart, 0, mean), jnp.where(restart, 0, squares)
+            gap = jnp.where(own > 0, g.astype(mean.dtype) - mean, 0)
+            means.append(mean + own * gap)
+            # The squares are those of weights whose mean is 1.
+            sums.append(count * (1 - own) * (squares / jnp.maximum(count - 1, 1) + own * gap**2))
+        return Spread(parts, means, sums)
+
     def noise(self, examples: jax.Array | int) -> Noise:
         variance = [squares / jnp.maximum(self.parts - 1, 1) for squares in self.squares]
         return Noise(variance, self.parts, jnp.asarray(examples), self.mean)

@@ -10,6 +10,7 @@ import optax
 
 from cbs_jax.errors import InputError, check_count
 from cbs_jax.optim.alias import as_transformation
+from cbs_jax.optim.ramping import weight_share
 from cbs_jax.optim.rules import PyTree
 from cbs_jax.optim.trees import find_nodes, positions_in
 from cbs_jax.stats.history import History
@@ -129,7 +130,12 @@ def track_statistics(
             stepped, core_state = after.gradient_step > before.gradient_step, after.inner_opt_state
             # MultiSteps may refuse a micro-batch.
             accepted = stepped | (after.mini_step > before.mini_step)
-            spread = optax.tree.where(accepted, spread.add(gradient, before.mini_step == 0), spread)
+            share = weight_share(after, extra_args.get("weight"))
+            if share is None:
+                added = spread.add(gradient, before.mini_step == 0)
+            else:
+                added = spread.add_weighted(gradient, before.mini_step == 0, share)
+            spread = optax.tree.where(accepted, added, spread)
             if noise is None and batch_size is not None:
                 noise = spread.noise(batch_size)
             gradient, examples = spread.mean, examples * spread.parts

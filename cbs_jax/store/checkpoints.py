@@ -17,9 +17,10 @@ import numpy as np
 from cbs_jax import hosts
 from cbs_jax.errors import InputError
 from cbs_jax.hosts import is_sharded
+from cbs_jax.store.folder import names_in
 
-# These errors are no sign of damage.
-_PASSING = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EACCES, errno.ESTALE, errno.ETIMEDOUT)
+# A save is called damaged only after so many failures, each of files that can be read.
+_ATTEMPTS = 3
 # What Orbax writes beside the arrays stays well under this.
 _OVERHEAD_BYTES = 2**18
 # A run's arrays by name: NumPy's, or JAX's for those that lie in shards.
@@ -94,8 +95,8 @@ class Checkpoints:
 
     def _saves(self, name: str) -> list[Path]:
         """The folders of a run's complete saves, newest first."""
-        whole = (path for path in (self._path / name).glob("*") if path.name.isdecimal())
-        return sorted(whole, key=lambda path: -int(path.name))
+        numbers = filter(str.isdecimal, names_in(self._path / name))
+        return [self._path / name / number for number in sorted(numbers, key=int, reverse=True)]
 
 
 def _has_shards(state: State) -> bool:
@@ -103,17 +104,49 @@ def _has_shards(state: State) -> bool:
 
 
 def _read(name: str, path: Path, like: State) -> State | None:
-    """The state in one save, if it is whole and is that of the run `name`."""
+    """The state in one save, if it is whole and is that of the run `name`.
+
+    Orbax reports damage and a failing disk alike, so only reading the files tells them apart.
+    """
+    together = _has_shards(like)
+    for attempt in range(_ATTEMPTS):
+        time.sleep(0.1 * attempt)
+        if state := _read_once(name, path, like):
+            return state
+        with hosts.failing_together() if together else contextlib.nullcontext():
+            _check_readable(path)
+    return None
+
+
+def _check_readable(save: Path) -> None:
+    def refuse(error: OSError) -> None:
+        raise error
+
+    try:
+        for folder, _, files in os.walk(save, onerror=refuse):
+            for file in files:
+                with Path(folder, file).open("rb") as stream:
+                    while stream.read(2**24):
+                        pass
+    except OSError as error:
+        raise _unreadable(save, error) from error
+
+
+def _unreadable(save: Path, error: BaseException) -> InputError:
+    return InputError(f"cannot read {save} ({error!r}); it is kept, so mend that and repeat")
+
+
+def _read_once(name: str, path: Path, like: State) -> State | None:
     state, check, together = None, np.empty(0), _has_shards(like)
     with hosts.failing_together() if together else contextlib.nullcontext():
         try:
             # A manager keeps a save's arrays in a folder of this name.
-            if not (together or (path / "default").exists()):
+            if not (together or "default" in names_in(path)):
                 return _read_format_1(path, like)
             state, check = _restore(path, like)
         except Exception as error:  # Orbax reports damage in many ways.
-            if isinstance(error, MemoryError) or getattr(error, "errno", None) in _PASSING:
-                raise InputError(f"cannot read {path} ({error!r}); mend that and repeat") from error
+            if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
+                raise _unreadable(path, error) from error
     if not (all(hosts.gather(bool(state))) if together else state):
         return None
     assert state

@@ -33,7 +33,10 @@ def data_digest(data: PyTree) -> str:
 
 def code_digest(fun: Callable[..., Any], *shapes: Any) -> str:
     """Of the computation that `fun` traces to, with the arrays that it closes over."""
-    traced = jax.make_jaxpr(fun)(*shapes)
+    return trace_digest(jax.make_jaxpr(fun)(*shapes))
+
+
+def trace_digest(traced: Any) -> str:
     return digest([jaxpr_text(traced), data_digest(list(_constants(traced)))])
 
 

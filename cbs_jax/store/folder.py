@@ -14,22 +14,26 @@ from typing import Any
 import filelock
 import msgspec
 
+from cbs_jax import redaction
 from cbs_jax.config import REPORTED
 from cbs_jax.errors import InputError, check_local
 from cbs_jax.results.run import COLUMNS, Run, plain
 from cbs_jax.results.scan import ScanResult
 from cbs_jax.status import Status
-from cbs_jax.store import schema
+from cbs_jax.store import migration, schema
 from cbs_jax.store.locking import can_lock
 
-FORMAT = 2
+FORMAT = 3
 _KIND = "cbs_jax scan"
 _LOCK, _RESERVE, _DRAFT = ".lock", ".reserve", ".draft"
+# While a user's trainer runs, its processes note here which files they open.
+OPENED = ".opened"
 
 
 class Folder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = check_local(path)
+        self._secrets_left: frozenset[str] = frozenset()
 
     def holds_a_scan(self) -> bool:
         """Whether it looks so. Other programs' logs may have a `settings.json` too."""
@@ -42,11 +46,9 @@ class Folder:
         file = self.path / "settings.json"
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"{self.path} is a file; name a folder")
-        if not file.exists():
-            names = (entry.name for entry in self.path.glob("*"))
-            if other := [
-                name for name in names if name not in (_LOCK, _RESERVE, f"settings.json{_DRAFT}")
-            ]:
+        names = names_in(self.path)
+        if file.name not in names:
+            if other := names - {_LOCK, _RESERVE, OPENED, f"settings.json{_DRAFT}"}:
                 raise InputError(
                     f"{self.path} holds other work ({min(other)}), not a scan; name another folder"
                 )
@@ -63,7 +65,8 @@ class Folder:
             )
         with _checking(file):
             schema.check_settings(settings)
-        return settings
+            self._secrets_left = migration.secrets_left(settings)
+            return migration.upgraded(settings)
 
     @contextlib.contextmanager
     def locked(self, warn: Callable[[str], None] = warnings.warn) -> Iterator[None]:
@@ -90,19 +93,31 @@ class Folder:
                 (self.path / _RESERVE).unlink(missing_ok=True)
 
     def write_settings(self, settings: dict[str, Any]) -> None:
+        for file in migration.files_with_commands(self.path) if self._secrets_left else ():
+            text = file.read_text(encoding="utf-8", errors="replace")
+            write_atomically(file, redaction.hide(text, self._secrets_left))
+        self._secrets_left = frozenset()
         document = dict.fromkeys(["kind", "format"]) | settings | {"kind": _KIND, "format": FORMAT}
         write_atomically(self.path / "settings.json", json.dumps(plain(document), indent=1))
 
     def read_runs(self, settings: dict[str, Any]) -> list[Run]:
         """Every run that the settings list, as far as it has come."""
-        return [self._read_run(Run(**listed)) for listed in settings["runs"]]
+        started = names_in(self.path / "runs")
+        runs = (Run(**listed) for listed in settings["runs"])
+        return [self._read_run(run) if f"{run.run_id}.json" in started else run for run in runs]
+
+    def has_only_failures(self, settings: dict[str, Any]) -> bool:
+        """Such a folder has nothing to keep, and takes a mended trainer."""
+        runs = self.read_runs(settings) if "trainer" in settings["problem"] else []
+        return any(run.failure for run in runs) and not any(run.steps and run.curve for run in runs)
 
     def _read_run(self, listed: Run) -> Run:
-        if not (file := self.path / "runs" / f"{listed.run_id}.json").exists():
-            return listed
+        file = self.path / "runs" / f"{listed.run_id}.json"
         record = _read_json(file)
         with _checking(file):
             run = schema.parse_run(record, listed)
+        if run.failure and self._secrets_left:
+            run = dataclasses.replace(run, failure=redaction.hide(run.failure, self._secrets_left))
         # Its budget may have been raised. A user's own trainer can end before it.
         spent = run.max_steps if run.stopping_rule == REPORTED else run.steps
         if run.status == Status.EXHAUSTED and spent < listed.max_steps:
@@ -128,8 +143,7 @@ class Folder:
             write_atomically(file, text)
 
     def write_table(self, runs: Sequence[Run]) -> None:
-        rows = (run.to_dict().values() for run in runs)
-        write_atomically(self.path / "runs.csv", to_csv([COLUMNS, *rows]))
+        write_atomically(self.path / "runs.csv", table_text(runs))
 
 
 def load(folder: str | os.PathLike[str]) -> ScanResult:
@@ -153,6 +167,37 @@ def load(folder: str | os.PathLike[str]) -> ScanResult:
             "rungs. Other tools' logs go to fit"
         )
     return ScanResult(opened.read_runs(settings), settings, opened.path)
+
+
+def study_of_table(file: str | os.PathLike[str]) -> ScanResult | None:
+    """The study whose own `runs.csv` that is, unedited. The table alone lacks its settings."""
+    path = check_local(file)
+    if path.name != "runs.csv" or not Folder(path.parent).holds_a_scan():
+        return None
+    study = load(path.parent)
+    with contextlib.suppress(OSError, ValueError, KeyError, csv.Error):
+        with path.open(encoding="utf-8", newline="") as stream:
+            rows = list(csv.DictReader(stream))
+        # The table of an earlier format has fewer columns.
+        written = csv.DictReader(io.StringIO(table_text(study.runs)))
+        if all(row.items() <= own.items() for row, own in zip(rows, written, strict=True)):
+            return study
+    return None
+
+
+def names_in(folder: Path) -> set[str]:
+    """Empty if there is no such folder. A failure to list it must not pass for that."""
+    try:
+        return {entry.name for entry in folder.iterdir()}
+    except (FileNotFoundError, NotADirectoryError):
+        return set()
+    except OSError as error:
+        raise InputError(f"cannot read {folder}: {error.strerror}; repeat the command") from error
+
+
+def table_text(runs: Iterable[Run]) -> str:
+    """What `runs.csv` holds."""
+    return to_csv([COLUMNS, *(run.to_dict().values() for run in runs)])
 
 
 def to_csv(rows: Iterable[Iterable[Any]]) -> str:
@@ -184,7 +229,7 @@ def write_atomically(file: Path, content: str | bytes) -> None:
 
 
 @contextlib.contextmanager
-def writing(path: Path) -> Iterator[None]:
+def writing(path: Path | str) -> Iterator[None]:
     """Says which file could not be written, and that earlier ones stand."""
     try:
         yield

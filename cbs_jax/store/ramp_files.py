@@ -17,7 +17,7 @@ def save_ramps(groups: Iterable[GroupRamp], folder: Path) -> None:
         if group.ramp and group.wins:
             names = (f"ramp{f'.{number}' * (number > 1)}.json" for number in itertools.count(1))
             file = own or next(folder / x for x in names if not (folder / x).exists())
-            about = {"label": group.label, "learning_rate": group.learning_rate}
+            about = {"label": group.label}
             write_atomically(file, json.dumps(about | as_document(group.ramp), indent=1))
         elif own:
             with writing(own):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 import msgspec
 
-from cbs_jax.config import DEFAULT_PRECISION, OPTIONS, Options, Role
+from cbs_jax.config import DEFAULT_PRECISION, MAX_STEPS, OPTIONS, Options, Role
 from cbs_jax.errors import InputError
 from cbs_jax.results.run import Run, examples_at
 
@@ -17,7 +17,9 @@ TRACERS = ("cbs-jax", "jax", "flax", "optax")
 IMPLIED_OPTIONS = {x.name: x.default for x in msgspec.structs.fields(Options)} | {
     "precision": DEFAULT_PRECISION
 }
+_CALLBACK_STEPS = 32
 Description = dict[str, Any]
+IF_UNCHANGED = "If the change cannot alter any run, say so with --assume-unchanged"
 
 
 class Recognisable(Protocol):
@@ -47,24 +49,51 @@ class Recognisable(Protocol):
         """Whether format 1 gave this same problem another digest in each process."""
 
 
+class Doubt(NamedTuple):
+    """Training a run of one of these optimizers again, for so many steps, would settle it."""
+
+    optimizers: list[str]
+    steps: int
+
+
 class Merged(NamedTuple):
     settings: Description
     # The IDs of runs that were checked at the wrong weights, and so must be trained again.
     superseded: list[str]
     warnings: list[str]
+    # Where the digests cannot tell whether today's code made the folder's runs.
+    doubts: list[Doubt]
+    # The differences that the user has said are none.
+    assumed: list[str]
 
 
 def merge(old: Description, new: Description, study: Recognisable, where: object) -> Merged:
     """The study `old` grown by the scan `new`. Raises if they are not the same study."""
-    if difference := _other_trainer(old["problem"].get("trainer"), new["problem"].get("trainer")):
-        raise InputError(f"{where} holds a different scan: {difference}; name another folder")
+    other_trainer = _other_trainer(old["problem"].get("trainer"), new["problem"].get("trainer"))
+    are_own = "trainer" in old["problem"] and "trainer" in new["problem"]
+    if other_trainer and not (are_own and study.options.assume_unchanged):
+        raise InputError(f"{where} holds a different scan: {other_trainer}; name another folder")
     outdated = [
         name
         for name, known in old["optimizers"].items()
         if "eval_params" not in known and new["optimizers"].get(name, {}).get("eval_params")
     ]
-    changed_code = list(_changed_code(old, new, study))
-    excuse = changed_code and _why_code_may_differ(old, new, study)
+    upgraded = bool(_upgrades(old, new))
+    may_trace_otherwise = upgraded or (
+        "gradient" not in old["problem"] and study.had_varying_digest()
+    )
+    changed_problem = list(_changed_problem(old["problem"], new["problem"]))
+    changed_optimizers = list(_changed_optimizers(old, study))
+    changed_code = (
+        []
+        if may_trace_otherwise
+        else changed_problem
+        + [
+            f"its optimizer {name!r} computes something else"
+            for name in changed_optimizers
+            if not old["optimizers"][name].get("traced_earlier")
+        ]
+    )
     differences = [
         *_other_settings(old, new),
         *_other_problem(old["problem"], new["problem"]),
@@ -73,33 +102,35 @@ def merge(old: Description, new: Description, study: Recognisable, where: object
             for name, known in new["optimizers"].items()
             if old["optimizers"].get(name, known)["kind"] != known["kind"]
         ),
-        *(() if excuse else changed_code),
     ]
     if difference := next(iter(differences or _other_budgets(old, study)), None):
         raise InputError(f"{where} holds a different scan: {difference}; name another folder")
+    if changed_code and not study.options.assume_unchanged:
+        raise InputError(
+            f"{where} holds a different scan: {changed_code[0]}; name another folder. "
+            f"{IF_UNCHANGED}"
+        )
 
     warnings = [
         f"the runs of {name!r} in {where} were checked at its training weights, not at those that "
         "it names for evaluation; they move to superseded/ and are trained again"
         for name in outdated
     ]
-    if excuse:
-        warnings.append(
-            f"cannot tell whether the code is that of the scan in {where}, since {excuse}; if you "
-            "changed the model, the loss or an optimizer, name another folder"
-        )
-    if "jax" not in old and new["jax"]["jax_default_prng_impl"] != "threefry2x32":
-        warnings.append(
-            f"{where} does not record its PRNG; unless its runs were made with "
-            f"{new['jax']['jax_default_prng_impl']} too, name another folder"
-        )
+    sound = [name for name in old["optimizers"] if name not in outdated]
+    doubts = [Doubt([name], MAX_STEPS) for name in changed_optimizers if name in sound]
+    if not doubts and (changed_problem or _is_judged_otherwise(old, new)):
+        doubts = [Doubt(sound, MAX_STEPS)]
+    elif new["problem"].get("calls_back"):  # What that does on the host is no part of a trace.
+        doubts.append(Doubt(sound, _CALLBACK_STEPS))
     kept = {name: x for name, x in old["optimizers"].items() if name not in outdated}
-    upgraded = bool(_upgrades(old, new))
+    trainer = old["problem"].get("trainer")
     settings = (
         old
         | new
         | {
-            "optimizers": _joined_optimizers(kept, new["optimizers"], upgraded),
+            "problem": new["problem"]
+            | ({"trainer": trainer | new["problem"]["trainer"]} if trainer else {}),
+            "optimizers": _joined_optimizers(kept, new["optimizers"], upgraded, changed_optimizers),
             "options": new["options"]
             | {
                 x: sorted({*old["options"][x], *new["options"][x]})
@@ -113,42 +144,58 @@ def merge(old: Description, new: Description, study: Recognisable, where: object
     superseded = [x["run_id"] for x in old["runs"] if Run(**x).optimizer_name in outdated]
     for name in old.keys() & {"branches", "branch_checks"}:
         settings[name] = {k: x for k, x in old[name].items() if k not in superseded}
-    return Merged(settings, superseded, warnings)
+    assumed = [
+        *filter(None, [other_trainer and "the command"]),
+        *(["the code"] * bool(changed_code)),
+    ]
+    return Merged(settings, superseded, warnings, doubts, assumed)
 
 
-def _joined_optimizers(old: Description, new: Description, upgraded: bool) -> Description:
-    joined = {name: known | {"code": []} if upgraded else known for name, known in old.items()}
+def _joined_optimizers(
+    old: Description, new: Description, upgraded: bool, changed: list[str]
+) -> Description:
+    """An optimizer that is not in this scan keeps its digests, and is checked when it returns."""
+    joined = {
+        name: known | {"traced_earlier": True} if upgraded else known for name, known in old.items()
+    }
     for name, known in new.items():
-        uses = (*(joined[name]["code"] if name in joined else ()), *known["code"])
-        joined[name] = known | {"code": list({tuple(use[:-1]): use for use in uses}.values())}
+        earlier = joined[name]["code"] if name in joined and name not in changed else ()
+        uses = {tuple(use[:-1]): use for use in (*earlier, *known["code"])}
+        joined[name] = known | {"code": list(uses.values())}
     return joined
 
 
 def _brought_up_to_date(listed: list[Description], study: Recognisable) -> list[Description]:
     """The listed runs, with the budgets of `study` for those that it may come back to."""
-    budgets = {_budget_key(run, study): run.max_steps for run in study.runs}
+    budgets = {_budget_key(run): run.max_steps for run in study.runs}
     names, runs = {run.optimizer_name for run in study.runs}, []
     for entry in listed:
         run = Run(**entry)
         # Format 1 did not record accumulation.
         if "accumulation" not in entry and run.optimizer_name in names:
             entry = entry | {"accumulation": study.accumulation(run)}
-        runs.append(entry | {"max_steps": budgets.get(_budget_key(run, study), run.max_steps)})
+        runs.append(entry | {"max_steps": budgets.get(_budget_key(run), run.max_steps)})
     return runs
 
 
 def _other_trainer(old: Description | None, new: Description | None) -> str | None:
-    if old == new:
+    """Only what it is called. The trainer itself compares its files."""
+    if old is None or new is None:
+        is_same = old is new
+    else:
+        is_same = old.get("digest", old["text"]) == new.get("digest", new["text"])
+    if is_same:
         return None
-    if old and new and old["text"] == new["text"]:
-        return "its trainer's code has changed since"
     return f"it was trained by {old['text']}" if old else "it is of a Problem"
 
 
 def _other_settings(old: Description, new: Description) -> Iterator[str]:
+    is_older = old.get("format", 3) < 3
     before = IMPLIED_OPTIONS | old["options"] | old.get("jax", new["jax"])
     for name, now in ({x: new["options"][x] for x in FIXED_OPTIONS} | new["jax"]).items():
-        if before.get(name) != now:
+        if name == "eval_chunk" and before[name] is None and now and is_older:
+            yield "it was checked in small chunks, which can overstate the steps, so it cannot grow"
+        elif before.get(name) != now:
             yield f"its {name} is {before.get(name)}, not {now}"
 
 
@@ -157,6 +204,8 @@ def _other_problem(old: Description, new: Description) -> Iterator[str]:
         if old[part] != new[part]:
             size = f"{old['examples']} training examples" if old["examples"] else "a stream"
             yield f"its {part} differs ({size} there)"
+    if old.get("checked", new.get("checked")) != new.get("checked"):
+        yield "the examples on which it is checked differ"
     if bool(old.get("augment")) != bool(new["augment"]):
         yield f"it has {'an' if old.get('augment') else 'no'} augment"
     if old["model"] != new["model"]:
@@ -169,47 +218,52 @@ def _other_problem(old: Description, new: Description) -> Iterator[str]:
         yield f"its model or loss differs ({old['parameters']} parameters there)"
 
 
-def _changed_code(old: Description, new: Description, study: Recognisable) -> Iterator[str]:
-    """Whatever of the user's own traces to another computation than it did."""
-    was, problem = old["problem"], new["problem"]
-    if was["code"] != problem["code"]:
+def _changed_problem(was: Description, now: Description) -> Iterator[str]:
+    """Whatever of the user's own problem traces to another computation than it did."""
+    if was["code"] != now["code"]:
         yield f"its model or loss differs ({was['parameters']} parameters there)"
-    elif "gradient" in was and was["gradient"] != problem["gradient"]:
+    elif "gradient" in was and was["gradient"] != now["gradient"]:
         yield "its loss has another gradient"
-    if was.get("augment") != problem["augment"]:
+    if was.get("augment") != now["augment"]:
         yield "its augment computes something else"
+
+
+def _changed_optimizers(old: Description, study: Recognisable) -> Iterator[str]:
+    """The names of those that trace to another computation than they did."""
     for name, run in {run.optimizer_name: run for run in study.runs}.items():
         known = old["optimizers"].get(name, {"code": []})
         for rate, size, steps, digest in known["code"]:
             use = dataclasses.replace(run, learning_rate=rate, batch_size=size, max_steps=steps)
             if study.update_digest(use, with_eval_params="eval_params" in known) != digest:
-                yield f"its optimizer {name!r} computes something else"
+                yield name
+                break
+
+
+def _is_judged_otherwise(old: Description, new: Description) -> bool:
+    """Whether something that no digest shows may make today's runs unlike the folder's."""
+    was, now = old["problem"], new["problem"]
+    # Formats 1 and 2 ignored a loss's weights on the way to a target, and a data set's epochs.
+    if any(now.get(name) and not was.get(name) for name in ("weighted", "varies_by_epoch")):
+        return True
+    # Format 1 did not record the PRNG.
+    return "jax" not in old and new["jax"]["jax_default_prng_impl"] != "threefry2x32"
 
 
 def _upgrades(old: Description, new: Description) -> list[str]:
     return [name for name in TRACERS if old["versions"].get(name) != new["versions"].get(name)]
 
 
-def _why_code_may_differ(old: Description, new: Description, study: Recognisable) -> str | None:
-    """The reason, if there is one, why unchanged code could have other digests."""
-    if upgrades := _upgrades(old, new):
-        return f"that had another version of {' and '.join(upgrades)}"
-    if "gradient" not in old["problem"] and study.had_varying_digest():
-        return "an earlier release recorded it in a way that varies"
-    return None
-
-
 def _other_budgets(old: Description, study: Recognisable) -> Iterator[str]:
     """A budget can grow, unless a schedule spans it: then all of an optimizer's runs share one."""
     names = {run.optimizer_name for run in study.runs}
-    asked = {_budget_key(run, study) for run in study.runs}
+    asked = {_budget_key(run) for run in study.runs}
     # One run stands for all the seeds that are, or are not, asked for again.
     earlier = {
         (
             run.label,
             run.ramp or run.batch_size,
             run.max_steps,
-            _budget_key(run, study) in asked,
+            _budget_key(run) in asked,
         ): run
         for run in (Run(**listed) for listed in old["runs"])
         if run.optimizer_name in names and not run.fixed_examples
@@ -238,8 +292,8 @@ def _has_equal_examples(study: Recognisable, earlier: Run) -> bool:
     return all(abs(own - total) < max(size, batch) for own, size in map(span, study.runs))
 
 
-def _budget_key(run: Run, study: Recognisable) -> Any:
+def _budget_key(run: Run) -> Any:
     """Tuned runs are not known beforehand, so all of one optimizer and size share a budget."""
-    if study.options.lr_scaling != "tuned":
+    if run.rate_rule != "tuned":
         return run.run_id
     return run.optimizer_name, run.ramp or run.batch_size, run.fixed_examples, run.shortened_by

@@ -14,7 +14,7 @@ from cbs_jax.results.scan import ScanResult
 from cbs_jax.status import Status
 from cbs_jax.store.checkpoints import Checkpoints
 from cbs_jax.store.folder import Folder
-from cbs_jax.store.resuming import Merged, Recognisable, merge
+from cbs_jax.store.resuming import Doubt, Merged, Recognisable, merge
 from cbs_jax.store.states import StateStore
 
 # The longest time for which `runs.csv` lags behind the runs' own files.
@@ -48,6 +48,7 @@ class RunStore:
             if folder := self.folder:
                 hosts.decide(lambda: stack.enter_context(folder.locked(self._warn)))
                 self._read()  # Another scan may have ended since the first look.
+                self.note_assumption(", ".join(self._merged.assumed))
                 for warning in self._merged.warnings if hosts.is_leader() else ():
                     self._warn(warning)
             try:
@@ -56,6 +57,11 @@ class RunStore:
                 self.states.close()
                 with self._lock:
                     self._writable = None
+
+    @property
+    def doubts(self) -> list[Doubt]:
+        """Where today's code has yet to show that it repeats the folder's runs."""
+        return self._merged.doubts
 
     def result(self) -> ScanResult:
         return ScanResult(
@@ -77,6 +83,20 @@ class RunStore:
             self._drop_needless_states(self.runs.values())
         self._write(lambda folder: folder.write_settings(self.settings))
         self.write_table()
+
+    def keep_inputs(self, inputs: dict[str, Any]) -> None:
+        """Records what a user's trainer depends on."""
+        if inputs != self.settings["inputs"]:
+            self.settings["inputs"] = inputs
+            self._write(lambda folder: folder.write_settings(self.settings))
+
+    def note_assumption(self, changed: str) -> None:
+        """Records any change that the user has said makes no difference."""
+        if changed:
+            self.settings["assumed_unchanged"] = [
+                *self.settings.get("assumed_unchanged", ()),
+                changed,
+            ]
 
     def add(self, runs: Sequence[Run]) -> None:
         """Lists those of `runs` that are new, and marks the stopped and the failed as running."""
@@ -118,19 +138,15 @@ class RunStore:
 
     def _read(self) -> None:
         def read() -> tuple[Merged, list[Run]]:
-            if not (self.folder and (old := self.folder.read_settings())) or self._only_failed(old):
-                return Merged(self._asked | {"runs": [], "plan": {}}, [], []), []
+            old = self.folder and self.folder.read_settings()
+            if not (self.folder and old) or self.folder.has_only_failures(old):
+                return Merged(self._asked | {"runs": [], "plan": {}}, [], [], [], []), []
             merged = merge(old, self._asked, self._study, self.folder.path)
             runs = self.folder.read_runs(merged.settings)
             return merged, [Run(**listing(x)) if x.run_id in merged.superseded else x for x in runs]
 
         self._merged, runs = hosts.decide(read)
         self.settings, self.runs = self._merged.settings, {run.run_id: run for run in runs}
-
-    def _only_failed(self, old: dict[str, Any]) -> bool:
-        """A folder with nothing but failures has nothing to keep, and takes a mended trainer."""
-        runs = self.folder.read_runs(old) if self.folder and "trainer" in old["problem"] else []
-        return any(run.failure for run in runs) and not any(run.steps and run.curve for run in runs)
 
     def _write(self, write: Callable[[Folder], object]) -> None:
         with self._lock:

@@ -21,13 +21,14 @@ _IDENTITY = (
     "seed",
     "ramp",
 )
-# Folders of format 1 may lack these columns.
-_OPTIONAL = ("full_loss_steps", "examples_repeated", "failure", *SETUP_COLUMNS)
+# Folders of earlier formats may lack these columns.
+_OPTIONAL = ("full_loss_steps", "examples_repeated", "failure", "schedule_end", *SETUP_COLUMNS)
 
 
 class _Trainer(TypedDict):
     text: str
-    code: str
+    digest: NotRequired[str]
+    code: NotRequired[str]
 
 
 class _Problem(TypedDict):
@@ -56,6 +57,7 @@ class _Options(TypedDict):
     statistics: bool
     reference: str
     multiple_of: NotRequired[_Count | None]
+    overhead: NotRequired[_Positive]
 
 
 class _Optimizer(TypedDict):
@@ -99,6 +101,23 @@ class _Evidence(TypedDict):
     searched: bool
 
 
+class _Inputs(TypedDict):
+    files: dict[str, str]
+    variables: dict[str, str]
+    values: dict[str, str]
+    opened: list[str]
+    listed: list[str]
+    outputs: list[str]
+    is_watched: bool
+    working_folder: str
+    started: float
+
+
+class _RampAdvice(TypedDict):
+    recommendation: str
+    ramp: Ramp
+
+
 class _Settings(TypedDict):
     problem: _Problem
     options: _Options
@@ -108,6 +127,10 @@ class _Settings(TypedDict):
     runs: list[_ListedRun]
     jax: NotRequired[dict[str, Any]]
     annealed: NotRequired[list[str]]
+    inputs: NotRequired[_Inputs]
+    assumed_unchanged: NotRequired[list[str]]
+    searched: NotRequired[bool]
+    ramp_advice: NotRequired[dict[str, _RampAdvice]]
     unfinished: NotRequired[bool]
     notes: NotRequired[list[str]]
     branches: NotRequired[dict[str, list[tuple[_Count, int, int, bool]]]]

@@ -9,23 +9,36 @@ import msgspec
 
 from cbs_jax import hosts
 from cbs_jax.config import OPTIONS, Options, Role
+from cbs_jax.engine.task import parameter_shapes
 from cbs_jax.errors import InputError
 from cbs_jax.problem.meshes import mesh_of, on_mesh
 from cbs_jax.problem.problem import Problem, model_of
-from cbs_jax.store.folder import Folder
 from cbs_jax.strategy.rates import FIRST_CANDIDATES
 from cbs_jax.study.options import make_options
+from cbs_jax.study.rate_rules import rule_of_folder, with_rate_rule
+from cbs_jax.trainers.compiled.rates import can_tune
 from cbs_jax.trainers.compiled.trainer import CompiledTrainer
 
 
 def checked_options(name: str, problem: Problem, given: dict[str, Any]) -> Options:
     """The options of the call `name`, which every process must have been given alike."""
+
+    def checked(values: dict[str, Any]) -> Options:
+        has_eval_data = problem.eval_data is not None
+        return make_options(
+            problem.num_examples, problem.tokens_per_example, has_eval_data, **values
+        )
+
+    def is_tunable() -> bool:
+        tuned = checked(given | {"lr_scaling": "tuned"})
+        placed = on_mesh(problem, tuned.mesh, tuned.all_sizes[-1])
+        with _within_mesh(placed):
+            return can_tune(tuned, parameter_shapes(placed)[0], problem.num_examples)
+
+    kept = hosts.decide(lambda: rule_of_folder(given.get("out")))
     with hosts.failing_together():
         model_of(problem)
-        has_eval_data = problem.eval_data is not None
-        options = make_options(
-            problem.num_examples, problem.tokens_per_example, has_eval_data, **given
-        )
+        options = checked(with_rate_rule(name, given, kept, is_tunable))
         if options.jobs != 1:
             raise InputError("jobs is for your own trainer; a Problem's runs share the machine")
     # The store compares the rest, which may hold functions and arrays, by their digests.
@@ -50,17 +63,12 @@ def trainer_for(
         options = msgspec.structs.replace(options, lanes=options.lanes or lanes)
     with hosts.failing_together():
         problem = on_mesh(problem, options.mesh, options.all_sizes[-1])
-    mesh = mesh_of(problem)
-    abilities["small_chunks"] = hosts.decide(lambda: _began_with_small_chunks(options))
-    with jax.set_mesh(mesh) if mesh else contextlib.nullcontext():
+    with _within_mesh(problem):
         with hosts.failing_together():
             trainer = CompiledTrainer(problem, options, is_grid=is_grid, **abilities)
         yield trainer
 
 
-def _began_with_small_chunks(options: Options) -> bool:
-    """Format 1 checked BatchNorm in small chunks too, and a study's runs must be checked alike."""
-    if options.eval_chunk or options.out is None:
-        return False
-    settings = Folder(options.out).read_settings()
-    return settings is not None and settings["options"].get("eval_chunk") is None
+def _within_mesh(problem: Problem) -> contextlib.AbstractContextManager[Any]:
+    mesh = mesh_of(problem)
+    return jax.set_mesh(mesh) if mesh else contextlib.nullcontext()

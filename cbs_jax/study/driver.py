@@ -49,10 +49,13 @@ class Driver:
         strategy: Strategy[None],
         keep: Callable[[ScanResult], None],
         notes: Sequence[str] = (),
+        *,
+        is_search: bool = False,
     ) -> ScanResult:
         """Follows `strategy` until it ends or is stopped. The first process then calls `keep`."""
         store = self.store
-        with store.opened():
+        with store.opened(), self._trainer.continuing(store, self._watcher):
+            store.settings["searched"] = is_search
             with signals.deferring(self._stop, self._trainer.options.handle_signals) as caught:
                 if self._is_grid:
                     store.add(self._trainer.runs)

@@ -5,10 +5,13 @@ from typing import Any
 
 import msgspec
 
+from cbs_jax import redaction
 from cbs_jax.config import MAX_STEPS, OWN_TRAINER_OPTIONS, REPORTED, Options
 from cbs_jax.errors import InputError, check_number
 from cbs_jax.option_types import SEEDS, as_list
 from cbs_jax.study.options import make_options
+from cbs_jax.study.rate_rules import rule_of_folder, with_rate_rule
+from cbs_jax.trainers.external import allotment
 from cbs_jax.trainers.external.command import Command
 from cbs_jax.trainers.external.function import Function
 from cbs_jax.trainers.external.interface import Trial, UserTrainer
@@ -56,6 +59,17 @@ def checked_options(name: str, train: Any, given: dict[str, Any]) -> Options:
         raise InputError(
             f"hyperparameters must map names, other than {', '.join(Trial._fields)}, to values"
         )
+    for key, values in grid.items():
+        if redaction.credentials_in([f"{key}={value}" for value in as_list(values)]):
+            raise InputError(
+                f"the hyperparameter {key!r} looks like a secret, and would be written into the "
+                "results; put it in the command or the environment"
+            )
+    # A function that is given no rate has one of its own.
+    has_placeholder = isinstance(trainer, Command) and "learning_rate" in trainer.placeholders
+    can_set_rate = has_placeholder or "learning_rates" in given
+    given = with_rate_rule(name, given, rule_of_folder(given.get("out")), lambda: can_set_rate)
+    given = {key: value for key, value in given.items() if value is not None}
     if isinstance(trainer, Command):
         given = _for_command(name, trainer.placeholders, given)
     if "target" in given and not given.keys() & {"max_steps", "max_examples", "fixed_examples"}:
@@ -65,6 +79,8 @@ def checked_options(name: str, train: Any, given: dict[str, Any]) -> Options:
     options = make_options(None, **given | {"optimizers": None, "statistics": False})
     if options.ramps:
         raise InputError("your own trainer is given one batch size a run; drop the ramp")
+    if isinstance(trainer, Command):
+        allotment.check(trainer.words, trainer.named_paths, options.jobs)
     rates = [FIRST_RATE] if options.lr_scaling == "tuned" else []
     if "learning_rates" in given:
         rates = [
@@ -88,8 +104,8 @@ def _for_command(name: str, placeholders: set[str], given: dict[str, Any]) -> di
     for key in (*needed, *given.get("hyperparameters", ())):
         if key not in placeholders:
             raise InputError(f"the command has no {{{key}}}; put that where it takes the value")
-    return (
-        given | {"lr_scaling": "tuned"}
-        if "learning_rate" in placeholders and not has_rate
-        else given
-    )
+    if has_rate or "learning_rate" not in placeholders:
+        return given
+    if "lr_scaling" in given:
+        raise InputError("the command has {learning_rate}; give --lr, the rate to hold")
+    return given | {"lr_scaling": "tuned"}

@@ -1,6 +1,5 @@
 """From whatever a user has, scans or tables, to the prediction for a larger run."""
 
-import dataclasses
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -8,6 +7,7 @@ from typing import Any
 
 from cbs_jax.analysis.laws.extrapolation import Extrapolation, Wanted, extrapolate_sweeps
 from cbs_jax.analysis.question import Question
+from cbs_jax.config import DEFAULT_OVERHEAD
 from cbs_jax.errors import InputError, check_local
 from cbs_jax.results.scan import ScanResult, notes_on
 from cbs_jax.results.sweeps import check_comparable, sweeps_of
@@ -19,17 +19,24 @@ _PATH = str, os.PathLike
 
 
 def extrapolate(
-    source: Any, wanted: Wanted, question: Question, reference_batch: int, reading: dict[str, Any]
+    source: Any,
+    wanted: Wanted,
+    overhead: float | None,
+    multiple_of: int | None,
+    reference_batch: int,
+    reading: dict[str, Any],
+    assume_unchanged: bool,
 ) -> Extrapolation:
     """Predicts for the `wanted` run, reading any tables with the keywords in `reading`."""
     sources = list(_opened(source))
     scans = [x for x in sources if isinstance(x, ScanResult)]
     if reading and len(scans) == len(sources):
         raise InputError(f"{min(reading)} is for reading tables, and these are scans; drop it")
-    check_comparable(scans)
-    multiples = {scan.settings["options"].get("multiple_of") for scan in scans}
-    if question.multiple_of is None and len(multiples) == 1:
-        question = dataclasses.replace(question, multiple_of=multiples.pop())
+    check_comparable(scans, assume_unchanged)
+    overhead = _shared(scans, "overhead") or DEFAULT_OVERHEAD if overhead is None else overhead
+    question = Question(
+        overhead, _shared(scans, "multiple_of") if multiple_of is None else multiple_of
+    )
     sweeps = [sweep for scan in scans for sweep in sweeps_of(scan, question)]
     notes = [note for scan in scans for note in notes_on(scan)]
     for table in (x for x in sources if not isinstance(x, ScanResult)):
@@ -38,6 +45,12 @@ def extrapolate(
         own, account = read_sweeps(table, question, **reading)
         sweeps, notes = sweeps + own, notes + account
     return extrapolate_sweeps(sweeps, wanted, question, reference_batch, dict.fromkeys(notes))
+
+
+def _shared(scans: Sequence[ScanResult], option: str) -> Any:
+    """The value of an option, if all the scans have the same."""
+    values = {scan.settings["options"].get(option) for scan in scans}
+    return values.pop() if len(values) == 1 else None
 
 
 def checked_folder(out: str | os.PathLike[str]) -> Path:

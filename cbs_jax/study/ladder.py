@@ -29,6 +29,7 @@ from cbs_jax.store.folder import write_atomically
 from cbs_jax.strategy.guesses import guesses_from
 from cbs_jax.study import studies
 from cbs_jax.study.extrapolating import UNFINISHED, extrapolate
+from cbs_jax.study.rate_rules import rule_of_folder, with_rate_rule
 
 # A rung leaves out the batch sizes that would give it fewer steps than this.
 FEWEST_STEPS = 10
@@ -81,7 +82,7 @@ def ladder(
         sweeps += sweeps_of(result, question)
         hosts.decide(functools.partial(_mark, out, number < len(rungs)))
     try:
-        found = extrapolate(results, wanted, question, 256, {})
+        found = extrapolate(results, wanted, options.overhead, options.multiple_of, 256, {}, True)
     except InputError as error:
         kept = f". The ladder's runs are kept in {out}" if out else ""
         raise InputError(f"{error}{kept}") from None
@@ -127,6 +128,9 @@ def _rungs(
     batch_sizes = OPTIONS["batch_sizes"].type.check("batch_sizes", given["batch_sizes"])
     if any(isinstance(size, Ramp) for size in batch_sizes):
         raise InputError("a ladder chooses among constant sizes; give ramps to scan")
+    if out and given.get("lr_scaling") is None:  # Added rungs keep to the rule of the others.
+        rules = hosts.decide(lambda: [rule_of_folder(x) for x in sorted(out.glob("size-*"))])
+        given = with_rate_rule("ladder", given, next(filter(None, rules), {}), lambda: False)
     problems = {size: _problem(family, size) for size in model_sizes}
     if len({problem.tokens_per_example for problem in problems.values()}) > 1:
         raise InputError("the models of a ladder must have the same tokens_per_example")

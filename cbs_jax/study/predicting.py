@@ -1,5 +1,6 @@
 """From a pilot's runs, or from a user's own loop, to a prediction. Nothing here needs JAX."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -158,6 +159,7 @@ def _answers(
     if use and guesses_rate and all(run.batch_size != size for run in runs):
         use = _with_guessed_rate(use, runs)
         doubts.append("The rate is a guess from those of other sizes; tune it at this one.")
+    held = dataclasses.replace(question, is_rate_held=not guesses_rate)
     if limit.edge:
         side = "smallest" if limit.edge == "lower" else "largest"
         doubts.append(f"The limit is the {side} size on offer, so it may lie beyond.")
@@ -172,7 +174,7 @@ def _answers(
         "b_overhead": overhead_rule(b_crit, question.overhead, REFERENCE_BATCH),
         "recommended": limit,
         "steps": forecast.steps(sizes),
-        "recommendation": recommend(use, limit, b_star, tradeoff, question),
+        "recommendation": recommend(use, limit, b_star, tradeoff, held),
     }
 
 

@@ -15,6 +15,7 @@ from cbs_jax.config import Options
 from cbs_jax.errors import InputError
 from cbs_jax.ramp import Ramp
 from cbs_jax.results.found_ramps import GroupRamp, RampResult, recommend, wins
+from cbs_jax.results.objections import objection_to
 from cbs_jax.results.ramps import comparisons_of, try_key
 from cbs_jax.results.run import Run, constant, digest, plain
 from cbs_jax.results.scan import ScanResult, fit_of
@@ -103,6 +104,16 @@ class _Series:
         rates = {int(size): rate for size, rate in known["rates"].items()}
         evidence = Evidence(known["limit"], known["examples"], known["growth"], rates)
         yield from self._search.run(evidence, self._note_tried)
+        # The page and a later fit give the same advice.
+        group, advice = (
+            self.answer(self._driver.store.result()),
+            settings.setdefault("ramp_advice", {}),
+        )
+        advice.pop(group.label, None)
+        if group.wins:
+            advice[group.label] = plain(
+                {"recommendation": group.recommendation, "ramp": group.ramp}
+            )
 
     def _constant_search(self) -> Strategy[None]:
         trials, scope = self._driver.trials, self._scope
@@ -121,7 +132,9 @@ class _Series:
         spent = {k: x for k, x in self._driver.budget.spent.items() if k.series == self._number}
         label, used, trial = series_label(self._first), sum(spent.values()), self._search.found
         if trial is None or trial.ramp is None:
-            reason = "No ramp was tried, since under two sizes ended well; check them with fit."
+            objection = objection_to(self._earlier_runs(), self._options.overhead)
+            cause = objection or "under two sizes ended well; check them with fit."
+            reason = f"No ramp was tried, since {cause}"
             return GroupRamp(label=label, recommendation=reason, examples_used=used)
         fresh = [x for x in spent if x.seed in self._scope.fresh_seeds]
         runs = [self._driver.store.runs[self._driver.trials.run(x).run_id] for x in fresh]
@@ -131,7 +144,7 @@ class _Series:
         best = self._fit(self._constant_runs())
         return GroupRamp(
             label=label,
-            recommendation=recommend(found, run.learning_rate, best.use),
+            recommendation=recommend(found, run.learning_rate, best.use, run.rate_rule is None),
             examples_used=used,
             examples_to_measure=sum(map(spent.__getitem__, fresh)),
             learning_rate=run.learning_rate,
@@ -167,7 +180,7 @@ class _Series:
         first, runs = self._first, self._earlier_runs()
         (series,) = series_of(run for run in runs if not run.shortened_by)
         cells = [x for x in series.cells if all(run.status in _ENDED_WELL for run in x.runs)]
-        if len(cells) < 2:
+        if len(cells) < 2 or objection_to(runs, self._options.overhead):
             return None
         options, group = self._options, self._fit(runs)
         least = min(cell.mean("sfo") or 0 for cell in cells)
@@ -180,7 +193,7 @@ class _Series:
         rates = {
             cell.batch_size: statistics.median_low(run.learning_rate or 0 for run in cell.runs)
             for cell in cells
-            if options.lr_scaling == "tuned"
+            if first.rate_rule == "tuned"
         }
         return Evidence(limit, examples, growth, rates)._asdict()
 
@@ -194,7 +207,8 @@ class _Series:
             )
             for start, size, x in run.ramp.stages
         }
-        return Ramp(stages, tokens_per_example=result.settings["problem"]["tokens_per_example"])
+        length = result.settings["problem"]["tokens_per_example"]
+        return Ramp(stages, tokens_per_example=length, learning_rate=run.learning_rate)
 
     def _caveats(self, found: RampComparison) -> Iterator[str]:
         options, ramp, limit = self._options, found.ramp, self._known["limit"]
@@ -207,7 +221,7 @@ class _Series:
             yield "More seeds would narrow the interval, and keep these runs."
         if found.needs_larger or 2 * limit > self._scope.stage_sizes[-1]:
             yield "The limit is near the largest size, which leaves little room; give larger sizes."
-        if options.lr_scaling == "none" and np.ptp([x.rate_factor for x in ramp.stages]):
+        if self._first.rate_rule is None and np.ptp([x.rate_factor for x in ramp.stages]):
             yield "Every constant size had the one rate. With lr_scaling tuned, each has its best."
         if options.lr_scaling in ("linear", "sqrt"):
             yield f"The factors include the rule {options.lr_scaling}; do not apply it again."

@@ -74,7 +74,7 @@ def search(
             budgets = driver.trials.fixed_budgets(guesses or {})
             searches = [x.search() if guesses is None else x.rung() for x in budgets]
         return SearchResult(
-            **vars(driver.run(together(searches), keep)),
+            **vars(driver.run(together(searches), keep, is_search=True)),
             overhead=options.overhead,
             examples_used=driver.budget.used,
             examples_checked=sum(run.examples_checked for run in driver.runs_asked()),
@@ -101,6 +101,8 @@ def estimate(problem: Any, options: Options) -> Prediction:
     size = options.pilot_batch or middle(sizes)
     offered = msgspec.structs.replace(options, batch_sizes=tuple(sorted({*sizes, size})))
     with driving(problem, offered, forks=not tuned) as (driver, trainer):
+        if held := [x.name for x in trainer.optimizers if x.holds_rate]:
+            raise InputError(f"the rate of {held[0]!r} cannot be tuned; estimate for it apart")
         if accumulating := [run.label for run in trainer.runs if run.accumulation]:
             raise InputError(
                 f"{accumulating[0]} accumulates gradients, which a forecast does not allow for; "

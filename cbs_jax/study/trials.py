@@ -27,12 +27,11 @@ class Trials:
 
     def __init__(self, trainer: Trainer) -> None:
         self._options, self._examples = trainer.options, trainer.examples
-        self._tuned = trainer.options.lr_scaling == "tuned"
         self._can_pause = trainer.can_pause
         self._series = [
             (optimizer, rate, budget)
             for optimizer in trainer.optimizers
-            for rate in optimizer.rates[: 1 if self._tuned else None]
+            for rate in optimizer.rates[: 1 if optimizer.is_tuned(trainer.options) else None]
             for budget in trainer.options.fixed_examples or [None]
         ]
         self._accumulation = {(x.label, x.batch_size): x.accumulation for x in trainer.runs}
@@ -88,7 +87,9 @@ class Trials:
         options, checked, values = self._options, run.curve["steps"], run.curve["value"]
         # A user's own trainer reports when it likes, so its first check may lie beyond the limit.
         limit = limit if self._can_pause else int(checked[checked >= limit].min(initial=MAX_STEPS))
-        steps = min(run.steps, limit)
+        # A noisy arrival is known only some steps after it.
+        has_ended = run.status.has_ended and checked.max(initial=run.steps) <= limit
+        steps = run.steps if has_ended else min(int(checked.max(initial=run.steps)), limit)
         if options.target is None:
             return Outcome(run.status, steps, final_loss=final_loss_of(run).loss)
         # An epoch's mean is unknown in the first epoch, and lags after it.
@@ -100,7 +101,7 @@ class Trials:
             gaps = np.log(np.maximum(values / options.target, 1e-9))
         else:
             gaps = values - options.target
-        status = run.status if run.status.has_ended and run.steps <= limit else Status.STOPPED
+        status = run.status if has_ended else Status.STOPPED
         return Outcome(status, steps, checked[checked <= steps], gaps[checked <= steps])
 
     def untuned(self, series: int, size: int, seed: int, ramp: Ramp | None = None) -> Trial:
@@ -112,11 +113,12 @@ class Trials:
         return [first_size(ramp)] if ramp else list(self._options.batch_sizes)
 
     def _rate_grid(self, series: int) -> RateGrid | None:
-        return self._series[series][0].rate_grid if self._tuned else None
+        optimizer = self._series[series][0]
+        return optimizer.rate_grid if optimizer.is_tuned(self._options) else None
 
     def _run(self, trial: Trial) -> Run:
         optimizer, given, budget = self._series[trial.series]
-        rate = trial.learning_rate if self._tuned else given
+        rate = trial.learning_rate if optimizer.is_tuned(self._options) else given
         place = trial.ramp or trial.batch_size, trial.seed, self._options, self._examples
         run = make_run(optimizer, rate, *place, budget, trial.shortened_by)
         return dataclasses.replace(run, accumulation=self._accumulation[run.label, run.batch_size])

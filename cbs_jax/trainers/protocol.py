@@ -4,6 +4,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
 from cbs_jax.results.run import Run
@@ -50,6 +51,9 @@ class Trainer(Recognisable, Protocol):
     @property
     def can_pause(self) -> bool:
         """Whether a run can wait at its limit while others train, and then go on from there."""
+
+    def continuing(self, store: RunStore, watcher: Watcher) -> AbstractContextManager[None]:
+        """Raises unless it would have made the store's runs as they are. A study goes on within."""
 
     def prepare(self, store: RunStore, stop: Stop, watcher: Watcher) -> dict[str, Any]:
         """Gets ready, once, before the first job. Returns its plan as JSON data."""

@@ -23,6 +23,11 @@ class OptimizerSettings:
     name: str
     hyperparameters: dict[str, Any]
     rates: tuple[float | None, ...]
+    # Whether it keeps its given rates in a study that tunes the others', since it cannot be tuned.
+    holds_rate: bool = dataclasses.field(default=False, kw_only=True)
+
+    def is_tuned(self, options: Options) -> bool:
+        return options.lr_scaling == "tuned" and not self.holds_rate
 
     @property
     def rate_grid(self) -> RateGrid:
@@ -59,7 +64,7 @@ def make_run(
     if budget:
         name += f"-n{budget}" + (f"-by{shortened_by:.10g}" if shortened_by else "")
         steps = max(steps_within(size, int(budget / (shortened_by or 1))), 1)
-    formula = _FORMULAS.get(options.lr_scaling)
+    formula = None if optimizer.holds_rate else _FORMULAS.get(options.lr_scaling)
     return Run(
         run_id=name,
         optimizer=optimizer.name,
@@ -106,12 +111,9 @@ def lay_out(optimizers: Sequence[T], options: Options, n: int | None) -> list[tu
     runs: dict[str, tuple[T, Run]] = {}
     for optimizer in optimizers:
         rates = optimizer.rates
-        if options.lr_scaling != "none" and None in rates:
-            raise InputError(
-                f"{optimizer.name!r} hides its rate, so lr_scaling cannot change it; pass a "
-                "factory such as {'adamw': optax.adamw}, with learning_rates="
-            )
-        if options.lr_scaling == "tuned":
+        if options.lr_scaling in ("linear", "sqrt") and None in rates:
+            raise hidden_rate(optimizer)
+        if optimizer.is_tuned(options):
             grid = optimizer.rate_grid
             rates = tuple(grid[position] for position in grid.around(None))
         for rate, budget, (seed, size, by) in itertools.product(rates, budgets, _places(options)):
@@ -122,6 +124,13 @@ def lay_out(optimizers: Sequence[T], options: Options, n: int | None) -> list[tu
                 )
             runs[run.run_id] = optimizer, run
     return list(runs.values())
+
+
+def hidden_rate(optimizer: OptimizerSettings) -> InputError:
+    return InputError(
+        f"{optimizer.name!r} hides its rate, so lr_scaling cannot change it; pass a factory such "
+        "as {'adamw': optax.adamw}, with learning_rates="
+    )
 
 
 def _places(options: Options) -> list[tuple[int, int | Ramp, float | None]]:

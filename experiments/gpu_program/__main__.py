@@ -20,7 +20,7 @@ import numpy as np
 import optax
 
 import cbs_jax as cbs
-from cbs_jax.engine.chunks import chunk_size
+from cbs_jax.engine.evaluate import chunk_size
 from cbs_jax.engine.gradient import Width
 from cbs_jax.engine.task import data_of
 from cbs_jax.problem.feed import count_examples

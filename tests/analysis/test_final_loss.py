@@ -52,13 +52,14 @@ def test_without_noise_the_answers_are_the_surfaces():
 
 @pytest.mark.parametrize("seeds", [1, 3])
 def test_intervals_cover_the_truth(seeds):
-    rng, covered = np.random.default_rng(seeds), []
+    rng, covered, widths = np.random.default_rng(seeds), [], []
     for _ in range(100):
         group = fit_budget(noisy_runs(rng, seeds, 0.006), ASKED)
         pairs = (group.recommended, TRUTH), (group.b_star, 20)
+        widths.append((group.recommended.interval[1] or np.inf) / group.recommended.interval[0])
         covered.append([x.interval[0] <= true <= (x.interval[1] or np.inf) for x, true in pairs])
     assert (np.mean(covered, 0) >= 0.8).all()
-    assert (np.mean(covered, 0) < 1).any()
+    assert np.median(widths) < (6 if seeds == 1 else 2)
 
 
 def test_the_size_to_use_is_practical_and_its_doublings_add_loss():

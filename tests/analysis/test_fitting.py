@@ -150,7 +150,10 @@ def test_a_run_stopped_at_a_high_cost_brackets_the_answer():
     assert only_group([*runs, Observation(64, 10, False)]).recommended.edge == "upper"
     limit = only_group([*runs, Observation(64, 4000, False)]).recommended
     assert limit.edge is None
-    assert 32 < limit.value <= 44 <= limit.interval[1] <= 64
+    assert 32 < limit.value <= 48
+    # That bound is only just too dear, so it leaves the interval open. A higher one closes it.
+    assert limit.interval[1] is None
+    assert 44 <= only_group([*runs, Observation(64, 9000, False)]).recommended.interval[1] < 64
 
 
 def test_a_size_where_most_runs_diverge_is_not_recommended():

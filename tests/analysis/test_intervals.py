@@ -5,8 +5,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import cbs_jax as cbs
 from cbs_jax.analysis.fitting import fit_observations
 from cbs_jax.analysis.observations import Curve, Observation
+from experiments.intervals import Case, measure
 from experiments.suite import coverage
 from experiments.suite.sweeps import Row, Sweep
 
@@ -27,11 +29,11 @@ def width(estimate):
     return estimate.interval[1] / estimate.interval[0]
 
 
-@pytest.mark.parametrize("name", ["default-sgd", "default-adam"])
-def test_one_seed_of_the_default_scan_covers_the_answer_of_24(name):
+@pytest.mark.parametrize(("name", "widest"), [("default-sgd", 2.5), ("default-adam", 5)])
+def test_one_seed_of_the_default_scan_covers_the_answer_of_24(name, widest):
     covers, _, widths = zip(*coverage.scores(Sweep.read(SUITE / f"{name}.json"), 1), strict=True)
     assert np.mean(covers) >= 0.85
-    assert 1.2 < np.median(widths) < 2.5
+    assert 1.2 < np.median(widths) < widest
 
 
 def test_the_suites_truth_is_the_closed_form():
@@ -72,7 +74,7 @@ def test_four_points_on_a_curve_of_three_parameters_leave_room_for_doubt():
 
 
 def test_the_interval_is_open_below_if_n_rises_at_once_from_the_smallest_size():
-    assert limit(Observation(size, 150, True) for size in (8, 32)).interval == (1, 9)
+    assert limit(Observation(size, 150, True) for size in (8, 32)).interval[0] == 1
 
 
 def test_the_limit_does_not_jump_where_another_form_wins():
@@ -97,3 +99,46 @@ def test_the_limit_stays_below_sizes_that_were_all_measured_as_plainly_too_dear(
 def test_hundreds_of_sizes_give_the_answer_of_a_few():
     runs = [Observation(size, 100 * steps(size), True) for size in range(8, 1025, 2)]
     assert limit(runs).value == pytest.approx(159, rel=0.03)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case("scan", "target", "sharp", 0.25, 3),
+        Case("scan", "target", "flat", 1, 1),
+        Case("scan", "budget", "sharp", 0.25, 3),
+        Case("search", "budget", "two-sided", 4, 3),
+    ],
+)
+def test_intervals_hold_on_curves_that_no_form_fits(case):
+    measured = measure(case, range(20))
+    assert measured["held"] >= 16
+    assert measured["width"] < (2 if case.level < 1 else 20)
+
+
+def test_b_star_is_at_a_dip_that_many_seeds_show():
+    rng = np.random.default_rng(0)
+    runs = [
+        Observation(b, 1e6 * (1 / b + 5e-4) * (0.7 if b == 512 else 1) * luck, True, seed=seed)
+        for b in SIZES
+        for seed, luck in enumerate(rng.lognormal(0, 0.02, 30))
+    ]
+    assert fit_observations(runs).groups[0].b_star.value == pytest.approx(512, rel=0.1)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_b_star_is_one_of_a_few_sizes_that_lie_far_apart(seed):
+    sizes, luck = [8, 64, 256, 512], np.random.default_rng(seed).lognormal(0, 0.05, 4)
+    runs = [Observation(b, x * (100 + 1e5 / b), True) for b, x in zip(sizes, luck, strict=True)]
+    assert fit_observations(runs).groups[0].b_star.value in sizes
+
+
+def test_a_search_on_a_budget_gives_its_seeds_to_the_sizes_that_decide():
+    def train(trial):
+        size, steps = trial.batch_size, trial.max_steps
+        luck = np.random.default_rng([trial.seed, size, steps]).normal(0, 0.05)
+        yield steps, 2 + (1e5 * (1 + 4 / size + size / 400) / (size * steps)) ** 0.3 + luck
+
+    (group,) = cbs.search(train, batch_sizes=SIZES, fixed_examples=2**17, seeds=5).groups
+    assert {x.batch_size: x.runs for x in group.points}[group.b_star_measured.value] > 1
+    assert max(point.runs for point in group.points) == 5

@@ -45,7 +45,10 @@ def test_the_answer_leads_with_the_setting_and_what_it_buys():
     result = fit()
     (group,) = result.to_dict()["groups"]
     assert group["use"] == {"batch_size": 128, "learning_rate": 0.25, "hyperparameters": {}}
-    assert str(result).splitlines()[1] == "  Use batch size 128, with learning rate 0.25."
+    assert str(result).splitlines()[1] == (
+        "  Use batch size 128, with learning rate 0.25; the rate was held at every size, and not "
+        "tuned."
+    )
     cheapest, words = round(group["b_star"]), group["recommendation"]
     assert f"the cheapest size, b⋆ = {cheapest}" in words
     taken, saved = re.search(r"about ([\d,]+) steps, (\d+)% fewer", words).groups()
@@ -116,7 +119,7 @@ def test_a_size_at_which_training_breaks_down_does_not_lower_the_sizes_before_it
 def test_sizes_that_were_all_measured_as_plainly_cheap_are_within_the_limit():
     group = fit_examples([100, None, None, 100, 110, 200])
     assert group.use["batch_size"] == 256
-    assert "for 10% more examples" in group.recommendation
+    assert group.tradeoff.extra(256) == pytest.approx(0.1, abs=0.06)
 
 
 def test_no_size_is_used_at_or_next_to_one_that_failed():

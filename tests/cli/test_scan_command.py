@@ -28,7 +28,7 @@ def test_a_study_file_scans_the_embedded_data(cli):
     )
     code, out, err = cli("scan", "study.toml", "--target", "0.8")
     assert code == 0
-    assert "\n  Use batch size 32, with learning rate 0.01, b1=0.8.\n" in out
+    assert "\n  Use batch size 32, with learning rate 0.01, b1=0.8; the rate was held" in out
     assert "To reach a training loss of 0.8" in out
     assert "N is least at the edge" in out
     assert "auto: one compiled program" in err

@@ -94,14 +94,13 @@ def test_a_normalised_loss_is_that_of_the_whole_set():
     assert run.final_loss == pytest.approx(whole, rel=1e-3)
 
 
-def test_a_study_that_began_with_small_chunks_keeps_them_and_says_so(tmp_path, no_page):
+def test_a_study_that_began_with_small_chunks_opens_but_cannot_grow(tmp_path, no_page):
     problem, file = normalised(), tmp_path / "settings.json"
     cbs.scan(problem, "sgd(lr=0.1)", max_steps=30, eval_chunk=120, out=tmp_path, **SCAN)
     settings = json.loads(file.read_text())
-    settings["options"]["eval_chunk"] = None
+    settings["format"], settings["options"]["eval_chunk"] = 1, None
     file.write_text(json.dumps(settings))
 
-    result = cbs.scan(problem, "sgd(lr=0.1)", max_steps=60, out=tmp_path, **SCAN)
-    # The noise in the statistics of 120 examples alone keeps the loss above the target.
-    assert (result.runs[0].status, result.runs[0].steps) == ("exhausted", 60)
-    assert "checks BatchNorm in chunks of about 128" in str(cbs.load(tmp_path).fit())
+    with pytest.raises(cbs.InputError, match="small chunks.*cannot grow"):
+        cbs.scan(problem, "sgd(lr=0.1)", max_steps=60, out=tmp_path, **SCAN)
+    assert [run.steps for run in cbs.load(tmp_path).runs] == [30]

@@ -102,7 +102,7 @@ def test_a_failed_run_measures_nothing_and_is_tried_again(call, tmp_path):
     assert all(x["steps"] is x["at_least"] is None for x in group["points"] if x["batch_size"] > 32)
     assert (group["use"]["batch_size"], "failed, at b = 64" in str(result)) == (32, True)
     assert cbs.load(tmp_path).runs == result.runs
-    again = call(train := Trainer(), **CAPPED, out=tmp_path)
+    again = call(train := Trainer(), **CAPPED, out=tmp_path, assume_unchanged=True)
     reached = {(x.batch_size, x.seed) for x in result.runs if x.status == "reached"}
     assert reached.isdisjoint((x.batch_size, x.seed) for x in train.trials)
     assert again.fit().groups[0].recommended.value > 50

@@ -1,7 +1,11 @@
 """The built-in language model, and the files that it reads."""
 
+import bz2
+import gzip
 import json
+import lzma
 import pydoc_data.topics
+import zlib
 from pathlib import Path
 
 import jax
@@ -94,3 +98,11 @@ def test_a_bad_file_is_named(tmp_path, name, content, dtype, words):
         np.save(tmp_path / name, content)
     with pytest.raises(cbs.InputError, match=words):
         cbs.load_text(tmp_path / name, dtype=dtype)
+
+
+@pytest.mark.parametrize("pack", [gzip.compress, bz2.compress, lzma.compress, zlib.compress])
+def test_compressed_text_is_refused_whatever_its_name(pack, tmp_path):
+    text = " ".join(map(str, np.random.default_rng(0).integers(9999, size=9000))).encode()
+    (tmp_path / "book.txt").write_bytes(pack(text))
+    with pytest.raises(cbs.InputError, match="compressed file"):
+        cbs.load_text(tmp_path / "book.txt")

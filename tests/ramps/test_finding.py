@@ -100,7 +100,9 @@ def test_the_command_starts_from_a_scan_reports_fresh_seeds_and_repeats_itself(c
     result = cbs.load("out")
     others = [dataclasses.replace(x, optimizer="other", seed=x.seed - 1000) for x in own]
     assert len(cbs.ScanResult(runs + others, result.settings).fit().ramps) == 2
-    assert "with a ramp" in Path("out/report.html").read_text()
+    page = Path("out/report.html").read_text()
+    for text in page, cli("fit", "out")[1], str(cbs.load("out")):
+        assert text.index("Use this ramp") < text.index("Use batch size")
 
     monkeypatch.delattr(CompiledTrainer, "prepare")
     again = json.loads(cli("ramp", *study.split(), "--multiple-of", 4, "--json")[1])

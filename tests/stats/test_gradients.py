@@ -112,7 +112,7 @@ def test_weights_and_counts_span_an_axis():
     )
     assert total == mask.sum()
     unweighted = cbs.value_and_grad(masked_mean, axis_name="data")
-    with pytest.warns(UserWarning, match="mean over its parts, which is returned"):
+    with pytest.raises(cbs.InputError, match="parts may not add up.*weight="):
         jax.vmap(unweighted, (None, 0, 0), None, axis_name="data")(0.5, x[:, None], mask[:, None])
 
 

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import cbs_jax as cbs
+from cbs_jax.store import checkpoints as saving
 from cbs_jax.store.checkpoints import Checkpoints
 from cbs_jax.store.folder import Folder
 
@@ -77,6 +78,32 @@ def test_another_runs_checkpoint_is_not_resumed(tmp_path):
     assert checkpoints.load("other", state) is None
     assert "starting this run again" in warned[0]
     np.testing.assert_equal(checkpoints.load("one", state), state)
+
+
+@pytest.mark.parametrize("failures", [2, 99])
+def test_a_checkpoint_outlasts_errors_of_the_disk(tmp_path, monkeypatch, failures):
+    state, checkpoints = {"x": np.arange(3)}, Checkpoints(tmp_path, pytest.fail)
+    checkpoints.save("run", state)
+    left = [failures]
+
+    def failing(function, error):
+        def call(*arguments, **options):
+            left[0] -= 1
+            if left[0] >= 0:
+                raise error
+            return function(*arguments, **options)
+
+        return call
+
+    # TensorStore reports a failing disk as it does a damaged file.
+    monkeypatch.setattr(saving, "_restore", failing(saving._restore, ValueError("UNKNOWN")))
+    if failures == 99:
+        with monkeypatch.context() as patch:
+            patch.setattr(Path, "open", failing(Path.open, OSError(errno.EIO, "I/O error")))
+            with pytest.raises(cbs.InputError, match="I/O error.*it is kept"):
+                checkpoints.load("run", state)
+        left[0] = 0
+    np.testing.assert_equal(checkpoints.load("run", state), state)
 
 
 @pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])

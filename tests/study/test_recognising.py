@@ -57,6 +57,7 @@ CHANGES = {
 }
 FREE = {"batch_sizes", "seeds", "max_epochs", "max_steps", "max_examples", "layout", "lanes"}
 FREE |= {"timing", "memory", "time_limit", "checkpoint_seconds", "fixed_examples", "multiple_of"}
+FREE |= {"overhead"}
 
 
 def test_every_option_is_either_fixed_or_known_to_be_free():
@@ -133,12 +134,37 @@ def test_other_random_numbers_are_refused(setting, value):
         merge(old, *described(problem), "here")
 
 
-def test_after_an_upgrade_code_that_may_have_changed_is_named():
-    old, _ = described(**with_loss(squared_errors))
-    old["versions"]["jax"] = "0.1"
-    assert not merge(old, *described(**with_loss(squared_errors)), "here").warnings
-    changed = described(**with_loss(lambda w, batch: 2 * squared_errors(w, batch)))
-    assert "another version of jax" in merge(old, *changed, "here").warnings[0]
+def test_after_an_upgrade_code_is_compared_by_what_it_computes(tmp_path, no_page):
+    def scan(loss, late_rate, **options):
+        optimizer = optax.sgd(optax.piecewise_constant_schedule(0.05, {30: late_rate}))
+        options |= {"target": 0, "max_steps": 40, "statistics": False, "timing": False}
+        return cbs.scan(with_loss(loss)["problem"], optimizer, out=tmp_path, **options)
+
+    scan(squared_errors, 0.5, batch_sizes=[4])
+    file = tmp_path / "settings.json"
+    file.write_text(file.read_text().replace(f'"jax": "{jax.__version__}"', '"jax": "0.1"'))
+    with pytest.raises(cbs.InputError, match="has another loss"):
+        scan(squared_errors, 0.4, batch_sizes=[8])
+
+    def reworded(w, batch):
+        return 0.5 * jnp.square(batch[1] - batch[0] @ w)
+
+    assert len(scan(reworded, 0.5, batch_sizes=[8]).runs) == 2
+
+
+def test_a_change_inside_a_callback_is_noticed(tmp_path, no_page):
+    def scan(factor):
+        def loss(w, batch):
+            on_host = lambda y: factor * y  # noqa: E731
+            targets = jax.pure_callback(on_host, batch[1], batch[1], vmap_method="expand_dims")
+            return squared_errors(w, (batch[0], targets))
+
+        options = {"batch_sizes": [4], "target": 0, "max_steps": 5, "statistics": False}
+        return cbs.scan(with_loss(loss)["problem"], "sgd", timing=False, out=tmp_path, **options)
+
+    assert scan(1.0).runs == scan(1.0).runs
+    with pytest.raises(cbs.InputError, match="has another loss"):
+        scan(2.0)
 
 
 def digests_with_names():

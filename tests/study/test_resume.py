@@ -222,7 +222,7 @@ def test_a_folder_of_format_1_opens_whole(cli):
         stored = json.loads((folder / "runs" / f"{run.run_id}.json").read_text())
         found = json.loads(fingerprint(cbs.ScanResult([run], {}))[0])
         assert (found["statistics"] or {}).pop("noise_scale_lower_bound", None) is None
-        unknown = ["seconds", "full_loss_steps", "failure", *SETUP_COLUMNS]
+        unknown = ["seconds", "full_loss_steps", "failure", "schedule_end", *SETUP_COLUMNS]
         assert stored | dict.fromkeys(unknown) | {"examples_repeated": 0} == found
     assert result.fit().groups[0].answers
     assert result.theory()[0].bound > result.theory()[0].vi > 0
@@ -243,6 +243,6 @@ def test_a_released_folder_of_a_users_own_code_resumes(tmp_path, recwarn):
 
 def test_a_newer_format_is_refused(folder):
     file = folder / "settings.json"
-    file.write_text(file.read_text().replace('"format": 2', '"format": 99'))
+    file.write_text(file.read_text().replace('"format": 3', '"format": 99'))
     with pytest.raises(cbs.InputError, match="format 99.*upgrade"):
         cbs.load(folder)

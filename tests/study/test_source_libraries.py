@@ -75,3 +75,20 @@ def test_tensorflow_datasets(from_arrays, tmp_path):
         builder = Rows(data_dir=tmp_path, file_format="array_record")
         builder.download_and_prepare()
     assert final_loss(builder.as_data_source(split="train")) == from_arrays
+
+
+def test_grains_random_map_draws_anew_in_each_epoch():
+    grain, draws = pytest.importorskip("grain"), {}
+
+    def jitter(index, rng):
+        draws.setdefault(index, set()).add(draw := rng.normal())
+        return np.float32([index + draw])
+
+    data = grain.MapDataset.range(2048).seed(0).random_map(jitter)
+    problem = cbs.Problem(init=lambda key: 0.0, example_loss=lambda w, x: w * x[:, 0], data=data)
+    options = {"target": -1e9, "max_epochs": 3, "statistics": False, "timing": False}
+    cbs.scan(problem, "sgd(lr=1e-9)", batch_sizes=[64], **options)
+    seen = set(draws.pop(5))
+    for epoch in range(3):
+        data.repeat()[5 + 2048 * epoch]
+    assert (len(draws[5]), draws[5] <= seen) == (3, True)

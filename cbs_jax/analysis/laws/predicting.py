@@ -99,7 +99,9 @@ def predict(
         )
     return dataclasses.replace(
         group,
-        recommendation=text.recommend(group, span.distance(scale), question),
+        recommendation=text.recommend(
+            group, span.distance(scale), question.of_runs(largest(sweeps).runs)
+        ),
         doubts=[*doubts, *text.doubts(group, span)],
     )
 

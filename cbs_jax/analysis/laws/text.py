@@ -33,7 +33,11 @@ def recommend(group: GroupExtrapolation, distance: float, question: Question) ->
     """The headline, for a prediction that lies a factor of exp(`distance`) from the sweeps."""
     assert group.scale
     limit, use = group.recommended, group.use
-    setting = instruction(use, group.tokens_per_example) if use else no_setting(question, limit)
+    setting = (
+        instruction(use, group.tokens_per_example, is_held=question.is_rate_held)
+        if use
+        else no_setting(question, limit)
+    )
     if is_unknown(limit if limit.value else group.b_star):
         setting = "These sweeps cannot tell which size to use."
     where = (

@@ -156,7 +156,9 @@ def _possible_means(constants: Sequence[Sequence[Ending]], ramp: Sequence[Ending
     means = loss_curve.means_of(runs, [*nearest, len(constants)])
     if not means.degrees:
         return means.values[None]
-    draws = means.draws(rng)
+    # By Student's t.
+    scales = np.sqrt(means.degrees / rng.chisquare(means.degrees, loss_curve.DRAWS))
+    draws = loss_curve.redrawn(means, means.noise * scales, rng)
     # A ramp may be noisier than they are. What its gaps to them show beyond that is added.
     near = [dict(constants[x]) for x in nearest]
     shared = [x for x in ramp if near and all(x.seed in cell for cell in near)]

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from cbs_jax.analysis.ramps.comparing import RampComparison
 from cbs_jax.analysis.results import CONFIDENCE
 from cbs_jax.analysis.text import paragraph
-from cbs_jax.ramp import as_text
+from cbs_jax.ramp import Ramp, as_text
 from cbs_jax.text import counted, printable
 
 
@@ -49,6 +49,12 @@ def _share(found: RampComparison) -> str:
         return f"{saved.value:z.0%} (one seed gives no interval)"
     low, high = saved.interval
     return f"{saved.value:z.0%} ({CONFIDENCE:.0%} interval {low:z.0%} to {high:z.0%})"
+
+
+def advice_lines(label: str, recommendation: str, ramp: Ramp) -> Iterator[str]:
+    """What to do with a ramp, and its stages."""
+    yield from (printable(label), paragraph(recommendation), "")
+    yield from (*(f"  {row}" for row in str(ramp).splitlines()), "")
 
 
 def lines(comparisons: Sequence[RampComparison]) -> Iterator[str]:

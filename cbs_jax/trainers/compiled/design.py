@@ -12,14 +12,14 @@ import numpy as np
 
 from cbs_jax.config import MAX_STEPS, Options
 from cbs_jax.engine import probes
-from cbs_jax.engine.chunks import CHUNK, normalised_chunk
+from cbs_jax.engine.chunks import with_chunks
 from cbs_jax.engine.lane import TRAINING, TWIN, Lane, Task
 from cbs_jax.engine.optimizer_set import Choice
 from cbs_jax.engine.precision import default_precision
 from cbs_jax.engine.stopping import CURVE, Data, StoppingRule
 from cbs_jax.engine.task import make_task, parameter_shapes
 from cbs_jax.engine.timetable import GRID
-from cbs_jax.engine.totals import Accumulation, find_accumulation, find_scoring
+from cbs_jax.engine.totals import Accumulation, find_accumulation
 from cbs_jax.errors import InputError, blaming, check_choice
 from cbs_jax.optim.catalog import Factory
 from cbs_jax.optim.ramping import check_can_ramp
@@ -33,9 +33,9 @@ from cbs_jax.stats.summary import summarise
 from cbs_jax.stats.view import Leaves, find_moment
 from cbs_jax.status import Status
 from cbs_jax.trainers.compiled.checked_examples import checked_examples
-from cbs_jax.trainers.compiled.hyper_scaling import following_size
-from cbs_jax.trainers.compiled.optimizers import OptimizerSpec, arguments_of, make_specs
+from cbs_jax.trainers.compiled.optimizers import OptimizerSpec, arguments_of
 from cbs_jax.trainers.compiled.program import Start
+from cbs_jax.trainers.compiled.rates import specs_for
 from cbs_jax.trainers.runs import lay_out, stages_of
 
 
@@ -58,8 +58,6 @@ class Design:
     indices: Mapping[tuple[Any, ...], int]
     # The theorem's θ: "last", "twin", or packed parameters.
     reference: str | Leaves
-    # Whether BatchNorm is checked in small chunks, since the study began with them.
-    has_outdated_chunks: bool = False
 
     @property
     def mesh(self) -> jax.sharding.Mesh | None:
@@ -162,32 +160,18 @@ class Design:
         )
 
 
-def make_design(
-    problem: Problem, options: Options, *, any_ramp: bool = False, small_chunks: bool = False
-) -> Design:
-    """Checks all that needs no compiling. With `any_ramp`, it serves any over the given sizes.
-
-    With `small_chunks`, the default chunk of a check stays small even under BatchNorm.
-    """
+def make_design(problem: Problem, options: Options, *, any_ramp: bool = False) -> Design:
+    """Checks all that needs no compiling. With `any_ramp`, it serves any over the given sizes."""
     params, state = parameter_shapes(problem)
     options = msgspec.structs.replace(options, precision=options.precision or default_precision())
     is_fixed = options.target is None
-    specs = make_specs(
-        options.optimizers, options.learning_rates, options.hyperparameters, anneal=is_fixed
-    )
-    if options.hyper_scaling != "none":
-        specs = [following_size(spec, options) for spec in specs]
+    specs = specs_for(options, params, problem.num_examples)
     laid_out = lay_out(specs, options, problem.num_examples)
     traced: dict[OptimizerSpec, int] = {}
     factories: dict[tuple[Any, ...], Factory] = {}
     for spec, run in laid_out:
         if spec not in traced:
             traced[spec] = spec.traceable(params, arguments_of(run))
-        if options.lr_scaling == "tuned" and not traced[spec]:
-            raise InputError(
-                f"{spec.name!r} fails on a traced learning_rate, so its rate cannot be tuned; "
-                "use the rate as a JAX number, as in optax.chain(..., optax.scale(learning_rate))"
-            )
         # A factory that refuses tracers, as most of optax's schedules do, is built for each value.
         for stage in stages_of(run, options).values():
             fixed = arguments_of(stage)[traced[spec] :]
@@ -217,17 +201,9 @@ def make_design(
         how = _accumulation(task.model, params, state, problem.data, piece)
         task = dataclasses.replace(task, accumulation=how)
     data = checked_examples(problem, rule)
-    scored = data.validation if rule.name == "validation" else data.train
-    chunk = options.eval_chunk or normalised_chunk(
-        task.model, (params, state), scored, options.eval_examples, options.microbatch_size
-    )
-    if not small_chunks:
-        options = msgspec.structs.replace(options, eval_chunk=chunk)
-        rule = dataclasses.replace(rule, eval_chunk=chunk)
-        task = dataclasses.replace(task, rule=rule)
-    if is_fixed and not task.model.paddable:
-        scoring = find_scoring(task.model, params, state, scored, options.eval_chunk or CHUNK)
-        task = dataclasses.replace(task, rule=dataclasses.replace(rule, scoring=scoring))
+    rule = with_chunks(rule, task.model, (params, state), data, options.microbatch_size)
+    options = msgspec.structs.replace(options, eval_chunk=rule.eval_chunk)
+    task = dataclasses.replace(task, rule=rule)
     return Design(
         problem,
         options,
@@ -243,7 +219,6 @@ def make_design(
         traced=traced,
         indices={key: index for index, key in enumerate(factories)},
         reference=_reference(options.reference, params, task),
-        has_outdated_chunks=chunk != options.eval_chunk,
     )
 
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from cbs_jax.engine import loop, step
-from cbs_jax.engine.chunks import CHUNK, chunk_size
+from cbs_jax.engine.evaluate import CHUNK, chunk_size
 from cbs_jax.engine.gradient import loss_and_gradient
 from cbs_jax.engine.jax_settings import unchecked
 from cbs_jax.errors import InputError

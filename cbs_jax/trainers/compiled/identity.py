@@ -4,25 +4,28 @@ import functools
 import importlib.metadata
 import math
 import platform
+import re
 from typing import Any
 
 import jax
 
 from cbs_jax.config import OPTIONS
-from cbs_jax.engine.chunks import chunk_size
+from cbs_jax.engine.evaluate import chunk_size
 from cbs_jax.engine.gradient import loss_and_gradient
 from cbs_jax.engine.task import data_of, parameter_shapes
+from cbs_jax.jaxprs import equations
 from cbs_jax.optim.eval_params import has_eval_params
 from cbs_jax.problem.feed import batch_shapes, count_examples
 from cbs_jax.problem.model import PyTree
-from cbs_jax.problem.sources import Source, Stream
+from cbs_jax.problem.sources import Dataset, Source, Stream
 from cbs_jax.results.run import Run, describe, digest, plain
-from cbs_jax.store.fingerprints import code_digest, data_digest
+from cbs_jax.store.fingerprints import code_digest, data_digest, trace_digest
 from cbs_jax.store.resuming import TRACERS
 from cbs_jax.trainers.compiled.design import Design
 from cbs_jax.trainers.compiled.optimizers import OptimizerSpec, arguments_of
 
 LIBRARIES = (*TRACERS, "jaxlib", "numpy", "orbax-checkpoint")
+_CALLBACKS = "pure_callback", "io_callback"
 # These settings of JAX's decide a run's random numbers and precision.
 _JAX_SETTINGS = (
     "jax_default_prng_impl",
@@ -42,7 +45,8 @@ def describe_scan(design: Design, *, with_digests: bool) -> dict[str, Any]:
             "parameters": sum(leaf.size for leaf in jax.tree.leaves(params)),
             "examples": problem.num_examples,
             "tokens_per_example": problem.tokens_per_example,
-            "shapes": digest([[x.shape, str(x.dtype)] for x in jax.tree.leaves((params, state))]),
+            "shapes": _shapes_digest((params, state)),
+            "example_shapes": _shapes_digest(batch_shapes(problem.data, 1)),
         }
         | _remarks(design),
         "options": {
@@ -74,11 +78,20 @@ def speed_digest(design: Design, *details: Any) -> str:
     return digest([model, batch, sorted(specs_by_name(design)), arithmetic, machine, details])
 
 
-def _problem_digests(design: Design) -> dict[str, str | None]:
+def _shapes_digest(tree: PyTree) -> str:
+    return digest([[x.shape, str(x.dtype)] for x in jax.tree.leaves(tree)])
+
+
+def _problem_digests(design: Design) -> dict[str, Any]:
     problem, validated = design.problem, design.options.stopping_rule == "validation"
     built_in, augment = design.task.model.name, design.task.model.augment
+    fun, *shapes = forward_pass(design)
+    traced = None if built_in else jax.make_jaxpr(fun)(*shapes)
     return {
-        "code": None if built_in else _model_digest(design),
+        "code": traced and trace_digest(traced),
+        "calls_back": bool(traced)
+        and any(x.primitive.name in _CALLBACKS for x in equations(traced)),
+        "checked": _checked_digest(design),
         "gradient": None if built_in else _gradient_digest(design),
         "data": _data_digest(problem.data),
         "eval_data": _data_digest(problem.eval_data) if validated else None,
@@ -96,6 +109,19 @@ def _data_digest(data: PyTree) -> str:
     )
 
 
+def _checked_digest(design: Design) -> str | None:
+    """Of what checks have read of any source, which is far more than its sample."""
+    parts = zip(data_of(design.problem, design.task.rule), design.data, strict=True)
+    leaves = [
+        leaf
+        for source, examples in parts
+        if isinstance(source, Source)
+        for place, leaf in enumerate(jax.tree.leaves(examples))
+        if place not in source.random_fields
+    ]
+    return data_digest(leaves) if leaves else None
+
+
 def _remarks(design: Design) -> dict[str, Any]:
     """What a reader of the results may have to be told of the problem."""
     data, (_, state) = design.problem.data, parameter_shapes(design.problem)
@@ -105,13 +131,15 @@ def _remarks(design: Design) -> dict[str, Any]:
         design.problem.eval_data if design.data.validation is not None else data,
     )
     accumulates = (options.microbatch_size or math.inf) < options.all_sizes[-1]
+    scoring = design.task.rule.scoring
     found: dict[str, Any] = {
         "random_fields": [name for x in sources for name in x.random_fields.values()],
         "ignores_seed": isinstance(data, Stream) and data.ignores_seed,
         "stream_sample": isinstance(checked, Stream)
         and count_examples(design.data.train if checked is data else design.data.validation),
         "normalises_pieces": design.task.accumulation.normalises,
-        "outdated_chunks": design.has_outdated_chunks,
+        "weighted": bool(scoring and (scoring.accuracy or options.target is not None)),
+        "varies_by_epoch": isinstance(data, Dataset) and data.varies_by_epoch,
         "state_by_piece": accumulates and bool(jax.tree.leaves(state)),
     }
     if (partitioning := design.task.model.partitioning) and partitioning.split_axes:
@@ -161,6 +189,8 @@ def _describe_optimizer(design: Design, name: str, spec: OptimizerSpec, params: 
         "kind": spec.kind,
         "code": [] if named else [[*x, update_digest(spec, params, uses[x])] for x in uses],
         "eval_params": has_eval_params(state),
+        # By these, optimizers under one label are told apart whatever their models and budgets.
+        "state": sorted({*re.findall(r"namedtuple\[(\w+)\]", str(jax.tree.structure(state)))}),
     }
 
 

@@ -15,8 +15,8 @@ import numpy as np
 import psutil
 
 from cbs_jax import hosts
-from cbs_jax.engine.chunks import CHUNK, chunk_size
 from cbs_jax.engine.control import on_gpu
+from cbs_jax.engine.evaluate import CHUNK, chunk_size
 from cbs_jax.engine.lane import Task
 from cbs_jax.engine.stopping import Data
 from cbs_jax.engine.task import parameter_shapes

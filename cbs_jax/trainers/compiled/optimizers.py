@@ -19,6 +19,7 @@ from cbs_jax.optim import catalog
 from cbs_jax.optim.accumulation import gradients_per_update
 from cbs_jax.optim.alias import RuleTransformation, as_transformation
 from cbs_jax.optim.eval_params import get_eval_params, has_eval_params
+from cbs_jax.optim.positive_rate import PositiveRate
 from cbs_jax.option_types import as_list, check_run_count, split_list
 from cbs_jax.problem.model import PyTree
 from cbs_jax.results.run import Run
@@ -102,10 +103,12 @@ def make_specs(
     hyperparameters: Mapping[str, Any] | None,
     *,
     anneal: bool = False,
+    usual_rate: float | None = None,
 ) -> list[OptimizerSpec]:
     """Each optimizer, at each combination of those of `hyperparameters` that it takes.
 
     With `anneal`, a named one that has a use for a schedule and is given none gets a cosine.
+    One that takes a rate and is given none gets `usual_rate`, or else its own default.
     """
     rates = None if learning_rates is None else _rates(learning_rates)
     grid = {key: as_list(values) for key, values in (hyperparameters or {}).items()}
@@ -130,7 +133,7 @@ def make_specs(
         default = {"schedule": "cosine"} if anneal and takes_schedule else {}
         for values in itertools.product(*(grid[key] for key in keys)):
             chosen = default | dict(zip(keys, values, strict=True))
-            specs.append(_spec(label, optimizer, rates, chosen))
+            specs.append(_spec(label, optimizer, rates, chosen, usual_rate))
     for key in grid.keys() - known:
         if not known:
             raise InputError(
@@ -178,11 +181,16 @@ def _accepted(optimizer: Optimizer) -> list[str]:
 
 
 def _spec(
-    label: str | None, optimizer: Optimizer, rates: tuple[float, ...] | None, chosen: dict[str, Any]
+    label: str | None,
+    optimizer: Optimizer,
+    rates: tuple[float, ...] | None,
+    chosen: dict[str, Any],
+    usual_rate: float | None = None,
 ) -> OptimizerSpec:
     if isinstance(optimizer, str):
         name, given = catalog.parse(optimizer)
-        rates = _rates(given.pop("lr")) if "lr" in given else rates or (catalog.default_rate(name),)
+        rates = _rates(given.pop("lr")) if "lr" in given else rates
+        rates = rates or (usual_rate or catalog.default_rate(name),)
         chosen |= given
         anneals = chosen.get("schedule") in SPANNING_SCHEDULES
         factory, settings = catalog.named_factory(name, **chosen), catalog.defaults(name) | chosen
@@ -198,6 +206,8 @@ def _spec(
         names = {name: name for name in _ARGUMENTS}
     elif first and "learning_rate" not in names and first.name not in (*_ARGUMENTS, *chosen):
         names["learning_rate"] = first.name
+    if "learning_rate" in names and usual_rate:
+        rates = rates or (usual_rate,)
     if ("learning_rate" in names) != (rates is not None):
         raise InputError(
             f"the factory {label!r} takes no learning_rate; add it, or drop learning_rates="
@@ -207,6 +217,12 @@ def _spec(
 
     def build(*values: Any, stage: Any = None, **changed: Any) -> optax.GradientTransformation:
         given = {names[key]: v for key, v in zip(_ARGUMENTS, values, strict=True) if key in names}
+        try:
+            return as_transformation(optimizer(**given, **chosen | changed))
+        except jax.errors.TracerBoolConversionError:
+            if "learning_rate" not in names:
+                raise
+        given[names["learning_rate"]] = PositiveRate(values[0])
         return as_transformation(optimizer(**given, **chosen | changed))
 
     return OptimizerSpec(

@@ -102,12 +102,18 @@ class IndexReader(Reader):
         for first in (number * self._sampler.n for number in numbers):
             indices = self._sampler.indices_on_host(order.probe_salt, first, batch_size, True)
             with self._lock:
-                batch = self._data.read(indices)
+                batch = self._examples(indices, first)
             yield batch
 
     def _read(self, key: int, number: int) -> _Segment:
         indices = self._sampler.indices_on_host(key, number * self._size, self._size)
-        return _Segment(self._data.read(indices))
+        return _Segment(self._examples(indices, number * self._size))
+
+    def _examples(self, indices: np.ndarray, first: int) -> PyTree:
+        """Those at `indices`, which follow so many others."""
+        if isinstance(self._data, Dataset) and self._data.varies_by_epoch:
+            return self._data.read(indices, (first + np.arange(len(indices))) // self._sampler.n)
+        return self._data.read(indices)
 
 
 @dataclasses.dataclass(eq=False)

@@ -16,15 +16,19 @@ import jax
 from cbs_jax import hosts
 from cbs_jax.config import MAX_STEPS, Options
 from cbs_jax.engine.jax_settings import unchecked
+from cbs_jax.errors import InputError
 from cbs_jax.jaxprs import jaxpr_text
+from cbs_jax.optim.schedule_end import schedule_end
 from cbs_jax.problem.problem import Problem
 from cbs_jax.results.run import Run
 from cbs_jax.status import Status
+from cbs_jax.store.resuming import IF_UNCHANGED, Doubt
 from cbs_jax.store.run_store import RunStore
 from cbs_jax.trainers import COMPILER
-from cbs_jax.trainers.compiled import diagnosis, identity
+from cbs_jax.trainers.compiled import diagnosis, identity, repeating
 from cbs_jax.trainers.compiled.design import make_design
 from cbs_jax.trainers.compiled.memory import check_weights_fit
+from cbs_jax.trainers.compiled.optimizers import arguments_of
 from cbs_jax.trainers.compiled.plan import Shape
 from cbs_jax.trainers.compiled.preparation import prepare
 from cbs_jax.trainers.compiled.threads import POLL_SECONDS, in_thread
@@ -51,7 +55,6 @@ class CompiledTrainer:
         is_grid: bool,
         forks: bool = False,
         any_ramp: bool = False,
-        small_chunks: bool = False,
     ) -> None:
         """Checks all that can be checked without compiling.
 
@@ -59,12 +62,9 @@ class CompiledTrainer:
           is_grid: whether the jobs will be exactly the runs that `options` lay out.
           forks: whether to keep the states at which runs pause, for branches to start from.
           any_ramp: whether jobs may have any ramp over the sizes in `options`.
-          small_chunks: whether the default chunk of a check stays small even under BatchNorm.
         """
         check_weights_fit(problem, options.memory)
-        self._design = design = make_design(
-            problem, options, any_ramp=any_ramp, small_chunks=small_chunks
-        )
+        self._design = design = make_design(problem, options, any_ramp=any_ramp)
         diagnosis.check_data(design)
         self.options, self.runs, self.optimizers = design.options, design.runs, design.optimizers
         self.examples, self._is_grid, self._forks = problem.num_examples, is_grid, forks
@@ -73,6 +73,7 @@ class CompiledTrainer:
         self._places = {self._kind(*part[:2]): index for index, part in enumerate(design.parts)}
         self._jobs: list[Job] = []
         self._marks: dict[str, list[str]] = {}
+        self._schedule_ends: dict[Any, int | None] = {}
 
     def describe(self, *, with_digests: bool) -> dict[str, Any]:
         return identity.describe_scan(self._design, with_digests=with_digests)
@@ -94,6 +95,12 @@ class CompiledTrainer:
     def can_branch(self, run: Run) -> bool:
         """Whether the run's state fits another size, which a schedule built for one does not."""
         return self._design.traced[self._design.specs[run.label]] == 3
+
+    @contextlib.contextmanager
+    def continuing(self, store: RunStore, watcher: Watcher) -> Iterator[None]:
+        for doubt in store.doubts if not self.options.assume_unchanged else ():
+            self._settle(doubt, store, watcher)
+        yield
 
     def prepare(self, store: RunStore, stop: Stop, watcher: Watcher) -> dict[str, Any]:
         self._shared = Shared(self._design, store, stop, {})
@@ -148,6 +155,7 @@ class CompiledTrainer:
             left = [
                 x._replace(step=run.steps) for x, run in standing if run.status == Status.RUNNING
             ]
+        self._note_schedule_ends([job.run.run_id for job in jobs])
         return [(job, results.pop(job.run.run_id)) for job in jobs]
 
     def examples_to_repeat(self, run: Run) -> int:
@@ -161,6 +169,55 @@ class CompiledTrainer:
 
     def explain_divergence(self) -> None:
         diagnosis.check_initial_loss(self._design)
+
+    def _note_schedule_ends(self, names: Sequence[str]) -> None:
+        store = self._shared.store
+        for run in (store.runs[name] for name in names if name in store.runs):
+            is_short = run.status in (Status.EXHAUSTED, Status.STOPPED, Status.COMPLETED)
+            if is_short and (end := self._schedule_end(run)):
+                store.update([dataclasses.replace(run, schedule_end=end)], write=True)
+
+    def _schedule_end(self, run: Run) -> int | None:
+        """The step at which that run's rate had decayed for good, if it went on after that."""
+        spec = self._design.specs[run.label]
+        if spec.anneals or spec.kind or run.ramp or run.accumulation:
+            return None
+        # Its length does not depend on the rate, so one look serves every rate and seed.
+        key = spec, run.batch_size, run.max_steps
+        if key not in self._schedule_ends:
+            optimizer = spec.build(*arguments_of(run))
+            with _own_settings():
+                end = schedule_end(optimizer, self._design.params, run.max_steps)
+            self._schedule_ends[key] = end
+        end = self._schedule_ends[key]
+        return end if end is not None and end < run.steps else None
+
+    def _settle(self, doubt: Doubt, store: RunStore, watcher: Watcher) -> None:
+        """Raises unless the longest of the runs in doubt comes out again."""
+        runs = [x for x in store.runs.values() if x.optimizer_name in doubt.optimizers and x.steps]
+        usable = [
+            run
+            for run in runs
+            if run.label in self._design.specs and not (run.ramp or run.shortened_by)
+        ]
+        if not runs:
+            return
+        where = store.folder and store.folder.path
+        if not usable:
+            raise InputError(
+                f"only training a run of {where} again can show that the loss is still the same; "
+                f"add {runs[0].label} to this study. {IF_UNCHANGED}"
+            )
+        run = max(usable, key=lambda x: (x.status != Status.DIVERGED, x.steps))
+        watcher.say(f"training {run.label} at b = {run.batch_size} again, to compare the code")
+        if not repeating.repeats(
+            run, self._design.problem, self.options, doubt.steps, _train_alone
+        ):
+            raise InputError(
+                f"{where} holds a different scan: trained again, {run.label} at b = "
+                f"{run.batch_size} has another loss, so the model, loss or optimizer computes "
+                f"something else; name another folder. {IF_UNCHANGED}"
+            )
 
     def _kind(self, run: Run, step: int) -> Any:
         """What ties a run, in the stage that has that step, to its place in the plan."""
@@ -271,6 +328,20 @@ class CompiledTrainer:
                 raise
 
         return [in_thread(work)[1] for _ in range(self._prepared.workers(shape))]
+
+
+def _train_alone(problem: Problem, options: Options, run: Run, limit: int) -> Run:
+    """One run, apart from any study."""
+    trainer, watcher = CompiledTrainer(problem, options, is_grid=False), Watcher()
+    store = RunStore(None, trainer, watcher.warn)
+    stop = Stop()
+    try:
+        trainer.prepare(store, stop, watcher)
+        trainer.submit(Job(run, limit))
+        ((_, trained),) = trainer.wait(lambda: None)
+    finally:
+        stop.set()  # No worker outlives a Ctrl-C.
+    return trained
 
 
 def _part_of(run: Run, first: int, stage: Run) -> Run:

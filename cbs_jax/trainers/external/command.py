@@ -10,77 +10,128 @@ import shutil
 import signal
 import subprocess
 import threading
-import time
-import uuid
 from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
-import psutil
-
+from cbs_jax import redaction
 from cbs_jax.errors import InputError
 from cbs_jax.results.run import digest
+from cbs_jax.store.migration import command_identity
+from cbs_jax.trainers.external import allotment, processes, project
+from cbs_jax.trainers.external.hook import sitecustomize as hook
 from cbs_jax.trainers.external.interface import GRACE_SECONDS, START, Failure, Trial
+from cbs_jax.trainers.external.reachable import Reach
 
 _PLACEHOLDER = re.compile(r"\{([\w.-]+)\}")
 _SHELL_WORDS = {"|", "||", "&", "&&", ";", "<", ">", ">>", "2>", "2>&1"}
-# The files among a command's arguments that decide what it trains.
-_CODE = ".py", ".sh", ".yaml", ".yml", ".toml", ".gin", ".jl", ".r"
-# A run's processes inherit this variable, by which those that leave its group are found.
-_MARK = "CBS_JAX_RUN"
+# A trainer is named after the first such file among its arguments. That is part of its runs' IDs.
+_SCRIPTS = ".py", ".sh", ".yaml", ".yml", ".toml", ".gin", ".jl", ".r"
+_INTERPRETER = re.compile(r"python[\d.]*t?$")
 _LONGEST_LINE = 2**20
 
 
+def split(command: str | Sequence[str]) -> list[str]:
+    """Text is split as a shell would, but none is run."""
+    try:
+        return shlex.split(command) if isinstance(command, str) else list(map(os.fspath, command))
+    except (ValueError, TypeError) as error:
+        raise InputError(f"cannot split the command into arguments: {error}") from None
+
+
 class Command:
-    """Meets the protocol `UserTrainer`. Text is split as a shell would, but none is run."""
+    """Meets the protocol `UserTrainer`."""
 
     def __init__(self, command: str | Sequence[str]) -> None:
-        try:
-            self._words = (
-                shlex.split(command) if isinstance(command, str) else list(map(os.fspath, command))
-            )
-        except (ValueError, TypeError) as error:
-            raise InputError(f"cannot split the command into arguments: {error}") from None
-        if isinstance(command, str) and (
-            found := _SHELL_WORDS.intersection(command.split(), self._words)
-        ):
+        self.words = words = split(command)
+        operators = _SHELL_WORDS.intersection(
+            words, command.split() if type(command) is str else ()
+        )
+        if operators:
             raise InputError(
-                f"the command is not run by a shell; move its {min(found)} to a script"
+                f"the command is not run by a shell; move its {min(operators)} to a script"
             )
-        if not (self._words and shutil.which(self._words[0])):
+        inherited = (x for x in redaction.credentials_of(os.environ) if len(x) >= 8)
+        self._secrets = redaction.secrets_in(words).union(inherited)
+        if not (words and shutil.which(words[0])):
             raise InputError(
-                f"found no program {''.join(self._words[:1])!r}; start the command with one, or "
-                "with env to set variables"
+                f"found no program {redaction.hide(''.join(words[:1]), self._secrets)!r}; start "
+                "the command with one, or with env to set variables"
             )
-        self.placeholders = {x for word in self._words for x in _PLACEHOLDER.findall(word)}
-        self.knows_budget = "max_steps" in self.placeholders
-        paths = [word.rpartition("=")[2] for word in self._words]
-        modules = (x for flag, x in itertools.pairwise(self._words) if flag == "-m")
-        paths += (x.replace(".", "/") + end for x in modules for end in (".py", "/__main__.py"))
-        self._files = [x for x in paths if x.lower().endswith(_CODE) and os.access(x, os.R_OK)]
-        self.name = Path([*self._files, self._words[0]][0]).name
+        self.placeholders = {x for word in words for x in _PLACEHOLDER.findall(word)}
+        self.knows_budget = self.uses_budget = "max_steps" in self.placeholders
+
+        modules = (x.replace(".", "/") for flag, x in itertools.pairwise(words) if flag == "-m")
+        paths = [word.rpartition("=")[2] for word in words]
+        paths += (module + end for module in modules for end in (".py", "/__main__.py"))
+        self._scripts = [x for x in paths if x.lower().endswith(_SCRIPTS) and os.access(x, os.R_OK)]
+        self.name = Path([*self._scripts, words[0]][0]).name
+
+        program = next((x for x in words if x != "env" and not re.match(r"\w+=", x)), "")
+        self.is_python = _is_python(program)
+        # An interpreter is not the user's code, wherever it lies.
+        named = {*words, *paths} - {program if _INTERPRETER.match(Path(program).name) else ""}
+        self.named_paths = [project.absolute(x) for x in sorted(named - {""})]
+        code = (x for x in self.named_paths if x.suffix.lower() in project.CODE)
+        self.folders = [Path.cwd(), *(x.parent for x in code if os.access(x, os.R_OK))]
 
     def identity(self) -> dict[str, str]:
-        contents = [Path(file).read_bytes().hex() for file in self._files if Path(file).is_file()]
-        return {"text": shlex.join(self._words), "code": digest(contents)}
+        return command_identity(self.words)
+
+    def format_2_digest(self) -> str:
+        return digest([Path(x).read_bytes().hex() for x in self._scripts if Path(x).is_file()])
+
+    def reach(self) -> Reach:
+        return Reach({}, set(self.words), set())
+
+    @contextlib.contextmanager
+    def running(self, notes: Path) -> Iterator[None]:
+        self._notes = notes
+        with processes.Watchdog(GRACE_SECONDS) as self._watchdog:
+            yield
 
     def training(self, trial: Trial) -> "Process":
-        values = trial._asdict()
-        values = {**values.pop("hyperparameters"), **values}
-        filled = (_PLACEHOLDER.sub(lambda x: str(values.get(x[1], x[0])), x) for x in self._words)
-        return Process(list(filled))
+        port = allotment.free_port()
+        values = {"port": port, **trial.hyperparameters, **trial._asdict()}
+        del values["hyperparameters"]
+        words = allotment.with_device(self.words, trial.job)
+        filled = [_PLACEHOLDER.sub(lambda x: str(values.get(x[1], x[0])), word) for word in words]
+        # Our hook goes first on Python's path, also where the command sets that path itself.
+        folder = str(Path(hook.__file__).parent)
+        arguments = [re.sub(r"^PYTHONPATH=", lambda x: f"{x[0]}{folder}:", word) for word in filled]
+        variables = allotment.port_variables(port, trial.job) | {
+            "PYTHONPATH": ":".join(filter(None, [folder, os.environ.get("PYTHONPATH")])),
+            "PYTHONUNBUFFERED": "1",
+            hook.NOTES: str(self._notes),
+        }
+        return Process(arguments, variables, self._secrets, self._watchdog)
+
+
+def _is_python(program: str) -> bool:
+    """Whether it is Python, or a script for it such as torchrun."""
+    with contextlib.suppress(OSError), Path(shutil.which(program) or program).open("rb") as file:
+        if re.match(rb"#!.*python", file.readline(256)):
+            return True
+    return bool(_INTERPRETER.match(Path(program).name))
 
 
 class Process:
     """Meets the protocol `Training`."""
 
-    def __init__(self, arguments: list[str]) -> None:
-        self._arguments, self._mark = arguments, uuid.uuid4().hex
+    def __init__(
+        self,
+        arguments: list[str],
+        variables: dict[str, str],
+        secrets: frozenset[str],
+        watchdog: processes.Watchdog,
+    ) -> None:
+        self._arguments, self._variables, self._secrets = arguments, variables, secrets
+        self._watchdog, self._mark = watchdog, watchdog.new_mark()
         self._process: subprocess.Popen[str] | None = None
         self._starting, self._is_ended = threading.Lock(), False
 
     def reports(self, log: TextIO) -> Generator[tuple[Any, Any], None, None]:
-        print(START + shlex.join(self._arguments), file=log)
+        print(START + shlex.join(map(self._hidden, self._arguments)), file=log)
         if not ((process := self._start()) and (output := process.stdout)):
             return
         threading.Thread(target=self._end_with, args=[process], daemon=True).start()
@@ -89,7 +140,7 @@ class Process:
                 if report := _report_in(line):
                     yield report
                 else:
-                    log.write(line)
+                    log.write(self._hidden(line))
             if (code := process.wait()) < 0:
                 cause = ", as when memory runs out" * (code == -signal.SIGKILL)
                 raise Failure(f"was ended by signal {-code} ({signal.strsignal(-code)}){cause}")
@@ -100,16 +151,12 @@ class Process:
             output.close()
 
     def end(self, grace: float) -> None:
-        """SIGTERM lets a launcher such as srun cancel its job. What ignores that is killed."""
         with self._starting:
             self._is_ended = True
         if leader := self._process:
-            members, deadline = list(self._members(leader)), time.monotonic() + grace
-            _signal(members, signal.SIGTERM)
-            while any(map(_is_alive, members)) and time.monotonic() < deadline:
-                time.sleep(0.02)
-            _signal(list(self._members(leader)), signal.SIGKILL)
+            processes.end_all(self._mark, {leader.pid}, grace)
             leader.wait()
+            self._watchdog.forget(leader.pid)
             self._process = None  # Its number may now go to another process.
 
     def _end_with(self, leader: subprocess.Popen[str]) -> None:
@@ -119,32 +166,25 @@ class Process:
 
     def _start(self) -> subprocess.Popen[str] | None:
         with self._starting:
+            if self._is_ended:
+                return None
             try:
-                self._process = (
-                    None
-                    if self._is_ended
-                    else subprocess.Popen(
-                        self._arguments,
-                        stdin=subprocess.DEVNULL,
-                        stdout=subprocess.PIPE,
-                        stderr=subprocess.STDOUT,
-                        errors="replace",
-                        env=os.environ | {"PYTHONUNBUFFERED": "1", _MARK: self._mark},
-                        start_new_session=True,
-                    )
+                self._process = subprocess.Popen(
+                    self._arguments,
+                    stdin=subprocess.DEVNULL,
+                    stdout=subprocess.PIPE,
+                    stderr=subprocess.STDOUT,
+                    errors="replace",
+                    env=os.environ | self._variables | {processes.MARK: self._mark},
+                    start_new_session=True,
                 )
             except (OSError, ValueError) as error:
-                raise Failure(f"could not be started ({error})") from None
+                raise Failure(self._hidden(f"could not be started ({error})")) from None
+            self._watchdog.watch(self._process.pid)
             return self._process
 
-    def _members(self, leader: subprocess.Popen[str]) -> Iterator[psutil.Process]:
-        for process in psutil.process_iter():
-            with contextlib.suppress(psutil.Error, OSError):
-                if (
-                    os.getsid(process.pid) == leader.pid
-                    or process.environ().get(_MARK) == self._mark
-                ):
-                    yield process
+    def _hidden(self, text: str) -> str:
+        return redaction.hide(text, self._secrets)
 
 
 def _report_in(line: str) -> tuple[Any, Any] | None:
@@ -156,15 +196,3 @@ def _report_in(line: str) -> tuple[Any, Any] | None:
         if type(step) in (int, float) and type(loss) in (int, float, str):
             return step, float(loss)
     return None
-
-
-def _signal(processes: Sequence[psutil.Process], number: int) -> None:
-    for process in processes:
-        with contextlib.suppress(psutil.Error):
-            process.send_signal(number)
-
-
-def _is_alive(process: psutil.Process) -> bool:
-    with contextlib.suppress(psutil.Error):
-        return bool(process.status() != psutil.STATUS_ZOMBIE)
-    return False

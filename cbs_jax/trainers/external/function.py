@@ -1,30 +1,51 @@
 """A user's Python function as a trainer."""
 
 import contextlib
+import dis
 import functools
 import inspect
+import itertools
+import sys
+import threading
 import traceback
-from collections.abc import Callable, Generator, Iterable
+import types
+from collections.abc import Callable, Generator, Iterable, Iterator
+from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
 from cbs_jax.results.run import digest
+from cbs_jax.trainers.external.hook import sitecustomize as hook
 from cbs_jax.trainers.external.interface import START, Failure, Trial
+from cbs_jax.trainers.external.reachable import Reach, nested_code, reach_of
 
 Train = Callable[[Trial], Iterable[tuple[Any, Any]]]
+# The audit hook of each study that is running, by the thread that drives it.
+_AUDITORS: dict[int, Callable[[str, tuple[Any, ...]], None]] = {}
 
 
 class Function:
     """Meets the protocol `UserTrainer`."""
 
-    knows_budget = True
+    knows_budget = is_python = True
 
     def __init__(self, train: Train) -> None:
         self._train = train
         self._inner = train.func if isinstance(train, functools.partial) else train
-        self.name = getattr(self._inner, "__name__", type(self._inner).__name__)
+        self.name: str = getattr(self._inner, "__name__", type(self._inner).__name__)
+        self.named_paths: list[Path] = []
+        self.folders = [Path.cwd()]
+        with contextlib.suppress(TypeError, OSError):
+            self.folders.append(Path(inspect.getfile(self._routine)).absolute().parent)
+        self.uses_budget = False
+        with contextlib.suppress(TypeError, ValueError, StopIteration, AttributeError):
+            trial = next(iter(inspect.signature(train).parameters))
+            codes = nested_code(self._routine.__code__)
+            self.uses_budget = any(_reads(code, trial, "max_steps") for code in codes)
 
     def identity(self) -> dict[str, str]:
-        """The digest is of its source, and of the constants that were bound to it."""
+        return {"text": self.name}
+
+    def format_2_digest(self) -> str:
         train, source = self._train, ""
         bound: dict[Any, Any] = dict(enumerate(getattr(train, "args", ())))
         bound |= getattr(train, "keywords", {})
@@ -37,10 +58,55 @@ class Function:
         constants = {
             name: x for name, x in bound.items() if isinstance(x, str | int | float | tuple)
         }
-        return {"text": self.name, "code": digest([source, constants])}
+        return digest([source, constants])
+
+    def reach(self) -> Reach:
+        return reach_of(self._train, self.name)
+
+    @contextlib.contextmanager
+    def running(self, notes: Path) -> Iterator[None]:
+        _install_audit_hook()
+        hook.append_note(str(notes), hook.STARTED, "")
+        driver = threading.get_ident()
+        _AUDITORS[driver] = hook.auditor(functools.partial(hook.append_note, str(notes)))
+        try:
+            yield
+        finally:
+            del _AUDITORS[driver]
 
     def training(self, trial: Trial) -> "Call":
         return Call(self._train, trial)
+
+    @property
+    def _routine(self) -> Any:
+        inner = self._inner
+        return inspect.unwrap(inner if inspect.isroutine(inner) else type(inner).__call__)
+
+
+def _reads(code: types.CodeType, variable: str, attribute: str) -> bool:
+    """Whether `code` has the expression `variable.attribute`."""
+    for before, instruction in itertools.pairwise(dis.get_instructions(code)):
+        # One instruction may load two variables.
+        loaded = before.argval[-1:] if isinstance(before.argval, tuple) else (before.argval,)
+        if (instruction.opname, instruction.argval, loaded) == (
+            "LOAD_ATTR",
+            attribute,
+            (variable,),
+        ):
+            return True
+    return False
+
+
+@functools.cache
+def _install_audit_hook() -> None:
+    """A hook cannot be removed, so one serves every study, and does nothing between them."""
+
+    def audit(event: str, arguments: tuple[Any, ...]) -> None:
+        if _AUDITORS and event in hook.EVENTS and threading.get_ident() not in _AUDITORS:
+            for auditor in list(_AUDITORS.values()):
+                auditor(event, arguments)
+
+    sys.addaudithook(audit)
 
 
 class Call(NamedTuple):

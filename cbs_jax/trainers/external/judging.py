@@ -1,57 +1,71 @@
 """Decides, from the losses that a user's trainer reports, how its run stands."""
 
-import collections
+import bisect
 import dataclasses
 import math
 from typing import Any
 
 import numpy as np
 
-from cbs_jax.analysis.observations import Floats
 from cbs_jax.results.run import Run
 from cbs_jax.status import Status
 from cbs_jax.trainers.external.interface import Failure
+from cbs_jax.trainers.external.trend import Trend, is_noisy, trend_of
 
 # The curve keeps reports that are this share of the steps apart. A final loss may be as far off.
 _SPACING = 0.01
-# A noisy loss is judged by a line through the reports of this last share of the steps.
-_WINDOW, _FEWEST, _MOST = 0.2, 8, 256
+# A noisy final loss is read from this last share of the run.
+_FINAL_SHARE = 0.1
+# A fall of this many times the recent ones may be a glitch, and the next report has to confirm it.
+_SUDDEN = 6
+_RECENT = 8
+# A loss may fall to exactly 0 from below this share of its first value.
+_NEAR_ZERO = 0.05
 
 
 class Judge:
-    """Follows one run from its start. Without a `target`, it has a fixed budget."""
+    """Follows one run from its start. Without a `target`, it has a fixed budget.
+
+    Attributes:
+        step: The latest that was reported.
+    """
 
     def __init__(self, run: Run, target: float | None) -> None:
         self._run, self._target = run, target
         self.status, self.step = Status.RUNNING, 0
-        self._kept: list[tuple[int, float]] = []
-        self._latest: collections.deque[tuple[int, float]] = collections.deque(maxlen=_MOST)
+        self._steps: list[int] = []
+        self._losses: list[float] = []
+        self._kept: list[int] = []  # The places of the curve's reports.
+        self._is_restated = False
+        # The step at which the target was met, which later reports may have had to confirm.
+        self._arrival: int | None = None
+        self._next_look = 0.0
 
     def add(self, report: Any, limit: int) -> None:
         """Takes in a step and its loss. The first at or beyond `limit` is kept in the curve."""
-        step, loss = _checked(report, self.step)
+        step, loss = _checked(report)
+        if self._steps and step <= self.step:
+            return self._take_again(step, loss)
         if self._target is None and step > (1 + _SPACING) * self._run.max_steps:
             return self.finish()
-        if self._latest and step == self.step:
-            self._latest.pop()
-            self._kept = [x for x in self._kept if x[0] < step]
-        self._latest.append((step, loss))
-        if not self._kept or step >= (1 + _SPACING) * self._kept[-1][0] or step >= limit:
-            self._kept.append((step, loss))
+        last_kept = self._steps[self._kept[-1]] if self._kept else -1
+        if step >= (1 + _SPACING) * last_kept or step >= limit:
+            self._kept.append(len(self._steps))
+        self._steps.append(step)
+        self._losses.append(loss)
         self.step = step
-        if not math.isfinite(loss):
+        if self._has_diverged():
             self.status = Status.DIVERGED
-        elif self._target is not None and loss <= self._target and self._trend() <= self._target:
-            self.status = Status.REACHED
-        elif self._target is not None and step >= self._run.max_steps:
-            self.status = Status.EXHAUSTED
+        elif self._target is not None:
+            is_last = step >= self._run.max_steps
+            self._look(self._target, is_last=is_last)
         return None
 
     @property
     def has_final_loss(self) -> bool:
         # A trainer may count its steps from 0.
         is_at_end = self.step + 1 >= (1 - _SPACING) * self._run.max_steps
-        return self._target is None and bool(self._latest) and is_at_end
+        return self._target is None and bool(self._steps) and is_at_end
 
     def finish(self) -> None:
         """The trainer has nothing more to report."""
@@ -60,47 +74,119 @@ class Judge:
                 f"reported no loss at the end of its budget, but last at step {self.step:,}; make "
                 f"it report at its max_steps, which here is {self._run.max_steps:,}"
             )
-        if not self._latest:
+        if not self._steps:
             raise Failure('reported nothing such as {"step": 10, "loss": 2.3}')
-        self.status = Status.COMPLETED if self._target is None else Status.EXHAUSTED
+        if self._target is None:
+            self.status = Status.COMPLETED
+        else:
+            self._look(self._target, is_last=True)
 
     def record(self) -> Run:
         """The run as it stands."""
-        reports = dict([*self._kept, *list(self._latest)[-1:]])
-        steps, losses = np.array(list(reports), int), np.array(list(reports.values()), float)
+        places = sorted({*self._kept, len(self._steps) - 1} - {-1})
+        steps = np.array([self._steps[place] for place in places], int)
+        losses = np.array([self._losses[place] for place in places], float)
         # A curve whose errors are unknown is smoothed wherever it is read.
-        errors = np.full(len(losses), math.nan if _is_noisy(losses) else 0.0)
+        errors = np.full(len(losses), math.nan if is_noisy(losses) else 0.0)
+        counted = self._arrival or self.step
+        size = self._run.batch_size
         return dataclasses.replace(
             self._run,
             status=self.status,
-            steps=self.step,
-            sfo=self.step * self._run.batch_size,
-            final_loss=next((x for x in losses[-1:].tolist() if math.isfinite(x)), None),
+            steps=counted,
+            sfo=counted * size,
+            examples_repeated=self._run.examples_repeated + (self.step - counted) * size,
+            final_loss=self._final_loss(),
+            schedule_end=self._frozen_from(),
             curve={"steps": steps, "value": losses, "error": errors, "batch_loss": losses},
         )
 
-    def _trend(self) -> float:
-        """The latest loss without its noise, by which a small batch would arrive too early."""
-        steps, losses = np.array(self._latest).T
-        count = max(int(np.sum(steps >= (1 - _WINDOW) * self.step)), _FEWEST)
-        if not _is_noisy(losses[-count:]):
-            return float(losses[-1])
-        return float(
-            np.polyfit(np.log1p(steps[-count:]) - np.log1p(self.step), losses[-count:], 1)[1]
+    def _take_again(self, step: int, loss: float) -> None:
+        """Every rank may print the same loss, and a last evaluation may replace the final one."""
+        place = bisect.bisect_left(self._steps, step)
+        is_known = self._steps[place] == step
+        if is_known and math.isclose(loss, self._losses[place], rel_tol=1e-6):
+            return
+        if step == self.step and self.has_final_loss and not self._is_restated:
+            self._losses[-1], self._is_restated = loss, True
+            self.status = Status.DIVERGED if self._has_diverged() else self.status
+        elif step == self.step:
+            raise Failure(
+                f"reported several losses for step {step}, as when each rank prints its own; "
+                "print one line for a step, from rank 0, with the mean loss of all ranks"
+            )
+        else:
+            raise Failure(
+                f"reported step {step} after {self.step}, where a step counts all updates so far, "
+                "and only one rank prints it"
+            )
+
+    def _has_diverged(self) -> bool:
+        """Some trainers print 0 for NaN. So that counts only if the loss was about to get there."""
+        loss = self._losses[-1]
+        if loss != 0:
+            return not math.isfinite(loss)
+        first, recent = abs(self._losses[0]), np.abs(self._losses[-_RECENT:-1])
+        if len(recent) < 2 or recent[-1] >= first:
+            return True
+        low = recent[recent <= _NEAR_ZERO * first]
+        is_near = recent[-1] <= 2 * np.max(low[:-1] - low[1:], initial=0)
+        return not (is_near or self._target == 0)
+
+    def _look(self, target: float, *, is_last: bool) -> None:
+        """Sets the status, if the run has met the target or this is its last report."""
+        if self._losses[-1] <= target or is_last:
+            self._arrival = self._find_arrival(target, is_last)
+        if self._arrival is not None:
+            self.status = Status.REACHED
+        elif is_last:
+            self.status = Status.EXHAUSTED
+
+    def _find_arrival(self, target: float, is_last: bool) -> int | None:
+        """Noise dips to the target early, and most of all in small batches. Its trend does not."""
+        if is_noisy(np.array(self._losses[-4 * _RECENT :])):
+            if self.step < self._next_look and not is_last:
+                return None
+            self._next_look = (1 + _SPACING) * self.step
+            return self._trend().arrival(target, needs_proof=not is_last)
+        if self._losses[-1] > target:
+            return None
+        above = (
+            place for place in reversed(range(len(self._losses))) if self._losses[place] > target
         )
+        first_below = self._steps[next(above, -1) + 1]
+        if first_below < self.step:
+            return first_below
+        changes = np.abs(np.diff(self._losses[-_RECENT:]))
+        is_sudden = len(changes) > 3 and changes[-1] > _SUDDEN * changes[:-1].max()
+        return None if is_sudden and not is_last else self.step
+
+    def _trend(self, share: float | None = None) -> Trend:
+        return trend_of(np.array(self._steps), np.array(self._losses), share)
+
+    def _final_loss(self) -> float | None:
+        if not self._losses or self.status == Status.DIVERGED:
+            return None
+        recent = np.array(self._losses[-4 * _RECENT :])
+        if self.status == Status.COMPLETED and is_noisy(recent) and not self._is_restated:
+            return self._trend(_FINAL_SHARE).last
+        return self._losses[-1]
+
+    def _frozen_from(self) -> int | None:
+        """The step from which a loss that had been falling has not changed in any digit."""
+        if self.status not in (Status.EXHAUSTED, Status.COMPLETED):
+            return None
+        losses = np.array(self._losses)
+        first = int(np.flatnonzero(losses != losses[-1]).max(initial=-1)) + 1
+        has_fallen = first > 1 and losses[-1] < np.median(losses[:first])
+        return self._steps[first] if has_fallen and len(losses) - first > _RECENT / 2 else None
 
 
-def _is_noisy(losses: Floats) -> bool:
-    return len(losses) >= _FEWEST and bool(np.mean(losses[1:] > losses[:-1]) >= 0.25)
-
-
-def _checked(report: Any, before: int) -> tuple[int, float]:
+def _checked(report: Any) -> tuple[int, float]:
     try:
         step, loss = map(float, report)
     except (TypeError, ValueError, OverflowError, RuntimeError):
         raise Failure(f"gave {report!r:.80}, and not a step and a loss") from None
-    if not (step.is_integer() and before <= step < 2**53):
-        raise Failure(
-            f"reported step {step:g} after {before}, where a step counts all updates so far"
-        )
+    if not (step.is_integer() and 0 <= step < 2**53):
+        raise Failure(f"reported step {step:g}, where a step counts all updates so far")
     return int(step), loss

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import errno
 import os
 import threading
 import time
@@ -30,6 +31,8 @@ class LiveRun:
         self._judge, self._limit = Judge(job.run, options.target), job.limit
         self._change, self.is_ended = threading.Condition(), False
         self._failure: str | None = None
+        # What kept it from writing its log or its own files, which every later run would meet.
+        self.disk_error: OSError | None = None
         self._heard, self._first = time.monotonic(), (0, 0.0)
         self._is_timed = options.timing and options.jobs == 1
         self._gone_by: float | None = None
@@ -75,8 +78,8 @@ class LiveRun:
                 run = dataclasses.replace(run, curve={}, final_loss=None)
                 return dataclasses.replace(run, status=Status.FAILED, failure=self._failure)
             # The steps before the first report are given the same pace, and starting up no time.
-            is_timed = self._is_timed and run.steps > step
-            seconds = (self._heard - then) * run.steps / (run.steps - step) if is_timed else None
+            timed = self._judge.step - step if self._is_timed else 0
+            seconds = (self._heard - then) * run.steps / timed if timed > 0 else None
             status = Status.STOPPED if self.is_paused else run.status
             return dataclasses.replace(run, status=status, seconds=seconds)
 
@@ -90,7 +93,8 @@ class LiveRun:
         except Failure as failure:
             self._fail(str(failure))
         except BaseException as error:
-            # A full disk, say, must not leave the study waiting.
+            # Nothing may leave the study waiting.
+            self.disk_error = error if isinstance(error, OSError) else None
             self._fail(f"could not be followed ({error!r})")
         finally:
             with self._change, contextlib.suppress(OSError):
@@ -126,6 +130,9 @@ class LiveRun:
             self._failure = f"The trainer {cause}."
             with contextlib.suppress(OSError):
                 self._failure = "\n".join([self._failure, *_tail(self._log)])
+            for number in errno.ENOSPC, errno.EDQUOT:
+                if os.strerror(number) in self._failure:
+                    self.disk_error = OSError(number, os.strerror(number))
 
 
 def _tail(log: TextIO) -> list[str]:

@@ -1,5 +1,6 @@
 """The trainer that drives a user's own function or command, a few runs at a time."""
 
+import contextlib
 import dataclasses
 import itertools
 import math
@@ -7,24 +8,32 @@ import platform
 import tempfile
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from importlib.metadata import version
 from typing import Any, TextIO
 
 from cbs_jax.config import OPTIONS, Options
+from cbs_jax.errors import InputError
 from cbs_jax.option_types import as_list, check_run_count
 from cbs_jax.results.notes import place_of
+from cbs_jax.results.reported import is_cut_short
 from cbs_jax.results.run import Run, describe, plain
 from cbs_jax.status import Status
 from cbs_jax.store.folder import writing
+from cbs_jax.store.resuming import IF_UNCHANGED
 from cbs_jax.store.run_store import RunStore
 from cbs_jax.trainers.external.interface import Trial, UserTrainer
 from cbs_jax.trainers.external.live import LiveRun
+from cbs_jax.trainers.external.recognising import listed, recognised
 from cbs_jax.trainers.progress import Watcher
 from cbs_jax.trainers.protocol import Job, Stop, Stopped
 from cbs_jax.trainers.runs import OptimizerSettings, lay_out
 
 POLL_SECONDS = 0.2
+_CUT_SHORT = (
+    "The trainer ended without an error at step {:,}, short of its budget, as when a job is "
+    "pre-empted. If it ends there again, that is taken for its own limit."
+)
 
 
 class ExternalTrainer:
@@ -45,6 +54,9 @@ class ExternalTrainer:
         self._waiting: list[Job] = []
         self._live: dict[int, LiveRun] = {}  # By the number of the job that each takes up.
         self._news = threading.Event()
+        # The runs that ended by themselves in this study, and may prove to have been cut short.
+        self._ended_alone: set[str] = set()
+        self._has_looked_through_project = False
 
     def describe(self, *, with_digests: bool) -> dict[str, Any]:
         unknown = (
@@ -84,8 +96,19 @@ class ExternalTrainer:
     def explain_divergence(self) -> None:
         """Only the user's trainer knows."""
 
+    @contextlib.contextmanager
+    def continuing(self, store: RunStore, watcher: Watcher) -> Iterator[None]:
+        self._store, self._watcher = store, watcher
+        failed = (run for run in store.runs.values() if run.status == Status.FAILED)
+        self._failed_at = {run.run_id: run.steps for run in failed}
+        if "inputs" not in store.settings:  # Format 2 took every such run for exhausted.
+            self._ended_alone = set(store.runs)
+        with recognised(self._user, store, self.options.assume_unchanged) as self._inputs:
+            self._fail_those_cut_short()
+            yield
+
     def prepare(self, store: RunStore, stop: Stop, watcher: Watcher) -> dict[str, Any]:
-        self._store, self._stop, self._watcher = store, stop, watcher
+        self._stop = stop
         return {"summary": f"{self._user.identity()['text']}, {self.options.jobs} at a time"}
 
     def submit(self, job: Job) -> None:
@@ -106,9 +129,11 @@ class ExternalTrainer:
             self._news.clear()
             done = [x for live in self._live.values() if (x := self._look_at(live))]
             self._live = {n: x for n, x in self._live.items() if x.job or not x.is_gone}
+            self._follow_inputs(has_run_ended=bool(done))
             on_tick()
             if done:
-                return done
+                self._fail_those_cut_short()
+                return [(job, self._store.runs[run.run_id]) for job, run in done]
             if self._stop.is_set():
                 self._store.update(
                     [self._store.runs[x.name] for x in self._live.values()], write=True
@@ -143,14 +168,54 @@ class ExternalTrainer:
             self._store.update([run], write=is_final)
         if not is_done:
             return None
+        if live.disk_error:
+            with writing(f"the files of {place_of(run)}"):
+                raise live.disk_error
         if run.status == Status.FAILED:
             self._watcher.warn(f"{place_of(run)}: {run.failure}")
+        elif not math.isclose(run.steps, self._failed_at.get(run.run_id, -1), rel_tol=0.1):
+            self._ended_alone.add(run.run_id)
         live.job = None
         return job, run
 
+    def _fail_those_cut_short(self) -> None:
+        """Such a run measured nothing, and repeating the study tries it again."""
+        runs, is_told = self._store.runs, self._user.uses_budget
+        for run in [runs[name] for name in self._ended_alone]:
+            if run.status != Status.EXHAUSTED:
+                self._ended_alone.discard(run.run_id)
+            elif is_cut_short(run, runs.values(), is_told):
+                failure = _CUT_SHORT.format(run.steps)
+                failed = dataclasses.replace(run, status=Status.FAILED, failure=failure)
+                self._store.update([failed], write=True)
+                self._watcher.warn(f"{place_of(run)}: {failure}")
+
+    def _follow_inputs(self, *, has_run_ended: bool) -> None:
+        with writing("the record of the trainer's files"):
+            self._inputs.take_notes()
+        if has_run_ended:
+            self._inputs.after_run(thorough=not self._has_looked_through_project)
+            self._has_looked_through_project = True
+            self._store.keep_inputs(self._inputs.to_dict())
+
+    def _is_unchanged(self) -> bool:
+        """No run starts after an edit. Those that have begun may end, and then this raises."""
+        self._inputs.after_run(thorough=False)
+        edited = self._inputs.edited_files()
+        if edited and not self._live:
+            raise InputError(
+                f"the trainer has changed during the study, in {listed(edited)}; its finished runs "
+                f"stand, so undo that and repeat the command. {IF_UNCHANGED}"
+            )
+        if not self._live:
+            self._inputs.before_runs()
+        return not edited
+
     def _start_waiting(self) -> None:
-        free = (number for number in range(self.options.jobs) if number not in self._live)
-        for number in itertools.islice(free, len(self._waiting)):
+        free = [number for number in range(self.options.jobs) if number not in self._live]
+        if not (free and self._waiting and self._is_unchanged()):
+            return
+        for number in free[: len(self._waiting)]:
             job = self._waiting.pop(0)
             before, run = self._store.runs[job.run.run_id], job.run
             run = dataclasses.replace(run, examples_repeated=before.examples_repeated + before.sfo)

@@ -1,0 +1,103 @@
+"""The files and variables that a user's trainer may depend on, going by their names and places."""
+
+import collections
+import contextlib
+import hashlib
+import os
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from cbs_jax import redaction
+from cbs_jax.results.run import digest
+from cbs_jax.store.folder import Folder
+
+CODE = ".py", ".sh", ".bash", ".sbatch", ".jl", ".r", ".lua", ".js"
+# A larger file is recognised by its size and by evenly spaced blocks.
+WHOLE_BYTES, _BLOCK_BYTES = 2**26, 2**16
+# A folder with more entries is a data set, and so are the deepest of more files than this.
+MOST_ENTRIES, MOST_FILES = 1000, 20_000
+_TEXT_BYTES = 2**18
+_NOT_OF_A_PROJECT = {"__pycache__", "node_modules", "cbs-results"}
+_WORD = re.compile(r"[\w./~*+=-]+")
+# These say where a run is, and not what it trains.
+_OF_THE_PLACE = re.compile(
+    r"(SLURM|PBS|LSB|SGE|OMPI|PMIX?|NCCL|TORCHELASTIC|PET|SSH|XDG|LC|TMUX|CBS_JAX|PYTEST)_.*"
+    r"|.*(_VISIBLE_DEVICES|RANK|_ADDR|_PORT|JOB_?ID|_HOME|_PROXY|TMPDIR|_NUM_THREADS)"
+    r"|_|HOME|HOST(NAME)?|USER|LOGNAME|(OLD)?PWD|(LD_LIBRARY_)?PATH|SHELL|SHLVL|TERM|LANG|DISPLAY"
+    r"|COLUMNS|LINES|TE?MP|WORLD_SIZE"
+)
+
+
+def files_under(folders: Iterable[Path]) -> Iterator[Path]:
+    """The nearest first, without those of tools, environments, data sets and our own results."""
+    waiting, count = collections.deque(dict.fromkeys(folders)), 0
+    roots = set(waiting)
+    while waiting and count < MOST_FILES:
+        folder, entries = waiting.popleft(), []
+        with contextlib.suppress(OSError):
+            entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
+        names = {entry.name for entry in entries}
+        is_environment = not names.isdisjoint(["pyvenv.cfg", "conda-meta"])
+        is_results = "settings.json" in names and Folder(folder).holds_a_scan()
+        is_other = is_environment or len(entries) > MOST_ENTRIES
+        if is_results or (is_other and folder not in roots):
+            continue
+        for entry in entries:
+            if entry.is_file():
+                count += 1
+                yield Path(entry.path)
+            elif entry.is_dir(follow_symlinks=False) and not entry.name.startswith("."):
+                waiting += [Path(entry.path)] if entry.name not in _NOT_OF_A_PROJECT else []
+
+
+def text_of(file: Path) -> str | None:
+    """The text of a file that is small enough to be code or settings."""
+    with contextlib.suppress(OSError, UnicodeDecodeError):
+        if file.stat().st_size <= _TEXT_BYTES:
+            return file.read_text(encoding="utf-8")
+    return None
+
+
+def file_digest(file: Path) -> str:
+    """Renewing a credential in the file does not change it."""
+    text = text_of(file)
+    if text is not None:
+        holds_a_token = redaction.is_secret_name(file.stem) and file.suffix not in CODE
+        return digest(None if holds_a_token else redaction.without_credentials(text))
+    size = file.stat().st_size
+    hashed = hashlib.sha256(str(size).encode())
+    with file.open("rb") as stream:
+        for start in range(0, size, _BLOCK_BYTES * (size // WHOLE_BYTES + 1)):
+            stream.seek(start)
+            hashed.update(stream.read(_BLOCK_BYTES))
+    return hashed.hexdigest()[:12]
+
+
+def words_in(text: str) -> set[str]:
+    """Whatever in a text could be a path, a part of one, or a variable's name."""
+    words = set(_WORD.findall(text))
+    words |= {value for word in words for value in word.split("=", 1)}
+    return words | {part for word in words for part in re.split(r"[/=]", word)} - {""}
+
+
+def files_named(words: set[str], among: Iterable[Path]) -> Iterator[Path]:
+    """Those of `among` whose name is a word or fits one such as `*.yaml`, and paths to others."""
+    yield from (x for x in among if x.name in words or (x.suffix and f"*{x.suffix}" in words))
+    yield from (absolute(word) for word in words if word.startswith(("/", "~/", "../")))
+
+
+def variables_named(words: set[str]) -> dict[str, str]:
+    """A digest of each variable that is a word, or that begins with one such as `TRAIN_`."""
+    prefixes = tuple(x for x in words if len(x) > 3 and x.endswith("_") and x.isupper())
+    return {
+        name: digest(redaction.hide(value, redaction.credentials_of({name: value})))
+        for name, value in os.environ.items()
+        if name in words or name.startswith(prefixes) or name == "PYTHONPATH"
+        if not (_OF_THE_PLACE.fullmatch(name) or redaction.credentials_of({name: value}) == {value})
+    }
+
+
+def absolute(name: str) -> Path:
+    """Spelt as the hook spells it: without any `..`, and with links as they are."""
+    return Path(os.path.abspath(os.path.expanduser(name)))  # noqa: PTH100, PTH111

@@ -1,0 +1,132 @@
+"""Reports that are not measurements get the right answer, or a question."""
+
+import itertools
+import math
+
+import numpy as np
+import pytest
+
+import cbs_jax as cbs
+
+pytestmark = [
+    pytest.mark.usefixtures("no_page"),
+    pytest.mark.filterwarnings("ignore::RuntimeWarning"),
+]
+SIZES = [8, 32, 128, 512]
+
+
+def needed(size):
+    return 20 * (1 + 1000 / size)
+
+
+def only_run(reports, **goal):
+    goal = goal or {"target": 1, "max_steps": 1000}
+    return cbs.scan(lambda trial: reports, batch_sizes=[1], **goal).runs[0]
+
+
+@pytest.mark.parametrize("losses", [[0], [9, 0], [9, 4, 0], [9, 4, 40, 0], [45, 2.2, 2.1, 2, 0]])
+def test_a_loss_that_collapses_to_0_has_diverged(losses):
+    reports = list(enumerate(losses, 1))
+    assert only_run(reports).status == "diverged"
+    assert only_run(reports, fixed_examples=len(losses)).status == "diverged"
+
+
+def test_an_error_rate_may_come_down_to_0():
+    reports = list(enumerate([0.9, 0.3, 0.04, 0.02, 0.0], 1))
+    assert only_run(reports, target=0.01, max_steps=9).status == "reached"
+
+
+def test_a_single_dip_is_no_arrival_but_a_lasting_drop_is():
+    smooth = [(step, 200 / step) for step in range(1, 300)]
+    assert only_run([(k, 0.1 if k == 50 else x) for k, x in smooth]).steps == 200
+    assert only_run([(k, 0.1 if k >= 50 else x) for k, x in smooth]).steps == 50
+
+
+@pytest.mark.parametrize("every", [1, 10])
+def test_noise_brings_no_size_to_the_target_early(every):
+    def train(trial):
+        rng = np.random.default_rng([trial.seed, trial.batch_size])
+        for step in itertools.count(every, every):
+            noise = 0.35 * rng.normal() / trial.batch_size**0.5
+            yield step, (needed(trial.batch_size) / step) ** 0.1 + noise
+
+    result = cbs.scan(train, batch_sizes=SIZES[:2], target=1, max_steps=20_000, seeds=12)
+    for point in result.fit().groups[0].points:
+        assert point.steps == pytest.approx(needed(point.batch_size), rel=0.12)
+
+
+def test_a_noisy_final_loss_is_read_from_its_trend():
+    losses = 2 + np.random.default_rng(0).normal(0, 0.3, 4000)
+    losses[-1] = 1
+    assert only_run(list(enumerate(losses, 1)), fixed_examples=4000).final_loss == pytest.approx(
+        2, abs=0.07
+    )
+
+
+def test_ranks_may_all_print_one_loss_but_not_their_own():
+    def from_ranks(offsets):
+        return [(step, 200 / step + x) for step in range(1, 300) for x in offsets]
+
+    assert only_run(from_ranks([0, 0, 0])).steps == 200
+    for goal in {}, {"fixed_examples": 299}:
+        with pytest.raises(cbs.InputError, match="several losses for step 1.*rank 0"):
+            only_run(from_ranks([0.1, -0.1]), **goal)
+
+
+@pytest.mark.parametrize("call", [cbs.scan, cbs.search])
+@pytest.mark.parametrize("each_is_reported", [True, False])
+def test_micro_batches_that_are_counted_as_steps_get_a_question(call, each_is_reported):
+    def train(trial):
+        parts = trial.batch_size // 8
+        for step in range(parts, 20_000, 1 if each_is_reported else parts):
+            yield step, (needed(trial.batch_size) * parts / step) ** 0.5
+
+    (group,) = call(train, batch_sizes=SIZES, target=1, max_steps=20_000).fit().groups
+    assert (group.use, group.recommended.value, group.b_star.value) == (None, None, None)
+    assert "Does a step count optimizer updates?" in group.recommendation
+
+
+@pytest.mark.parametrize("call", [cbs.scan, cbs.search])
+def test_a_run_that_is_pre_empted_bounds_nothing_and_is_tried_again(call, tmp_path):
+    pre_empted = []
+
+    def train(trial):
+        for step in range(1, trial.max_steps + 1):
+            yield step, needed(trial.batch_size) / step
+            if (trial.batch_size, step, pre_empted) == (128, 40, []):
+                return pre_empted.append(trial)
+        return None
+
+    def at_128():
+        result = call(train, batch_sizes=SIZES, target=1, max_steps=9000, out=tmp_path)
+        return next(x for x in result.fit().groups[0].points if x.batch_size == 128)
+
+    assert (at_128().at_least, at_128().steps) == (None, math.ceil(needed(128)))
+
+
+def test_a_trainers_own_number_of_epochs_is_a_budget_and_a_pre_emption_is_not():
+    def train(trial):
+        last = 20 if trial.batch_size == 128 else 10_000 // trial.batch_size
+        return ((step, 1 + 1 / step) for step in range(1, last + 1))
+
+    runs = cbs.scan(train, batch_sizes=SIZES, target=1, max_steps=9000).runs
+    assert [run.status for run in runs] == ["exhausted", "exhausted", "failed", "exhausted"]
+
+
+def test_a_trainer_that_stops_at_the_same_step_again_has_reached_its_own_limit(tmp_path):
+    def train(trial):
+        return ((step, 1 + 1 / step) for step in range(1, min(trial.max_steps, 50)))
+
+    options = {"batch_sizes": [8], "target": 1, "max_steps": 9000, "out": tmp_path}
+    with pytest.raises(cbs.InputError, match="pre-empted"):
+        cbs.scan(train, **options)
+    assert [cbs.scan(train, **options).runs[0].status for _ in range(2)] == ["exhausted"] * 2
+
+
+def test_a_loss_that_stops_moving_gets_a_question():
+    def train(trial):
+        return ((step, needed(trial.batch_size) / min(step, 300)) for step in range(1, 3001))
+
+    (group,) = cbs.scan(train, batch_sizes=SIZES, target=1, max_steps=3000).fit().groups
+    assert group.use is None
+    assert "at b = 8, 32 the loss stopped moving by step 300" in group.recommendation
