@@ -169,16 +169,17 @@ def _at_best_rates(runs: Iterable[FinalLoss]) -> list[Cell]:
 def _shorter_run(
     runs: Iterable[FinalLoss], cells: Sequence[Cell], factor: float
 ) -> tuple[int, Cell]:
-    """The place of the best of `cells` that has a shorter run, and that run's seeds, if any."""
+    """The place of the best of the `cells` with the most shorter runs, and those, if any."""
     shorter = _by(
         (run for run in runs if run.shortened_by and run.loss < math.inf),
         lambda x: (x.batch_size, x.learning_rate),
     )
-    for place, cell in sorted(enumerate(cells), key=lambda pair: _mean(pair[1])):
-        if found := shorter.get((cell[0].batch_size, cell[0].learning_rate)):
-            by_factor = _by(found, lambda x: x.shortened_by)
-            return place, by_factor[min(by_factor, key=lambda x: abs(x - factor))]
-    return 0, []
+    found = [shorter.get((cell[0].batch_size, cell[0].learning_rate), []) for cell in cells]
+    if not any(found):
+        return 0, []
+    place = min(range(len(cells)), key=lambda x: (-len(found[x]), _mean(cells[x])))
+    by_factor = _by(found[place], lambda x: x.shortened_by)
+    return place, by_factor[min(by_factor, key=lambda x: abs(x - factor))]
 
 
 def _points(cells: Sequence[Cell], losses: Floats) -> tuple[LossPoint, ...]:

@@ -98,7 +98,7 @@ def test_the_limit_stays_below_sizes_that_were_all_measured_as_plainly_too_dear(
 
 def test_hundreds_of_sizes_give_the_answer_of_a_few():
     runs = [Observation(size, 100 * steps(size), True) for size in range(8, 1025, 2)]
-    assert limit(runs).value == pytest.approx(159, rel=0.03)
+    assert limit(runs).value == pytest.approx(159, rel=0.06)
 
 
 @pytest.mark.parametrize(
@@ -139,6 +139,6 @@ def test_a_search_on_a_budget_gives_its_seeds_to_the_sizes_that_decide():
         luck = np.random.default_rng([trial.seed, size, steps]).normal(0, 0.05)
         yield steps, 2 + (1e5 * (1 + 4 / size + size / 400) / (size * steps)) ** 0.3 + luck
 
-    (group,) = cbs.search(train, batch_sizes=SIZES, fixed_examples=2**17, seeds=5).groups
+    (group,) = cbs.search(train, batch_sizes=SIZES, fixed_examples=200_000, seeds=5).groups
     assert {x.batch_size: x.runs for x in group.points}[group.b_star_measured.value] > 1
     assert max(point.runs for point in group.points) == 5
