@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import cbs_jax as cbs
+from cbs_jax.store.folder import Folder
 from tests.folders import format_2
 
 RECORDED = Path(format_2.__file__).with_name("fd29ab0")
@@ -58,6 +59,17 @@ def test_a_secret_in_it_is_never_shown_and_goes_when_it_is_next_written(cli):
 def test_resuming_removes_the_secret(no_page):
     format_2.study("command", "command")
     assert files_with_the_secret() == []
+
+
+def test_a_short_secret_leaves_the_numbers_of_its_runs_alone():
+    folder = Path(shutil.copytree(RECORDED / "command", "short"))
+    before = [(run.batch_size, run.steps) for run in cbs.load(folder).runs]
+    settings = folder / "settings.json"
+    size = before[0][0]
+    settings.write_text(settings.read_text().replace(format_2.SECRET, f"x --password {size}"))
+    opened = Folder(folder)
+    opened.write_settings(opened.read_settings())
+    assert [(run.batch_size, run.steps) for run in cbs.load(folder).runs] == before
 
 
 def test_a_module_that_was_edited_since_is_noticed():

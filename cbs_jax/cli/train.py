@@ -155,8 +155,7 @@ def _without_credentials(command: Any) -> Any:
     from cbs_jax.trainers.external.command import split
 
     words = split(command)
-    credentials = redaction.credentials_in(words)
-    return [redaction.hide(word, credentials) for word in words] if credentials else command
+    return redaction.lasting(words) if redaction.credentials_in(words) else command
 
 
 def default_folder(command: str, values: dict[str, Any]) -> Path:

@@ -9,9 +9,10 @@ import optax
 
 from cbs_jax.optim.rules import PyTree
 
-# A schedule has ended where it stays at no more than the first share of its peak. Below the second,
-# it need not be level for that.
-_FLOOR, _NOTHING = 0.1001, 1e-3
+# A schedule has ended where it stays level at no more than this share of its peak.
+_FLOOR = 0.1001
+# Below this share it need not be level.
+_NOTHING = 1e-3
 _SAMPLES = 256
 
 

@@ -15,8 +15,14 @@ from cbs_jax.results.run import Run, describe
 from cbs_jax.results.summary import Cell, series_of
 from cbs_jax.status import Status
 
-# Steps that fall by less than this share, over sizes that span that factor, have not fallen.
-_NO_FALL, _SPAN = 0.2, 4
+# Steps that change by less than this share have neither fallen nor risen.
+_NO_FALL = 0.2
+# Over sizes that span this factor, steps should fall.
+_SPAN = 4
+# Steps that fall with at least this power of the size are close to perfect scaling.
+_PERFECT = 0.8
+# No larger batch needs this many times fewer examples, once they have begun to rise.
+_PLUNGE = 3
 # A run on a fixed budget may spend this last share of it at the end of its schedule.
 _IDLE = 0.25
 _WHAT_IS_A_STEP = (
@@ -31,6 +37,8 @@ def objection_to(runs: Sequence[Run], overhead: float) -> str | None:
         found = _outlasted_schedule(cells, overhead)
         if cells and cells[0].runs[0].stopping_rule == REPORTED:
             found = found or _spaced_by_size(cells) or _steps_do_not_fall(cells)
+            needed = _steps_needed(cells)
+            found = found or _steps_turn_upwards(needed) or _steps_plunge(needed)
         if found:
             return found
     return None
@@ -128,3 +136,43 @@ def _steps_do_not_fall(cells: Sequence[Cell]) -> str | None:
         f"the steps do not fall from b = {slow[0]} to {slow[-1]}. {_WHAT_IS_A_STEP} If it does, "
         "these sizes are all too large to gain anything; try smaller ones."
     )
+
+
+def _steps_needed(cells: Sequence[Cell]) -> list[tuple[int, float]]:
+    """Each size with its steps to the target, or on a budget to the worst final loss."""
+    first = cells[0].runs[0]
+    if first.rate_rule in ("linear", "sqrt"):  # A scaled rate can overshoot, or escape a plateau.
+        return []
+    if not first.fixed_examples:
+        return [(cell.batch_size, cell.point.steps) for cell in cells if cell.point.steps]
+    ended = [x for cell in cells for x in cell.runs[:1] if x.status == Status.COMPLETED]
+    curves = {x.batch_size: x.curve for x in ended if len(x.curve.get("steps", ())) > 3}
+    if any(curve["error"].any() for curve in curves.values()):  # Noise dips to any loss early.
+        return []
+    worst = max((curve["value"][-1] for curve in curves.values()), default=0)
+    return [(size, x["steps"][x["value"] <= worst][0] or 1) for size, x in curves.items()]
+
+
+def _steps_turn_upwards(needed: Sequence[tuple[int, float]]) -> str | None:
+    """Counted in micro-batches, steps scale perfectly until accumulation begins, and then rise."""
+    turn = min(range(len(needed)), key=lambda place: needed[place][1], default=0)
+    later = [steps for _, steps in needed[turn:]]
+    if not turn or len(later) < 4 or later != sorted(later):
+        return None
+    (smaller, more), (size, fewest) = needed[turn - 1 : turn + 1]
+    if more / fewest < (size / smaller) ** _PERFECT or fewest > (1 - _NO_FALL) * later[-1]:
+        return None
+    return f"the steps fall in proportion up to b = {size}, and rise after it. {_WHAT_IS_A_STEP}"
+
+
+def _steps_plunge(needed: Sequence[tuple[int, float]]) -> str | None:
+    """A loss that is divided for accumulation meets its target far too soon."""
+    examples = [size * steps for size, steps in needed]
+    for place in range(3, len(needed)):
+        earlier = examples[place - 3 : place]
+        if earlier == sorted(earlier) and _PLUNGE * examples[place] < earlier[0]:
+            return (
+                f"b = {needed[place][0]} needs far fewer examples than the smaller sizes. Is its "
+                "loss divided by the number of micro-batches? Report the mean over the batch."
+            )
+    return None

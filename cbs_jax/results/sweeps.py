@@ -94,6 +94,13 @@ def _data(result: ScanResult) -> float:
     return min((run.fixed_examples or run.sfo for run in ended), default=1) or 1
 
 
+def _inputs_of(settings: dict[str, Any], kind: str) -> dict[str, str]:
+    """Files go by their paths in the project, so that two copies of it are compared."""
+    inputs = settings.get("inputs", {})
+    project = inputs.get("working_folder", "") + "/"
+    return {name.removeprefix(project): x for name, x in inputs.get(kind, {}).items()}
+
+
 def _of_trainers(one: dict[str, Any], other: dict[str, Any], growth: float) -> Iterator[str]:
     """A number that grows as the data does, by `growth`, is the scale itself."""
 
@@ -113,7 +120,7 @@ def _of_trainers(one: dict[str, Any], other: dict[str, Any], growth: float) -> I
     if all("code" in x for x in trainers) and trainers[0]["code"] != trainers[1]["code"]:
         yield "had different trainers, since its code was changed"
     for kind in "files", "variables", "values":
-        before, after = (x.get("inputs", {}).get(kind, {}) for x in (one, other))
+        before, after = (_inputs_of(x, kind) for x in (one, other))
         for name in sorted(before.keys() & after.keys()):
             if before[name] != after[name] and not is_scale(before[name], after[name]):
                 yield f"had different trainers, since {name} was changed"

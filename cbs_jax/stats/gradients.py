@@ -28,7 +28,7 @@ _ADVICE: dict[Kind | None, str] = {
 }
 _NOT_A_MEAN = "The loss does not look like a plain mean over examples."
 _COSTLY = "So each gradient now costs two, and its noise may go unmeasured."
-_UNSURE = "the loss does not look like a plain mean, so its parts may not add up to the batch."
+_INEXACT = "the loss does not look like a plain mean, so its parts may not add up to the batch."
 
 
 @jax.tree_util.register_pytree_node_class
@@ -162,11 +162,11 @@ def _in_parts(
         has_second_pass = parts > 1
         advice = _ADVICE.get(parted.kind, _GIVE_WEIGHT)
         if axis_name is not None or (has_second_pass and parted.kind is None):
-            raise InputError(f"{_UNSURE} {advice}")
-        warnings.warn(f"{_NOT_A_MEAN} {_COSTLY} {advice}", stacklevel=3)
+            raise InputError(f"{_INEXACT} {advice}")
+        cost = f" {_COSTLY}" if has_second_pass else ""
+        warnings.warn(f"{_NOT_A_MEAN}{cost} {advice}", stacklevel=3)
         if has_second_pass:
-            (exact, _), exact_grads = jax.value_and_grad(loss, has_aux=True)(params, batch)
-            exact, grads = jax.tree.map(lambda x: mean_of(x[None], axis_name), (exact, exact_grads))
+            (exact, _), grads = jax.value_and_grad(loss, has_aux=True)(params, batch)
             is_measured &= jnp.isclose(
                 value, exact, rtol=1e-5 if values.dtype.itemsize > 2 else 1e-2
             )

@@ -93,9 +93,9 @@ class Folder:
                 (self.path / _RESERVE).unlink(missing_ok=True)
 
     def write_settings(self, settings: dict[str, Any]) -> None:
-        for file in migration.files_with_commands(self.path) if self._secrets_left else ():
-            text = file.read_text(encoding="utf-8", errors="replace")
-            write_atomically(file, redaction.hide(text, self._secrets_left))
+        if self._secrets_left:
+            for file, text in migration.without_secrets(self.path, self._secrets_left):
+                write_atomically(file, text)
         self._secrets_left = frozenset()
         document = dict.fromkeys(["kind", "format"]) | settings | {"kind": _KIND, "format": FORMAT}
         write_atomically(self.path / "settings.json", json.dumps(plain(document), indent=1))

@@ -1,6 +1,8 @@
 """Brings what an earlier format recorded up to date, as a folder is read."""
 
+import json
 import shlex
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +12,7 @@ from cbs_jax.results.run import digest
 
 def command_identity(words: list[str]) -> dict[str, str]:
     """A command's `text` without its secrets, and a `digest` that no credential is part of."""
-    credentials = redaction.credentials_in(words)
-    lasting = [redaction.hide(word, credentials) for word in words]
-    return {"text": redaction.shown(words), "digest": digest(lasting)}
+    return {"text": redaction.shown(words), "digest": digest(redaction.lasting(words))}
 
 
 def secrets_left(settings: dict[str, Any]) -> frozenset[str]:
@@ -31,10 +31,16 @@ def upgraded(settings: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def files_with_commands(folder: Path) -> list[Path]:
-    """Where format 2 wrote a command, or what that printed, apart from its settings."""
+def without_secrets(folder: Path, secrets: frozenset[str]) -> Iterator[tuple[Path, str]]:
+    """Each file in which format 2 left a secret, apart from its settings, and its new text."""
     patterns = "logs/*.log", "runs/*.json", "runs.csv", "report.html"
-    return [file for pattern in patterns for file in folder.glob(pattern)]
+    for file in (file for pattern in patterns for file in folder.glob(pattern)):
+        text = file.read_text(encoding="utf-8", errors="replace")
+        if file.suffix != ".json":
+            yield file, redaction.hide(text, secrets)
+        # A short secret may equal one of a run's numbers, and only a failure quotes a command.
+        elif failure := (record := json.loads(text)).get("failure"):
+            yield file, json.dumps(record | {"failure": redaction.hide(failure, secrets)})
 
 
 def _command(settings: dict[str, Any]) -> list[str]:

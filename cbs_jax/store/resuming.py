@@ -118,8 +118,8 @@ def merge(old: Description, new: Description, study: Recognisable, where: object
     ]
     sound = [name for name in old["optimizers"] if name not in outdated]
     doubts = [Doubt([name], MAX_STEPS) for name in changed_optimizers if name in sound]
-    if not doubts and (changed_problem or _is_judged_otherwise(old, new)):
-        doubts = [Doubt(sound, MAX_STEPS)]
+    if changed_problem or _is_judged_otherwise(old, new):
+        doubts.append(Doubt(sound, MAX_STEPS))
     elif new["problem"].get("calls_back"):  # What that does on the host is no part of a trace.
         doubts.append(Doubt(sound, _CALLBACK_STEPS))
     kept = {name: x for name, x in old["optimizers"].items() if name not in outdated}
@@ -144,10 +144,9 @@ def merge(old: Description, new: Description, study: Recognisable, where: object
     superseded = [x["run_id"] for x in old["runs"] if Run(**x).optimizer_name in outdated]
     for name in old.keys() & {"branches", "branch_checks"}:
         settings[name] = {k: x for k, x in old[name].items() if k not in superseded}
-    assumed = [
-        *filter(None, [other_trainer and "the command"]),
-        *(["the code"] * bool(changed_code)),
-    ]
+    assumed = ["the command"] if other_trainer else []
+    if study.options.assume_unchanged and (changed_problem or changed_optimizers):
+        assumed.append("the code")
     return Merged(settings, superseded, warnings, doubts, assumed)
 
 
@@ -194,7 +193,10 @@ def _other_settings(old: Description, new: Description) -> Iterator[str]:
     before = IMPLIED_OPTIONS | old["options"] | old.get("jax", new["jax"])
     for name, now in ({x: new["options"][x] for x in FIXED_OPTIONS} | new["jax"]).items():
         if name == "eval_chunk" and before[name] is None and now and is_older:
-            yield "it was checked in small chunks, which can overstate the steps, so it cannot grow"
+            yield (
+                "its BatchNorm was checked in small chunks, which can overstate the steps, so it "
+                "can be read but cannot grow"
+            )
         elif before.get(name) != now:
             yield f"its {name} is {before.get(name)}, not {now}"
 
@@ -205,7 +207,7 @@ def _other_problem(old: Description, new: Description) -> Iterator[str]:
             size = f"{old['examples']} training examples" if old["examples"] else "a stream"
             yield f"its {part} differs ({size} there)"
     if old.get("checked", new.get("checked")) != new.get("checked"):
-        yield "the examples on which it is checked differ"
+        yield "its evaluation examples differ"
     if bool(old.get("augment")) != bool(new["augment"]):
         yield f"it has {'an' if old.get('augment') else 'no'} augment"
     if old["model"] != new["model"]:

@@ -49,7 +49,7 @@ def test_a_scan_leaves_the_usual_folder_and_no_process(cli, command, started, tm
     assert len(started()) == 3
     assert cbs.fit("out/runs.csv").groups[0].points[0].steps == pytest.approx(STEPS[4])
     (tmp_path / "trainer.py").write_text("")
-    assert "trainer's code has changed" in cli(*flags)[2]
+    assert "trainer has changed" in cli(*flags)[2]
 
 
 @pytest.mark.parametrize(

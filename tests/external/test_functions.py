@@ -42,7 +42,10 @@ class Trainer:
 def test_a_scan_ends_each_run_at_its_first_report_of_the_target():
     result = cbs.scan(train := Trainer(10), **CAPPED)
     assert [run.steps for run in result.runs] == [10 * math.ceil(needed(b) / 10) for b in SIZES]
-    assert (train.examples, train.open) == (sum(run.sfo for run in result.runs), set())
+    # An arrival among the first four reports takes one more to confirm.
+    confirming = sum(10 * run.batch_size for run in result.runs if run.steps <= 40)
+    assert train.examples == sum(run.sfo for run in result.runs) + confirming
+    assert train.open == set()
     assert "To reach a reported loss of 1" in str(result)
 
 
@@ -181,7 +184,7 @@ def test_a_folder_knows_what_was_bound_to_a_function(tmp_path):
 
     options = {"batch_sizes": [1], "target": 1, "max_steps": 9, "out": tmp_path}
     cbs.scan(functools.partial(train, norm=True), **options)
-    with pytest.raises(cbs.InputError, match="code has changed"):
+    with pytest.raises(cbs.InputError, match="trainer has changed"):
         cbs.scan(functools.partial(train, norm=False), **options)
 
 

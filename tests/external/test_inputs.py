@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+import os
 import shutil
 import sys
 import threading
@@ -57,6 +58,25 @@ EDITS = {
             "n": "400",
         },
         "n",
+    ),
+    "JSON that the trainer saves in its own layout": (
+        PYTHON,
+        {
+            "train.py": "import json\nNOISE = json.load(open('n.json'))[0]\n"
+            "open('n.json', 'w').write(json.dumps([NOISE], indent=1))" + LOOP,
+            "n.json": "[400]",
+        },
+        "n.json",
+    ),
+    "a file opened for update": (
+        PYTHON,
+        {"train.py": "NOISE = int(open('da' + 'ta', 'r+').read())" + LOOP, "data": "400"},
+        "data",
+    ),
+    "settings with a secret's name": (
+        PYTHON,
+        {"train.py": "NOISE = eval(open('token.json').read())[0]" + LOOP, "token.json": "[400]"},
+        "token.json",
     ),
     "a program that cannot be watched": (
         "sh run.sh {batch_size}",
@@ -196,6 +216,13 @@ def defined(noise):
     return scope["train"]
 
 
+def in_a_class(noise):
+    scope = {"curve": curve, "__name__": __name__}
+    exec(f"class Model:\n @classmethod\n def noise(cls): return {noise}", scope)
+    exec("def train(trial): return curve(trial, Model.noise())", scope)
+    return scope["train"]
+
+
 def reading(noise):
     write({"settings.json": json.dumps(noise)})
     return lambda trial: curve(trial, json.loads(Path("sett" + "ings.json").read_text()))
@@ -211,6 +238,7 @@ def patched(noise):
     [
         patched,
         defined,
+        in_a_class,
         reading,
         lambda noise: closure(np.array([noise])),
         lambda noise: Counting({"data": {"noise": [noise]}}),
@@ -223,8 +251,43 @@ def test_a_change_in_whatever_a_function_reaches_is_noticed(make):
     train = make(400)
     assert steps(train) == [110]
     assert steps(train, [4, 8]) == steps(make(400), [4, 8]) == [110, 60]
-    with pytest.raises(cbs.InputError, match="code has changed"):
+    with pytest.raises(cbs.InputError, match="trainer has changed"):
         steps(make(800))
+
+
+def test_the_arguments_that_a_function_parses_are_noticed(monkeypatch):
+    def train(trial):
+        return curve(trial, int(sys.argv[1]))
+
+    monkeypatch.setattr(sys, "argv", ["study.py", "400"])
+    assert steps(train) == [110]
+    monkeypatch.setattr(sys, "argv", ["study.py", "800"])
+    with pytest.raises(cbs.InputError, match=r"has changed since, in sys\.argv"):
+        steps(train)
+
+
+def test_a_refusal_after_a_kill_stands_when_the_command_is_repeated():
+    write({"train.py": "NOISE = open('n', 'rb').read()[1] * 4" + LOOP})
+    Path("n").write_bytes(bytes([255, 100]))
+    assert steps(PYTHON) == [110]
+    Path("out/.opened").touch()  # As a study leaves it that was killed long ago.
+    os.utime("out/.opened", (0, 0))
+    Path("n").write_bytes(bytes([255, 200]))
+    for _ in range(2):
+        with pytest.raises(cbs.InputError, match="has changed since, in n;"):
+            steps(PYTHON)
+
+
+def test_extrapolate_refuses_copies_of_a_project_that_differ(tmp_path, monkeypatch):
+    def budget(examples, noise):
+        (tmp_path / f"copy-{examples}").mkdir()
+        monkeypatch.chdir(tmp_path / f"copy-{examples}")
+        write({"train.py": f"NOISE = {noise}" + LOOP})
+        command = PYTHON + " {max_steps}"
+        return cbs.scan(command=command, batch_sizes=[2, 8], fixed_examples=examples)
+
+    with pytest.raises(cbs.InputError, match=r"different trainers, since train\.py"):
+        cbs.extrapolate([budget(800, 400), budget(3200, 800)], examples=1e6)
 
 
 def test_extrapolate_takes_one_trainer_and_refuses_two():

@@ -53,6 +53,8 @@ def test_each_job_has_an_allotted_device_and_a_port_of_its_own(allotted, expecte
     [
         ("env CUDA_VISIBLE_DEVICES={job} TRAIN", 3, "allots 2 devices"),
         ("sh run.sh {job} {batch_size}", 2, "run.sh sets CUDA_VISIBLE_DEVICES itself"),
+        ("TRAIN --rdzv-endpoint localhost:29500", 2, "write {port}"),
+        ("sh -c 'CUDA_VISIBLE_DEVICES=$((2*{job})) TRAIN'", 2, "the command sets CUDA"),
         ("TRAIN --master-port 29500", 2, "write {port}"),
     ],
 )

@@ -31,6 +31,46 @@ def test_a_loss_that_collapses_to_0_has_diverged(losses):
     assert only_run(reports, fixed_examples=len(losses)).status == "diverged"
 
 
+@pytest.mark.parametrize("floor", [1e-9, -1])
+def test_a_loss_that_collapses_to_almost_0_has_diverged(floor):
+    reports = [(step, 200 / step if step < 30 else floor) for step in range(1, 300)]
+    assert only_run(reports).status == "diverged"
+    assert only_run(reports, fixed_examples=299).status == "diverged"
+
+
+def test_a_loss_may_converge_fast_or_pass_below_0():
+    assert only_run([(k, 1e4**-k) for k in range(9)], target=1e-23, max_steps=9).steps == 6
+    assert only_run([(k, 9.5 - k) for k in range(1, 30)], target=-3, max_steps=99).steps == 13
+
+
+def test_a_meter_that_starts_from_0_has_not_arrived():
+    losses = [(step, 200 / step) for step in range(1, 300)]
+    assert only_run([(0, 0.0), *losses]).steps == 200
+    rising = [(step, min(loss, 0.3 * step)) for step, loss in losses]
+    assert only_run(rising).steps == 200
+
+
+@pytest.mark.parametrize("goal", [{"target": 2, "max_steps": 9000}, {"fixed_examples": 20_480}])
+def test_accumulation_that_begins_among_the_sizes_gets_a_question(goal):
+    def train(trial):
+        pieces = max(1, trial.batch_size // 32)
+        for count in itertools.count(1):
+            yield count, 1 + (needed(trial.batch_size) * pieces / count) ** 0.5
+
+    (group,) = cbs.scan(train, batch_sizes=[2**x for x in range(3, 11)], **goal).fit().groups
+    assert (group.use, "up to b = 32, and rise" in group.recommendation) == (None, True)
+
+
+def test_a_loss_divided_for_accumulation_gets_a_question():
+    def train(trial):
+        pieces = max(1, trial.batch_size // 128)
+        for step in itertools.count(1):
+            yield step, (needed(trial.batch_size) / step) ** 0.5 / pieces
+
+    (group,) = cbs.scan(train, batch_sizes=SIZES, target=1, max_steps=9000).fit().groups
+    assert (group.use, "Is its loss divided" in group.recommendation) == (None, True)
+
+
 def test_an_error_rate_may_come_down_to_0():
     reports = list(enumerate([0.9, 0.3, 0.04, 0.02, 0.0], 1))
     assert only_run(reports, target=0.01, max_steps=9).status == "reached"

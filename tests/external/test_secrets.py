@@ -29,6 +29,11 @@ SPELLINGS = [
     """--config '{{"logger": {{"password": "{}"}}}}'""",
     "-c 'TOKEN={} python train.py'",
     "-u me:{}",
+    "--user=me:{}",
+    "--set db.password {}",
+    "--env HF_TOKEN {}",
+    "API_KEY_PROD={}",
+    "--password-db {}",
 ]
 TRAINER = """
 import json, os, sys
@@ -56,6 +61,10 @@ def test_a_secret_is_hidden_and_can_be_renewed(spelling):
         "--eos-token {}",
         "--sort-key field{}",
         "--key-dim {}",
+        "--key c4_short_v{}",
+        "--second-pass adamw_lr{}",
+        "MAX_TOKEN={}",
+        "--tokenizer-revision 3f2a9c1d5e7b4a608c9d1e2f3a4b5c6d7e8f{}",
         "--token [{}]",
         "--model hf_llama_{}b_instruct_chat",
         "--revision 3f2a9c1d5e7b4a608c9d1e2f3a4b5c6d7e8f{}",
@@ -70,6 +79,30 @@ def test_a_setting_with_a_suspect_name_still_tells_studies_apart(spelling):
 def test_a_token_is_known_by_its_form_under_any_name():
     for token in "hf_" + "aB3" * 11, "9f8e7d6c5b4a39281706f5e4d3c2b1a0":
         assert redaction.shown(["run", "-k", token]) == "run -k '***'"
+
+
+@pytest.mark.parametrize(
+    ("spelling", "secret"),
+    [
+        ("OPENAI_KEY={}", "0b9f6c1e-7a52-4d3b-9e18-5c2f4a6d8b70"),
+        ("--s3-key {}", "mAdeUp7Xk/Q2vLrT9/zPw4NcYb8HsJd1"),
+        ("TOKEN_HF={}", "made123up456"),
+        ("--db postgres://me:{}@host/db", "p@ss/w0rd"),
+        ("--db me:{}@host:5432/db", "madeUp"),
+    ],
+)
+def test_a_secret_under_a_less_telling_name_is_hidden(spelling, secret):
+    shown = redaction.shown(spelling.format(secret).split())
+    assert shlex.split(shown) == spelling.format("***").split()
+
+
+def test_a_secret_that_a_script_exports_stays_out_of_the_logs(no_page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("train.py").write_text(TRAINER)
+    Path("run.sh").write_text(f"set -x\nexport WANDB_API_KEY={OLD}\n{sys.executable} train.py $1")
+    cbs.scan(command="sh run.sh {batch_size}", batch_sizes=[4], target=1, out="out")
+    log = next(Path("out/logs").iterdir()).read_text()
+    assert (OLD in log, "WANDB_API_KEY=***" in log) == (False, True)
 
 
 def test_nothing_that_a_study_writes_or_says_holds_a_secret(cli, tmp_path, monkeypatch):

@@ -1,5 +1,7 @@
 """Which studies tune the rate, and what one that holds it says."""
 
+import json
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -117,3 +119,14 @@ def test_a_schedule_that_ends_before_its_runs_gets_a_question(optimizer, goal):
     assert result.runs[0].schedule_end == pytest.approx(60, abs=2)
     (group,) = result.fit().groups
     assert (group.use, "Is the schedule too short" in group.recommendation) == (None, True)
+
+
+def test_a_study_that_was_stopped_before_it_saw_a_schedule_end_still_asks(no_page, tmp_path):
+    optimizer = optax.adam(optax.cosine_decay_schedule(0.1, 60))
+    options = QUICK | {"batch_sizes": [2, 64], "target": None, "fixed_examples": 2000}
+    options["out"] = tmp_path
+    cbs.scan(regression(noise=0.2), optimizer, **options)
+    for file in tmp_path.glob("runs/*.json"):
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"schedule_end": None}))
+    resumed = cbs.scan(regression(noise=0.2), optimizer, **options)
+    assert resumed.runs[0].schedule_end == pytest.approx(60, abs=2)

@@ -99,7 +99,9 @@ class CompiledTrainer:
     @contextlib.contextmanager
     def continuing(self, store: RunStore, watcher: Watcher) -> Iterator[None]:
         for doubt in store.doubts if not self.options.assume_unchanged else ():
-            self._settle(doubt, store, watcher)
+            self._retrain_and_compare(doubt, store, watcher)
+        # An earlier command may have been stopped before it looked.
+        self._note_schedule_ends(store, list(store.runs))
         yield
 
     def prepare(self, store: RunStore, stop: Stop, watcher: Watcher) -> dict[str, Any]:
@@ -155,7 +157,7 @@ class CompiledTrainer:
             left = [
                 x._replace(step=run.steps) for x, run in standing if run.status == Status.RUNNING
             ]
-        self._note_schedule_ends([job.run.run_id for job in jobs])
+        self._note_schedule_ends(self._shared.store, [job.run.run_id for job in jobs])
         return [(job, results.pop(job.run.run_id)) for job in jobs]
 
     def examples_to_repeat(self, run: Run) -> int:
@@ -170,11 +172,11 @@ class CompiledTrainer:
     def explain_divergence(self) -> None:
         diagnosis.check_initial_loss(self._design)
 
-    def _note_schedule_ends(self, names: Sequence[str]) -> None:
-        store = self._shared.store
+    def _note_schedule_ends(self, store: RunStore, names: Sequence[str]) -> None:
         for run in (store.runs[name] for name in names if name in store.runs):
             is_short = run.status in (Status.EXHAUSTED, Status.STOPPED, Status.COMPLETED)
-            if is_short and (end := self._schedule_end(run)):
+            is_unknown = run.schedule_end is None and run.label in self._design.specs
+            if is_short and is_unknown and (end := self._schedule_end(run)):
                 store.update([dataclasses.replace(run, schedule_end=end)], write=True)
 
     def _schedule_end(self, run: Run) -> int | None:
@@ -192,7 +194,7 @@ class CompiledTrainer:
         end = self._schedule_ends[key]
         return end if end is not None and end < run.steps else None
 
-    def _settle(self, doubt: Doubt, store: RunStore, watcher: Watcher) -> None:
+    def _retrain_and_compare(self, doubt: Doubt, store: RunStore, watcher: Watcher) -> None:
         """Raises unless the longest of the runs in doubt comes out again."""
         runs = [x for x in store.runs.values() if x.optimizer_name in doubt.optimizers and x.steps]
         usable = [

@@ -13,7 +13,9 @@ from cbs_jax.trainers.external import project
 # Where a command numbers the machine's devices, and not those that it was allotted.
 _VARIABLE = r"(?:CUDA|HIP|NVIDIA|ROCR|TPU|ASCEND_RT)_VISIBLE_(?:DEVICES|CHIPS)|ZE_AFFINITY_MASK"
 _BY_JOB = re.compile(rf"""(?P<name>{_VARIABLE}|\bdevice)=["']?(?=\{{job\}})""")
-_FIXED_PORT = re.compile(r"(master[-_]port|main_process_port)[= ]\d", re.IGNORECASE)
+_FIXED_PORT = re.compile(
+    r"(master[-_]port|main_process_port)[= ]\d|rdzv[-_]endpoint[= ]\S+:[1-9]", re.IGNORECASE
+)
 _GIVEN_PORTS: set[int] = set()
 
 
@@ -32,12 +34,15 @@ def check(words: Sequence[str], scripts: Iterable[Path], jobs: int) -> None:
         raise InputError("simultaneous runs would meet on one port; write {port} for its number")
     if "{job}" not in text or places:
         return
-    for script in (x for x in scripts if x.suffix in project.CODE):
-        for name in re.findall(rf"({_VARIABLE})\W{{0,3}}=[^=]", project.text_of(script) or ""):
+    texts = {x.name: project.text_of(x) or "" for x in scripts if x.suffix in project.CODE}
+    # A plain list of devices is the user's own choice.
+    texts["the command"] = " ".join(x for x in words if "$" in x)
+    for where, code in texts.items():
+        for name in re.findall(rf"({_VARIABLE})\W{{0,3}}=[^=]", code):
             devices = _devices_in(name)
             if devices is not None and devices[:jobs] != list(map(str, range(jobs))):
                 raise InputError(
-                    f"{script.name} sets {name} itself, so {{job}} would pass over the devices "
+                    f"{where} sets {name} itself, so {{job}} would pass over the devices "
                     f"that were allotted; start the command with env {name}={{job}} instead"
                 )
 

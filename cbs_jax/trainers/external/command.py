@@ -51,8 +51,9 @@ class Command:
             raise InputError(
                 f"the command is not run by a shell; move its {min(operators)} to a script"
             )
-        inherited = (x for x in redaction.credentials_of(os.environ) if len(x) >= 8)
-        self._secrets = redaction.secrets_in(words).union(inherited)
+        inherited = redaction.credentials_of(os.environ)
+        inherited |= project.credentials_in_scripts(map(Path, [*words, ".env"]))
+        self._secrets = redaction.secrets_in(words).union(x for x in inherited if len(x) >= 8)
         if not (words and shutil.which(words[0])):
             raise InputError(
                 f"found no program {redaction.hide(''.join(words[:1]), self._secrets)!r}; start "

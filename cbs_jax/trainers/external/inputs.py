@@ -19,7 +19,8 @@ from cbs_jax.trainers.external import project
 from cbs_jax.trainers.external.hook import sitecustomize as hook
 from cbs_jax.trainers.external.interface import GRACE_SECONDS, UserTrainer
 
-_SETTINGS = ".yaml", ".yml", ".toml", ".gin"
+_SETTINGS = ".yaml", ".yml", ".toml", ".gin", ".conf", ".cfg", ".ini", ".env"
+_PROSE = ".md", ".rst", ".ipynb"
 
 
 class Record(msgspec.Struct):
@@ -57,9 +58,10 @@ class Inputs:
         self._digests: dict[str, tuple[Any, str]] = {}
         self._words: dict[str, set[str]] = {}
         self._rewritten: set[str] = set()  # The inputs that the latest runs wrote to.
+        self._steady: set[str] = set()  # Those that a whole run has left as they were.
         if recorded and notes.exists():  # The last study was killed.
             last_alive = notes.stat().st_mtime
-            self.take_notes()
+            self._read_notes()
             self._find_outputs(self._all_files(), last_alive + GRACE_SECONDS)
 
     def to_dict(self) -> dict[str, Any]:
@@ -107,8 +109,11 @@ class Inputs:
 
     def take_notes(self) -> None:
         """Records each file soon after it is read, so that an edit during a run is noticed."""
-        record = self._record
         self._now()  # If the study is killed, that tells the next one until when the trainer ran.
+        self._read_notes()
+
+    def _read_notes(self) -> None:
+        record = self._record
         with self._notes.open("rb") as stream:
             stream.seek(self._notes_read)
             lines = stream.read().rpartition(b"\n")[0].splitlines(keepends=True)
@@ -133,9 +138,11 @@ class Inputs:
         if thorough:
             files, words = self._used_files()
             if not record.is_watched:
-                files |= self._outside_output_folders(project.files_under(self._trainer.folders))
+                nearby = project.files_under(self._trainer.folders)
+                files |= self._outside_output_folders(x for x in nearby if x.suffix not in _PROSE)
             record.files = self._digests_of(files - record.files.keys()) | record.files
             record.variables = project.variables_named(words) | record.variables
+            self._steady = set(record.files)
 
     def end(self) -> None:
         """A value that differs after the study is the function's own state, such as a count."""
@@ -151,7 +158,9 @@ class Inputs:
         record = self._record
         record.opened.add(path)
         is_generated = _is_own_file(path) and _changed_at(path) > self._run_started
-        if is_generated and not self._is_source(path):
+        # A watched program's own writes have been noted, so changed settings are the user's edit.
+        is_edit = self._is_source(path) or (record.is_watched and path.endswith(_SETTINGS))
+        if is_generated and not is_edit:
             self._rewritten.add(path)
             if path not in record.files:
                 self._set_apart(path)
@@ -182,8 +191,8 @@ class Inputs:
 
     def _is_source(self, path: str) -> bool:
         """Whether a change to this file is the user's, whenever it comes."""
-        is_named = Path(path) in self._trainer.named_paths
-        return path.lower().endswith(project.CODE + _SETTINGS * is_named)
+        is_given = Path(path) in self._trainer.named_paths or path in self._steady
+        return path.lower().endswith(project.CODE + _SETTINGS * is_given)
 
     def _all_files(self) -> set[str]:
         nearby = project.files_under([*self._trainer.folders, *self._data_folders()])

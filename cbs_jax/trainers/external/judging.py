@@ -16,11 +16,15 @@ from cbs_jax.trainers.external.trend import Trend, is_noisy, trend_of
 _SPACING = 0.01
 # A noisy final loss is read from this last share of the run.
 _FINAL_SHARE = 0.1
+# A noisy run's arrival is confirmed over this last share of it.
+_LONG_SHARE = 0.7
 # A fall of this many times the recent ones may be a glitch, and the next report has to confirm it.
 _SUDDEN = 6
 _RECENT = 8
 # A loss may fall to exactly 0 from below this share of its first value.
 _NEAR_ZERO = 0.05
+# A sudden fall to below this share of the last loss is a collapse, and no training.
+_COLLAPSE = 1e-3
 
 
 class Judge:
@@ -39,11 +43,14 @@ class Judge:
         self._is_restated = False
         # The step at which the target was met, which later reports may have had to confirm.
         self._arrival: int | None = None
+        self._claimed: int | None = None  # Where a noisy loss's trend met it.
         self._next_look = 0.0
 
     def add(self, report: Any, limit: int) -> None:
         """Takes in a step and its loss. The first at or beyond `limit` is kept in the curve."""
         step, loss = _checked(report)
+        if step == loss == 0:  # A meter that has seen nothing yet.
+            return None
         if self._steps and step <= self.step:
             return self._take_again(step, loss)
         if self._target is None and step > (1 + _SPACING) * self._run.max_steps:
@@ -84,6 +91,10 @@ class Judge:
     def record(self) -> Run:
         """The run as it stands."""
         places = sorted({*self._kept, len(self._steps) - 1} - {-1})
+        if self._arrival is not None and self._claimed is None:
+            # The curve ends with the report that met the target, without those that confirmed it.
+            last = self._steps.index(self._arrival)
+            places = [*(place for place in places if place < last), last]
         steps = np.array([self._steps[place] for place in places], int)
         losses = np.array([self._losses[place] for place in places], float)
         # A curve whose errors are unknown is smoothed wherever it is read.
@@ -125,13 +136,24 @@ class Judge:
         """Some trainers print 0 for NaN. So that counts only if the loss was about to get there."""
         loss = self._losses[-1]
         if loss != 0:
-            return not math.isfinite(loss)
+            return not math.isfinite(loss) or self._has_collapsed()
         first, recent = abs(self._losses[0]), np.abs(self._losses[-_RECENT:-1])
         if len(recent) < 2 or recent[-1] >= first:
             return True
         low = recent[recent <= _NEAR_ZERO * first]
         is_near = recent[-1] <= 2 * np.max(low[:-1] - low[1:], initial=0)
         return not (is_near or self._target == 0)
+
+    def _has_collapsed(self) -> bool:
+        """Whether a moving loss has jumped to almost 0 or below, and stayed there."""
+        before, after = np.array(self._losses[-_RECENT:-2]), max(self._losses[-2:])
+        if len(before) < 3 or before.min() <= 0 or after > _COLLAPSE * before.min():
+            return False
+        # A loss that converges fast falls by a large factor each time.
+        factor = before.min() / self._losses[-2] if self._losses[-2] > 0 else math.inf
+        is_steep = math.log(factor) > _SUDDEN * np.abs(np.diff(np.log(before))).max()
+        change = np.abs(np.diff(before))[-2:].max()
+        return bool(is_steep and 0 < _SUDDEN * change < before[-1] - self._losses[-2])
 
     def _look(self, target: float, *, is_last: bool) -> None:
         """Sets the status, if the run has met the target or this is its last report."""
@@ -144,12 +166,18 @@ class Judge:
 
     def _find_arrival(self, target: float, is_last: bool) -> int | None:
         """Noise dips to the target early, and most of all in small batches. Its trend does not."""
-        if is_noisy(np.array(self._losses[-4 * _RECENT :])):
+        # A smoothed loss can fall steadily for a while, so a longer stretch is looked at too.
+        if any(is_noisy(np.array(self._losses[-count * _RECENT :])) for count in (4, 32)):
             if self.step < self._next_look and not is_last:
                 return None
             self._next_look = (1 + _SPACING) * self.step
-            return self._trend().arrival(target, needs_proof=not is_last)
+            return self._arrival_of_trend(target, is_last)
+        self._claimed = None
         if self._losses[-1] > target:
+            return None
+        # A moving average that starts from 0 first has to catch up with the loss.
+        is_rising = self._steps[0] <= 1 and bool(np.all(np.diff(self._losses) > 0))
+        if is_rising and not is_last:
             return None
         above = (
             place for place in reversed(range(len(self._losses))) if self._losses[place] > target
@@ -158,8 +186,18 @@ class Judge:
         if first_below < self.step:
             return first_below
         changes = np.abs(np.diff(self._losses[-_RECENT:]))
-        is_sudden = len(changes) > 3 and changes[-1] > _SUDDEN * changes[:-1].max()
-        return None if is_sudden and not is_last else self.step
+        # A few reports cannot show whether the loss is noisy.
+        is_doubtful = len(changes) <= 3 or changes[-1] > _SUDDEN * changes[:-1].max()
+        return None if is_doubtful and not is_last else self.step
+
+    def _arrival_of_trend(self, target: float, is_last: bool) -> int | None:
+        """A short line says when. A long one has to agree, since heavy noise can fool the short."""
+        short, long = self._trend(), self._trend(_LONG_SHARE)
+        if short.loss > target:
+            self._claimed = None
+        self._claimed = self._claimed or short.arrival(target, needs_proof=not is_last)
+        is_confirmed = len(self._steps) >= _RECENT and long.loss + long.error <= target
+        return self._claimed if is_last or is_confirmed else None
 
     def _trend(self, share: float | None = None) -> Trend:
         return trend_of(np.array(self._steps), np.array(self._losses), share)
@@ -169,7 +207,7 @@ class Judge:
             return None
         recent = np.array(self._losses[-4 * _RECENT :])
         if self.status == Status.COMPLETED and is_noisy(recent) and not self._is_restated:
-            return self._trend(_FINAL_SHARE).last
+            return self._trend(_FINAL_SHARE).loss
         return self._losses[-1]
 
     def _frozen_from(self) -> int | None:

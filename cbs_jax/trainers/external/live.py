@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import errno
 import os
+import shutil
 import threading
 import time
 from typing import TextIO
@@ -16,6 +17,7 @@ from cbs_jax.trainers.external.judging import Judge
 from cbs_jax.trainers.protocol import Job
 
 _LAST_LINES, _LAST_CHARACTERS = 10, 2000
+_FULL_BYTES = 2**20
 
 
 class LiveRun:
@@ -133,6 +135,11 @@ class LiveRun:
             for number in errno.ENOSPC, errno.EDQUOT:
                 if os.strerror(number) in self._failure:
                     self.disk_error = OSError(number, os.strerror(number))
+            # Some writers, such as torch.save, do not say why they failed.
+            with contextlib.suppress(OSError):
+                disk = shutil.disk_usage(".")
+                if disk.free < _FULL_BYTES < disk.total:
+                    self.disk_error = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
 def _tail(log: TextIO) -> list[str]:

@@ -2,7 +2,9 @@
 
 import collections
 import contextlib
+import fnmatch
 import hashlib
+import json
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -21,11 +23,11 @@ _TEXT_BYTES = 2**18
 _NOT_OF_A_PROJECT = {"__pycache__", "node_modules", "cbs-results"}
 _WORD = re.compile(r"[\w./~*+=-]+")
 # These say where a run is, and not what it trains.
-_OF_THE_PLACE = re.compile(
+_MACHINE_VARIABLES = re.compile(
     r"(SLURM|PBS|LSB|SGE|OMPI|PMIX?|NCCL|TORCHELASTIC|PET|SSH|XDG|LC|TMUX|CBS_JAX|PYTEST)_.*"
-    r"|.*(_VISIBLE_DEVICES|RANK|_ADDR|_PORT|JOB_?ID|_HOME|_PROXY|TMPDIR|_NUM_THREADS)"
+    r"|.*(_VISIBLE_DEVICES|_ADDR|_PORT|JOB_?ID|_HOME|_PROXY|TMPDIR|_NUM_THREADS)"
     r"|_|HOME|HOST(NAME)?|USER|LOGNAME|(OLD)?PWD|(LD_LIBRARY_)?PATH|SHELL|SHLVL|TERM|LANG|DISPLAY"
-    r"|COLUMNS|LINES|TE?MP|WORLD_SIZE"
+    r"|COLUMNS|LINES|TE?MP|((LOCAL|NODE|GROUP|ROLE|GLOBAL|MACHINE)_)?RANK"
 )
 
 
@@ -63,8 +65,7 @@ def file_digest(file: Path) -> str:
     """Renewing a credential in the file does not change it."""
     text = text_of(file)
     if text is not None:
-        holds_a_token = redaction.is_secret_name(file.stem) and file.suffix not in CODE
-        return digest(None if holds_a_token else redaction.without_credentials(text))
+        return digest(_meaning_of(file, text))
     size = file.stat().st_size
     hashed = hashlib.sha256(str(size).encode())
     with file.open("rb") as stream:
@@ -72,6 +73,23 @@ def file_digest(file: Path) -> str:
             stream.seek(start)
             hashed.update(stream.read(_BLOCK_BYTES))
     return hashed.hexdigest()[:12]
+
+
+def _meaning_of(file: Path, text: str) -> object:
+    if redaction.is_secret_name(file.stem) and re.fullmatch(r"[^\s{\[]+\s*", text):
+        return None
+    if file.name.endswith(".env"):
+        return redaction.lasting(text.splitlines())
+    text = redaction.without_credentials(text)
+    with contextlib.suppress(ValueError, RecursionError):  # A trainer may save its settings back.
+        return json.dumps(json.loads(text))
+    return text
+
+
+def credentials_in_scripts(files: Iterable[Path]) -> frozenset[str]:
+    """Those that a shell script or a `.env` file gives to the trainer."""
+    scripts = (x for x in files if x.name.endswith((".sh", ".bash", ".sbatch", ".env")))
+    return redaction.credentials_in([x for y in scripts for x in (text_of(y) or "").splitlines()])
 
 
 def words_in(text: str) -> set[str]:
@@ -83,7 +101,12 @@ def words_in(text: str) -> set[str]:
 
 def files_named(words: set[str], among: Iterable[Path]) -> Iterator[Path]:
     """Those of `among` whose name is a word or fits one such as `*.yaml`, and paths to others."""
-    yield from (x for x in among if x.name in words or (x.suffix and f"*{x.suffix}" in words))
+    patterns = [x for x in words if re.fullmatch(r"\*\.\w+|[\w-]{3,}\*[\w.]*", x)]
+    fits = re.compile("|".join(map(fnmatch.translate, patterns))).fullmatch
+    for file in among:
+        is_in_parts = words >= {file.parent.name, file.stem, file.suffix}  # As in f"conf/{x}.json".
+        if file.name in words or is_in_parts or fits(file.name):
+            yield file
     yield from (absolute(word) for word in words if word.startswith(("/", "~/", "../")))
 
 
@@ -94,7 +117,8 @@ def variables_named(words: set[str]) -> dict[str, str]:
         name: digest(redaction.hide(value, redaction.credentials_of({name: value})))
         for name, value in os.environ.items()
         if name in words or name.startswith(prefixes) or name == "PYTHONPATH"
-        if not (_OF_THE_PLACE.fullmatch(name) or redaction.credentials_of({name: value}) == {value})
+        if not _MACHINE_VARIABLES.fullmatch(name)
+        if redaction.credentials_of({name: value}) != {value}
     }
 
 

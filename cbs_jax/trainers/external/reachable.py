@@ -28,9 +28,10 @@ _ARRAY_BYTES = 2**30
 _LONGEST_TEXT = 4096
 _ANY_GLOBAL = {"globals", "eval", "exec"}
 _IMPORTING = {"import_module", "__import__"}
+_ARGUMENTS = {"argv", "parse_args", "parse_known_args"}
 _BOOKKEEPING = {"_abc_impl", "__dict__", "__weakref__", "__doc__", "__firstlineno__", "__module__"}
 _BOOKKEEPING |= {"__builtins__", "__spec__", "__loader__", "__cached__", "__file__", "__path__"}
-_BOOKKEEPING |= {"__slotnames__", "__warningregistry__", "__annotations__"}
+_BOOKKEEPING |= {"__slotnames__", "__warningregistry__", "__annotations__", "__flags_by_module_id"}
 Parts = Iterator[tuple[str, Any]]
 
 
@@ -145,6 +146,8 @@ class _Walk:
                 yield "", repr(items).encode(errors="replace")
             else:
                 yield from ((f"[{index}]", item) for index, item in enumerate(items))
+        elif isinstance(value, classmethod | staticmethod):
+            yield "", value.__func__
         elif callable(value) and hasattr(value, "__wrapped__"):
             yield "", value.__wrapped__
         elif value is not os.environ:
@@ -166,13 +169,17 @@ class _Walk:
         instructions = [x for each in nested_code(code) for x in dis.get_instructions(each)]
         names = {x.argval for x in instructions if x.opcode in dis.hasname}
         self.imports |= bool(names & _IMPORTING)
-        self.imports |= any(x.opname == "IMPORT_NAME" for x in instructions)
+        imported = {x.argval for x in instructions if x.opname == "IMPORT_NAME"}
+        self.imports |= bool(imported)
+        self._meet({x: sys.modules[x] for x in imported & sys.modules.keys()}, imported)
+        if names & _ARGUMENTS:
+            self._meet({"__name__": "sys", "argv": sys.argv[1:]}, {"argv"})
         loaded = {x.argval for x in instructions if x.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
         self._meet(scope, set(scope) if loaded & _ANY_GLOBAL else loaded)
 
     def _meet(self, scope: dict[str, Any], names: set[str]) -> None:
         for name in sorted((names & scope.keys()) - _BOOKKEEPING):
-            label = f"{scope.get('__name__')}.{name}".removeprefix("__main__.")
+            label = f"{scope.get('__name__', '__main__')}.{name}".removeprefix("__main__.")
             if label not in self._named:
                 self._named.add(label)
                 self._globals.append((label, scope[name]))
@@ -209,7 +216,8 @@ def _pickled_parts(value: Any) -> Parts:
         reduced = value.__reduce_ex__(4)
     except Exception:
         reduced = None, (), vars(value)
-    if isinstance(reduced, str):
+    if isinstance(reduced, str):  # The name of a constant, such as torch.bfloat16.
+        yield "", reduced
         return
     _, arguments, state, items, pairs = (*reduced, None, None, None)[:5]
     yield ".args", arguments

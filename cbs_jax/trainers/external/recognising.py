@@ -28,7 +28,7 @@ def recognised(trainer: UserTrainer, store: RunStore, assume_unchanged: bool) ->
             )
             if changes and not assume_unchanged:
                 raise InputError(
-                    f"{store.folder.path} holds a different scan: its trainer's code has changed "
+                    f"{store.folder.path} holds a different scan: its trainer has changed "
                     f"since, in {listed(changes)}; name another folder. {IF_UNCHANGED}"
                 )
             store.note_assumption(listed(changes))
@@ -55,5 +55,5 @@ def _changes_since_format_2(trainer: UserTrainer, store: RunStore, inputs: Input
     assert store.folder
     if store.settings["problem"]["trainer"].get("code") != trainer.format_2_digest():
         return [trainer.name]
-    last_written = (store.folder.path / "runs.csv").stat().st_mtime
+    last_written = max(x.stat().st_mtime for x in store.folder.path.glob("runs/*.json"))
     return [x for x in inputs.newer_than(last_written) if Path(x).name != trainer.name]

@@ -8,10 +8,13 @@ from scipy import special
 
 from cbs_jax.analysis.observations import Floats
 
-# The line spans the first of these last shares of the steps that places it to within that error in
-# log steps. A longer one averages more noise away, and a shorter one follows a bend.
-_SHARES, _PRECISION = (0.2, 0.4, 0.6, 0.8), 0.03
+# The last shares of the steps that a line may span. A longer one averages more noise away, and a
+# shorter one follows a bend.
+_SHARES = 0.2, 0.4, 0.6, 0.8
+# The error, in log steps, at which a line is long enough.
+_PRECISION = 0.03
 _FEWEST = 8
+_MOST_SHARED = 0.99
 # The chance, at one look, that noise alone passes for an arrival.
 _FALSE_ALARM = 0.005
 
@@ -22,11 +25,11 @@ def is_noisy(losses: Floats) -> bool:
 
 
 class Trend(NamedTuple):
-    """A line from the step `first` to `step`, where it has the value `last` with that `error`."""
+    """A line from `first_step` to `step`, where it has that `loss` and `error`."""
 
-    first: int
+    first_step: int
     step: int
-    last: float
+    loss: float
     slope: float
     error: float
     degrees: int
@@ -34,10 +37,10 @@ class Trend(NamedTuple):
     def arrival(self, target: float, *, needs_proof: bool) -> int | None:
         """The step at which it met the target, if it has. For proof, it must be clearly past it."""
         margin = special.stdtrit(self.degrees, 1 - _FALSE_ALARM) * self.error if needs_proof else 0
-        if self.last + margin > target:
+        if self.loss + margin > target:
             return None
-        back = (target - self.last) / self.slope if self.slope < 0 else -math.inf
-        return max(math.ceil((1 + self.step) * math.exp(back) - 1), self.first, 1)
+        back = (target - self.loss) / self.slope if self.slope < 0 else -math.inf
+        return max(math.ceil((1 + self.step) * math.exp(back) - 1), self.first_step, 1)
 
 
 def trend_of(steps: np.ndarray, losses: Floats, share: float | None = None) -> Trend:
@@ -55,6 +58,11 @@ def _line(steps: np.ndarray, losses: Floats) -> Trend:
     centred, degrees = x - x.mean(), len(x) - 2
     slope = float(centred @ losses / (centred @ centred))
     last = float(losses.mean() - slope * x.mean())
-    variance = np.sum((losses - last - slope * x) ** 2) / degrees
+    residuals = losses - last - slope * x
+    # Neighbours in a smoothed loss share their noise, and so count as fewer reports. The added
+    # term restores what fitting a line takes out of their correlation.
+    correlation = residuals[1:] @ residuals[:-1] / (residuals @ residuals or 1)
+    shared = np.clip(correlation + (2 + 4 * correlation) / len(x), 0, _MOST_SHARED)
+    variance = residuals @ residuals / degrees * (1 + shared) / (1 - shared)
     error = math.sqrt(variance * (1 / len(x) + x.mean() ** 2 / (centred @ centred)))
     return Trend(int(steps[0]), int(steps[-1]), last, slope, error, degrees)

@@ -64,6 +64,8 @@ def auditor(note: Callable[[str, str], None]) -> Callable[[str, tuple[Any, ...]]
             return
         kind, name = EVENTS[event], arguments[1 if event == "os.rename" else 0]
         if event == "open" and arguments[2] & os.O_ACCMODE:
+            if not arguments[2] & (os.O_WRONLY | os.O_CREAT | os.O_TRUNC):
+                audit(event, (name, "r", os.O_RDONLY))  # As for a memory map, which may only read.
             kind = WRITTEN
         # Nothing here may fail the user's own call, which can also be on a descriptor.
         with contextlib.suppress(OSError, TypeError, ValueError):
