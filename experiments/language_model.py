@@ -95,7 +95,8 @@ def results_table() -> str:
     """Each kept study's final losses and answers."""
 
     def answer(found: Any) -> str:
-        span = " ({:.1f} to {:.1f})".format(*found.interval) if found.interval else ""
+        ends = ("open" if end is None else f"{end:.1f}" for end in found.interval or ())
+        span = f" ({' to '.join(ends)})" if found.interval else ""
         return f"{found.value:.1f}{span}" if found.value else "none"
 
     rows = []
