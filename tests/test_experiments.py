@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from cbs_jax.results.prediction import ACCURACY
-from experiments import language_model
+from experiments import intervals, language_model
 from experiments.benchmark import rounds, tables
 from experiments.commands import __main__ as commands
 from experiments.commands import transformer
@@ -77,6 +77,11 @@ def test_the_published_coverage_of_held_out_budgets():
     budgets = [x for x in suite() if x.held_out and x.fixed_budget]
     row = next(x for x in coverage.tables(budgets).splitlines() if "budget, held out" in x)
     assert_published(row, ROOT / "docs/intervals.md")
+
+
+def test_the_simulated_coverage():
+    measured = json.loads(intervals.RESULTS.read_text())
+    assert_published(intervals.markdown(measured), ROOT / "docs/intervals.md")
 
 
 def test_the_benchmark_refuses_contenders_whose_losses_differ():
