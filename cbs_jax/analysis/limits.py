@@ -1,5 +1,6 @@
 """The cheapest size and the largest within an overhead of it, from the plausible curves."""
 
+import collections
 import dataclasses
 import itertools
 import math
@@ -21,6 +22,7 @@ from cbs_jax.analysis.use import practical_size
 # A size's own runs plainly contradict an answer if they put its N this far beyond the overhead.
 PLAINLY = 1.05
 _MOST_SIZES = 64
+_MANY_SEEDS = 8
 # Sizes down to this many times below the smallest that was run may be cheaper still.
 _REACH_BELOW = 4
 # The shares of the curves that the limit's interval leaves out, below and above. They come to less
@@ -60,7 +62,8 @@ def limits_of(points: Sequence[Point], runs: Sequence[Observation], overhead: fl
     rows = np.vstack([measured, curves.at(sizes).log_examples])
     least, largest, _ = read_off(sizes, rows, overhead)
 
-    limit = float(np.clip(np.median(limits), _floor(reached, overhead), _ceiling(points, overhead)))
+    ceiling = _ceiling(points, PLAINLY * (1 + overhead) * _least_beyond_luck(reached, runs))
+    limit = float(np.clip(np.median(limits), _floor(reached, overhead), ceiling))
     tradeoff = Tradeoff.of(curves.sizes, curves.log_examples)
     if limit > np.median(limits):
         # The points have overruled the curves, so they also say what each size costs.
@@ -195,9 +198,22 @@ def _floor(reached: Sequence[Point], overhead: float) -> int:
     return max((point.batch_size for point in cheap), default=0)
 
 
-def _ceiling(points: Sequence[Point], overhead: float) -> float:
-    """Just below the size from which on every measured N is plainly over the limit."""
-    allowed = PLAINLY * (1 + overhead) * min(point.examples or math.inf for point in points)
+def _least_beyond_luck(reached: Sequence[Point], runs: Sequence[Observation]) -> float:
+    """The least N. Where many seeds show the noise, each is first raised by two standard errors."""
+    steps = collections.defaultdict(list)
+    for run in runs:
+        if run.reached and run.steps:
+            steps[run.batch_size].append(math.log(run.steps))
+    spreads = [np.std(x, ddof=1) for x in steps.values() if len(x) >= _MANY_SEEDS]
+    spread = float(np.median(spreads)) if spreads else 0
+    return min(
+        (x.examples or 0) * math.exp(2 * spread / math.sqrt(len(steps[x.batch_size]) or 1))
+        for x in reached
+    )
+
+
+def _ceiling(points: Sequence[Point], allowed: float) -> float:
+    """Just below the size from which on every measured N is over what is `allowed`."""
     dear = [p.batch_size for p in points if p.batch_size * (p.steps or p.at_least or 0) > allowed]
     cheap = max(p.batch_size for p in points if p.steps and p.batch_size not in dear)
     return min((size - 1 for size in dear if size > cheap), default=math.inf)

@@ -142,3 +142,11 @@ def test_a_search_on_a_budget_gives_its_seeds_to_the_sizes_that_decide():
     (group,) = cbs.search(train, batch_sizes=SIZES, fixed_examples=200_000, seeds=5).groups
     assert {x.batch_size: x.runs for x in group.points}[group.b_star_measured.value] > 1
     assert max(point.runs for point in group.points) == 5
+
+
+def test_one_lucky_run_does_not_overrule_many_seeds():
+    sizes = np.array([4] + [8, 16, 32, 64] * 50)
+    examples = 1700 * np.exp(np.random.default_rng(0).normal(0, 0.5, len(sizes)))
+    examples[0] = 1050
+    (group,) = cbs.fit({"batch_size": sizes, "steps": np.round(examples / sizes)}).groups
+    assert group.use["batch_size"] == 64
