@@ -133,7 +133,7 @@ def summarise(
         means["m_boundary"] = about.pop("m_last") / steps
         fields |= about
 
-    last_steps = np.minimum(np.append(FIRST_STEPS[1:] - 1, steps), steps)[weights > 0]
+    last_steps = np.minimum(np.concatenate([FIRST_STEPS[1:] - 1, [steps]]), steps)[weights > 0]
     return Statistics(
         **sizes,
         **{key: _number(value) for key, value in fields.items()},  # type: ignore[arg-type]

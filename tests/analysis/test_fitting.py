@@ -93,7 +93,9 @@ def test_real_adam_at_a_large_rate_fits_no_form_and_is_answered_from_its_points(
     group = real_scan(FAST_ADAM)
     assert group.chosen is None
     assert group.verdict.startswith("No form fits")
-    assert (group.b_star.value, group.use["batch_size"]) == (pytest.approx(64, rel=0.2), 128)
+    # The measured N is least at 64, and lower at 32 than at 128.
+    assert 64 / 2**0.5 < group.b_star.value <= 64
+    assert group.use["batch_size"] == 128
 
 
 def test_real_adam_at_a_small_rate_is_a_power_law_with_its_minimum_at_the_edge():

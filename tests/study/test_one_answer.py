@@ -24,7 +24,9 @@ def train(trial):
 @pytest.mark.parametrize("goal", [{"target": 1, "max_steps": 10**5}, {"fixed_examples": 2**14}])
 def test_every_reader_of_a_search_gives_its_answer(goal, cli):
     sizes = [4 << doubling for doubling in range(9)]
-    found = cbs.search(train, batch_sizes=sizes, overhead=1.0, out="out", **goal)
+    found = cbs.search(
+        train, batch_sizes=sizes, learning_rates=1e-3, overhead=1.0, out="out", **goal
+    )
     (answer,) = json.loads(json.dumps(found.to_dict()))["groups"]
     assert answer["use"] != cbs.fit("out", overhead=0.2).groups[0].use
     for source in "out", "out/runs.csv":
