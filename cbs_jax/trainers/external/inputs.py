@@ -46,7 +46,7 @@ class Record(msgspec.Struct):
     started: float = 0
 
 
-class Inputs:
+class TrainerInputs:
     """Keeps a `Record` up to date through one study."""
 
     def __init__(self, trainer: UserTrainer, recorded: Any, notes: Path) -> None:

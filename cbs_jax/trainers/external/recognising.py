@@ -10,17 +10,19 @@ from cbs_jax.status import Status
 from cbs_jax.store.folder import OPENED, writing
 from cbs_jax.store.resuming import IF_UNCHANGED
 from cbs_jax.store.run_store import RunStore
-from cbs_jax.trainers.external.inputs import Inputs
+from cbs_jax.trainers.external.inputs import TrainerInputs
 from cbs_jax.trainers.external.interface import UserTrainer
 
 
 @contextlib.contextmanager
-def recognised(trainer: UserTrainer, store: RunStore, assume_unchanged: bool) -> Iterator[Inputs]:
+def recognised(
+    trainer: UserTrainer, store: RunStore, assume_unchanged: bool
+) -> Iterator[TrainerInputs]:
     """The trainer's inputs, for the length of a study. Raises if they are not the folder's."""
     with tempfile.TemporaryDirectory() as scratch:
         notes = (store.folder.path if store.folder else Path(scratch)).absolute() / OPENED
         recorded = store.settings.get("inputs")
-        inputs = Inputs(trainer, recorded, notes)
+        inputs = TrainerInputs(trainer, recorded, notes)
         has_results = any(x.curve and x.status != Status.FAILED for x in store.runs.values())
         if store.folder and has_results:
             changes = (
@@ -50,7 +52,9 @@ def listed(changes: list[str]) -> str:
     return ", ".join(changes[:3]) + more
 
 
-def _changes_since_format_2(trainer: UserTrainer, store: RunStore, inputs: Inputs) -> list[str]:
+def _changes_since_format_2(
+    trainer: UserTrainer, store: RunStore, inputs: TrainerInputs
+) -> list[str]:
     """That format has a digest of the script alone, so other files go by their dates."""
     assert store.folder
     if store.settings["problem"]["trainer"].get("code") != trainer.format_2_digest():
