@@ -66,7 +66,8 @@ def lanes_against_lone_runs() -> float:
 
 def benchmark(model: str, out: str | None, seconds: float) -> bool:
     probe = [sys.executable, "-c", "import torch; assert torch.cuda.is_available()"]
-    peers = "flax" if subprocess.run(probe, capture_output=True).returncode else "eager,tuned"
+    has_torch = subprocess.run(probe, capture_output=True).returncode == 0
+    peers = "eager,tuned,flax" if has_torch else "flax"
     command = [sys.executable, "-m", "experiments.benchmark", "--models", model, "--peers", peers]
     command += ["--optimizers", "sgd,momentum,adam", "--batch-sizes", BATCH_SIZES[model]]
     # Its own process group, so that the deadline can end the contenders too.
