@@ -54,6 +54,9 @@ if TYPE_CHECKING:
     from cbs_jax.analysis.fit import Fit
     from cbs_jax.analysis.laws.extrapolation import Extrapolation
     from cbs_jax.api import estimate, extrapolate, find_ramp, fit, ladder, scan, search
+    from cbs_jax.core.ramp import Ramp
+    from cbs_jax.core.run import Run
+    from cbs_jax.core.statistics import Statistics
     from cbs_jax.data import Dataset, load_data, load_text
     from cbs_jax.engine.single import steps_to_target
     from cbs_jax.errors import InputError
@@ -64,13 +67,10 @@ if TYPE_CHECKING:
     from cbs_jax.optim.rules import Rule
     from cbs_jax.optim.schedules import inverse_sqrt_schedule, step_decay_schedule
     from cbs_jax.problem.problem import Problem
-    from cbs_jax.ramp import Ramp
     from cbs_jax.results.found_ramps import RampResult
     from cbs_jax.results.prediction import Prediction
-    from cbs_jax.results.run import Run
     from cbs_jax.results.scan import ScanResult, SearchResult
     from cbs_jax.stats.gradients import value_and_grad
-    from cbs_jax.stats.record import Statistics
     from cbs_jax.stats.transform import get_noise_scale, get_statistics, track_statistics
     from cbs_jax.store.folder import load
 else:
@@ -86,15 +86,15 @@ else:
         "optim.alias": ("adam", "amsgrad", "momentum", "parallel_sgd", "sgd"),
         "optim.eval_params": ("with_eval_params",),
         "optim.ramping": ("follow_ramp",),
-        "ramp": ("Ramp",),
+        "core.ramp": ("Ramp",),
         "optim.rules": ("Rule",),
         "optim.schedules": ("inverse_sqrt_schedule", "step_decay_schedule"),
         "stats.gradients": ("value_and_grad",),
-        "stats.record": ("Statistics",),
+        "core.statistics": ("Statistics",),
         "stats.transform": ("get_noise_scale", "get_statistics", "track_statistics"),
         "results.found_ramps": ("RampResult",),
         "results.prediction": ("Prediction",),
-        "results.run": ("Run",),
+        "core.run": ("Run",),
         "results.scan": ("ScanResult", "SearchResult"),
         "store.folder": ("load",),
     }

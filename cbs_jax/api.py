@@ -14,14 +14,14 @@ from cbs_jax.analysis.fit import Fit
 from cbs_jax.analysis.fitting import check_settings
 from cbs_jax.analysis.laws.extrapolation import Extrapolation, Wanted
 from cbs_jax.analysis.question import Question
-from cbs_jax.config import DEFAULT_OVERHEAD, NOT_OF_A_LADDER, NOT_OF_A_RAMP, OPTIONS
+from cbs_jax.core.option_types import COUNTS
+from cbs_jax.core.options import DEFAULT_OVERHEAD, NOT_OF_A_LADDER, NOT_OF_A_RAMP, OPTIONS
+from cbs_jax.core.ramp import Ramp
+from cbs_jax.core.statistics import Statistics
 from cbs_jax.errors import InputError, check_count
-from cbs_jax.option_types import COUNTS
-from cbs_jax.ramp import Ramp
 from cbs_jax.results.found_ramps import RampResult
 from cbs_jax.results.prediction import Prediction
 from cbs_jax.results.scan import ScanResult, SearchResult
-from cbs_jax.stats.record import Statistics
 from cbs_jax.store.folder import Folder, load, study_of_table
 from cbs_jax.study import extrapolating
 from cbs_jax.study.predicting import from_loop

@@ -7,11 +7,13 @@ import os
 import re
 import sysconfig
 import traceback
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 _PACKAGE = str(Path(__file__).parent)
+# While a command runs: the flag that stands for each keyword.
+_FLAGS: dict[str, str] = {}
 
 
 class InputError(ValueError):
@@ -30,6 +32,21 @@ class SourceError(InputError):
 
 class HostLost(RuntimeError):
     """Another process of a scan has died."""
+
+
+def option(keyword: str) -> str:
+    """An option as the user writes it: a keyword in Python, and a flag at the command line."""
+    return _FLAGS.get(keyword, keyword)
+
+
+@contextlib.contextmanager
+def naming_flags(flags: Mapping[str, str]) -> Iterator[None]:
+    """Makes `option` give these flags, in every thread."""
+    _FLAGS.update(flags)
+    try:
+        yield
+    finally:
+        _FLAGS.clear()
 
 
 def unknown_name(kind: str, name: object, choices: Collection[str]) -> InputError:

@@ -10,7 +10,7 @@ import argparse
 import time
 
 import cbs_jax as cbs
-from cbs_jax.config import MAX_STEPS
+from cbs_jax.core.options import MAX_STEPS
 from cbs_jax.engine.probes import gradients_taken
 from cbs_jax.problem.feed import count_examples
 from cbs_jax.study.options import make_options

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import cbs_jax as cbs
-from cbs_jax.results.run import plain
+from cbs_jax.core.run import plain
 
 
 def regression_data(n=200, d=5, noise=0.1, seed=0):

@@ -9,7 +9,7 @@ import cbs_jax as cbs
 from cbs_jax.api import ScanOptions
 from cbs_jax.cli.flags import FLAGS, resolve
 from cbs_jax.cli.train import default_folder
-from cbs_jax.config import OPTIONS, Options
+from cbs_jax.core.options import OPTIONS, Options
 from cbs_jax.study.options import make_options
 from tests.test_docs import ROOT
 

@@ -12,7 +12,7 @@ from PIL import Image
 
 import cbs_jax as cbs
 from cbs_jax.cli.flags import resolve
-from cbs_jax.results.run import Run
+from cbs_jax.core.run import Run
 from cbs_jax.store.resuming import FIXED_OPTIONS
 from experiments.paper import evidence
 from experiments.paper.__main__ import main

@@ -6,7 +6,7 @@ No form lets K jump with b, so without this one dear run would bend the curve at
 import numpy as np
 
 from cbs_jax.analysis.noise import Means
-from cbs_jax.analysis.observations import Floats
+from cbs_jax.core.run import Floats
 
 # A breakdown is considered where the slope of log N in log b jumps by this much.
 JUMP = 0.5

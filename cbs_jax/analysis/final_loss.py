@@ -13,11 +13,11 @@ import numpy as np
 from cbs_jax.analysis import budget_text, loss_curve
 from cbs_jax.analysis.budget_results import BudgetGroup, FinalLoss, LossPoint
 from cbs_jax.analysis.fit import BudgetFit
-from cbs_jax.analysis.observations import Floats
 from cbs_jax.analysis.question import Question
 from cbs_jax.analysis.results import Caveat, Estimate
 from cbs_jax.analysis.tradeoff import Doubling, doubling_starts
 from cbs_jax.analysis.use import practical_size, setting_at
+from cbs_jax.core.run import Floats
 from cbs_jax.text import counted
 
 # The assumed relative error of a limit that comes from other budgets, whose curve is smooth.

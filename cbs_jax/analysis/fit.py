@@ -9,7 +9,7 @@ from cbs_jax.analysis.ramps import text
 from cbs_jax.analysis.ramps.comparing import RampComparison
 from cbs_jax.analysis.results import CONFIDENCE, GroupFit
 from cbs_jax.analysis.text import definitions, describe
-from cbs_jax.ramp import Ramp, as_list
+from cbs_jax.core.ramp import Ramp, as_list
 from cbs_jax.text import encodable
 
 

@@ -15,10 +15,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import special
 
-from cbs_jax.analysis.observations import Floats, Observation
+from cbs_jax.analysis.observations import Observation
 from cbs_jax.analysis.posterior import KNEE_REACH
 from cbs_jax.analysis.results import CONFIDENCE, Estimate
 from cbs_jax.analysis.tradeoff import Tradeoff
+from cbs_jax.core.run import Floats
 
 # Priors, as a median and a spread of the logarithm. `docs/estimate.md` says where they come from.
 FELT_SHARE = 0.55, 0.7

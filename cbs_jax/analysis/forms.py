@@ -12,7 +12,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from cbs_jax.analysis.observations import Floats
+from cbs_jax.core.run import Floats
 
 # A knee e^9 times beyond the measured sizes bends the curve by less than any run could show.
 _FAR = 9.0

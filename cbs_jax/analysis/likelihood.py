@@ -14,9 +14,9 @@ from numpy.typing import ArrayLike
 from scipy import optimize, special
 
 from cbs_jax.analysis.forms import Form
-from cbs_jax.analysis.observations import Floats
 from cbs_jax.analysis.results import CONFIDENCE
 from cbs_jax.analysis.sample import Sample, hazard
+from cbs_jax.core.run import Floats
 
 # Keeps the likelihood finite where a curve passes through every point.
 NOISE_FLOOR = 0.003

@@ -11,13 +11,14 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from cbs_jax.analysis.noise import means_of
-from cbs_jax.analysis.observations import Floats, Observation
+from cbs_jax.analysis.observations import Observation
 from cbs_jax.analysis.posterior import Curves, draw_curves
 from cbs_jax.analysis.question import Question
 from cbs_jax.analysis.results import CONFIDENCE, Estimate, Point
 from cbs_jax.analysis.sample import summarise
 from cbs_jax.analysis.tradeoff import Tradeoff, read_off
 from cbs_jax.analysis.use import practical_size
+from cbs_jax.core.run import Floats
 
 # A size's own runs plainly contradict an answer if they put its N this far beyond the overhead.
 PLAINLY = 1.05

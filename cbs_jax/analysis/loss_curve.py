@@ -7,7 +7,7 @@ import numpy as np
 from scipy import optimize, special
 
 from cbs_jax.analysis.budget_results import FinalLoss
-from cbs_jax.analysis.observations import Floats
+from cbs_jax.core.run import Floats
 
 DRAWS = 4000
 # The noise is measured at so many sizes, and the others weigh this much in a seed's effect.

@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cbs_jax.analysis.observations import Floats, Observation
+from cbs_jax.analysis.observations import Observation
 from cbs_jax.analysis.results import Point
+from cbs_jax.core.run import Floats
 
 # As a rule, a run's log K has the standard deviation FLOOR + STEEPNESS · |d log K / d log b|.
 FLOOR, STEEPNESS = 0.015, 0.1

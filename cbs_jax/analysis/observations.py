@@ -3,14 +3,12 @@
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from cbs_jax.core.run import Floats
 from cbs_jax.errors import InputError
-
-Floats: TypeAlias = NDArray[np.float64]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

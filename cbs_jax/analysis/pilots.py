@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 from cbs_jax.analysis.forecast import Pilot
-from cbs_jax.analysis.observations import Floats
-from cbs_jax.stats.record import Statistics
+from cbs_jax.core.run import Floats
+from cbs_jax.core.statistics import Statistics
 
 FEWEST_STEPS = 20
 # The slope is fitted on the steps after this share of the run.

@@ -17,7 +17,7 @@ from scipy import special
 
 from cbs_jax.analysis.breakdown import breakdowns, onsets
 from cbs_jax.analysis.noise import FLOOR, NOISES, STEEPNESS, Means
-from cbs_jax.analysis.observations import Floats
+from cbs_jax.core.run import Floats
 
 # The misfit's standard deviation in log K where scaling is perfect, and its prior probabilities
 # for each of the three kinds of curve below.

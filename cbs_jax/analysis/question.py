@@ -5,8 +5,8 @@ import math
 from collections.abc import Iterable
 
 from cbs_jax.analysis.use import Tried
+from cbs_jax.core.option_types import OVERHEAD
 from cbs_jax.errors import check_count
-from cbs_jax.option_types import OVERHEAD
 
 
 @dataclasses.dataclass(frozen=True)

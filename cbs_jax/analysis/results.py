@@ -6,9 +6,10 @@ from typing import Any, Literal
 
 from numpy.typing import ArrayLike
 
-from cbs_jax.analysis.observations import Floats, Observation
+from cbs_jax.analysis.observations import Observation
 from cbs_jax.analysis.tradeoff import Doubling, Tradeoff
 from cbs_jax.analysis.use import Use
+from cbs_jax.core.run import Floats
 
 CONFIDENCE = 0.9
 ANSWERS = (

@@ -8,8 +8,9 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 from scipy import special
 
-from cbs_jax.analysis.observations import Floats, Observation
+from cbs_jax.analysis.observations import Observation
 from cbs_jax.analysis.results import Point
+from cbs_jax.core.run import Floats
 from cbs_jax.errors import InputError
 
 MAX_BATCH_SIZES = 1000

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from cbs_jax.analysis.observations import Curve, Floats, Observation
+from cbs_jax.analysis.observations import Curve, Observation
+from cbs_jax.core.run import Floats
 from cbs_jax.errors import InputError
 
 _LOOSER_TARGETS, _FEWEST_SIZES = 7, 3

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from cbs_jax.analysis.observations import Floats
+from cbs_jax.core.run import Floats
 
 # The doublings that are shown start at these multiples of the size to use.
 _STARTS = 0.5, 1, 2, 4

@@ -8,6 +8,8 @@ from typing import Any, Protocol, TypedDict
 
 import numpy as np
 
+from cbs_jax.core.scaling import rescaled
+
 
 class Use(TypedDict):
     """A batch size with its settings. The rate is None where the runs do not tell it."""
@@ -80,16 +82,3 @@ def setting_at(
         scaled = rescaled(hyper_scaling, values, size / nearest.batch_size, slower)
         values |= {name: float(f"{value:.6g}") for name, value in scaled.items()}
     return Use(batch_size=size, learning_rate=rate, hyperparameters=values)
-
-
-def rescaled(rule: str, values: Mapping[str, Any], ratio: Any, slower: Any = 1) -> dict[str, Any]:
-    """The settings that `rule` changes, for `ratio` times the size and the rate over `slower`.
-
-    This is plain arithmetic, so that it also serves inside a compiled program.
-    """
-    if rule == "half-life":
-        return {"b2": values["b2"] ** ratio}
-    if rule == "sde":
-        decays = {name: 1 - ratio * (1 - values[name]) for name in ("b1", "b2")}
-        return decays | {"eps": values["eps"] / ratio**0.5}
-    return {"weight_decay": values["weight_decay"] * ratio * slower}

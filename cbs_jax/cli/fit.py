@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from cbs_jax.cli import reading
-from cbs_jax.config import OPTIONS
+from cbs_jax.core.options import OPTIONS
 
 # Other commands have these flags too.
 Details = Annotated[

@@ -7,9 +7,17 @@ from typing import Annotated, Any
 import msgspec
 import typer
 
-from cbs_jax import option_types as types
 from cbs_jax.cli.study_file import read_study
-from cbs_jax.config import NOT_OF_A_LADDER, NOT_OF_A_RAMP, OPTIONS, Option, Options, Role, declared
+from cbs_jax.core import option_types as types
+from cbs_jax.core.options import (
+    NOT_OF_A_LADDER,
+    NOT_OF_A_RAMP,
+    OPTIONS,
+    Option,
+    Options,
+    Role,
+    declared,
+)
 from cbs_jax.errors import InputError
 
 

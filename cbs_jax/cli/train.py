@@ -27,7 +27,7 @@ from cbs_jax.cli.flags import (
     take,
 )
 from cbs_jax.cli.stopping import how_to_resume, leaving_promptly
-from cbs_jax.config import Role
+from cbs_jax.core.options import Role
 from cbs_jax.errors import InputError, check_local
 
 SUMMARIES = {
@@ -160,7 +160,7 @@ def _without_credentials(command: Any) -> Any:
 
 def default_folder(command: str, values: dict[str, Any]) -> Path:
     """The same command always gets the same folder, and another command another."""
-    from cbs_jax.results.run import digest
+    from cbs_jax.core.run import digest
 
     study = {name: x for name, x in values.items() if FLAGS[name].role in (Role.FIXED, Role.FREE)}
     if "command" in study:

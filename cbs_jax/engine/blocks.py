@@ -13,13 +13,13 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from cbs_jax.core.run import Status
 from cbs_jax.engine import probes, step
 from cbs_jax.engine.gradient import Width
 from cbs_jax.engine.lane import Lane, Task, Training
 from cbs_jax.engine.loop import Slice
 from cbs_jax.engine.timetable import GRADIENTS, MIDDLES
 from cbs_jax.problem.model import PyTree
-from cbs_jax.status import Status
 
 # A plan has the batches of at most so many gradients, and so many examples if it can.
 PLANNED_GRADIENTS, PLANNED_EXAMPLES = 128, 2**18

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from cbs_jax.config import MAX_STEPS
+from cbs_jax.core.options import MAX_STEPS
+from cbs_jax.core.run import Status
 from cbs_jax.engine import probes
 from cbs_jax.engine.control import cast_like
 from cbs_jax.engine.optimizer_set import Choice, OptimizerSet, Pool
@@ -18,7 +19,6 @@ from cbs_jax.engine.totals import Accumulation
 from cbs_jax.problem.model import Model, PyTree
 from cbs_jax.stats.trajectory import Trajectory
 from cbs_jax.stats.view import Leaves
-from cbs_jax.status import Status
 
 # `init` gets the run's key itself. These tags are far from anything that it would fold in.
 TRAINING, PROBING, TWIN = np.uint32(0xE0000000), np.uint32(0xE0000001), np.uint32(0xE0000002)

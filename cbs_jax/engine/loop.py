@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from cbs_jax.core.run import Status
 from cbs_jax.engine import probes, step
 from cbs_jax.engine.control import when
 from cbs_jax.engine.gradient import Width
@@ -15,7 +16,6 @@ from cbs_jax.engine.lane import Lane, Task, Training
 from cbs_jax.engine.precision import matmul_precision
 from cbs_jax.engine.stopping import Data
 from cbs_jax.problem.model import PyTree
-from cbs_jax.status import Status
 
 # An example costs a check about this share of what it costs a gradient.
 CHECK_COST = 1 / 3

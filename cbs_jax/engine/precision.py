@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from cbs_jax.config import DEFAULT_PRECISION
+from cbs_jax.core.options import DEFAULT_PRECISION
 from cbs_jax.engine.control import on_gpu
 from cbs_jax.engine.rewrite import with_rules
 

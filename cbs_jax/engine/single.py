@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from cbs_jax.config import MAX_STEPS
+from cbs_jax.core.options import MAX_STEPS
+from cbs_jax.core.run import Status
 from cbs_jax.engine.chunks import with_chunks
 from cbs_jax.engine.gradient import Width
 from cbs_jax.engine.jax_settings import unchecked
@@ -23,7 +24,6 @@ from cbs_jax.problem.feed import count_examples
 from cbs_jax.problem.model import PyTree
 from cbs_jax.problem.problem import Problem, model_of
 from cbs_jax.problem.sources import Source
-from cbs_jax.status import Status
 
 
 class Outcome(NamedTuple):

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
+from cbs_jax.core.run import Status
 from cbs_jax.engine import probes
 from cbs_jax.engine.control import cast_like, when
 from cbs_jax.engine.gradient import Width, batch_gradient, loss_and_gradient, training_examples
@@ -25,7 +26,6 @@ from cbs_jax.problem.feed import count_examples
 from cbs_jax.problem.model import PyTree
 from cbs_jax.stats.trajectory import Trajectory, observe_chosen_step, observe_step
 from cbs_jax.stats.view import Leaves, View, widen
-from cbs_jax.status import Status
 
 
 class Batch(NamedTuple):

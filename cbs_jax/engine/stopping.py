@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from cbs_jax.core.run import Status
 from cbs_jax.engine.control import when
 from cbs_jax.engine.cpu import on_fast_path
 from cbs_jax.engine.evaluate import Measurement, measure, measured_examples
@@ -16,7 +17,6 @@ from cbs_jax.engine.timetable import GRID
 from cbs_jax.engine.totals import Scoring, with_totals_of
 from cbs_jax.problem.feed import count_examples
 from cbs_jax.problem.model import Model, PyTree
-from cbs_jax.status import Status
 
 # The watched value, its standard error, and mean mini-batch losses: since the check before, and of
 # the last whole epoch.

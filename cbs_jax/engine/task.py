@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from cbs_jax.config import METRICS, SAMPLINGS, STOPPING_RULES
+from cbs_jax.core.options import METRICS, SAMPLINGS, STOPPING_RULES
 from cbs_jax.engine.gradient import loss_and_gradient
 from cbs_jax.engine.jax_settings import with_current_promotion
 from cbs_jax.engine.lane import Task

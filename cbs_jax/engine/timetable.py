@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from cbs_jax.config import MAX_STEPS
+from cbs_jax.core.options import MAX_STEPS
 
 # A long run takes one probe gradient for this many steps.
 STEPS_PER_GRADIENT = 24

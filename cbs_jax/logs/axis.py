@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from cbs_jax.analysis.observations import Floats
+from cbs_jax.core.run import Floats
 from cbs_jax.logs import names
 from cbs_jax.logs.names import quoted
 from cbs_jax.logs.options import UNITS, Options

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from cbs_jax.analysis.budget_results import FinalLoss, Setting
-from cbs_jax.analysis.observations import Floats
+from cbs_jax.core.run import Floats
 from cbs_jax.errors import InputError
 from cbs_jax.logs import names
 from cbs_jax.logs.finished import speaks_of_a_target

@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 
-from cbs_jax.analysis.observations import Floats
+from cbs_jax.core.run import Floats
 from cbs_jax.logs import names
 from cbs_jax.logs.options import Options
 from cbs_jax.logs.table import Table

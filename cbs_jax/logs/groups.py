@@ -6,7 +6,7 @@ import unicodedata
 
 import pandas as pd
 
-from cbs_jax.analysis.observations import Floats
+from cbs_jax.core.run import Floats
 from cbs_jax.logs import names
 from cbs_jax.logs.identity import LABEL, REMAINDER
 from cbs_jax.logs.names import GROUP_ROLES, listed, quoted

@@ -5,7 +5,7 @@ import collections
 import numpy as np
 
 from cbs_jax.analysis.budget_results import FinalLoss, Setting
-from cbs_jax.analysis.observations import Floats
+from cbs_jax.core.run import Floats
 from cbs_jax.logs import names
 from cbs_jax.logs.curves import read_logged
 from cbs_jax.logs.final_losses import evened, group_name

@@ -10,8 +10,8 @@ import pandas as pd
 
 from cbs_jax.analysis.laws.extrapolation import check_sweep_count
 from cbs_jax.analysis.laws.sweeps import Sweep, sweeps_of_final_losses, sweeps_of_steps
-from cbs_jax.analysis.observations import Floats
 from cbs_jax.analysis.question import Question
+from cbs_jax.core.run import Floats
 from cbs_jax.logs import final_losses, names
 from cbs_jax.logs.options import Options
 from cbs_jax.logs.reading import read_observations

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from cbs_jax.analysis.observations import Floats
+from cbs_jax.core.run import Floats
 from cbs_jax.logs import names
 from cbs_jax.logs.formats.log import BATCHES, DEVICES, EPOCH_STEPS
 from cbs_jax.logs.groups import read_labels

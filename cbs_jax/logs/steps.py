@@ -5,7 +5,8 @@ import re
 import numpy as np
 import pandas as pd
 
-from cbs_jax.analysis.observations import Floats, Observation
+from cbs_jax.analysis.observations import Observation
+from cbs_jax.core.run import Floats
 from cbs_jax.logs import axis, names, numerals
 from cbs_jax.logs.finished import check_finished
 from cbs_jax.logs.layouts import read_times, run_numbers

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from cbs_jax.analysis.observations import Floats
+from cbs_jax.core.run import Floats
 from cbs_jax.errors import InputError
 from cbs_jax.logs import names, numerals
 from cbs_jax.logs.names import listed, quoted

@@ -8,10 +8,10 @@ from typing import Any
 
 import optax
 
+from cbs_jax.core.option_types import parse_value, split_list
 from cbs_jax.errors import InputError, check_choice, unknown_name
 from cbs_jax.optim import alias, schedules
 from cbs_jax.optim.rules import Rule
-from cbs_jax.option_types import parse_value, split_list
 
 Factory = Callable[..., optax.GradientTransformation]
 

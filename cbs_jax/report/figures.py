@@ -9,16 +9,15 @@ from typing import Literal
 
 from cbs_jax.analysis.fit import BudgetFit, Fit
 from cbs_jax.analysis.results import CONFIDENCE
+from cbs_jax.core.run import Status, describe, digest
 from cbs_jax.report.final_loss import plot_final_loss
 from cbs_jax.report.ramps import plot_against_constants, plot_stages
 from cbs_jax.report.scaling import plot_sfo, plot_steps, plot_targets, plot_time, plot_tradeoff
 from cbs_jax.report.sheet import Panel
 from cbs_jax.report.theorem import HYPERPARAMETERS, plot_bound, plot_theory
 from cbs_jax.report.training import STATISTICS, best_of, plot_loss, plot_statistic
-from cbs_jax.results.run import describe, digest
 from cbs_jax.results.scan import ScanResult, has_fixed_budget
 from cbs_jax.results.summary import Series, series_of
-from cbs_jax.status import Status
 
 # Figures that take a panel or more for each optimizer stop at this many.
 MOST_SERIES = 12

@@ -13,15 +13,15 @@ from cbs_jax.analysis.fit import BudgetFit, Fit
 from cbs_jax.analysis.headline import doubling_rows
 from cbs_jax.analysis.ramps.text import measurement
 from cbs_jax.analysis.text import definitions
-from cbs_jax.config import MAX_STEPS, OWN_TRAINER_OPTIONS
-from cbs_jax.ramp import as_rows
+from cbs_jax.core.options import MAX_STEPS, OWN_TRAINER_OPTIONS
+from cbs_jax.core.ramp import as_rows
+from cbs_jax.core.run import Status
 from cbs_jax.report.figures import Section, Sheet
 from cbs_jax.report.sheet import DPI, Drawing, png
 from cbs_jax.report.table import Table
 from cbs_jax.results.readings import assess_runs, goal_of, watched
 from cbs_jax.results.scan import ScanResult
 from cbs_jax.results.summary import Series, series_of
-from cbs_jax.status import Status
 from cbs_jax.text import counted, printable
 
 PAGE = "report.html"

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from matplotlib.axes import Axes
 
 from cbs_jax.analysis.ramps.comparing import RampComparison
-from cbs_jax.ramp import Ramp
+from cbs_jax.core.ramp import Ramp
 from cbs_jax.report.labels import literal
 from cbs_jax.report.style import INK, Pen, axes_or_new, explain, finish, use_log
 

@@ -8,9 +8,9 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from cbs_jax.analysis.fit import BudgetFit, Fit
-from cbs_jax.analysis.observations import Floats
 from cbs_jax.analysis.results import CONFIDENCE, Estimate, GroupFit
 from cbs_jax.analysis.sample import by_batch_size
+from cbs_jax.core.run import Floats
 from cbs_jax.errors import InputError
 from cbs_jax.report import style
 from cbs_jax.report.labels import literal

@@ -9,7 +9,7 @@ from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 
-from cbs_jax.analysis.observations import Floats
+from cbs_jax.core.run import Floats
 
 INK = "#444444"
 # They stay apart under the common kinds of colour blindness. There are fewer markers than colours,

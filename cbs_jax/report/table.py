@@ -4,7 +4,7 @@ import dataclasses
 import re
 from collections.abc import Sequence
 
-from cbs_jax.results.run import plain
+from cbs_jax.core.run import plain
 from cbs_jax.store.folder import to_csv
 from cbs_jax.text import printable
 

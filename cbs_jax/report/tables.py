@@ -6,11 +6,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from cbs_jax.analysis import budget_text
 from cbs_jax.analysis.fit import BudgetFit, Fit
 from cbs_jax.analysis.results import CONFIDENCE, Estimate
+from cbs_jax.core.run import Status
 from cbs_jax.report.table import Table, Value
 from cbs_jax.results.readings import assess_runs
 from cbs_jax.results.scan import ScanResult
 from cbs_jax.results.summary import Cell, Series, series_of
-from cbs_jax.status import Status
 
 _INTERVAL = f"{CONFIDENCE:.0%} from", "to"
 _ONLY_REACHED = "Means over the seeds; a dash where any seed did not reach the target."

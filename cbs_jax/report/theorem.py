@@ -9,7 +9,7 @@ from matplotlib import ticker
 from matplotlib.axes import Axes
 
 from cbs_jax import theory
-from cbs_jax.analysis.observations import Floats
+from cbs_jax.core.run import Floats
 from cbs_jax.errors import InputError, check_choice
 from cbs_jax.report import style
 from cbs_jax.report.labels import literal

@@ -9,19 +9,18 @@ import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 
-from cbs_jax.analysis.observations import Curve, Floats
+from cbs_jax.analysis.observations import Curve
 from cbs_jax.analysis.targets import denoise
-from cbs_jax.config import REPORTED
+from cbs_jax.core.options import REPORTED
+from cbs_jax.core.run import Floats, Run, Status, examples_at
 from cbs_jax.errors import InputError, check_choice, unknown_name
 from cbs_jax.report import style
 from cbs_jax.report.labels import literal
 from cbs_jax.report.ramps import name_of
 from cbs_jax.report.style import axes_or_new, explain, finish, positive, use_log
 from cbs_jax.results.readings import watched
-from cbs_jax.results.run import Run, examples_at
 from cbs_jax.results.scan import ScanResult
 from cbs_jax.results.summary import Series, series_of
-from cbs_jax.status import Status
 
 STATISTICS = {
     "grad_norm": "batch gradient norm ‖g‖",

@@ -10,8 +10,8 @@ from cbs_jax.analysis.ramps.text import measurement
 from cbs_jax.analysis.results import CONFIDENCE, Estimate, flatten
 from cbs_jax.analysis.text import paragraph
 from cbs_jax.analysis.use import Use
-from cbs_jax.ramp import Ramp, as_text
-from cbs_jax.results.run import plain
+from cbs_jax.core.ramp import Ramp, as_text
+from cbs_jax.core.run import plain
 from cbs_jax.results.scan import ScanResult, notes_on
 from cbs_jax.text import encodable, printable
 

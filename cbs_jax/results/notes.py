@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from cbs_jax.config import SPANNING_SCHEDULES
+from cbs_jax.core.options import SPANNING_SCHEDULES
+from cbs_jax.core.run import Run, Status, place_of
 from cbs_jax.results.reported import is_coarse, is_untimed
-from cbs_jax.results.run import Run
-from cbs_jax.status import Status
 from cbs_jax.text import counted
 
 ANNEALED = (
@@ -51,12 +50,6 @@ def notes_on(runs: Sequence[Run], settings: dict[str, Any]) -> Iterator[str]:
     if any(run.scaled_hyperparameters for run in runs):
         rule, size = (settings["options"][name] for name in ("hyper_scaling", "lr_batch"))
         yield f"A label's settings hold at b = {size}; the rule {rule} gives each size its own."
-
-
-def place_of(run: Run) -> str:
-    """Which run of a user's own trainer this is."""
-    rate = f", rate {run.learning_rate:g}" if run.learning_rate else ""
-    return f"{run.optimizer_name} at b = {run.batch_size}{rate} and seed {run.seed}"
 
 
 def failure_of(run: Run) -> str:

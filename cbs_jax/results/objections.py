@@ -10,10 +10,9 @@ from cbs_jax.analysis.budget_results import BudgetGroup
 from cbs_jax.analysis.fit import Fit
 from cbs_jax.analysis.limits import Limits
 from cbs_jax.analysis.results import Estimate
-from cbs_jax.config import REPORTED
-from cbs_jax.results.run import Run, describe
+from cbs_jax.core.options import REPORTED
+from cbs_jax.core.run import Run, Status, describe
 from cbs_jax.results.summary import Cell, series_of
-from cbs_jax.status import Status
 
 # Steps that change by less than this share have neither fallen nor risen.
 _NO_FALL = 0.2

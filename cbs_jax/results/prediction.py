@@ -13,7 +13,7 @@ from cbs_jax.analysis.results import CONFIDENCE, Estimate, flatten, setting_entr
 from cbs_jax.analysis.text import cells, number, span
 from cbs_jax.analysis.tradeoff import Doubling
 from cbs_jax.analysis.use import Use
-from cbs_jax.stats.record import Statistics
+from cbs_jax.core.statistics import Statistics
 from cbs_jax.text import align, counted, encodable, printable
 
 # The constants that the paper guesses for its equation (11).

@@ -6,10 +6,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from cbs_jax.analysis.ramps.comparing import Ending, Goal, RampComparison, compare
-from cbs_jax.ramp import Ramp
-from cbs_jax.results.run import Run, digest
+from cbs_jax.core.ramp import Ramp
+from cbs_jax.core.run import Run, Status, digest
 from cbs_jax.results.summary import series_label, series_of
-from cbs_jax.status import Status
 
 
 def comparisons_of(runs: Iterable[Run], settings: dict[str, Any]) -> Iterator[RampComparison]:

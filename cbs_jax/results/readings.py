@@ -12,12 +12,11 @@ from cbs_jax.analysis.fit import Fit
 from cbs_jax.analysis.fitting import fit_observations
 from cbs_jax.analysis.question import Question
 from cbs_jax.analysis.targets import at_target
-from cbs_jax.config import REPORTED
+from cbs_jax.core.options import REPORTED
+from cbs_jax.core.run import Run, Status, describe, plain
 from cbs_jax.errors import InputError, check_number
 from cbs_jax.results.reported import refined
-from cbs_jax.results.run import Run, describe, plain
 from cbs_jax.results.summary import observation_of, series_label, series_of
-from cbs_jax.status import Status
 
 
 def question_of(

@@ -2,19 +2,16 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from cbs_jax.analysis.observations import Observation
-from cbs_jax.config import REPORTED
-from cbs_jax.results.run import Run
-from cbs_jax.status import Status
+from cbs_jax.core.options import REPORTED
+from cbs_jax.core.run import Run, Status
 
 # Reports are rare if the last two are more than this share of the steps apart.
 _RARE = 0.2
-# A trainer may round its budget down to this share, as to whole epochs.
-_SHORT = 0.9
 
 
 def is_untimed(run: Run) -> bool:
@@ -29,22 +26,6 @@ def is_coarse(run: Run) -> bool:
         return False
     steps = run.curve["steps"]
     return bool(steps[-1] == run.steps and 0 < steps[:-1].max(initial=0) < (1 - _RARE) * run.steps)
-
-
-def is_cut_short(run: Run, others: Iterable[Run], is_told_budget: bool) -> bool:
-    """Whether a run that ended by itself did so well before its budget, or the trainer's own.
-
-    A trainer's own budget is in steps or in epochs, so no other run goes further in both.
-    """
-    last_gap = np.diff(run.curve["steps"], prepend=0)[-1]
-    next_report = (run.steps + last_gap) / _SHORT
-    if next_report >= run.max_steps:
-        return False
-    return is_told_budget or any(
-        other.steps > next_report and other.sfo > next_report * run.batch_size
-        for other in others
-        if other.optimizer_name == run.optimizer_name
-    )
 
 
 def refined(

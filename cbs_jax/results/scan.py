@@ -8,15 +8,14 @@ from typing import Any
 from cbs_jax.analysis.budget_text import loss_table
 from cbs_jax.analysis.fit import BudgetFit, Fit, RampAdvice
 from cbs_jax.analysis.results import GroupFit
-from cbs_jax.config import DEFAULT_OVERHEAD
+from cbs_jax.core.options import DEFAULT_OVERHEAD
+from cbs_jax.core.ramp import Ramp
+from cbs_jax.core.run import Run, Status, constant, plain
 from cbs_jax.errors import InputError
-from cbs_jax.ramp import Ramp
 from cbs_jax.results import notes, readings
 from cbs_jax.results.objections import without_doubtful_answers
 from cbs_jax.results.ramps import comparisons_of
-from cbs_jax.results.run import Run, constant, plain
 from cbs_jax.results.summary import series_of, table_of
-from cbs_jax.status import Status
 from cbs_jax.text import align, encodable
 from cbs_jax.theory import Assessment
 

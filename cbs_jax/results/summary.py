@@ -10,9 +10,8 @@ from cbs_jax.analysis.advice import AFTER_DIVERGING
 from cbs_jax.analysis.observations import Curve, Observation
 from cbs_jax.analysis.results import Point
 from cbs_jax.analysis.sample import summarise_sizes
-from cbs_jax.ramp import Ramp, as_text
-from cbs_jax.results.run import Run, constant, describe
-from cbs_jax.status import Status
+from cbs_jax.core.ramp import Ramp, as_text
+from cbs_jax.core.run import Run, Status, constant, describe
 
 _SPOILT = Status.DIVERGED, Status.FAILED
 

@@ -8,14 +8,13 @@ from typing import Any
 
 from cbs_jax.analysis.laws.sweeps import Sweep, sweeps_of_final_losses, sweeps_of_steps
 from cbs_jax.analysis.question import Question
+from cbs_jax.core.run import Status, constant
 from cbs_jax.errors import InputError
 from cbs_jax.results import readings
 from cbs_jax.results.objections import objection_to
 from cbs_jax.results.reported import refined
-from cbs_jax.results.run import constant
 from cbs_jax.results.scan import ScanResult, has_fixed_budget
 from cbs_jax.results.summary import observation_of
-from cbs_jax.status import Status
 
 # Two things grow alike if the logarithms of their growth are within this share of each other.
 _SAME_GROWTH = 0.25

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from cbs_jax.core.statistics import Statistics
 from cbs_jax.errors import InputError
 from cbs_jax.hosts import is_sharded
 from cbs_jax.optim.rules import RULES
 from cbs_jax.stats.history import FIRST_STEPS, History
 from cbs_jax.stats.noise import NOISE_COLUMNS
-from cbs_jax.stats.record import Statistics
 from cbs_jax.stats.smoothing import summarise_noise
 from cbs_jax.stats.trajectory import COLUMNS, UNSEEN, Trajectory
 from cbs_jax.stats.view import Leaves, widen

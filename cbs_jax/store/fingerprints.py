@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
+from cbs_jax.core.run import digest
 from cbs_jax.jaxprs import jaxpr_text
 from cbs_jax.problem.model import PyTree
-from cbs_jax.results.run import digest
 
 # A larger array is recognised by evenly spaced rows, since reading it could take minutes.
 HASHED_BYTES = 2**32

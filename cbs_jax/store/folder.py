@@ -15,11 +15,10 @@ import filelock
 import msgspec
 
 from cbs_jax import redaction
-from cbs_jax.config import REPORTED
+from cbs_jax.core.options import REPORTED
+from cbs_jax.core.run import COLUMNS, Run, Status, plain
 from cbs_jax.errors import InputError, check_local
-from cbs_jax.results.run import COLUMNS, Run, plain
 from cbs_jax.results.scan import ScanResult
-from cbs_jax.status import Status
 from cbs_jax.store import migration, schema
 from cbs_jax.store.locking import can_lock
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from cbs_jax import redaction
-from cbs_jax.results.run import digest
+from cbs_jax.core.run import digest
 
 
 def command_identity(words: list[str]) -> dict[str, str]:

@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterable
 from pathlib import Path
 
-from cbs_jax.ramp import as_document
+from cbs_jax.core.ramp import as_document
 from cbs_jax.results.found_ramps import GroupRamp
 from cbs_jax.store.folder import write_atomically, writing
 

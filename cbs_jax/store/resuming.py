@@ -6,9 +6,9 @@ from typing import Any, NamedTuple, Protocol
 
 import msgspec
 
-from cbs_jax.config import DEFAULT_PRECISION, MAX_STEPS, OPTIONS, Options, Role
+from cbs_jax.core.options import DEFAULT_PRECISION, MAX_STEPS, OPTIONS, Options, Role
+from cbs_jax.core.run import Run, examples_at
 from cbs_jax.errors import InputError
-from cbs_jax.results.run import Run, examples_at
 
 FIXED_OPTIONS = tuple(name for name, option in OPTIONS.items() if option.role is Role.FIXED)
 # The same code may trace differently under other versions of these.

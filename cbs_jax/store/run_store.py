@@ -9,9 +9,8 @@ from typing import Any, cast
 
 from cbs_jax import hosts
 from cbs_jax.analysis.forecast import Branch
-from cbs_jax.results.run import Run, digest, listing
+from cbs_jax.core.run import Run, Status, digest, listing
 from cbs_jax.results.scan import ScanResult
-from cbs_jax.status import Status
 from cbs_jax.store.checkpoints import Checkpoints
 from cbs_jax.store.folder import Folder
 from cbs_jax.store.resuming import Doubt, Merged, Recognisable, merge

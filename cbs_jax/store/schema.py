@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal, NotRequired, TypedDict
 import msgspec
 import numpy as np
 
-from cbs_jax.config import METRICS, REPORTED, STOPPING_RULES
-from cbs_jax.ramp import Ramp
-from cbs_jax.results.run import COLUMNS, SETUP_COLUMNS, Run, examples_at
+from cbs_jax.core.options import METRICS, REPORTED, STOPPING_RULES
+from cbs_jax.core.ramp import Ramp
+from cbs_jax.core.run import COLUMNS, SETUP_COLUMNS, Run, examples_at
 
 _Count = Annotated[int, msgspec.Meta(ge=1)]
 _Positive = Annotated[float, msgspec.Meta(gt=0)]

@@ -9,10 +9,11 @@ from collections.abc import Callable, Iterable, Sequence
 from cbs_jax.analysis.budget_results import BudgetGroup, FinalLoss
 from cbs_jax.analysis.final_loss import fit_budget
 from cbs_jax.analysis.question import Question
-from cbs_jax.config import MAX_STEPS
-from cbs_jax.status import Status
+from cbs_jax.core.options import MAX_STEPS
+from cbs_jax.core.run import Status
+from cbs_jax.core.scaling import MAX_CANDIDATES, RateGrid, shortening
 from cbs_jax.strategy.guesses import Guess
-from cbs_jax.strategy.rates import MAX_CANDIDATES, RateGrid, beyond
+from cbs_jax.strategy.rates import beyond
 from cbs_jax.strategy.searching import FEWEST_RUNS, MOST_SHARE
 from cbs_jax.strategy.trials import Strategy, Trial, ask, middle, together
 
@@ -20,11 +21,6 @@ from cbs_jax.strategy.trials import Strategy, Trial, ask, middle, together
 STRIDE = 2
 # It adds no more seeds once the whole interval is within this factor of the limit.
 SURE_FACTOR = 1.4
-
-
-def shortening(overhead: float) -> float:
-    """What the budget of the best size's shorter run is divided by."""
-    return float(f"{1 + overhead:.10g}")
 
 
 class FixedBudget:

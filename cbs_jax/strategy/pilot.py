@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from cbs_jax.analysis.forecast import Branch, BranchForecast, Pilot
+from cbs_jax.core.run import Fork, Status
 from cbs_jax.engine.timetable import GRID, gradients_within
-from cbs_jax.status import Status
 from cbs_jax.strategy.rates import MakeCandidates, RateCandidates, among
-from cbs_jax.strategy.trials import RELEASE, Fork, Strategy, Trial, ask, together
+from cbs_jax.strategy.trials import RELEASE, Strategy, Trial, ask, together
 
 MAX_BRANCHES = 3
 # No branch starts that could take the branches past this share of a scan's predicted examples.

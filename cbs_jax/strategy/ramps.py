@@ -13,9 +13,9 @@ import numpy as np
 
 from cbs_jax.analysis.ramps.comparing import Ending, Goal, compare
 from cbs_jax.analysis.ramps.shapes import Shape, ramp_of
-from cbs_jax.config import MAX_STEPS
-from cbs_jax.ramp import Ramp, first_size, steps_within
-from cbs_jax.status import Status
+from cbs_jax.core.options import MAX_STEPS
+from cbs_jax.core.ramp import Ramp, first_size, steps_within
+from cbs_jax.core.run import Status
 from cbs_jax.strategy.trials import RELEASE, Outcome, Strategy, Trial, ask
 
 # A ramp is made to take the steps of a constant size so many times the limit.

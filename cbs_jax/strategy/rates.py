@@ -1,59 +1,22 @@
 """The learning rate at each batch size: fixed, scaled by a rule, or tuned."""
 
-import dataclasses
 import math
 from collections.abc import Callable, Sequence, Set
 
 import numpy as np
 
 from cbs_jax.analysis.observations import Observation
-from cbs_jax.config import MAX_STEPS
-from cbs_jax.status import Status
+from cbs_jax.core.options import MAX_STEPS
+from cbs_jax.core.run import Status
+from cbs_jax.core.scaling import MAX_CANDIDATES, RateGrid
 from cbs_jax.strategy.trials import RELEASE, Outcome, Strategy, Trial, ask, middle, together
 
-_POWERS = {"none": 0.0, "linear": 1.0, "sqrt": 0.5}
 # Candidates stay within this factor of each other's steps, which bounds what the losers overrun.
 IN_STEP = 1.2
 # Before this many steps the highest rate nearly always leads, so a lead says little.
 FIRST_LOOK = 32
-FIRST_CANDIDATES, MAX_CANDIDATES = 3, 24
 # Beyond the sizes that are tuned, the best rate is guessed to follow these powers of the size.
 POWER_BELOW, POWER_ABOVE = 0.75, 0.5
-
-
-def scaled_rate(rate: float, scaling: str, batch_size: int, reference_batch: int) -> float:
-    """The rate at `batch_size` under a rule of `scaling`, given the `rate` at `reference_batch`."""
-    power = _POWERS.get(scaling)
-    return _tidy(rate * (batch_size / reference_batch) ** power) if power else rate
-
-
-def _tidy(rate: float) -> float:
-    return float(f"{rate:.10g}")
-
-
-@dataclasses.dataclass(frozen=True)
-class RateGrid:
-    """The rates to tune among: those given, and more beyond each end at its own spacing."""
-
-    given: tuple[float, ...]  # In rising order.
-
-    def __getitem__(self, position: int) -> float:
-        rates, last = self.given, len(self.given) - 1
-        if 0 <= position <= last:
-            return rates[position]
-        end, inner = (0, min(1, last)) if position < 0 else (last, max(last - 1, 0))
-        ratio = rates[end] / rates[inner] if last else 2.0 ** math.copysign(1, position)
-        return _tidy(rates[end] * ratio ** abs(position - end))
-
-    def nearest(self, rate: float) -> int:
-        """The position of the rate that is nearest to this one, no further out than tuning goes."""
-        positions = range(-MAX_CANDIDATES // 2, len(self.given) + MAX_CANDIDATES // 2)
-        return min(positions, key=lambda position: abs(math.log(self[position] / rate)))
-
-    def around(self, position: int | None) -> range:
-        """The first candidates: the given rates if several, or else a rate and its neighbours."""
-        first = (position or 0) - FIRST_CANDIDATES // 2
-        return range(len(self.given)) if self.given[1:] else range(first, first + FIRST_CANDIDATES)
 
 
 def beyond(best: int, measured: Set[int], failed: Set[int]) -> int | None:

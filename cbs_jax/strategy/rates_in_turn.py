@@ -2,8 +2,8 @@
 
 import math
 
-from cbs_jax.config import MAX_STEPS
-from cbs_jax.status import Status
+from cbs_jax.core.options import MAX_STEPS
+from cbs_jax.core.run import Status
 from cbs_jax.strategy.rates import RateCandidates
 from cbs_jax.strategy.trials import Outcome, Strategy, ask
 

@@ -7,11 +7,11 @@ import numpy as np
 
 from cbs_jax.analysis.limits import limits_of, plausible_curves
 from cbs_jax.analysis.noise import FLOOR, STEEPNESS
-from cbs_jax.analysis.observations import Floats, Observation
+from cbs_jax.analysis.observations import Observation
 from cbs_jax.analysis.posterior import Curves
 from cbs_jax.analysis.sample import summarise
 from cbs_jax.analysis.tradeoff import read_off
-from cbs_jax.status import Status
+from cbs_jax.core.run import Floats, Status
 from cbs_jax.strategy.rates import MakeCandidates, RateCandidates, among
 from cbs_jax.strategy.trials import Strategy, together
 

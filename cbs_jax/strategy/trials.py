@@ -6,10 +6,9 @@ from typing import NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
-from cbs_jax.analysis.observations import Floats
-from cbs_jax.config import MAX_STEPS
-from cbs_jax.ramp import Ramp
-from cbs_jax.status import Status
+from cbs_jax.core.options import MAX_STEPS
+from cbs_jax.core.ramp import Ramp
+from cbs_jax.core.run import Floats, Fork, Status
 
 T = TypeVar("T")
 # As a limit: this trial will not be asked for again, so its state can go.
@@ -18,15 +17,6 @@ RELEASE = 0
 _WINDOW = 0.25
 # A run has stalled if doubling its steps closed less than this share of its gap to the target.
 _STALLED = 0.1
-
-
-class Fork(NamedTuple):
-    """Where a trial starts, if it takes up another's state: at this `step` of that `batch_size`."""
-
-    batch_size: int
-    step: int
-    # How many times as fast an adaptive optimizer is expected to move at the new size.
-    speed: float
 
 
 class Trial(NamedTuple):

@@ -4,10 +4,9 @@ import math
 
 import numpy as np
 
+from cbs_jax.core.ramp import Ramp
+from cbs_jax.core.run import Run, Status
 from cbs_jax.engine.timetable import GRID, gradients_within
-from cbs_jax.ramp import Ramp
-from cbs_jax.results.run import Run
-from cbs_jax.status import Status
 from cbs_jax.strategy.trials import Trial
 from cbs_jax.trainers.protocol import Trainer
 

@@ -8,12 +8,12 @@ import jax
 import msgspec
 
 from cbs_jax import hosts
-from cbs_jax.config import OPTIONS, Options, Role
+from cbs_jax.core.options import OPTIONS, Options, Role
+from cbs_jax.core.scaling import FIRST_CANDIDATES
 from cbs_jax.engine.task import parameter_shapes
 from cbs_jax.errors import InputError
 from cbs_jax.problem.meshes import mesh_of, on_mesh
 from cbs_jax.problem.problem import Problem, model_of
-from cbs_jax.strategy.rates import FIRST_CANDIDATES
 from cbs_jax.study.options import make_options
 from cbs_jax.study.rate_rules import rule_of_folder, with_rate_rule
 from cbs_jax.trainers.compiled.rates import can_tune

@@ -9,9 +9,8 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from cbs_jax.config import MAX_STEPS
-from cbs_jax.results.run import Run
-from cbs_jax.status import Status
+from cbs_jax.core.options import MAX_STEPS
+from cbs_jax.core.run import Run, Status
 from cbs_jax.text import LossyStream, counted, in_time, printable
 from cbs_jax.trainers.progress import Progress, Watcher
 

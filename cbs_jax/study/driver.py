@@ -7,11 +7,10 @@ from collections.abc import Callable, Sequence
 
 from cbs_jax import hosts
 from cbs_jax.analysis.forecast import Branch
+from cbs_jax.core.run import Run, Status
 from cbs_jax.errors import InputError, SourceError
 from cbs_jax.results.notes import failure_of
-from cbs_jax.results.run import Run
 from cbs_jax.results.scan import ScanResult
-from cbs_jax.status import Status
 from cbs_jax.store.folder import Folder
 from cbs_jax.store.run_store import RunStore
 from cbs_jax.strategy.trials import RELEASE, Limits, Outcome, Strategy, Trial

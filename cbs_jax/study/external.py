@@ -6,9 +6,9 @@ from typing import Any
 import msgspec
 
 from cbs_jax import redaction
-from cbs_jax.config import MAX_STEPS, OWN_TRAINER_OPTIONS, REPORTED, Options
+from cbs_jax.core.option_types import SEEDS, as_list
+from cbs_jax.core.options import MAX_STEPS, OWN_TRAINER_OPTIONS, REPORTED, Options
 from cbs_jax.errors import InputError, check_number
-from cbs_jax.option_types import SEEDS, as_list
 from cbs_jax.study.options import make_options
 from cbs_jax.study.rate_rules import rule_of_folder, with_rate_rule
 from cbs_jax.trainers.external import allotment

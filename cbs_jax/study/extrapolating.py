@@ -7,7 +7,7 @@ from typing import Any
 
 from cbs_jax.analysis.laws.extrapolation import Extrapolation, Wanted, extrapolate_sweeps
 from cbs_jax.analysis.question import Question
-from cbs_jax.config import DEFAULT_OVERHEAD
+from cbs_jax.core.options import DEFAULT_OVERHEAD
 from cbs_jax.errors import InputError, check_local
 from cbs_jax.results.scan import ScanResult, notes_on
 from cbs_jax.results.sweeps import check_comparable, sweeps_of

@@ -18,11 +18,11 @@ from cbs_jax.analysis.laws.extrapolation import Extrapolation, Wanted, check_swe
 from cbs_jax.analysis.laws.span import Span
 from cbs_jax.analysis.laws.sweeps import FEWEST_SIZES, Scale, Sweep
 from cbs_jax.analysis.question import Question
-from cbs_jax.config import OPTIONS, Options
+from cbs_jax.core.options import OPTIONS, Options
+from cbs_jax.core.ramp import Ramp
 from cbs_jax.engine.task import parameter_shapes
 from cbs_jax.errors import InputError, blaming, check_count, check_local
 from cbs_jax.problem.problem import Problem
-from cbs_jax.ramp import Ramp
 from cbs_jax.results.scan import ScanResult
 from cbs_jax.results.sweeps import sweeps_of
 from cbs_jax.store.folder import write_atomically

@@ -3,9 +3,9 @@
 import math
 from typing import Any
 
-from cbs_jax.config import DEFAULT_EPOCHS, DEFAULT_LR_BATCH, MAX_STEPS, OPTIONS, Options
+from cbs_jax.core.options import DEFAULT_EPOCHS, DEFAULT_LR_BATCH, MAX_STEPS, OPTIONS, Options
+from cbs_jax.core.ramp import Ramp
 from cbs_jax.errors import InputError, check_count
-from cbs_jax.ramp import Ramp
 
 _CAPS = {"max_epochs", "max_steps", "max_examples"}
 # A batch's indices are 32-bit integers.

@@ -14,12 +14,11 @@ from cbs_jax.analysis.observations import Observation
 from cbs_jax.analysis.pilots import Unsupported, pilot_of, slope_of
 from cbs_jax.analysis.question import Question
 from cbs_jax.analysis.use import Tried, Use, round_size, setting_at
+from cbs_jax.core.run import Run, Status
+from cbs_jax.core.statistics import Statistics
 from cbs_jax.errors import InputError
 from cbs_jax.results.prediction import REFERENCE_BATCH, GroupPrediction, references
-from cbs_jax.results.run import Run
 from cbs_jax.results.summary import observation_of
-from cbs_jax.stats.record import Statistics
-from cbs_jax.status import Status
 from cbs_jax.strategy.rates import POWER_BELOW
 
 _SHORT = "The pilot took under 100 steps, so the start of training may have bent the prediction."

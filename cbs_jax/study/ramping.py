@@ -11,19 +11,18 @@ import numpy as np
 from cbs_jax import hosts
 from cbs_jax.analysis.ramps.comparing import Goal, RampComparison
 from cbs_jax.analysis.ramps.shapes import early_growth
-from cbs_jax.config import Options
+from cbs_jax.core.options import Options
+from cbs_jax.core.ramp import Ramp
+from cbs_jax.core.run import Run, Status, constant, digest, plain
+from cbs_jax.core.scaling import scaled_rate
 from cbs_jax.errors import InputError
-from cbs_jax.ramp import Ramp
 from cbs_jax.results.found_ramps import GroupRamp, RampResult, recommend, wins
 from cbs_jax.results.objections import objection_to
 from cbs_jax.results.ramps import comparisons_of, try_key
-from cbs_jax.results.run import Run, constant, digest, plain
 from cbs_jax.results.scan import ScanResult, fit_of
 from cbs_jax.results.summary import series_label, series_of
-from cbs_jax.status import Status
 from cbs_jax.store.ramp_files import save_ramps
 from cbs_jax.strategy.ramps import Evidence, RampSearch, Scope
-from cbs_jax.strategy.rates import scaled_rate
 from cbs_jax.strategy.searching import Search
 from cbs_jax.strategy.trials import Strategy, together
 from cbs_jax.study import studies

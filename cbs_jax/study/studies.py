@@ -11,14 +11,14 @@ import msgspec
 from cbs_jax import hosts
 from cbs_jax.analysis.forecast import Pilot
 from cbs_jax.analysis.pilots import Unsupported
-from cbs_jax.config import Options
+from cbs_jax.core.options import Options
+from cbs_jax.core.run import Status
 from cbs_jax.errors import InputError
 from cbs_jax.results.notes import ANNEALED
 from cbs_jax.results.prediction import GroupPrediction, Prediction
 from cbs_jax.results.readings import question_of
 from cbs_jax.results.scan import ScanResult, SearchResult
 from cbs_jax.results.summary import series_of
-from cbs_jax.status import Status
 from cbs_jax.store.folder import write_atomically
 from cbs_jax.strategy.guesses import Guess
 from cbs_jax.strategy.pilot import Pilots, branch_examples

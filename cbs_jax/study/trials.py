@@ -7,15 +7,15 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from cbs_jax.config import MAX_STEPS
-from cbs_jax.ramp import Ramp, first_size
+from cbs_jax.core.options import MAX_STEPS
+from cbs_jax.core.ramp import Ramp, first_size
+from cbs_jax.core.run import Run, Status
+from cbs_jax.core.scaling import RateGrid
 from cbs_jax.results.readings import final_loss_of
 from cbs_jax.results.reported import is_untimed
-from cbs_jax.results.run import Run
-from cbs_jax.status import Status
 from cbs_jax.strategy.fixed_budget import FixedBudget
 from cbs_jax.strategy.guesses import Guess
-from cbs_jax.strategy.rates import MakeCandidates, RateCandidates, RateGrid, every_size
+from cbs_jax.strategy.rates import MakeCandidates, RateCandidates, every_size
 from cbs_jax.strategy.rates_in_turn import RatesInTurn
 from cbs_jax.strategy.trials import Outcome, Strategy, Trial
 from cbs_jax.trainers.protocol import Job, Trainer

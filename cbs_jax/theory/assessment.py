@@ -3,8 +3,8 @@
 import dataclasses
 from typing import Any
 
+from cbs_jax.core.statistics import Statistics
 from cbs_jax.errors import InputError, check_choice, check_number
-from cbs_jax.stats.record import Statistics
 from cbs_jax.theory import appendix, tight
 from cbs_jax.theory.theorem import COVERED, Constants, Inputs, constants, h
 

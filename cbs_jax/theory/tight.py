@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from cbs_jax.stats.record import Statistics
+from cbs_jax.core.statistics import Statistics
 from cbs_jax.theory.theorem import Constants
 
 

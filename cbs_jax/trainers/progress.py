@@ -5,8 +5,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from cbs_jax.results.run import Run, constant
-from cbs_jax.status import Status
+from cbs_jax.core.run import Run, Status, constant
 
 
 class Progress(NamedTuple):

@@ -7,10 +7,9 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
-from cbs_jax.results.run import Run
+from cbs_jax.core.run import Fork, Run
 from cbs_jax.store.resuming import Recognisable
 from cbs_jax.store.run_store import RunStore
-from cbs_jax.strategy.trials import Fork
 from cbs_jax.trainers.progress import Watcher
 from cbs_jax.trainers.runs import OptimizerSettings
 

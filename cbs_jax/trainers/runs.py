@@ -5,13 +5,12 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
-from cbs_jax.config import Options
+from cbs_jax.core.option_types import check_run_count
+from cbs_jax.core.options import Options
+from cbs_jax.core.ramp import Ramp, first_size, steps_within
+from cbs_jax.core.run import Run, plain, run_id
+from cbs_jax.core.scaling import RateGrid, scaled_rate, shortening
 from cbs_jax.errors import InputError
-from cbs_jax.option_types import check_run_count
-from cbs_jax.ramp import Ramp, first_size, steps_within
-from cbs_jax.results.run import Run, plain, run_id
-from cbs_jax.strategy.fixed_budget import shortening
-from cbs_jax.strategy.rates import RateGrid, scaled_rate
 
 _FORMULAS = {"linear": "{:.10g}*b/{}", "sqrt": "{:.10g}*sqrt(b/{})", "tuned": "tuned"}
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from cbs_jax.results.run import Run
+from cbs_jax.core.run import Run
 from cbs_jax.theory import Assessment
 from experiments.paper import evidence
 from experiments.paper.cells import Cell, cells_of, pairs

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from cbs_jax.results.run import Run, describe
+from cbs_jax.core.run import Run, describe
 from experiments.paper.studies import GRID, OPTIMIZERS, RATE
 
 HOLDS, TIES, FAILS = "holds", "holds, but only as a tie", "does not hold"

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
+from cbs_jax.core.run import Run
 from cbs_jax.report import sheet, style
-from cbs_jax.results.run import Run
 from experiments.paper.evidence import costs, sweep
 from experiments.paper.rules import under
 from experiments.paper.studies import (

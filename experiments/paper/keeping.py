@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import cbs_jax as cbs
-from cbs_jax.results.run import Run, listing
+from cbs_jax.core.run import Run, listing
 from cbs_jax.store.folder import Folder, write_atomically
 from cbs_jax.store.resuming import FIXED_OPTIONS, IMPLIED_OPTIONS
 

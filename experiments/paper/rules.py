@@ -5,8 +5,7 @@ import dataclasses
 import numpy as np
 
 import cbs_jax as cbs
-from cbs_jax.results.run import Run
-from cbs_jax.status import Status
+from cbs_jax.core.run import Run, Status
 from experiments.paper.studies import EPOCHS, RULES
 
 NOTE = (

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import cbs_jax as cbs
-from cbs_jax.results.run import Run
+from cbs_jax.core.run import Run
 from experiments.markdown import table
 from experiments.paper.cells import Cell, cells_of
 from experiments.paper.claims import theory_claims, workload_claims

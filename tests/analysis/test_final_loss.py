@@ -10,8 +10,8 @@ import cbs_jax as cbs
 from cbs_jax.analysis.budget_results import FinalLoss
 from cbs_jax.analysis.final_loss import fit_budget
 from cbs_jax.analysis.question import Question
+from cbs_jax.core.scaling import RateGrid
 from cbs_jax.strategy.fixed_budget import FixedBudget
-from cbs_jax.strategy.rates import RateGrid
 from cbs_jax.strategy.trials import Outcome, Trial
 
 SIZES = [4, 8, 16, 32, 64, 128, 256]

@@ -3,7 +3,7 @@ import collections
 import numpy as np
 import pytest
 
-from cbs_jax.config import LAYOUTS
+from cbs_jax.core.options import LAYOUTS
 from cbs_jax.trainers.compiled.grouping import MAX_WIDTHS, SIMILAR, Costs
 from cbs_jax.trainers.compiled.plan import make_plan
 

@@ -8,10 +8,10 @@ import pytest
 import cbs_jax as cbs
 from cbs_jax.analysis.laws.sweeps import Scale
 from cbs_jax.analysis.question import Question
+from cbs_jax.core.scaling import RateGrid
 from cbs_jax.logs.scales import read_sweeps
 from cbs_jax.strategy.fixed_budget import FixedBudget
 from cbs_jax.strategy.guesses import guesses_from
-from cbs_jax.strategy.rates import RateGrid
 from cbs_jax.strategy.trials import Outcome, Trial
 from cbs_jax.study import studies
 from tests.laws.tables import best_rate, loss_table, theorem_loss, with_rates

@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 
 import cbs_jax as cbs
+from cbs_jax.core.option_types import split_list
 from cbs_jax.optim import catalog
-from cbs_jax.option_types import split_list
 
 
 def rates(steps, batch_size=10, name="sgd", **options):

@@ -9,8 +9,8 @@ import pytest
 import cbs_jax as cbs
 from cbs_jax.analysis.ramps.comparing import Goal
 from cbs_jax.analysis.ramps.shapes import Shape, early_growth, ramp_of
+from cbs_jax.core.run import Status
 from cbs_jax.results.found_ramps import GroupRamp
-from cbs_jax.status import Status
 from cbs_jax.store.ramp_files import save_ramps
 from cbs_jax.strategy.ramps import Evidence, RampSearch, Scope
 from cbs_jax.strategy.trials import Outcome, Trial

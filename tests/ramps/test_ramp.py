@@ -6,7 +6,7 @@ import pytest
 
 import cbs_jax as cbs
 from cbs_jax.cli.flags import resolve
-from cbs_jax.ramp import as_text
+from cbs_jax.core.ramp import as_text
 
 
 def sizes_by_loop(stages, steps):

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from cbs_jax.results.run import Run, listing, run_id
+from cbs_jax.core.run import Run, listing, run_id
+from cbs_jax.core.statistics import Statistics
 from cbs_jax.results.scan import ScanResult
-from cbs_jax.stats.record import Statistics
 from cbs_jax.store.folder import Folder
 
 SIZES = (8, 16, 32, 64, 128, 256)

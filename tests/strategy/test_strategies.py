@@ -8,7 +8,8 @@ import pytest
 
 from cbs_jax.analysis.fitting import fit_observations
 from cbs_jax.analysis.observations import Observation
-from cbs_jax.strategy.rates import IN_STEP, RateCandidates, RateGrid, every_size, scaled_rate
+from cbs_jax.core.scaling import RateGrid, scaled_rate
+from cbs_jax.strategy.rates import IN_STEP, RateCandidates, every_size
 from cbs_jax.strategy.searching import Search
 from cbs_jax.strategy.trials import RELEASE, Outcome, Trial
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from cbs_jax.results.run import Run
+from cbs_jax.core.run import Run
 from cbs_jax.study.display import Display
 from cbs_jax.trainers.progress import Progress
 

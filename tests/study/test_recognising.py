@@ -13,7 +13,7 @@ import pytest
 from jax.ad_checkpoint import checkpoint_name
 
 import cbs_jax as cbs
-from cbs_jax.results.run import listing
+from cbs_jax.core.run import listing
 from cbs_jax.store.resuming import FIXED_OPTIONS, merge
 from cbs_jax.study.options import make_options
 from cbs_jax.trainers.compiled.trainer import CompiledTrainer

@@ -13,7 +13,7 @@ import optax
 import pytest
 
 import cbs_jax as cbs
-from cbs_jax.results.run import SETUP_COLUMNS
+from cbs_jax.core.run import SETUP_COLUMNS
 from cbs_jax.store import checkpoints
 from cbs_jax.store.fingerprints import code_digest
 from cbs_jax.store.folder import Folder

@@ -13,8 +13,8 @@ from cbs_jax.analysis.laws.law import Law, Normal
 from cbs_jax.analysis.laws.rates import RateLaw
 from cbs_jax.analysis.laws.span import DISTINCT
 from cbs_jax.analysis.laws.sweeps import Scale, Sweep
-from cbs_jax.analysis.observations import Floats
 from cbs_jax.analysis.results import CONFIDENCE, Estimate
+from cbs_jax.core.run import Floats
 
 # How many standard deviations an interval reaches either way.
 REACH = float(special.ndtri((1 + CONFIDENCE) / 2))

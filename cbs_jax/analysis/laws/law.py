@@ -13,7 +13,7 @@ from cbs_jax.analysis.laws.regression import Priors, Regression, Sample, regress
 from cbs_jax.analysis.laws.span import Span
 from cbs_jax.analysis.laws.surfaces import Place, Surface
 from cbs_jax.analysis.laws.sweeps import Cell, Sweep
-from cbs_jax.analysis.observations import Floats
+from cbs_jax.core.run import Floats
 
 SIZES = "recommended", "b_star", "b_crit"
 # The priors of how far a sweep is off the surface: in its level, and in its log batch size. The

@@ -15,11 +15,11 @@ from cbs_jax.analysis.laws.rates import RateLaw, rate_law
 from cbs_jax.analysis.laws.results import Band, FormWeight, GroupExtrapolation, ScalingLaw
 from cbs_jax.analysis.laws.span import Span
 from cbs_jax.analysis.laws.sweeps import Cell, Scale, Sweep, largest
-from cbs_jax.analysis.observations import Floats
 from cbs_jax.analysis.question import Question
 from cbs_jax.analysis.results import Estimate
 from cbs_jax.analysis.tradeoff import Doubling, doubling_starts
 from cbs_jax.analysis.use import Use, practical_size, setting_at
+from cbs_jax.core.run import Floats
 from cbs_jax.errors import InputError
 
 _BAND_POINTS = 7

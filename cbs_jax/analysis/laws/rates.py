@@ -9,7 +9,7 @@ from cbs_jax.analysis.laws.law import Normal
 from cbs_jax.analysis.laws.regression import Priors, Sample, regress
 from cbs_jax.analysis.laws.span import Span
 from cbs_jax.analysis.laws.sweeps import Cell, Sweep
-from cbs_jax.analysis.observations import Floats
+from cbs_jax.core.run import Floats
 
 # The log rate, its exponents in the parameters, the data and the size, and its bend in the size.
 _PRIORS = Priors(

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import optimize
 
-from cbs_jax.analysis.observations import Floats
+from cbs_jax.core.run import Floats
 
 # Residuals follow Student's t with so many degrees of freedom, so that a wild run counts little.
 _TAILS = 4

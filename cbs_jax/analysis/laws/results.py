@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 from cbs_jax.analysis.laws.backtest import Backtest
 from cbs_jax.analysis.laws.sweeps import Scale, Sweep
-from cbs_jax.analysis.observations import Floats
 from cbs_jax.analysis.results import Estimate, flatten, setting_entries
 from cbs_jax.analysis.tradeoff import Doubling
 from cbs_jax.analysis.use import Use
+from cbs_jax.core.run import Floats
 
 ANSWERS = "recommended", "b_star", "b_crit", "b_overhead", "learning_rate"
 _UNKNOWN = Estimate()

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from cbs_jax.analysis.laws.sweeps import Scale, Sweep, amount
-from cbs_jax.analysis.observations import Floats
+from cbs_jax.core.run import Floats
 from cbs_jax.errors import InputError
 
 # Scales that differ by less than this factor count as one.

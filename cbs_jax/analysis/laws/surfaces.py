@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-from cbs_jax.analysis.observations import Floats
+from cbs_jax.core.run import Floats
 
 # The priors, as a mean and a standard deviation. Published exponents of the batch size are near
 # 0.5 in the data and near 0 in the parameters.

@@ -13,9 +13,9 @@ import numpy as np
 
 from cbs_jax.analysis import loss_curve
 from cbs_jax.analysis.budget_results import FinalLoss
-from cbs_jax.analysis.observations import Floats
 from cbs_jax.analysis.results import CONFIDENCE, Estimate, flatten
-from cbs_jax.ramp import Ramp, as_list
+from cbs_jax.core.ramp import Ramp, as_list
+from cbs_jax.core.run import Floats
 
 _POINTS, _NEAREST = 512, 4
 _TAIL = (1 - CONFIDENCE) / 2

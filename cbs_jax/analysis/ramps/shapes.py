@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cbs_jax.analysis.observations import Floats
-from cbs_jax.ramp import Ramp
+from cbs_jax.core.ramp import Ramp
+from cbs_jax.core.run import Floats
 
 # A stage may begin at so many places in the run. Each stands for the share of it at its middle.
 _PLACES = 200

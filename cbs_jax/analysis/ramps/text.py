@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from cbs_jax.analysis.ramps.comparing import RampComparison
 from cbs_jax.analysis.results import CONFIDENCE
 from cbs_jax.analysis.text import paragraph
-from cbs_jax.ramp import Ramp, as_text
+from cbs_jax.core.ramp import Ramp, as_text
 from cbs_jax.text import counted, printable
 
 

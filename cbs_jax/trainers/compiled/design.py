@@ -10,7 +10,9 @@ import jax
 import msgspec
 import numpy as np
 
-from cbs_jax.config import MAX_STEPS, Options
+from cbs_jax.core.options import MAX_STEPS, Options
+from cbs_jax.core.run import Run, Status, plain
+from cbs_jax.core.statistics import Statistics
 from cbs_jax.engine import probes
 from cbs_jax.engine.chunks import with_chunks
 from cbs_jax.engine.lane import TRAINING, TWIN, Lane, Task
@@ -27,11 +29,8 @@ from cbs_jax.optim.schedules import StagePosition
 from cbs_jax.problem.meshes import mesh_of
 from cbs_jax.problem.model import Model, PyTree
 from cbs_jax.problem.problem import Problem
-from cbs_jax.results.run import Run, plain
-from cbs_jax.stats.record import Statistics
 from cbs_jax.stats.summary import summarise
 from cbs_jax.stats.view import Leaves, find_moment
-from cbs_jax.status import Status
 from cbs_jax.trainers.compiled.checked_examples import checked_examples
 from cbs_jax.trainers.compiled.optimizers import OptimizerSpec, arguments_of
 from cbs_jax.trainers.compiled.program import Start

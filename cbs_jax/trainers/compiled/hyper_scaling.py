@@ -4,8 +4,8 @@ import dataclasses
 import numbers
 from typing import Any
 
-from cbs_jax.analysis.use import rescaled
-from cbs_jax.config import Options
+from cbs_jax.core.options import Options
+from cbs_jax.core.scaling import rescaled
 from cbs_jax.errors import InputError
 from cbs_jax.optim.schedules import StagePosition
 from cbs_jax.trainers.compiled.optimizers import OptimizerSpec

@@ -9,7 +9,8 @@ from typing import Any
 
 import jax
 
-from cbs_jax.config import OPTIONS
+from cbs_jax.core.options import OPTIONS
+from cbs_jax.core.run import Run, describe, digest, plain
 from cbs_jax.engine.evaluate import chunk_size
 from cbs_jax.engine.gradient import loss_and_gradient
 from cbs_jax.engine.task import data_of, parameter_shapes
@@ -18,7 +19,6 @@ from cbs_jax.optim.eval_params import has_eval_params
 from cbs_jax.problem.feed import batch_shapes, count_examples
 from cbs_jax.problem.model import PyTree
 from cbs_jax.problem.sources import Dataset, Source, Stream
-from cbs_jax.results.run import Run, describe, digest, plain
 from cbs_jax.store.fingerprints import code_digest, data_digest, trace_digest
 from cbs_jax.store.resuming import TRACERS
 from cbs_jax.trainers.compiled.design import Design

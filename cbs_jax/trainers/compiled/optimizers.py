@@ -13,16 +13,16 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from cbs_jax.config import SPANNING_SCHEDULES
+from cbs_jax.core.option_types import as_list, check_run_count, split_list
+from cbs_jax.core.options import SPANNING_SCHEDULES
+from cbs_jax.core.run import Run
 from cbs_jax.errors import InputError, blaming, check_number, unknown_name
 from cbs_jax.optim import catalog
 from cbs_jax.optim.accumulation import gradients_per_update
 from cbs_jax.optim.alias import RuleTransformation, as_transformation
 from cbs_jax.optim.eval_params import get_eval_params, has_eval_params
 from cbs_jax.optim.positive_rate import PositiveRate
-from cbs_jax.option_types import as_list, check_run_count, split_list
 from cbs_jax.problem.model import PyTree
-from cbs_jax.results.run import Run
 from cbs_jax.stats.view import rule_numbers
 from cbs_jax.trainers.runs import OptimizerSettings
 

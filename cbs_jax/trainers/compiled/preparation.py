@@ -9,8 +9,7 @@ from typing import Any
 import jax
 
 from cbs_jax import hosts
-from cbs_jax.results.run import Run
-from cbs_jax.status import Status
+from cbs_jax.core.run import Run, Status
 from cbs_jax.text import counted, in_bytes
 from cbs_jax.trainers.compiled.design import Design
 from cbs_jax.trainers.compiled.grouping import Costs

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 
-from cbs_jax.config import Options
+from cbs_jax.core.options import Options
 from cbs_jax.errors import InputError
 from cbs_jax.problem.model import PyTree
 from cbs_jax.trainers.compiled.hyper_scaling import following_size

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import msgspec
 import numpy as np
 
-from cbs_jax.config import Options
+from cbs_jax.core.options import Options
+from cbs_jax.core.run import Run, listing
 from cbs_jax.problem.problem import Problem, model_of, with_model
-from cbs_jax.results.run import Run, listing
 
 # Losses agree if they are within this share of each other, beside what rounding can grow to.
 _TOLERANCE = 2e-4

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from cbs_jax.core.run import Status
 from cbs_jax.engine.lane import Lane
 from cbs_jax.engine.optimizer_set import OptimizerSet
 from cbs_jax.engine.timetable import GRID
 from cbs_jax.stats.view import find_moment
-from cbs_jax.status import Status
 from cbs_jax.store.checkpoints import State
 
 

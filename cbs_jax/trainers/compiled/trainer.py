@@ -14,14 +14,13 @@ from typing import Any, TypeVar, cast
 import jax
 
 from cbs_jax import hosts
-from cbs_jax.config import MAX_STEPS, Options
+from cbs_jax.core.options import MAX_STEPS, Options
+from cbs_jax.core.run import Run, Status
 from cbs_jax.engine.jax_settings import unchecked
 from cbs_jax.errors import InputError
 from cbs_jax.jaxprs import jaxpr_text
 from cbs_jax.optim.schedule_end import schedule_end
 from cbs_jax.problem.problem import Problem
-from cbs_jax.results.run import Run
-from cbs_jax.status import Status
 from cbs_jax.store.resuming import IF_UNCHANGED, Doubt
 from cbs_jax.store.run_store import RunStore
 from cbs_jax.trainers import COMPILER

@@ -16,14 +16,13 @@ import jax
 import numpy as np
 
 from cbs_jax import hosts
-from cbs_jax.config import MAX_STEPS
+from cbs_jax.core.options import MAX_STEPS
+from cbs_jax.core.run import Run, Status
 from cbs_jax.engine.gradient import Width
 from cbs_jax.engine.lane import Lane
 from cbs_jax.engine.stopping import Data
 from cbs_jax.errors import InputError, SourceError
-from cbs_jax.results.run import Run
 from cbs_jax.stats.view import Leaves
-from cbs_jax.status import Status
 from cbs_jax.store.checkpoints import State
 from cbs_jax.store.run_store import RunStore, twin_name
 from cbs_jax.trainers.compiled.design import Design

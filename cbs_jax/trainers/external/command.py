@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from cbs_jax import redaction
+from cbs_jax.core.run import digest
 from cbs_jax.errors import InputError
-from cbs_jax.results.run import digest
 from cbs_jax.store.migration import command_identity
 from cbs_jax.trainers.external import allotment, processes, project
 from cbs_jax.trainers.external.hook import sitecustomize as hook

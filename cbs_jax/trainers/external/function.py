@@ -13,7 +13,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
-from cbs_jax.results.run import digest
+from cbs_jax.core.run import digest
 from cbs_jax.trainers.external.hook import sitecustomize as hook
 from cbs_jax.trainers.external.interface import START, Failure, Trial
 from cbs_jax.trainers.external.reachable import Reach, nested_code, reach_of

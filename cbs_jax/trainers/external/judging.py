@@ -3,12 +3,12 @@
 import bisect
 import dataclasses
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from cbs_jax.results.run import Run
-from cbs_jax.status import Status
+from cbs_jax.core.run import Run, Status
 from cbs_jax.trainers.external.interface import Failure
 from cbs_jax.trainers.external.trend import Trend, is_noisy, trend_of
 
@@ -25,6 +25,8 @@ _RECENT = 8
 _NEAR_ZERO = 0.05
 # A sudden fall to below this share of the last loss is a collapse, and no training.
 _COLLAPSE = 1e-3
+# A trainer may round its budget down to this share, as to whole epochs.
+_SHORT = 0.9
 
 
 class Judge:
@@ -218,6 +220,22 @@ class Judge:
         first = int(np.flatnonzero(losses != losses[-1]).max(initial=-1)) + 1
         has_fallen = first > 1 and losses[-1] < np.median(losses[:first])
         return self._steps[first] if has_fallen and len(losses) - first > _RECENT / 2 else None
+
+
+def is_cut_short(run: Run, others: Iterable[Run], is_told_budget: bool) -> bool:
+    """Whether a run that ended by itself did so well before its budget, or the trainer's own.
+
+    A trainer's own budget is in steps or in epochs, so no other run goes further in both.
+    """
+    last_gap = np.diff(run.curve["steps"], prepend=0)[-1]
+    next_report = (run.steps + last_gap) / _SHORT
+    if next_report >= run.max_steps:
+        return False
+    return is_told_budget or any(
+        other.steps > next_report and other.sfo > next_report * run.batch_size
+        for other in others
+        if other.optimizer_name == run.optimizer_name
+    )
 
 
 def _checked(report: Any) -> tuple[int, float]:

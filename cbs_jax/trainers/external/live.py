@@ -9,9 +9,8 @@ import threading
 import time
 from typing import TextIO
 
-from cbs_jax.config import Options
-from cbs_jax.results.run import Run
-from cbs_jax.status import Status
+from cbs_jax.core.options import Options
+from cbs_jax.core.run import Run, Status
 from cbs_jax.trainers.external.interface import GRACE_SECONDS, START, Failure, Training
 from cbs_jax.trainers.external.judging import Judge
 from cbs_jax.trainers.protocol import Job

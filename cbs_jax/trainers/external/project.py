@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from cbs_jax import redaction
-from cbs_jax.results.run import digest
+from cbs_jax.core.run import digest
 from cbs_jax.store.folder import Folder
 
 CODE = ".py", ".sh", ".bash", ".sbatch", ".jl", ".r", ".lua", ".js"

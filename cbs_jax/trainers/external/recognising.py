@@ -5,8 +5,8 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from cbs_jax.core.run import Status
 from cbs_jax.errors import InputError
-from cbs_jax.status import Status
 from cbs_jax.store.folder import OPENED, writing
 from cbs_jax.store.resuming import IF_UNCHANGED
 from cbs_jax.store.run_store import RunStore

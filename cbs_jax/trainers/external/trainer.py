@@ -12,17 +12,15 @@ from collections.abc import Callable, Iterator
 from importlib.metadata import version
 from typing import Any, TextIO
 
-from cbs_jax.config import OPTIONS, Options
+from cbs_jax.core.option_types import as_list, check_run_count
+from cbs_jax.core.options import OPTIONS, Options
+from cbs_jax.core.run import Run, Status, describe, place_of, plain
 from cbs_jax.errors import InputError
-from cbs_jax.option_types import as_list, check_run_count
-from cbs_jax.results.notes import place_of
-from cbs_jax.results.reported import is_cut_short
-from cbs_jax.results.run import Run, describe, plain
-from cbs_jax.status import Status
 from cbs_jax.store.folder import writing
 from cbs_jax.store.resuming import IF_UNCHANGED
 from cbs_jax.store.run_store import RunStore
 from cbs_jax.trainers.external.interface import Trial, UserTrainer
+from cbs_jax.trainers.external.judging import is_cut_short
 from cbs_jax.trainers.external.live import LiveRun
 from cbs_jax.trainers.external.recognising import listed, recognised
 from cbs_jax.trainers.progress import Watcher

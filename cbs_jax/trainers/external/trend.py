@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-from cbs_jax.analysis.observations import Floats
+from cbs_jax.core.run import Floats
 
 # The last shares of the steps that a line may span. A longer one averages more noise away, and a
 # shorter one follows a bend.

@@ -12,8 +12,8 @@ from typing import Annotated, Any, NamedTuple, get_args, get_type_hints
 
 import msgspec
 
-from cbs_jax import option_types as types
-from cbs_jax.ramp import Ramp, steps_within
+from cbs_jax.core import option_types as types
+from cbs_jax.core.ramp import Ramp, steps_within
 
 MAX_STEPS = 2**31 - 2
 DEFAULT_EPOCHS, DEFAULT_LR_BATCH, DEFAULT_PRECISION = 200, 256, "tensorfloat32"

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from cbs_jax import ramp
+from cbs_jax.core import ramp
 from cbs_jax.errors import InputError, check_choice, check_count, check_number
 
 MAX_RUNS = 100_000

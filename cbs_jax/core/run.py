@@ -1,19 +1,56 @@
 """What a scan leaves behind for each run. Nothing here needs JAX."""
 
 import dataclasses
+import enum
 import hashlib
 import json
 import math
 import re
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
-from cbs_jax.ramp import Ramp, as_list
-from cbs_jax.stats.record import Statistics
-from cbs_jax.status import Status
+from cbs_jax.core.ramp import Ramp, as_list
+from cbs_jax.core.statistics import Statistics
 from cbs_jax.text import with_rate
+
+Floats: TypeAlias = NDArray[np.float64]
+
+
+class Status(enum.StrEnum):
+    """Each member equals its name in lower case, which is how files and JSON spell it."""
+
+    RUNNING = enum.auto()
+    REACHED = enum.auto()
+    EXHAUSTED = enum.auto()  # It used up its budget short of the target.
+    DIVERGED = enum.auto()
+    STOPPED = enum.auto()  # A strategy paused it, and it could go on.
+    COMPLETED = enum.auto()  # It trained to the end of a fixed budget.
+    FAILED = enum.auto()  # A user's own trainer gave no measurement.
+
+    @property
+    def code(self) -> int:
+        """The number that stands for this status in compiled programs and in checkpoints."""
+        return list(Status).index(self)
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether the run can go no further within its budget."""
+        return self not in (Status.RUNNING, Status.STOPPED)
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+
+class Fork(NamedTuple):
+    """Where a trial starts, if it takes up another's state: at this `step` of that `batch_size`."""
+
+    batch_size: int
+    step: int
+    # How many times as fast an adaptive optimizer is expected to move at the new size.
+    speed: float
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -158,3 +195,9 @@ def plain(value: Any) -> Any:
     if value is None or isinstance(value, str | int):
         return value
     return getattr(value, "__name__", None) or re.sub(r" at 0x[0-9a-f]+", "", str(value))
+
+
+def place_of(run: Run) -> str:
+    """Which run of a user's own trainer this is."""
+    rate = f", rate {run.learning_rate:g}" if run.learning_rate else ""
+    return f"{run.optimizer_name} at b = {run.batch_size}{rate} and seed {run.seed}"

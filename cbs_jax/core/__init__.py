@@ -1,0 +1,1 @@
+"""The types that all the other parts share. Nothing here needs JAX."""
