@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 __all__ = [
+    "Answer",
     "Dataset",
     "Extrapolation",
     "Fit",
@@ -15,6 +16,7 @@ __all__ = [
     "Problem",
     "Ramp",
     "RampResult",
+    "Result",
     "Rule",
     "Run",
     "ScanResult",
@@ -51,9 +53,8 @@ __all__ = [
 
 if TYPE_CHECKING:
     from cbs_jax import report, theory
-    from cbs_jax.analysis.fit import Fit
-    from cbs_jax.analysis.laws.extrapolation import Extrapolation
-    from cbs_jax.api import estimate, extrapolate, find_ramp, fit, ladder, scan, search
+    from cbs_jax.api import estimate, extrapolate, find_ramp, fit, ladder, load, scan, search
+    from cbs_jax.core.answer import Answer
     from cbs_jax.core.ramp import Ramp
     from cbs_jax.core.run import Run
     from cbs_jax.core.statistics import Statistics
@@ -67,17 +68,18 @@ if TYPE_CHECKING:
     from cbs_jax.optim.rules import Rule
     from cbs_jax.optim.schedules import inverse_sqrt_schedule, step_decay_schedule
     from cbs_jax.problem.problem import Problem
-    from cbs_jax.results.found_ramps import RampResult
-    from cbs_jax.results.prediction import Prediction
-    from cbs_jax.results.scan import ScanResult, SearchResult
+    from cbs_jax.report.result import Result
     from cbs_jax.stats.gradients import value_and_grad
     from cbs_jax.stats.transform import get_noise_scale, get_statistics, track_statistics
-    from cbs_jax.store.folder import load
+
+    Extrapolation = Fit = Prediction = RampResult = ScanResult = SearchResult = Result
 else:
+    # What each call returns has a name of its own, though all are one class.
+    _RESULTS = "Extrapolation", "Fit", "Prediction", "RampResult", "ScanResult", "SearchResult"
     _HOMES = {
-        "analysis.fit": ("Fit",),
-        "analysis.laws.extrapolation": ("Extrapolation",),
-        "api": ("estimate", "extrapolate", "find_ramp", "fit", "ladder", "scan", "search"),
+        "api": ("estimate", "extrapolate", "find_ramp", "fit", "ladder", "load", "scan", "search"),
+        "core.answer": ("Answer",),
+        "report.result": ("Result",),
         "data": ("Dataset", "load_data", "load_text"),
         "problem.problem": ("Problem",),
         "engine.single": ("steps_to_target",),
@@ -92,16 +94,13 @@ else:
         "stats.gradients": ("value_and_grad",),
         "core.statistics": ("Statistics",),
         "stats.transform": ("get_noise_scale", "get_statistics", "track_statistics"),
-        "results.found_ramps": ("RampResult",),
-        "results.prediction": ("Prediction",),
         "core.run": ("Run",),
-        "results.scan": ("ScanResult", "SearchResult"),
-        "store.folder": ("load",),
     }
 
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        name = "Result" if name in _RESULTS else name
         for home, names in _HOMES.items():
             if name in names:
                 return getattr(importlib.import_module(f"{__name__}.{home}"), name)

@@ -2,29 +2,22 @@
 
 from __future__ import annotations
 
-import dataclasses
 import os
 import re
 import textwrap
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, Unpack
 
-from cbs_jax import hosts
-from cbs_jax.analysis.fit import Fit
-from cbs_jax.analysis.fitting import check_settings
-from cbs_jax.analysis.laws.extrapolation import Extrapolation, Wanted
-from cbs_jax.analysis.question import Question
+from cbs_jax.core.answer import Question
 from cbs_jax.core.option_types import COUNTS
-from cbs_jax.core.options import DEFAULT_OVERHEAD, NOT_OF_A_LADDER, NOT_OF_A_RAMP, OPTIONS
+from cbs_jax.core.options import OPTIONS
 from cbs_jax.core.ramp import Ramp
 from cbs_jax.core.statistics import Statistics
-from cbs_jax.errors import InputError, check_count
-from cbs_jax.results.found_ramps import RampResult
-from cbs_jax.results.prediction import Prediction
-from cbs_jax.results.scan import ScanResult, SearchResult
-from cbs_jax.store.folder import Folder, load, study_of_table
-from cbs_jax.study import extrapolating
-from cbs_jax.study.predicting import from_loop
+from cbs_jax.errors import InputError, check_count, option
+from cbs_jax.report.result import Result
+from cbs_jax.study import running, sources
+from cbs_jax.study.estimate import of_a_loop
+from cbs_jax.study.ladder import climb
 
 if TYPE_CHECKING:
     from jax.sharding import Mesh
@@ -134,7 +127,7 @@ def scan(
     progress: bool = False,
     cache: bool = True,
     handle_signals: bool = True,
-) -> ScanResult:
+) -> Result:
     """Trains every optimizer, rate, batch size and seed to a `target`, or on a fixed budget.
 
     Args:
@@ -143,7 +136,7 @@ def scan(
       {options}
 
     Returns:
-      The runs. Print it to read the answer, or call its `fit()` for that as values.
+      The runs, with the answers as `groups`. Print it to read them.
 
     Examples:
       >>> result = cbs.scan(problem, "sgd(lr=0.1)", batch_sizes=[4, 32], target=0.05)
@@ -151,9 +144,7 @@ def scan(
       [(4, 'reached'), (32, 'reached')]
     """
     given = {name: value for name, value in locals().items() if name != "problem"}
-    from cbs_jax.study import studies
-
-    return studies.scan(problem, studies.checked_options("scan", problem, given), _write_page)
+    return running.run("scan", problem, given)
 
 
 @_listing_options
@@ -167,7 +158,7 @@ def search(
     overhead: float = 0.2,
     budget: int | None = None,
     **options: Unpack[ScanOptions],
-) -> SearchResult:
+) -> Result:
     """Finds the batch size to train with, from the few runs of a scan that decide it.
 
     Args:
@@ -177,17 +168,14 @@ def search(
       **options: Any other option of `scan`.
 
     Returns:
-      The runs that it chose, with their fit as `groups`. Print it to read the answer.
+      The runs that it chose, with the answers as `groups`. Print it to read the answer.
 
     Examples:
       >>> result = cbs.search(problem, "sgd(lr=0.1)", batch_sizes=[4, 32], target=0.05)
       >>> 4 <= result.groups[0].recommended.value <= 32
       True
     """
-    given = _given(locals())
-    from cbs_jax.study import studies
-
-    return studies.search(problem, studies.checked_options("search", problem, given), _write_page)
+    return running.run("search", problem, _given(locals()))
 
 
 @_listing_options
@@ -203,7 +191,7 @@ def estimate(
     budget: int | None = None,
     losses: Any = None,
     **options: Unpack[ScanOptions],
-) -> Prediction:
+) -> Result:
     """Predicts the batch size to train with, from one pilot run and up to three branches of it.
 
     Args:
@@ -224,15 +212,14 @@ def estimate(
     if not isinstance(problem, Statistics):
         if optimizers is None or losses is not None:
             raise InputError("give estimate a problem and optimizers, or Statistics and losses=")
-        from cbs_jax.study import studies
-
-        return studies.estimate(problem, studies.checked_options("estimate", problem, given))
+        return running.run("estimate", problem, given)
     if extra := [x for x in given if given[x] is not None and x not in _OF_A_LOOP]:
         raise InputError(f"a loop's prediction is for the loss that it reached; drop {extra[0]}")
-    question = Question(overhead, options.get("multiple_of"), "the loss that the loop has now")
-    if not (sizes := sorted({check_count("a batch size", size) for size in batch_sizes})):
+    sizes = sorted({check_count("a batch size", size) for size in batch_sizes})
+    if not sizes:
         raise InputError("give at least one batch size")
-    return Prediction((from_loop(problem, losses, sizes, question),), overhead)
+    question = Question().changed(overhead=overhead, multiple_of=options.get("multiple_of"))
+    return of_a_loop(problem, losses, sizes, question)
 
 
 @_listing_options
@@ -245,7 +232,7 @@ def find_ramp(
     seeds: int | Iterable[int] = 3,
     overhead: float = 0.2,
     **options: Unpack[ScanOptions],
-) -> RampResult:
+) -> Result:
     """Finds a batch size that grows during training, and measures what it saves on fresh seeds.
 
     It starts from any scan of these sizes in the folder `out`, and otherwise from a search.
@@ -263,13 +250,7 @@ def find_ramp(
       Traceback (most recent call last):
       cbs_jax.errors.InputError: a ramp needs sizes to grow through; give at least three
     """
-    given = _given(locals())
-    if callable(problem) or given.keys() & NOT_OF_A_RAMP:
-        others = min(given.keys() & NOT_OF_A_RAMP, default="your own trainer")
-        raise InputError(f"find_ramp trains a Problem, in runs that it chooses; drop {others}")
-    from cbs_jax.study import ramping, studies
-
-    return ramping.find_ramp(problem, studies.checked_options("ramp", problem, given), _write_page)
+    return running.run("ramp", problem, _given(locals()))
 
 
 def _given(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -280,11 +261,20 @@ def _given(arguments: dict[str, Any]) -> dict[str, Any]:
     return named | dict(arguments["options"])
 
 
-def _write_page(result: ScanResult) -> None:
-    if result.folder is not None and result.runs:
-        from cbs_jax.report import write_report
+def load(folder: str | os.PathLike[str]) -> Result:
+    """Opens the folder of any study, finished or not, without starting JAX.
 
-        write_report(result, result.folder, complete=False)
+    Args:
+      folder: What was given as `out`.
+
+    Returns:
+      What that study returned.
+
+    Examples:
+      >>> len(cbs.load("results").runs)
+      6
+    """
+    return sources.load(folder)
 
 
 def fit(
@@ -295,11 +285,12 @@ def fit(
     reference_batch: int = 256,
     multiple_of: int | None = None,
     **reading: Any,
-) -> Fit:
-    """The batch size to train with, from a scan or from anyone's logs.
+) -> Result:
+    """The batch size to train with, from any study or anyone's logs.
 
     Args:
-      source: a `ScanResult` or its folder; a file or folder of logs; a data frame; or arrays.
+      source: a result or its folder; a file or folder of logs; a data frame or arrays; or a list
+        of those, each of which gets answers of its own.
       target: the loss that curves have to reach. For a scan, its own target or a looser one.
       overhead: the share of extra examples that `recommended` and `b_overhead` accept; by
         default a study's own, or 0.2.
@@ -315,22 +306,8 @@ def fit(
       >>> round(cbs.fit(steps).groups[0].b_crit.value)
       512
     """
-    if isinstance(source, str | os.PathLike):
-        source = load(source) if Folder(source).holds_a_scan() else source
-    if isinstance(source, str | os.PathLike) and not reading:
-        source = study_of_table(source) or source
-    if not isinstance(source, ScanResult):
-        from cbs_jax.logs.reading import fit_logs  # Only logs need pandas.
-
-        question = Question(DEFAULT_OVERHEAD if overhead is None else overhead, multiple_of)
-        return fit_logs(source, question, target, reference_batch, **reading)
-    if reading:
-        raise InputError(
-            f"{min(reading)} is for reading logs; drop it, or name the scan's runs.csv"
-        )
-    return source.fit(
-        target=target, overhead=overhead, reference_batch=reference_batch, multiple_of=multiple_of
-    )
+    asked = {"overhead": overhead, "reference_batch": reference_batch, "multiple_of": multiple_of}
+    return sources.opened(source, reading, target=target, **asked).fit()
 
 
 def extrapolate(
@@ -345,12 +322,12 @@ def extrapolate(
     out: str | os.PathLike[str] | None = None,
     assume_unchanged: bool = False,
     **reading: Any,
-) -> Extrapolation:
+) -> Result:
     """Predicts the batch size for a run too large to sweep, from sweeps at smaller scales.
 
     Args:
-      source: scans, their folders or a ladder's; or a table of final losses or of steps to a
-        target, with columns for the parameters and the data; or a list of those.
+      source: whatever `fit` takes, at several scales. Logs and tables have to say how many
+        parameters each run had.
       parameters: those of the run to predict for.
       tokens: those that it will train on.
       examples: the same, in place of tokens.
@@ -360,7 +337,7 @@ def extrapolate(
       multiple_of: what the size to use must be a multiple of, such as devices × micro-batch.
       out: a folder for the figure and the page.
       assume_unchanged: take scans for those of one trainer, though their commands or code differ.
-      **reading: how to read a table: as for `fit`, and `parameters_column`, `tokens_column`,
+      **reading: how to read logs and tables: as for `fit`, and `parameters_column`, `tokens_column`,
         `examples_column` or `final_loss_column`.
 
     Returns:
@@ -370,14 +347,14 @@ def extrapolate(
       >>> cbs.extrapolate(sweeps, examples=1e8).groups[0].use["batch_size"]
       1536
     """
-    check_settings(reading.get("target"), reference_batch)
-    wanted = Wanted(parameters, tokens, examples).checked()
+    asked = _larger_run(parameters, tokens, examples) | {
+        "target": reading.pop("target", None),
+        "overhead": overhead,
+        "reference_batch": reference_batch,
+        "multiple_of": multiple_of,
+    }
     given = {name: value for name, value in reading.items() if value is not None}
-    folder = None if out is None else extrapolating.checked_folder(out)
-    found = extrapolating.extrapolate(
-        source, wanted, overhead, multiple_of, int(reference_batch), given, assume_unchanged
-    )
-    return _with_page(dataclasses.replace(found, folder=folder))
+    return sources.predict(source, asked, given, out, assume_unchanged)
 
 
 @_listing_options
@@ -394,7 +371,7 @@ def ladder(
     seeds: int | Iterable[int] = 1,
     overhead: float = 0.2,
     **options: Unpack[ScanOptions],
-) -> Extrapolation:
+) -> Result:
     """Searches at each model size and budget, and predicts the batch size for a larger run.
 
     Args:
@@ -418,18 +395,14 @@ def ladder(
       cbs_jax.errors.InputError: a ladder needs several scales; ...
     """
     given = _given(locals())
-    if others := given.keys() & NOT_OF_A_LADDER:
-        raise InputError(f"a ladder trains a Problem on fixed budgets; drop {min(others)}")
-    from cbs_jax.study.ladder import ladder
-
-    sizes, wanted = COUNTS.check("model_sizes", model_sizes), Wanted(parameters, tokens, examples)
-    return _with_page(ladder(family, sizes, paired, wanted.checked(), given, _write_page))
+    question = Question().changed(**_larger_run(parameters, tokens, examples))
+    return climb(family, COUNTS.check(option("model_sizes"), model_sizes), paired, question, given)
 
 
-def _with_page(found: Extrapolation) -> Extrapolation:
-    """Writes the figure and the page of a prediction that has a folder."""
-    if (folder := found.folder) is not None and found.finished:
-        from cbs_jax.report.extrapolation import write_extrapolation
-
-        hosts.decide(lambda: write_extrapolation(found, folder))
-    return found
+def _larger_run(
+    parameters: float | None, tokens: float | None, examples: float | None
+) -> dict[str, Any]:
+    if (parameters, tokens, examples) == (None, None, None) or None not in (tokens, examples):
+        data = f"{option('tokens')} or {option('examples')}"
+        raise InputError(f"name the run to predict for: {option('parameters')}, and {data}")
+    return {"parameters": parameters, "tokens": tokens, "examples": examples}

@@ -77,6 +77,18 @@ def counted(count: float, noun: str, ending: str = "s") -> str:
     return f"{count:,.12g} {noun}{ending * (count != 1)}"
 
 
+def number(value: float | None) -> str:
+    """Three significant digits or all the whole ones, and a dash for none."""
+    if value is None:
+        return "-"
+    return f"{value:.0f}" if 100 <= abs(value) < 1e12 else f"{value:.3g}"
+
+
+def amount(count: float) -> str:
+    """A large count to three digits, in a form that a flag accepts."""
+    return f"{count:.0f}" if count < 1e5 else f"{count:.3g}".replace("e+0", "e").replace("+", "")
+
+
 def in_bytes(count: float) -> str:
     power = min(max(int(count).bit_length() - 1, 0) // 10, 4)
     return f"{count / 1024**power:.4g} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"

@@ -29,7 +29,7 @@ OPTIMIZER = optax.adam(1e-3)
 @dataclasses.dataclass(frozen=True)
 class Workload:
     name: str
-    options: dict[str, int]
+    options: dict[str, Any]
     example_shape: tuple[int, ...]
     microbatch_sizes: tuple[int, ...]
 

@@ -1,1 +1,1 @@
-"""From training runs to a critical batch size, with NumPy and SciPy alone."""
+"""From sweeps to cost curves to an answer. It has numbers only; `report/` has the words."""

@@ -1,80 +1,87 @@
-"""The answer for every group of runs, as `fit` returns it."""
+"""The answer for each sweep of some evidence, whatever its objective."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from collections.abc import Sequence
 
-from cbs_jax.analysis import budget_text, headline
-from cbs_jax.analysis.budget_results import BudgetGroup
-from cbs_jax.analysis.ramps import text
-from cbs_jax.analysis.ramps.comparing import RampComparison
-from cbs_jax.analysis.results import CONFIDENCE, GroupFit
-from cbs_jax.analysis.text import definitions, describe
-from cbs_jax.core.ramp import Ramp, as_list
-from cbs_jax.text import encodable
+from cbs_jax.analysis.crossings import at_target
+from cbs_jax.analysis.final_loss import fit_final_losses, least_losses
+from cbs_jax.analysis.objections import objection_to
+from cbs_jax.analysis.steps import fit_steps
+from cbs_jax.core.answer import Answer, NoAnswer, Question
+from cbs_jax.core.evidence import Evidence
+from cbs_jax.core.objective import FixedData, Target
+from cbs_jax.core.sweep import Sweep
+from cbs_jax.text import with_rate
 
-
-class RampAdvice(NamedTuple):
-    """A ramp that `find_ramp` showed to beat every constant size."""
-
-    label: str
-    recommendation: str
-    ramp: Ramp
+MAX_GROUPS, MAX_BATCH_SIZES = 500, 1000
 
 
-@dataclasses.dataclass(frozen=True, repr=False)
-class Fit:
-    """Which batch size to use, for every group of runs. Print it to read the answer.
-
-    Attributes:
-        groups: One for each group and learning rate, and one for each best-rate envelope.
-            Under a fixed budget, one for each optimizer and budget.
-        notes: How the input was read.
-        ramps: A scan's ramps, which no group is fitted to, each beside a constant size.
-        ramp_advice: The ramps to use in place of a group's constant size.
-
-    Examples:
-        >>> [group.label for group in cbs.fit("results").groups][0]
-        'adam (lr=0.2)'
-    """
-
-    groups: tuple[GroupFit, ...]
-    target: float | None
-    overhead: float
-    reference_batch: int
-    notes: tuple[str, ...] = ()
-    ramps: tuple[RampComparison, ...] = ()
-    ramp_advice: tuple[RampAdvice, ...] = ()
-
-    def to_dict(self) -> dict[str, Any]:
-        """Plain values that strict JSON can hold."""
-        return {
-            "groups": [group.to_dict() for group in self.groups],
-            "target": self.target,
-            "overhead": self.overhead,
-            "reference_batch": self.reference_batch,
-            "confidence": CONFIDENCE,
-            "notes": list(self.notes),
-            "ramps": [found.to_dict() for found in self.ramps],
-            "ramp_advice": [x._asdict() | {"ramp": as_list(x.ramp)} for x in self.ramp_advice],
-        }
-
-    def details(self) -> str:
-        """The evidence as text: the points, the forms, and every definition of the answer."""
-        return describe(self.groups, definitions(self.overhead, self.reference_batch))
-
-    def __repr__(self) -> str:
-        answers = headline.summary([x for x in self.groups if x.is_headline], self.notes)
-        advice = [line for x in self.ramp_advice for line in text.advice_lines(*x)]
-        advice += ["With one batch size throughout:", ""] * bool(advice)
-        return encodable("\n".join([*advice, answers, "", *text.lines(self.ramps)]).strip("\n"))
+def fit(evidence: Evidence, question: Question) -> list[Answer]:
+    """An answer for each sweep. To a target there is also one for each rate."""
+    sweeps = [at_asked_target(sweep, question) for sweep in evidence.sweeps if sweep.by_size]
+    _check_limits(sweeps)
+    answers = []
+    for sweep in sweeps:
+        if isinstance(sweep.objective, FixedData):
+            answers.append(fit_sweep(sweep, question, sweeps))
+        else:
+            answers += _by_rate(sweep, question)
+    return answers
 
 
-@dataclasses.dataclass(frozen=True, repr=False)
-class BudgetFit(Fit):
-    """The fit of runs that had fixed budgets, and so no target."""
+def fit_sweep(sweep: Sweep, question: Question, others: Sequence[Sweep] = ()) -> Answer:
+    """The answer with each size at its best rate. `others` may show what less data costs."""
+    if isinstance(sweep.objective, FixedData):
+        answer = fit_final_losses(sweep, question, least_losses(sweep, others))
+    else:
+        is_envelope = sweep.rate_varies or len({run.learning_rate for run in sweep.runs}) > 1
+        answer = fit_steps(sweep, question, is_envelope=is_envelope)
+    objection = objection_to(sweep, question.overhead)
+    if objection is None:
+        return answer
+    return Answer(
+        label=sweep.label,
+        sweep=sweep,
+        question=question,
+        points=answer.points,
+        basis=tuple(part.withdrawn() for part in answer.basis),
+        refusal=objection,
+    )
 
-    groups: tuple[BudgetGroup, ...]  # type: ignore[assignment]
 
-    def details(self) -> str:
-        """The final losses, and every answer."""
-        return budget_text.describe(self.groups, self.overhead)
+def at_asked_target(sweep: Sweep, question: Question) -> Sweep:
+    """The sweep as its curves say that it would have been, if another target is asked for."""
+    own, value = sweep.objective, question.target
+    if value is None:
+        return sweep
+    if not isinstance(own, Target):
+        raise NoAnswer("target for a fixed budget")
+    if own.value in (None, value):
+        return sweep
+    assert own.value is not None
+    if (value > own.value) == own.higher_is_better:
+        raise NoAnswer("tighter target", own=own.value, asked=value)
+    target = dataclasses.replace(own, value=value)
+    return dataclasses.replace(sweep, objective=target, runs=at_target(sweep.runs, target))
+
+
+def _by_rate(sweep: Sweep, question: Question) -> list[Answer]:
+    rates = sweep.by_rate()
+    # A search runs each rate at sizes of its own, so there is no best rate to take at each.
+    if len(rates) == 1 or sweep.is_sparse:
+        return [fit_sweep(own, question) for own in rates]
+    # A rate that was tried at one size, as under a rule of scaling, has no curve of its own.
+    single = [fit_sweep(own, question) for own in rates if len(own.by_size) > 1]
+    envelope = dataclasses.replace(sweep, name=with_rate(sweep.name, "best"))
+    others = [dataclasses.replace(answer, is_headline=False) for answer in single]
+    return [*others, fit_sweep(envelope, question)]
+
+
+def _check_limits(sweeps: Sequence[Sweep]) -> None:
+    to_a_target = [sweep for sweep in sweeps if isinstance(sweep.objective, Target)]
+    curves = sum(len(sweep.by_rate()) for sweep in to_a_target)
+    if curves > MAX_GROUPS:
+        raise NoAnswer("too many groups", count=curves, most=MAX_GROUPS)
+    sizes = max((len(sweep.by_size) for sweep in sweeps), default=0)
+    if sizes > MAX_BATCH_SIZES:
+        raise NoAnswer("too many sizes", count=sizes, most=MAX_BATCH_SIZES)

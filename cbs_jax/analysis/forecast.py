@@ -15,13 +15,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import special
 
-from cbs_jax.analysis.observations import Observation
 from cbs_jax.analysis.posterior import KNEE_REACH
-from cbs_jax.analysis.results import CONFIDENCE, Estimate
-from cbs_jax.analysis.tradeoff import Tradeoff
-from cbs_jax.core.run import Floats
+from cbs_jax.core.curves import CONFIDENCE, CostCurves, Estimate
+from cbs_jax.core.run import Floats, Run, Status
 
-# Priors, as a median and a spread of the logarithm. `docs/estimate.md` says where they come from.
+# Priors, as a median and a spread of the logarithm. `experiments/suite` has their source.
 FELT_SHARE = 0.55, 0.7
 TAIL_POWER = 0.7, 0.8
 ADAPTATION = 0.5, 0.2
@@ -31,7 +29,7 @@ BRANCH_NOISE, MISFIT = 0.15, 0.3
 TUNED_NOISE, TUNED_MISFIT = 0.1, 0.3
 # The mean and spread of log q, the sharpness of a tuned curve's knee.
 TUNED_SHARPNESS = 0.35, 0.25
-# In shares of the pilot: a branch starts before it could arrive, and may take longer if noisier.
+# In shares of the pilot: a branch starts before it could finish, and may take longer if noisier.
 SMALLER_WINDOW, LARGER_WINDOW = (1 / 2, 3.0), (1 / 8, 1.2)
 _DRAWS, _POINTS = 4000, 120
 
@@ -87,23 +85,14 @@ class Forecast(abc.ABC):
         noisy = self._steps(sizes) * self._misfit ** (BRANCH_NOISE / MISFIT)
         return {b: _count(self._quantiles(x)) for b, x in zip(sizes, noisy.T, strict=True)}
 
-    def answers(self, sizes: Sequence[int], overhead: float) -> tuple[Estimate, Estimate]:
-        """`b_star` and `recommended`, between the smallest and the largest of `sizes`."""
+    def curves(self, sizes: Sequence[int]) -> CostCurves:
+        """The cost curves between the smallest and the largest of `sizes`."""
         grid = np.geomspace(min(sizes), max(sizes), _POINTS)
-        examples = grid * self._steps(grid)
-        cheap = examples <= (1 + overhead) * examples.min(1, keepdims=True)
-        least = np.where(np.isinf(examples).all(1), grid[-1], grid[examples.argmin(1)])
-        b_star, recommended = (
-            _within(self._quantiles(x * self._misfit[:, 0]), grid)
-            for x in (least, np.where(cheap, grid, 0).max(1))
-        )
-        return b_star, recommended
-
-    def tradeoff(self, sizes: Sequence[int]) -> Tradeoff:
-        """The median curve, between the smallest and the largest of `sizes`."""
-        grid = np.geomspace(min(sizes), max(sizes), _POINTS)
-        picks = np.searchsorted(self._weights.cumsum(), np.linspace(0, 1, 501)[1:-1])
-        return Tradeoff.of(grid, np.log(grid * np.minimum(self._steps(grid)[picks], 2.0**31)))
+        picks = np.searchsorted(self._weights.cumsum(), (np.arange(_DRAWS) + 0.5) / _DRAWS)
+        # Below a pole no number of steps is enough, and a smaller size is further from it still.
+        out_of_reach = 2.0**31 * grid[-1] ** 2 / grid
+        examples = np.minimum(grid * self._steps(grid)[picks], out_of_reach)
+        return CostCurves(sizes=grid, draws=np.log(examples), stretch=self._misfit[picks, 0])
 
     def critical(self, sizes: Sequence[int]) -> Estimate:
         """`b_crit`: the least examples over the least steps."""
@@ -145,7 +134,8 @@ class BranchForecast(Forecast):
 
     def next_branch(self, sizes: Sequence[int], overhead: float) -> int | None:
         """The size whose branch is hardest to predict, if any would tell much."""
-        pilot, (_, highest) = self._pilot, self.answers(sizes, overhead)[1].interval or (0, 0)
+        pilot = self._pilot
+        _, highest = self.curves(sizes).largest_efficient(overhead).interval or (0, 0)
         # Above the answer, a branch would cost many examples and tell little.
         affordable = {size for size in sizes if size <= max(pilot.batch_size, 2 * (highest or 0))}
 
@@ -166,7 +156,7 @@ class BranchForecast(Forecast):
             return np.asarray(pilot.steps * np.maximum(room, 0) ** (-1 / self._tail))
 
     def _likelihood(self, branch: Branch) -> Floats:
-        """Student's t with 4 degrees of freedom, since a lucky check can end a branch early."""
+        """Student's t with 4 degrees of freedom, since a lucky evaluation can end a branch early."""
         made = branch.start + branch.steps * self._pilot.speed(branch.batch_size)
         expected = np.clip(self._progress(branch.batch_size)[:, 0], branch.start, 100 * made)
         miss = np.log(expected / made) / BRANCH_NOISE
@@ -179,9 +169,11 @@ class TunedForecast(Forecast):
     K is proportional to (1 + (B / b)^q)^(1/q), which is McCandlish et al.'s curve at q = 1.
     """
 
-    def __init__(self, runs: Sequence[Observation]) -> None:
-        """`runs` has the best rate's run at each of a few sizes, of which some arrived."""
-        runs = [run for run in runs if run.steps and not run.diverged]
+    def __init__(self, runs: Sequence[Run]) -> None:
+        """`runs` has the best rate's run at each of a few sizes, and some reached the target."""
+        runs = [
+            run for run in runs if run.steps and not (run.diverged or run.status == Status.FAILED)
+        ]
         sizes, steps = np.array([(run.batch_size, run.steps) for run in runs], float).T
         reached, rng = np.array([run.reached for run in runs]), np.random.default_rng(0)
         span = math.log(sizes.min()) - KNEE_REACH, math.log(sizes.max()) + KNEE_REACH
@@ -208,11 +200,3 @@ def _ratio(quantiles: Floats) -> Estimate:
 def _count(quantiles: Iterable[float]) -> Estimate:
     value, low, high = (math.ceil(steps) if steps < 2**31 else None for steps in quantiles)
     return Estimate(value, (low, high) if low else None)
-
-
-def _within(quantiles: Floats, grid: Floats) -> Estimate:
-    smallest, largest = round(grid[0]), round(grid[-1])
-    value, low, high = (round(x) for x in np.clip(quantiles, smallest, largest))
-    if value in (smallest, largest):
-        return Estimate(value, (low, high), "lower" if value == smallest else "upper")
-    return Estimate(value, (low, high))

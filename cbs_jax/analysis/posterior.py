@@ -3,11 +3,13 @@
 A curve is S ((B / b)^pq + (b / B)^rq)^(1/q) / (1 − b0 / b), which holds all four forms, times a
 misfit that is a Gaussian process in log b. Curves from the prior are resampled by their likelihood.
 The misfit is integrated out, and sizes that fell short of the target are drawn one by one above
-their bounds (the GHK simulator: Hajivassiliou, McFadden and Ruud 1996). `docs/intervals.md` has the
-priors.
+their bounds (the GHK simulator: Hajivassiliou, McFadden and Ruud 1996).
+
+Training may also break down at large sizes, as it does at a rate that is too large. No form lets K
+jump with b, so that has a term of its own; one expensive run would otherwise bend the whole curve.
+`experiments/intervals.md` has the priors.
 """
 
-import dataclasses
 import itertools
 import math
 from collections.abc import Iterable
@@ -15,8 +17,8 @@ from collections.abc import Iterable
 import numpy as np
 from scipy import special
 
-from cbs_jax.analysis.breakdown import breakdowns, onsets
-from cbs_jax.analysis.noise import FLOOR, NOISES, STEEPNESS, Means
+from cbs_jax.analysis.noise import FLOOR, NOISES, STEEPNESS, MeanSteps
+from cbs_jax.core.curves import CostCurves
 from cbs_jax.core.run import Floats
 
 # The misfit's standard deviation in log K where scaling is perfect, and its prior probabilities
@@ -42,28 +44,15 @@ _SHAPES, _DRAWS, _POINTS = 1536, 1000, 128
 _KNEE_CELLS, _BLIND_SHARE = 32, 0.15
 # The prior variance of log S, which is to say that nothing is known of it.
 _VAGUE = 25.0
+# A breakdown is considered where the slope of log N in log b jumps by this much.
+JUMP = 0.5
+# It sets in at one of these shares of the way from the last sound size, with these probabilities.
+ONSETS, ONSET_PRIOR = np.array([0, 0.9]), np.array([0.035, 0.015])
+# The spread of what it adds to log K, from each size to the next.
+RISE = 2.0
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Curves:
-    """Equally likely curves: a row of log N for each, with a column for each of `sizes`."""
-
-    sizes: Floats
-    log_examples: Floats
-
-    def at(self, sizes: Floats) -> "Curves":
-        """The same curves at other sizes within their range."""
-        x, count = np.log(self.sizes), len(self.sizes)
-        places = np.interp(np.log(sizes), x, np.arange(count))
-        shares = np.maximum(1 - np.abs(places - np.arange(count)[:, None]), 0)
-        return Curves(sizes, self.log_examples @ shares)
-
-    def from_size(self, smallest: int) -> "Curves":
-        """The part of each curve from that size on."""
-        return self.at(np.append(float(smallest), self.sizes[self.sizes > smallest]))
-
-
-def draw_curves(means: Means, smallest: int, largest: int) -> Curves:
+def draw_curves(means: MeanSteps, smallest: int, largest: int) -> CostCurves:
     """The curves from one size to another. The same means always give the same curves."""
     rng, count = np.random.default_rng(0), len(means.sizes)
     order = np.argsort(means.is_bound, kind="stable")
@@ -72,13 +61,13 @@ def draw_curves(means: Means, smallest: int, largest: int) -> Curves:
     misses = means.log_steps[order, None] - _log_steps(shapes, means.sizes[order, None])
     centres = misses[: count - means.is_bound.sum()].mean(0)
     chances = np.log(rng.uniform(size=misses.shape))
-    knots = np.union1d(_knots(means.sizes, smallest, largest), onsets(means))
+    knots = np.union1d(_knots(means.sizes, smallest, largest), _onsets(means))
 
     usual, factors, errors, weights = _misfit_covariance(means, knots), [], [], []
     for noise, (misfit, b), (breakdown, c) in itertools.product(
         NOISES,
         zip(MISFITS, MISFIT_PRIOR.T, strict=True),
-        breakdowns(means, knots),
+        _breakdowns(means, knots),
     ):
         variances, likelihood = means.variances(noise)
         covariance = misfit**2 * usual + breakdown
@@ -98,11 +87,12 @@ def draw_curves(means: Means, smallest: int, largest: int) -> Curves:
     )
     misfits = np.vstack([normal[setting == x] @ factors[x].T for x in np.unique(setting)])
 
-    kinks = np.append(means.sizes, onsets(means))
+    kinks = np.append(means.sizes, _onsets(means))
     inside = kinks[(smallest <= kinks) & (kinks <= largest)]
     sizes = np.union1d(np.geomspace(smallest, largest, _POINTS), inside)
     forms = _log_steps(shapes[:, shape, None], sizes) + centres[shape, None]
-    return Curves(sizes, Curves(knots, misfits).at(sizes).log_examples + forms + np.log(sizes))
+    misfits = CostCurves(sizes=knots, draws=misfits).at(sizes)
+    return CostCurves(sizes=sizes, draws=misfits + forms + np.log(sizes))
 
 
 def _knots(measured: Floats, smallest: int, largest: int) -> Floats:
@@ -113,7 +103,7 @@ def _knots(measured: Floats, smallest: int, largest: int) -> Floats:
     return np.union1d(ends, [size for sizes in between for size in sizes[1:-1]])
 
 
-def _shapes(means: Means, noisy_share: float) -> tuple[Floats, np.ndarray, Floats]:
+def _shapes(means: MeanSteps, noisy_share: float) -> tuple[Floats, np.ndarray, Floats]:
     """B, p, q, r and b0, in rows; each shape's kind; and its log weight under the prior."""
     reached = means.sizes[~means.is_bound]
     # Weyl's sequence spreads the shapes more evenly than random numbers would.
@@ -135,7 +125,7 @@ def _shapes(means: Means, noisy_share: float) -> tuple[Floats, np.ndarray, Float
 
 
 def _place_knees(
-    means: Means, others: Floats, low: Floats, high: Floats, chances: Floats
+    means: MeanSteps, others: Floats, low: Floats, high: Floats, chances: Floats
 ) -> tuple[Floats, Floats]:
     """Where each knee lies, as a share of the way from `low` to `high`, and its log weight.
 
@@ -162,7 +152,7 @@ def _log_steps(shapes: Iterable[Floats], sizes: Floats) -> Floats:
     return np.asarray(bend - np.log(np.maximum(1 - pole / sizes, 1e-3)))
 
 
-def _misfit_covariance(means: Means, knots: Floats) -> Floats:
+def _misfit_covariance(means: MeanSteps, knots: Floats) -> Floats:
     """At `knots`, for a misfit of 1."""
     x = np.log(knots)
     smooth = np.exp(-0.5 * ((x[:, None] - x) / MISFIT_LENGTH) ** 2)
@@ -196,3 +186,27 @@ def _whiten(
         errors[row] = -special.ndtri_exp(above + chances[row])
         likelihood += above
     return errors, likelihood
+
+
+def _onsets(means: MeanSteps) -> Floats:
+    """The sizes at which a breakdown may set in; none unless the means suggest one."""
+    x = np.log(means.sizes)
+    examples = means.log_steps + x
+    slopes = np.diff(examples) / np.diff(x)
+    jumps = slopes[1:] - np.maximum(slopes[:-1], 0)
+    cheapest = np.where(means.is_bound, np.inf, examples).argmin()
+    for last, jump in enumerate(jumps, 1):
+        if last >= cheapest and jump > JUMP:
+            sound, broken = means.sizes[last : last + 2]
+            return np.asarray(sound * (broken / sound) ** ONSETS)
+    return np.empty(0)
+
+
+def _breakdowns(means: MeanSteps, knots: Floats) -> list[tuple[Floats | float, float]]:
+    """The covariance that each onset, or none, adds to log K at `knots`, and its probability."""
+    found: list[tuple[Floats | float, float]] = []
+    for onset, prior in zip(_onsets(means), ONSET_PRIOR, strict=False):
+        ends = np.log([onset, *means.sizes[means.sizes > onset]])
+        rises = RISE * np.clip((np.log(knots)[:, None] - ends[:-1]) / np.diff(ends), 0, 1)
+        found.append((rises @ rises.T, prior))
+    return [(0.0, 1 - sum(prior for _, prior in found)), *found]

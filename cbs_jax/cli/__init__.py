@@ -12,8 +12,11 @@ from typing import Annotated, TextIO, cast
 import typer
 
 from cbs_jax import redaction
-from cbs_jax.cli import extrapolate, fit, report, theory, train
-from cbs_jax.errors import InputError
+from cbs_jax.cli import answers, train
+from cbs_jax.cli.flags import SPELLINGS
+from cbs_jax.cli.output import SectionedCommand
+from cbs_jax.core.options import STUDIES
+from cbs_jax.errors import InputError, naming_flags
 from cbs_jax.text import SPELL_OUT, LossyStream, printable
 
 app = typer.Typer(
@@ -23,12 +26,11 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for name in train.SUMMARIES:
-    app.command()(train.make_command(name))
-app.command()(fit.fit)
-app.command()(extrapolate.extrapolate)
-app.command()(theory.theory)
-app.command()(report.report)
+for command in (
+    *map(train.make_command, STUDIES),
+    *(answers.fit, answers.report, answers.extrapolate, answers.theory),
+):
+    app.command(cls=SectionedCommand)(command)
 
 
 def _print_version(wanted: bool) -> None:
@@ -57,7 +59,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for stream in sys.stdout, sys.stderr:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors=SPELL_OUT)
-    with contextlib.redirect_stderr(cast(TextIO, LossyStream(sys.stderr))):
+    with contextlib.redirect_stderr(cast(TextIO, LossyStream(sys.stderr))), naming_flags(SPELLINGS):
         try:
             code = app(arguments or ["--help"], prog_name="cbs-jax", standalone_mode=False) or 0
             sys.stdout.flush()

@@ -7,17 +7,10 @@ from typing import Annotated, Any
 import msgspec
 import typer
 
+from cbs_jax.cli.output import MAIN
 from cbs_jax.cli.study_file import read_study
 from cbs_jax.core import option_types as types
-from cbs_jax.core.options import (
-    NOT_OF_A_LADDER,
-    NOT_OF_A_RAMP,
-    OPTIONS,
-    Option,
-    Options,
-    Role,
-    declared,
-)
+from cbs_jax.core.options import OPTIONS, STUDIES, Option, Options, Role, declared
 from cbs_jax.errors import InputError
 
 
@@ -107,7 +100,7 @@ class HostFlags(msgspec.Struct):
 
 
 def _of_a_ladder(kind: types.Type, help: str, role: Role = Role.OPERATIONAL) -> Option:
-    return Option(kind, help, role, commands=("ladder",))
+    return Option(kind, help, role)
 
 
 class LadderFlags(msgspec.Struct):
@@ -152,31 +145,62 @@ DEFAULTS: dict[str, Any] = {
 LADDER_SIZES = "1..512"
 
 
+# By keyword, each flag as it is typed.
+SPELLINGS = {name: f"--{name.replace('_', '-')}" for name in (*FLAGS, "reference_batch", "epsilon")}
+SPELLINGS |= {keyword: SPELLINGS[flag] for flag, keyword in KEYWORDS.items()}
+SPELLINGS |= {"dtype": "--token-dtype"}
+# The help lists the flags in this order. Any others come last, as those of the machine.
+SECTIONS = {
+    MAIN: [
+        *("model_sizes", "parameters", "tokens", "command", "problem", "model", "data"),
+        *("optimizer", "lr", "batch_sizes", "target", "fixed_examples", "fixed_tokens", "out"),
+    ],
+    "The answer": ["examples", "overhead", "multiple_of"],
+    "Which runs": [
+        *("paired", "seeds", "pilot_batch", "budget", "max_epochs", "max_steps", "max_examples"),
+    ],
+    "The optimizer's settings": [
+        *("lr_scaling", "lr_batch", "hyper", "hyper_scaling", *declared(HyperparameterFlags)),
+    ],
+    "Built-in models and data": list(declared(ProblemFlags)),
+    "Your own trainer": ["jobs", "silence_limit"],
+    "How runs are measured": [
+        *("stopping_rule", "metric", "eval_examples", "eval_chunk", "sampling", "timing"),
+        *("statistics", "reference"),
+    ],
+    "Stopping and resuming": ["time_limit", "checkpoint_seconds", "assume_unchanged", "dry_run"],
+    "Several hosts": list(declared(HostFlags)),
+    "Memory and speed": list(FLAGS),
+}
+
+
 def parameters(command: str) -> list[inspect.Parameter]:
     """The command's flags as Typer reads them. Each is None unless given, and is parsed later."""
-    defaults = {
-        x.name: x.default for group in _GROUPS for x in msgspec.structs.fields(group)
-    } | DEFAULTS
-    defaults |= {"batch_sizes": LADDER_SIZES} if command == "ladder" else {}
+    defaults = {x.name: x.default for group in _GROUPS for x in msgspec.structs.fields(group)}
+    defaults |= DEFAULTS | ({"batch_sizes": LADDER_SIZES} if command == "ladder" else {})
     del defaults["lr_scaling"]  # Its help says what each command does.
-    found = []
-    for name, option in FLAGS.items():
-        default, kind = (
-            defaults.get(name),
-            {types.SWITCH: bool, types.GRID: list[str]}.get(option.type, str),
-        )
-        shown = default is True or type(default) in (str, float)
-        text = option.help + f" Default: {'on' if default is True else default}." * shown
-        flag = typer.Option(metavar=option.type.metavar, help=text, show_default=False)
-        lacks = {"ladder": NOT_OF_A_LADDER, "ramp": NOT_OF_A_RAMP}.get(command, FLAGS)
-        if command in option.commands or ("search" in option.commands and name not in lacks):
-            annotation = Annotated[kind | None, flag]  # type: ignore[valid-type]
-            found.append(
-                inspect.Parameter(
-                    name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
-                )
-            )
-    return found
+    lacks = STUDIES[command].lacks | set(() if command == "ladder" else declared(LadderFlags))
+    found: dict[str, inspect.Parameter] = {}
+    for section, names in SECTIONS.items():
+        for name in names:
+            if FLAGS[name].is_flag and name not in lacks and name not in found:
+                found[name] = _parameter(name, defaults.get(name), section)
+    return list(found.values())
+
+
+def _parameter(name: str, default: Any, section: str) -> inspect.Parameter:
+    option = FLAGS[name]
+    text = option.help
+    if default is True or type(default) in (str, float):
+        text += f" Default: {'on' if default is True else default}."
+    flag = typer.Option(
+        metavar=option.type.metavar, help=text, show_default=False, rich_help_panel=section
+    )
+    kind = {types.SWITCH: bool, types.GRID: list[str]}.get(option.type, str)
+    annotation = Annotated[kind | None, flag]  # type: ignore[valid-type]
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
+    )
 
 
 def resolve(study: Path | None, flags: dict[str, Any]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The flags that say how to read other tools' files, which `fit` and `extrapolate` share."""
+"""The flags that say how to read other tools' files, which several commands share."""
 
 import inspect
 from collections.abc import Callable
@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+
+from cbs_jax.cli.output import MAIN
 
 _COLUMNS = "Columns, where their names are not the usual ones"
 _LOGS = "Reading logs"
@@ -20,6 +22,14 @@ def _reading(description: str, metavar: str) -> Any:
 
 
 def keywords(
+    last_loss: Annotated[
+        bool,
+        typer.Option(
+            "--last-loss",
+            help="Judge curves on equal data by their last loss.",
+            rich_help_panel=MAIN,
+        ),
+    ] = False,
     by: Annotated[
         list[str] | None,
         _reading("Columns to group by, in place of optimizer, model and dataset.", "NAME,..."),
@@ -77,6 +87,7 @@ def keywords(
 ) -> dict[str, Any]:
     """The keywords for the flags that the user gave. A scan's folder takes none of them."""
     given = locals() | {
+        "last_loss": last_loss or None,
         "by": by and [name.strip() for names in by for name in names.split(",")],
         "devices": int(devices) if devices and devices.isdecimal() else devices,
     }

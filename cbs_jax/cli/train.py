@@ -1,4 +1,4 @@
-"""`cbs-jax scan`, `search`, `estimate`, `ramp` and `ladder`."""
+"""The commands that train: one for each kind of study."""
 
 import contextlib
 import inspect
@@ -12,7 +12,6 @@ import typer
 
 from cbs_jax import redaction
 from cbs_jax.cli import hosts
-from cbs_jax.cli.fit import AsJson, Details
 from cbs_jax.cli.flags import (
     DEFAULTS,
     FLAGS,
@@ -26,24 +25,18 @@ from cbs_jax.cli.flags import (
     resolve,
     take,
 )
+from cbs_jax.cli.output import AsJson, Details, describe_plan, render
 from cbs_jax.cli.stopping import how_to_resume, leaving_promptly
-from cbs_jax.core.options import Role
+from cbs_jax.core.options import STUDIES, Role
 from cbs_jax.errors import InputError, check_local
 
-SUMMARIES = {
-    "scan": "Train at many batch sizes, to a target or on a fixed budget, and compare them.",
-    "search": "Find the batch size to use, from the few runs of a scan that decide it.",
-    "estimate": "Predict the batch size to use, from one pilot run.",
-    "ramp": "Find a batch size that grows during training, and measure the steps that it saves.",
-    "ladder": "Search at several model sizes and budgets, and predict for a larger run.",
-}
 # On the default data and model, these rates put the least N inside the default grid.
 DEMONSTRATION = "sgd(lr=0.3),momentum(lr=0.3),adam(lr=0.01)"
 TRANSFORMER_SIZES, TRANSFORMER_RATE = [4, 8, 16, 32, 64, 128], 0.005
 
 
 def make_command(name: str) -> Callable[..., None]:
-    """The command that makes the Python call of that name, and prints its result."""
+    """The command that runs the study of that name, and prints its result."""
 
     def command(
         study: Annotated[
@@ -59,15 +52,15 @@ def make_command(name: str) -> Callable[..., None]:
         _train(name, resolve(study, flags), quiet, as_json, details)
 
     study, *output, _ = inspect.signature(command).parameters.values()
-    command.__name__, command.__doc__, command.__annotations__ = name, SUMMARIES[name], {}
+    command.__name__, command.__doc__, command.__annotations__ = name, STUDIES[name].summary, {}
     command.__signature__ = inspect.Signature([study, *parameters(name), *output])  # type: ignore[attr-defined]
     return command
 
 
 def _train(command: str, values: dict[str, Any], quiet: bool, as_json: bool, details: bool) -> None:
     from cbs_jax import api
-    from cbs_jax.cli import outcome
     from cbs_jax.hosts import failing_together
+    from cbs_jax.study import running
 
     values.setdefault("out", default_folder(command, values))
     dry_run = bool(values.get("dry_run"))
@@ -77,10 +70,15 @@ def _train(command: str, values: dict[str, Any], quiet: bool, as_json: bool, det
         with contextlib.redirect_stdout(sys.stderr):
             with failing_together():
                 arguments = _of_a_ladder(values) if command == "ladder" else _arguments(values)
-            call = api.find_ramp if command == "ramp" else getattr(api, command)
-            result = call(progress=leads and not quiet, **arguments)
-        if leads:
-            print(outcome.render(result, as_json=as_json, details=details, dry_run=dry_run))
+            arguments["progress"] = leads and not quiet
+            if command == "ladder":
+                result = api.ladder(**arguments)
+            else:
+                result = running.run(command, arguments.pop("problem", None), arguments)
+        if leads and dry_run and not as_json:
+            print(describe_plan(result))
+        elif leads:
+            print(render(result, as_json=as_json, details=details, has_files=True))
             if not (result.finished or dry_run):
                 earlier = "Runs from an earlier command are unfinished; repeat that command."
                 print(how_to_resume() if "time_limit" in values else earlier, file=sys.stderr)

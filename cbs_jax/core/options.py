@@ -17,22 +17,48 @@ from cbs_jax.core.ramp import Ramp, steps_within
 
 MAX_STEPS = 2**31 - 2
 DEFAULT_EPOCHS, DEFAULT_LR_BATCH, DEFAULT_PRECISION = 200, 256, "tensorfloat32"
-DEFAULT_OVERHEAD = 0.2
+DEFAULT_OVERHEAD, DEFAULT_REFERENCE_BATCH = 0.2, 256
 SCALINGS = ("none", "linear", "sqrt", "tuned")
 HYPER_SCALINGS = ("none", "half-life", "sde", "timescale")
 # The named schedules whose length is that of the run.
 SPANNING_SCHEDULES = ("step-decay", "cosine")
 STOPPING_RULES = ("full", "epoch-mean", "both", "validation")
-# In place of a stopping rule, for the loss that a user's own trainer reports.
-REPORTED = "reported"
 METRICS = ("loss", "accuracy")
 SAMPLINGS = ("shuffle", "independent", "epochs")
 PRECISIONS = ("float32", "tensorfloat32", "bfloat16")
 LAYOUTS = ("auto", "fused", "split")
-COMMANDS = ("scan", "search", "estimate")
-# Finding a ramp takes the options of a search but for these, and a ladder takes none of targets.
-NOT_OF_A_RAMP = {"command", "jobs", "silence_limit", "dry_run", "budget"}
-NOT_OF_A_LADDER = NOT_OF_A_RAMP | {"target", "metric", "max_epochs", "max_steps", "max_examples"}
+
+
+class StudyKind(NamedTuple):
+    """A kind of study, as the command line offers it. `study/` has a module of its name."""
+
+    summary: str
+    lacks: set[str]  # The options that it does not take.
+
+
+_OF_A_COMMAND = {"command", "jobs", "silence_limit"}
+_OF_A_TARGET = {"target", "metric", "max_epochs", "max_steps", "max_examples"}
+STUDIES = {
+    "scan": StudyKind(
+        "Train at many batch sizes, to a target or on a fixed budget, and compare them.",
+        lacks={"overhead", "budget", "pilot_batch"},
+    ),
+    "search": StudyKind(
+        "Find the batch size to use, from the few runs of a scan that decide it.",
+        lacks={"dry_run", "pilot_batch"},
+    ),
+    "estimate": StudyKind(
+        "Predict the batch size to use, from one pilot run.", lacks={"dry_run", *_OF_A_COMMAND}
+    ),
+    "ramp": StudyKind(
+        "Find a batch size that grows during training, and measure the steps that it saves.",
+        lacks={"dry_run", "pilot_batch", "budget", *_OF_A_COMMAND},
+    ),
+    "ladder": StudyKind(
+        "Search at several model sizes and budgets, and predict for a larger run.",
+        lacks={"dry_run", "pilot_batch", "budget", *_OF_A_COMMAND, *_OF_A_TARGET},
+    ),
+}
 
 
 class Role(enum.Enum):
@@ -52,14 +78,13 @@ class Option(NamedTuple):
     role: Role = Role.FREE
     # The flag's name, if it is not the keyword's.
     flag: str | None = None
-    # Those that have it as a flag.
-    commands: tuple[str, ...] = COMMANDS
+    is_flag: bool = True
     # Whether `settings.json` lists it.
     recorded: bool = True
 
 
 class Options(msgspec.Struct, frozen=True, kw_only=True):
-    """The checked options of a scan, a search or an estimate."""
+    """The checked options of a study."""
 
     optimizers: Annotated[
         Any,
@@ -78,7 +103,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     ]
     ramps: Annotated[
         tuple[Ramp, ...],
-        Option(types.RAMPS, "Those that were among batch_sizes.", commands=(), recorded=False),
+        Option(types.RAMPS, "Those that were among batch_sizes.", is_flag=False, recorded=False),
     ] = ()
     target: Annotated[
         float | None, Option(types.NUMBER, "The loss, or accuracy, that ends a run.", Role.FIXED)
@@ -195,7 +220,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
             types.MESH,
             "The devices for a model that names its own sharding; by default JAX's current mesh.",
             Role.LOCAL,
-            commands=(),
+            is_flag=False,
             recorded=False,
         ),
     ] = None
@@ -215,7 +240,6 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
             "Your own trainer, with {batch_size} and any of {learning_rate}, {seed}, {max_steps}, "
             "{job} and {port} among its arguments. It prints lines such as "
             '{"step": 10, "loss": 2.3}.',
-            commands=("scan", "search"),
             recorded=False,
         ),
     ] = None
@@ -225,7 +249,6 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
             types.count(),
             "How many runs of your own trainer go at once.",
             Role.OPERATIONAL,
-            commands=("scan", "search"),
             recorded=False,
         ),
     ] = 1
@@ -235,7 +258,6 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
             types.SECONDS,
             "A run of your own trainer fails if it reports no loss for so many seconds.",
             Role.OPERATIONAL,
-            commands=("scan", "search"),
             recorded=False,
         ),
     ] = 1800.0
@@ -288,7 +310,6 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
             types.SWITCH,
             "Only plan and time the runs.",
             Role.OPERATIONAL,
-            commands=("scan",),
             recorded=False,
         ),
     ] = False
@@ -298,7 +319,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
             types.SWITCH,
             "Show progress on standard error.",
             Role.LOCAL,
-            commands=(),
+            is_flag=False,
             recorded=False,
         ),
     ] = False
@@ -317,7 +338,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
             types.SWITCH,
             "Save before Ctrl-C, SIGTERM or a hang-up takes effect.",
             Role.LOCAL,
-            commands=(),
+            is_flag=False,
             recorded=False,
         ),
     ] = True
@@ -326,7 +347,6 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
         Option(
             types.OVERHEAD,
             "The share of extra examples that the recommended size may cost.",
-            commands=("search", "estimate"),
         ),
     ] = DEFAULT_OVERHEAD
     budget: Annotated[
@@ -335,7 +355,6 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
             types.count(),
             "The most examples to use, over all runs.",
             Role.OPERATIONAL,
-            commands=("search", "estimate"),
             recorded=False,
         ),
     ] = None
@@ -344,7 +363,6 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
         Option(
             types.count(),
             "The pilot's batch size; by default the middle one.",
-            commands=("estimate",),
             recorded=False,
         ),
     ] = None

@@ -1,4 +1,4 @@
-"""What a scan leaves behind for each run. Nothing here needs JAX."""
+"""One training run, whoever trained it or logged it."""
 
 import dataclasses
 import enum
@@ -6,8 +6,8 @@ import hashlib
 import json
 import math
 import re
-from collections.abc import Iterable
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +16,12 @@ from cbs_jax.core.ramp import Ramp, as_list
 from cbs_jax.core.statistics import Statistics
 from cbs_jax.text import with_rate
 
+T = TypeVar("T")
 Floats: TypeAlias = NDArray[np.float64]
+# In place of a stopping rule, for the loss that a user's own trainer reports.
+REPORTED = "reported"
+# The seed of a logged run that names none. It shares its luck with no other run.
+NO_SEED = -1
 
 
 class Status(enum.StrEnum):
@@ -28,7 +33,7 @@ class Status(enum.StrEnum):
     DIVERGED = enum.auto()
     STOPPED = enum.auto()  # A strategy paused it, and it could go on.
     COMPLETED = enum.auto()  # It trained to the end of a fixed budget.
-    FAILED = enum.auto()  # A user's own trainer gave no measurement.
+    FAILED = enum.auto()  # It gave no measurement, so not even its steps bound those it needs.
 
     @property
     def code(self) -> int:
@@ -53,7 +58,19 @@ class Fork(NamedTuple):
     speed: float
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+class RunSpec(NamedTuple):
+    """What a strategy wants trained."""
+
+    series: int  # Which optimizer, which of its given rates, and which fixed budget.
+    learning_rate: float | None
+    batch_size: int
+    seed: int
+    fork: Fork | None = None
+    shortened_by: float | None = None  # What its fixed budget is divided by.
+    ramp: Ramp | None = None  # If it has one, `batch_size` is the first.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class Run:
     """One run: the columns of `runs.csv`, and its curve. None stands for what is unknown.
 
@@ -63,15 +80,16 @@ class Run:
       ('adam (lr=0.2)', 2, 'exhausted', 70)
     """
 
-    run_id: str
-    optimizer: str
-    learning_rate: float | None
-    hyperparameters: dict[str, Any]
+    run_id: str = ""
+    optimizer: str = ""
+    learning_rate: float | None = None
+    hyperparameters: dict[str, Any] = dataclasses.field(default_factory=dict)
     batch_size: int
-    seed: int
-    stopping_rule: str
+    seed: int = NO_SEED
+    stopping_rule: str = ""
     status: Status = Status.RUNNING
-    steps: int = 0
+    # A trainer counts whole steps. Those that are read from a curve or a log need not be.
+    steps: int | float = 0
     sfo: int = 0
     final_loss: float | None = None
     train_accuracy: float | None = None
@@ -81,7 +99,7 @@ class Run:
     epoch_mean_steps: int | None = None
     full_loss_steps: int | None = None
     examples_checked: int = 0
-    max_steps: int
+    max_steps: int = 0
     # Where the rate depends on the batch size: "tuned", or a formula such as "0.1*b/256".
     rate_rule: str | None = None
     # The batches behind one update, where the optimizer accumulates several.
@@ -94,12 +112,13 @@ class Run:
     # Where the batch size changes: its stages. `batch_size` and `learning_rate` are the first's.
     ramp: Ramp | None = None
     # For a user's own trainer: the examples beyond `sfo`, of earlier starts or of the steps that
-    # confirmed a noisy arrival; and if it failed, why, with its last lines.
+    # confirmed a noisy loss at the target; and if it failed, why, with its last lines.
     examples_repeated: int = 0
     failure: str | None = None
     # If the run went on after its rate had decayed for good: the step at which that was.
     schedule_end: int | None = None
-    # At each check: "steps", the watched "value" with its "error", "batch_loss" and "epoch_mean".
+    # At each evaluation: "steps", the watched "value" with its "error", "batch_loss" and
+    # "epoch_mean". A log has only the first two.
     curve: dict[str, np.ndarray] = dataclasses.field(
         default_factory=dict, repr=False, compare=False
     )
@@ -120,6 +139,23 @@ class Run:
         return describe(self.optimizer, self.hyperparameters, None)
 
     @property
+    def series(self) -> str:
+        """Its label, with its budget if that is fixed. Runs of one series differ in size or seed."""
+        if not self.fixed_examples:
+            return self.label
+        return f"{self.label} on {self.fixed_examples / (self.shortened_by or 1):,.0f} examples"
+
+    @property
+    def reached(self) -> bool:
+        """Whether it reached its target."""
+        return self.status == Status.REACHED
+
+    @property
+    def diverged(self) -> bool:
+        """Whether it blew up, so that no number of steps would have been enough."""
+        return self.status == Status.DIVERGED
+
+    @property
     def own_hyperparameters(self) -> dict[str, Any]:
         """The hyperparameters as they were in this run, after any scaling."""
         return self.hyperparameters | (self.scaled_hyperparameters or {})
@@ -129,10 +165,22 @@ class Run:
         plainer = {"status": str(self.status), "ramp": plain(self.ramp)}
         return {name: getattr(self, name) for name in COLUMNS} | plainer
 
+    def __repr__(self) -> str:
+        shown = "label", "batch_size", "seed", "status", "steps", "final_loss"
+        return f"Run({', '.join(f'{name}={getattr(self, name)!r}' for name in shown)})"
+
 
 COLUMNS = tuple(field.name for field in dataclasses.fields(Run) if field.repr)
-# The optional columns that say what a run is.
+# The columns that say what a run is, and not what became of it.
 SETUP_COLUMNS = (
+    "run_id",
+    "optimizer",
+    "learning_rate",
+    "hyperparameters",
+    "batch_size",
+    "seed",
+    "stopping_rule",
+    "max_steps",
     "rate_rule",
     "accumulation",
     "fixed_examples",
@@ -144,9 +192,7 @@ SETUP_COLUMNS = (
 
 def listing(run: Run) -> dict[str, Any]:
     """What a run is, without what became of it."""
-    fields = (field for field in dataclasses.fields(run) if field.repr)
-    names = [field.name for field in fields if field.default is dataclasses.MISSING]
-    return {name: getattr(run, name) for name in (*names, *SETUP_COLUMNS)}
+    return {name: getattr(run, name) for name in SETUP_COLUMNS}
 
 
 def examples_at(run: Run, steps: Any) -> Any:
@@ -201,3 +247,18 @@ def place_of(run: Run) -> str:
     """Which run of a user's own trainer this is."""
     rate = f", rate {run.learning_rate:g}" if run.learning_rate else ""
     return f"{run.optimizer_name} at b = {run.batch_size}{rate} and seed {run.seed}"
+
+
+def failure_of(run: Run) -> str:
+    """Which run failed, why, and what it printed last, on one line."""
+    cause, *lines = (run.failure or "").split("\n")
+    last_line = f" Its last line: {lines[-1]}" if lines else ""
+    return f"{place_of(run)}: {cause}{last_line}"
+
+
+def grouped(runs: Iterable[Run], key: Callable[[Run], T]) -> dict[T, list[Run]]:
+    """The runs by their `key`, in the order in which the keys first appear."""
+    groups: dict[T, list[Run]] = {}
+    for run in runs:
+        groups.setdefault(key(run), []).append(run)
+    return groups

@@ -7,6 +7,8 @@ from typing import Any
 
 _POWERS = {"none": 0.0, "linear": 1.0, "sqrt": 0.5}
 FIRST_CANDIDATES, MAX_CANDIDATES = 3, 24
+# Beyond the sizes that are tuned, the best rate is guessed to follow these powers of the size.
+POWER_BELOW, POWER_ABOVE = 0.75, 0.5
 
 
 def scaled_rate(rate: float, scaling: str, batch_size: int, reference_batch: int) -> float:
@@ -21,17 +23,26 @@ def _tidy(rate: float) -> float:
 
 @dataclasses.dataclass(frozen=True)
 class RateGrid:
-    """The rates to tune among: those given, and more beyond each end at its own spacing."""
+    """The rates to tune among: those given, and more beyond each end at its own spacing.
 
-    given: tuple[float, ...]  # In rising order.
+    Attributes:
+        given: In rising order.
+        per_doubling: Around a single given rate, so many rates make a doubling.
+    """
+
+    given: tuple[float, ...]
+    per_doubling: int = 1
 
     def __getitem__(self, position: int) -> float:
         rates, last = self.given, len(self.given) - 1
         if 0 <= position <= last:
             return rates[position]
-        end, inner = (0, min(1, last)) if position < 0 else (last, max(last - 1, 0))
-        ratio = rates[end] / rates[inner] if last else 2.0 ** math.copysign(1, position)
-        return _tidy(rates[end] * ratio ** abs(position - end))
+        if last == 0:
+            rate = rates[0] * 2 ** (position / self.per_doubling)
+            # Whole doublings stay exact, so that the runs of a coarser grid are found again.
+            return float(f"{rate:.3g}") if position % self.per_doubling else _tidy(rate)
+        end, inner = (0, 1) if position < 0 else (last, last - 1)
+        return _tidy(rates[end] * (rates[end] / rates[inner]) ** abs(position - end))
 
     def nearest(self, rate: float) -> int:
         """The position of the rate that is nearest to this one, no further out than tuning goes."""

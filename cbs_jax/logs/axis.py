@@ -10,9 +10,9 @@ import pandas as pd
 from cbs_jax.core.run import Floats
 from cbs_jax.logs import names
 from cbs_jax.logs.names import quoted
-from cbs_jax.logs.options import UNITS, Options
-from cbs_jax.logs.series import Series
-from cbs_jax.logs.settings import Settings, read_counts
+from cbs_jax.logs.options import UNITS, ReadingOptions
+from cbs_jax.logs.series import LoggedCurve
+from cbs_jax.logs.settings import RunSettings, read_counts
 from cbs_jax.logs.table import Table
 from cbs_jax.text import counted
 
@@ -29,7 +29,7 @@ _CURE = "give --steps-unit updates, examples or tokens, or for epochs --examples
 _MOST_EPOCHS = 1000
 
 
-class Scale(NamedTuple):
+class StepUnits(NamedTuple):
     """A run's count x stands for (x + `behind`) times its entry in `updates`."""
 
     updates: Floats
@@ -37,7 +37,7 @@ class Scale(NamedTuple):
     is_guess: bool
 
 
-def unit_of(table: Table, name: str, options: Options) -> str | None:
+def unit_of(table: Table, name: str, options: ReadingOptions) -> str | None:
     """The unit of a column, if the user, the format, a column of units or its name tells."""
     named = next((x for key, x in _NAMED.items() if re.search(key, names.simplified(name))), None)
     # A format speaks of its own column of steps, and the user may have named another.
@@ -56,7 +56,9 @@ def unit_of(table: Table, name: str, options: Options) -> str | None:
     return "epochs" if unit == "reports" else unit
 
 
-def updates_in_one(unit: str | None, name: str, runs: Settings, options: Options) -> Floats:
+def updates_in_one(
+    unit: str | None, name: str, runs: RunSettings, options: ReadingOptions
+) -> Floats:
     """For each run, the updates in one of `unit`. Without a unit, the options decide."""
     table, sizes = runs.table, runs.batch_sizes
     unit = unit or ("epochs" if options.examples_per_epoch else "updates")
@@ -89,11 +91,11 @@ def updates_in_one(unit: str | None, name: str, runs: Settings, options: Options
 def scale_of_curves(
     name: str,
     metric: str,
-    runs: Settings,
-    logged: Sequence[Series],
-    series: Sequence[Series],
-    options: Options,
-) -> Scale:
+    runs: RunSettings,
+    logged: Sequence[LoggedCurve],
+    series: Sequence[LoggedCurve],
+    options: ReadingOptions,
+) -> StepUnits:
     """`series` has the metric alone, and `logged` also the steps of the run's other metrics."""
     unit, sizes = unit_of(runs.table, name, options), runs.batch_sizes
     if unit is None and _has_every_step(series):
@@ -110,14 +112,22 @@ def scale_of_curves(
             runs.table.notes.append(
                 f"{quoted(metric)} is by epoch; other metrics give the updates."
             )
-            return Scale(np.floor(each + 0.5), _epochs_behind(runs.table, series, options), False)
+            return StepUnits(
+                np.floor(each + 0.5), _epochs_behind(runs.table, series, options), False
+            )
     updates = updates_in_one(unit, name, runs, options)
     is_epochs = unit == "epochs" or (unit is None and options.examples_per_epoch)
-    return Scale(updates, _epochs_behind(runs.table, series, options) if is_epochs else 0, not unit)
+    return StepUnits(
+        updates, _epochs_behind(runs.table, series, options) if is_epochs else 0, not unit
+    )
 
 
 def check_guess(
-    name: str, runs: Settings, taken: Floats, options: Options, series: Sequence[Series] = ()
+    name: str,
+    runs: RunSettings,
+    taken: Floats,
+    options: ReadingOptions,
+    series: Sequence[LoggedCurve] = (),
 ) -> None:
     """Asks for the unit of a plain "step" if `taken`, the counts to the target, belie the guess.
 
@@ -141,11 +151,11 @@ def check_guess(
         )
 
 
-def _has_every_step(series: Sequence[Series]) -> bool:
+def _has_every_step(series: Sequence[LoggedCurve]) -> bool:
     return all((np.diff(own.counts) == 1).all() for own in series)
 
 
-def _epochs_behind(table: Table, series: Sequence[Series], options: Options) -> int:
+def _epochs_behind(table: Table, series: Sequence[LoggedCurve], options: ReadingOptions) -> int:
     """1 if a log's first epoch is its epoch 0, and otherwise 0."""
     if options.first_epoch is not None:
         return 1 - options.first_epoch

@@ -2,39 +2,42 @@
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from cbs_jax.analysis.observations import Curve, Observation
-from cbs_jax.analysis.targets import at_target
+from cbs_jax.analysis.crossings import at_target
+from cbs_jax.core.objective import Target
+from cbs_jax.core.run import Run, Status
+from cbs_jax.core.sweep import Sweep
 from cbs_jax.logs import axis, names
 from cbs_jax.logs.finished import check_ended_at
+from cbs_jax.logs.groups import Labels, sweeps_to
 from cbs_jax.logs.layouts import is_wide, read_long, read_wide
 from cbs_jax.logs.names import quoted
 from cbs_jax.logs.noise import check_dips, note_delays
-from cbs_jax.logs.options import Options
-from cbs_jax.logs.series import Series
-from cbs_jax.logs.settings import Settings, read_settings
+from cbs_jax.logs.options import ReadingOptions
+from cbs_jax.logs.series import LoggedCurve
+from cbs_jax.logs.settings import RunSettings, read_settings
 from cbs_jax.logs.table import Table
 
 _COARSE = 0.2
 
 
-class Curves(NamedTuple):
+class LoggedRuns(NamedTuple):
     """Each run's settings and its values by update, and how the logged `column` became updates."""
 
     metric: str
-    runs: Settings
-    series: list[Series]
+    runs: RunSettings
+    series: list[LoggedCurve]
     rising: bool
     column: str
-    scale: axis.Scale
-    as_logged: list[Series]
+    scale: axis.StepUnits
+    as_logged: list[LoggedCurve]
 
 
-def read_logged(table: Table, options: Options) -> Curves:
+def read_logged(table: Table, options: ReadingOptions) -> LoggedRuns:
     reader = read_wide if is_wide(table, options) else read_long
     metric, column, rows, logged = reader(table.whole(), options)
     runs, called = read_settings(rows, options), [""] * len(rows)
@@ -53,40 +56,42 @@ def read_logged(table: Table, options: Options) -> Curves:
         own._replace(counts=(own.counts + scale.behind) * scale.updates[row])
         for row, own in enumerate(series)
     ]
-    return Curves(metric, runs, by_update, rising, column, scale, series)
+    return LoggedRuns(metric, runs, by_update, rising, column, scale, series)
 
 
-def read_curves(table: Table, options: Options, target: float) -> tuple[list[Observation], bool]:
-    """One observation for each run, and whether the metric rises towards the target."""
-    metric, runs, series, rising, column, scale, as_logged = read_logged(table, options)
-    sizes = runs.batch_sizes.astype(int).tolist()
-    smoothed = f", after --smooth {options.smooth:g}," * bool(options.smooth)
+def read_curves(table: Table, options: ReadingOptions, value: float) -> list[Sweep]:
+    """The sweeps, with the steps that each run took to bring its metric to `value`."""
+    metric, settings, curves, rising, column, units, as_logged = read_logged(table, options)
+    target = Target(value, higher_is_better=rising)
+    smoothed = f", after --smooth {options.smooth:g}," if options.smooth else ""
     table.notes.append(
         f"A run reaches the target at the first logged step where {quoted(metric)}{smoothed} "
-        f"is at {'least' if rising else 'most'} {target:g}."
+        f"is at {'least' if rising else 'most'} {value:g}."
     )
 
-    observations = []
-    for row, own in enumerate(series):
-        curve = Curve(own.counts, own.smoothed(options.smooth) if options.smooth else own.values)
-        run = Observation(sizes[row], None, False, *runs.setup(row), curve=curve)
-        (run,) = at_target([run], target, higher_is_better=rising)
-        observations.append(dataclasses.replace(run, seconds=own.seconds_to(run.steps)))
-    taken = np.array([run.steps if run.reached else None for run in observations], float)
-    if all(own.values.size <= 1 for own in series):
-        ends = np.array([own.values.sum() for own in series])
-        check_ended_at(table, target, runs.batch_sizes, taken, ends)
-    if scale.is_guess:
-        axis.check_guess(column, runs, taken / scale.updates, options, as_logged)
-    sign = -1 if rising else 1
+    def run_in(row: int, own: LoggedCurve) -> Run:
+        values = own.smoothed(options.smooth) if options.smooth else own.values
+        logged = settings.run(
+            row, status=Status.FAILED, curve={"steps": own.counts, "value": values}
+        )
+        (run,) = at_target([logged], target)
+        return dataclasses.replace(run, seconds=own.seconds_to(run.steps))
+
+    runs = list(itertools.starmap(run_in, enumerate(curves)))
+    taken = np.array([run.steps if run.reached else None for run in runs], float)
+    if all(own.values.size <= 1 for own in curves):
+        ends = np.array([own.values.sum() for own in curves])
+        check_ended_at(table, value, settings.batch_sizes, taken, ends)
+    if units.is_guess:
+        axis.check_guess(column, settings, taken / units.updates, options, as_logged)
     if options.smooth != 1:
-        check_dips(table, metric, observations, sign, target)
+        check_dips(table, metric, runs, target)
     if options.smooth:
-        note_delays(table, observations, series, sign, target)
-    return _timed(observations, table, target, rising), rising
+        note_delays(table, runs, curves, target)
+    return sweeps_to(target, _timed(zip(settings.groups, runs, strict=True), table, target))
 
 
-def _rises(table: Table, metric: str, series: Sequence[Series]) -> bool:
+def _rises(table: Table, metric: str, series: Sequence[LoggedCurve]) -> bool:
     """A loss falls, even if it diverges. Any other metric improves the way that its curves go."""
     if names.is_loss(metric):
         return False
@@ -103,7 +108,7 @@ def _rises(table: Table, metric: str, series: Sequence[Series]) -> bool:
 
 
 def _refuse_changing_batch(
-    table: Table, called: Sequence[str], sizes: Sequence[int], series: Sequence[Series]
+    table: Table, called: Sequence[str], sizes: Sequence[int], series: Sequence[LoggedCurve]
 ) -> None:
     """A name may be reused at each size, but then its curves do not follow one another."""
     runs = zip(called, sizes, (own.counts for own in series), strict=True)
@@ -116,22 +121,25 @@ def _refuse_changing_batch(
             )
 
 
-def _timed(runs: list[Observation], table: Table, target: float, rising: bool) -> list[Observation]:
+def _timed(
+    runs: Iterable[tuple[Labels, Run]], table: Table, target: Target
+) -> list[tuple[Labels, Run]]:
     """The runs whose logs can time their crossings."""
     kept, at_once, coarse = [], [], 0
-    for run in runs:
-        if run.reached and run.curve and (steps := run.curve.steps).size > 1:
-            taken = run.steps or 0
-            at_once.append(taken == steps[0])
+    for labels, run in runs:
+        steps = run.curve["steps"]
+        if run.reached and steps.size > 1:
+            at_once.append(run.steps == steps[0])
             if at_once[-1] and steps[0] > 3 * (steps[1] - steps[0]):
                 table.notes.append("Logs that start late, and beyond the target, are left out.")
                 continue
-            coarse += steps[steps < taken].max(initial=0) < (1 - _COARSE) * taken
-        kept.append(run)
+            coarse += steps[steps < run.steps].max(initial=0) < (1 - _COARSE) * run.steps
+        kept.append((labels, run))
     if at_once and all(at_once):
+        other_way = "lower" if target.higher_is_better else "higher"
         raise table.error(
-            f"every run that meets the target of {target:g} does so at its first logged step; "
-            f"choose a harder target, or give --{'lower' if rising else 'higher'}-is-better"
+            f"every run that meets {target.description} does so at its first logged step; "
+            f"choose a harder target, or give --{other_way}-is-better"
         )
     if coarse:
         table.notes.append(

@@ -7,14 +7,16 @@ import re
 import numpy as np
 import pandas as pd
 
-from cbs_jax.analysis.budget_results import FinalLoss, Setting
-from cbs_jax.core.run import Floats
+from cbs_jax.core.objective import FixedData
+from cbs_jax.core.run import Floats, Run, Status
+from cbs_jax.core.sweep import Sweep
 from cbs_jax.errors import InputError
 from cbs_jax.logs import names
 from cbs_jax.logs.finished import speaks_of_a_target
+from cbs_jax.logs.groups import sweeps_on_budgets
 from cbs_jax.logs.layouts import run_numbers
-from cbs_jax.logs.names import GROUP_ROLES, quoted
-from cbs_jax.logs.options import Options
+from cbs_jax.logs.names import quoted
+from cbs_jax.logs.options import ReadingOptions
 from cbs_jax.logs.settings import read_counts
 from cbs_jax.logs.steps import read_runs, read_statuses, wide_columns
 from cbs_jax.logs.table import Table
@@ -23,10 +25,9 @@ from cbs_jax.logs.table import Table
 _MOST = 0.75
 # A count of tokens may leave out padding, and so be smaller by up to this factor.
 _PADDING = 4
-_LABELS = dict.fromkeys(GROUP_ROLES, "{1}") | {"parameters": "{1} parameters"}
 
 
-def holds_final_losses(table: Table, options: Options) -> bool:
+def holds_final_losses(table: Table, options: ReadingOptions) -> bool:
     """Whether the rows are runs of different sizes on the same amounts of data.
 
     A table of steps to a target may list final losses too, but its sizes took unequal data.
@@ -64,8 +65,8 @@ def holds_final_losses(table: Table, options: Options) -> bool:
     return False
 
 
-def read_final_losses(table: Table, options: Options) -> list[FinalLoss]:
-    """The rows that have ended, of a table that `holds_final_losses`."""
+def read_final_losses(table: Table, options: ReadingOptions) -> list[Sweep]:
+    """The sweeps of the rows that have ended, of a table that `holds_final_losses`."""
     column = (
         table.find("final loss", options.loss_column, "--loss-column") or table.find("loss") or ""
     )
@@ -93,28 +94,37 @@ def read_final_losses(table: Table, options: Options) -> list[FinalLoss]:
     _check_units(table, runs.batch_sizes, np.where(finished, steps, np.nan), lengths)
     examples, tokens = _read_budgets(table, runs.batch_sizes, steps, lengths)
 
-    def run(row: int) -> FinalLoss:
-        group, rate, seed = runs.setup(row)
-        count, *budget = (_whole(x[row]) for x in (steps, examples, tokens, lengths))
-        factor = None if math.isnan(factors[row]) else float(factors[row])
-        size, loss = int(runs.batch_sizes[row]), float(losses[row])
-        return FinalLoss(size, loss, rate, seed, factor, count, Setting(group_name(group), *budget))
-
-    if not (ended := list(map(run, np.flatnonzero(finished | diverged).tolist()))):
-        raise table.error("no run has ended; add the finished ones")
-    if len({run._replace(loss=0, steps=0) for run in ended}) < len(ended):
-        raise table.error(
-            "some rows have the same size, rate, budget and seed; group by what differs with --by, "
-            "or add a seed column if they are repeats"
+    def run(row: int) -> Run:
+        has_loss = bool(np.isfinite(losses[row]))
+        return runs.run(
+            row,
+            status=Status.COMPLETED if has_loss else Status.DIVERGED,
+            final_loss=float(losses[row]) if has_loss else None,
+            max_steps=_whole(steps[row]) or 0,
+            steps=_whole(steps[row]) or 0,
+            shortened_by=None if math.isnan(factors[row]) else float(factors[row]),
         )
-    return ended
+
+    def budget(row: int) -> FixedData:
+        return FixedData(_whole(examples[row]), _whole(tokens[row]))
+
+    ended = np.flatnonzero(finished | diverged).tolist()
+    if not ended:
+        raise table.error("no run has ended; add the finished ones")
+    sweeps = sweeps_on_budgets(
+        (runs.groups[x], budget(x), _whole(lengths[x]), run(x)) for x in ended
+    )
+    for sweep in sweeps:
+        setups = {(x.batch_size, x.learning_rate, x.seed, x.shortened_by) for x in sweep.runs}
+        if len(setups) < len(sweep.runs):
+            raise table.error(
+                "some rows have the same size, rate, budget and seed; group by what differs with "
+                "--by, or add a seed column if they are repeats"
+            )
+    return sweeps
 
 
-def group_name(group: dict[str, str]) -> str:
-    return ", ".join(_LABELS.get(key, "{0}={1}").format(key, x) for key, x in group.items())
-
-
-def read_lengths(table: Table, options: Options) -> Floats:
+def read_lengths(table: Table, options: ReadingOptions) -> Floats:
     """The tokens in an example of each row, from a column or else the option; NaN if unknown."""
     given = np.full(len(table), options.tokens_per_example or np.nan)
     if not (name := table.find("tokens an example")):

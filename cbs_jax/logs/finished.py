@@ -6,7 +6,7 @@ import numpy as np
 
 from cbs_jax.core.run import Floats
 from cbs_jax.logs import names
-from cbs_jax.logs.options import Options
+from cbs_jax.logs.options import ReadingOptions
 from cbs_jax.logs.table import Table
 
 # The values at which runs stop for one target are within this share of it.
@@ -37,7 +37,9 @@ def check_ended_at(table: Table, target: float, sizes: Floats, taken: Floats, en
         raise table.error(f"each run has only the value that it ended with, {_UNKNOWN}")
 
 
-def check_finished(table: Table, options: Options, name: str, sizes: Floats, taken: Floats) -> None:
+def check_finished(
+    table: Table, options: ReadingOptions, name: str, sizes: Floats, taken: Floats
+) -> None:
     """For a table whose column `name` is about to be read as the steps to a target."""
     loss, target = table.find("final loss") or table.find("loss"), options.target
     ends = table.numbers(loss)[np.isfinite(taken)] if loss else np.empty(0)

@@ -1,18 +1,23 @@
-"""The labels that tell a table's groups of runs apart."""
+"""The labels that tell a table's groups of runs apart, and a sweep for each group."""
 
 import json
 import re
 import unicodedata
+from collections.abc import Iterable
+from typing import cast
 
 import pandas as pd
 
-from cbs_jax.core.run import Floats
+from cbs_jax.core.objective import FixedData, Target
+from cbs_jax.core.run import Floats, Run
+from cbs_jax.core.sweep import Sweep
 from cbs_jax.logs import names
 from cbs_jax.logs.identity import LABEL, REMAINDER
 from cbs_jax.logs.names import GROUP_ROLES, listed, quoted
-from cbs_jax.logs.options import Options
+from cbs_jax.logs.options import ReadingOptions
 from cbs_jax.logs.table import Table
 
+Labels = dict[str, str]
 # Settings that say where and how long a run trains, or that follow from its size.
 _INCIDENTAL = re.compile(
     r"(?i)seed|accum|batch.?size|max.?(steps|iters)|(run|exp).?name|(?<![a-z])(fold|batch|devices?"
@@ -21,7 +26,7 @@ _INCIDENTAL = re.compile(
 )
 
 
-def read_labels(table: Table, options: Options, sizes: Floats) -> dict[str, pd.Series]:
+def read_labels(table: Table, options: ReadingOptions, sizes: Floats) -> dict[str, pd.Series]:
     """The columns that the user names, or else the usual ones and the settings of a sweep."""
     columns = {x.removeprefix(LABEL): x for x in table.names if x.startswith(LABEL)}
     if options.by:
@@ -37,7 +42,7 @@ def read_labels(table: Table, options: Options, sizes: Floats) -> dict[str, pd.S
 
 
 def _with_swept(
-    labels: dict[str, pd.Series], table: Table, sizes: Floats, options: Options
+    labels: dict[str, pd.Series], table: Table, sizes: Floats, options: ReadingOptions
 ) -> dict[str, pd.Series]:
     """Adds each setting that was tried at several sizes, beside another value of its own."""
     unread = []
@@ -91,3 +96,34 @@ def _hyperparameters(text: str) -> dict[str, str]:
         return {key: str(value) for key, value in json.loads(text).items()}
     except (ValueError, AttributeError, RecursionError):
         return {"hyperparameters": text}
+
+
+def sweeps_to(target: Target, runs: Iterable[tuple[Labels, Run]]) -> list[Sweep]:
+    """A sweep for each set of labels among some runs to a target."""
+    groups: dict[frozenset[tuple[str, str]], tuple[Labels, list[Run]]] = {}
+    for labels, run in runs:
+        groups.setdefault(frozenset(labels.items()), (labels, []))[1].append(run)
+    return [
+        Sweep(target, own, name_of(labels), labels, rate_varies=own[0].rate_rule is not None)
+        for labels, own in groups.values()
+    ]
+
+
+def sweeps_on_budgets(runs: Iterable[tuple[Labels, FixedData, int | None, Run]]) -> list[Sweep]:
+    """A sweep for each set of labels and budget. Each run comes with its tokens an example."""
+    models: dict[tuple[str, int | None], dict[FixedData, Sweep]] = {}
+    for labels, budget, length, run in runs:
+        name = name_of(labels, counts_parameters=True)
+        sweeps = models.setdefault((name, length), {})
+        if budget not in sweeps:
+            sweeps[budget] = Sweep(budget, [], name, labels, tokens_per_example=length)
+        cast(list[Run], sweeps[budget].runs).append(run)
+    return [own[x] for own in models.values() for x in sorted(own, key=lambda x: x.amount or 0)]
+
+
+def name_of(labels: Labels, *, counts_parameters: bool = False) -> str:
+    """A group's labels in words."""
+    forms = dict.fromkeys((*GROUP_ROLES, "name"), "{1}")
+    if counts_parameters:
+        forms["parameters"] = "{1} parameters"
+    return ", ".join(forms.get(key, "{0}={1}").format(key, x) for key, x in labels.items())

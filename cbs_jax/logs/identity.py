@@ -11,7 +11,7 @@ import pandas as pd
 from cbs_jax.logs import names
 from cbs_jax.logs.formats.log import BATCHES, DEVICES, EPOCH_STEPS, LOG_NAME
 from cbs_jax.logs.names import listed, quoted
-from cbs_jax.logs.options import Options
+from cbs_jax.logs.options import ReadingOptions
 from cbs_jax.logs.sources import load_table
 from cbs_jax.logs.table import Table
 
@@ -31,7 +31,7 @@ _COUNTERS = rf"{_START}(version|ga|accum)[-_=]?\d+"
 _ROLES = *_USUAL, *names.GROUP_ROLES
 
 
-def completed(runs: Table, options: Options) -> Table:
+def completed(runs: Table, options: ReadingOptions) -> Table:
     """`runs`, which has a row for each, with columns for their settings."""
     own = runs.own(options.batch_column) if options.batch_column else runs.find("batch size")
     if own:
@@ -81,7 +81,7 @@ def _name_of(runs: Table) -> str:
     return file.stem if is_enough else f"{file.parent.name}/{file.stem}"
 
 
-def _says_more(named: pd.DataFrame, tool: Table, size: str, options: Options) -> bool:
+def _says_more(named: pd.DataFrame, tool: Table, size: str, options: ReadingOptions) -> bool:
     """Whether the names have the whole batch, where the tool has only one device's, or none."""
     factors = named["batch size"].to_numpy(float) / tool.numbers(size)
     known = np.nanprod([tool.numbers(x) for x in (BATCHES, DEVICES) if x in tool.names], axis=0)
@@ -101,7 +101,7 @@ def _joined(*frames: pd.DataFrame) -> pd.DataFrame:
     return joined
 
 
-def _looked_up(called: Sequence[str], runs: Table, options: Options) -> Table:
+def _looked_up(called: Sequence[str], runs: Table, options: ReadingOptions) -> Table:
     """The row of the user's table for each run, by its name or ID, or by a folder of its path."""
     about = load_table(options.runs, dataclasses.replace(options, line_pattern=None), "--runs")
     given = about.own(options.run_column)

@@ -4,20 +4,22 @@ import collections
 
 import numpy as np
 
-from cbs_jax.analysis.budget_results import FinalLoss, Setting
-from cbs_jax.core.run import Floats
+from cbs_jax.core.objective import FixedData
+from cbs_jax.core.run import Floats, Run, Status
+from cbs_jax.core.sweep import Sweep
 from cbs_jax.logs import names
 from cbs_jax.logs.curves import read_logged
-from cbs_jax.logs.final_losses import evened, group_name
-from cbs_jax.logs.options import Options
+from cbs_jax.logs.final_losses import evened, read_lengths
+from cbs_jax.logs.groups import sweeps_on_budgets
+from cbs_jax.logs.options import ReadingOptions
 from cbs_jax.logs.table import Table
 
 # A last loss is noise if so many values before it go up and down by this share of it.
 _LAST, _JITTER = 8, 0.05
 
 
-def read_last_losses(table: Table, options: Options) -> list[FinalLoss]:
-    """Each run's last value, as its loss at the end of a fixed budget."""
+def read_last_losses(table: Table, options: ReadingOptions) -> list[Sweep]:
+    """The sweeps, with each run's last value as its loss at the end of a fixed budget."""
     if options.target is not None:
         raise table.error("give --target or --last-loss, and not both")
     metric, runs, series, rising, *_ = read_logged(table, options)
@@ -41,13 +43,17 @@ def read_last_losses(table: Table, options: Options) -> list[FinalLoss]:
             )
     table.notes.append(f"A run is judged by its last value of {name}.")
 
-    def run(row: int) -> FinalLoss:
-        (group, rate, seed), length = runs.setup(row), options.tokens_per_example
-        setting = Setting(group_name(group), budgets[row], length and length * budgets[row], length)
-        loss = float(values[row][-1])
-        return FinalLoss(sizes[row], loss, rate, seed, None, round(steps[row]), setting)
+    def run(row: int) -> Run:
+        loss, taken = float(values[row][-1]), round(steps[row])
+        return runs.run(row, status=Status.COMPLETED, final_loss=loss, steps=taken, max_steps=taken)
 
-    return list(map(run, range(len(series))))
+    lengths = [options.tokens_per_example] * len(series)
+    if "tokens_per_example" in runs.table.names:
+        lengths = [int(x) or None for x in np.nan_to_num(read_lengths(runs.table, options))]
+    return sweeps_on_budgets(
+        (runs.groups[row], FixedData(budget, length and length * budget), length, run(row))
+        for row, (budget, length) in enumerate(zip(budgets, lengths, strict=True))
+    )
 
 
 def _ends_noisily(values: Floats) -> bool:

@@ -13,8 +13,8 @@ from cbs_jax.logs import names
 from cbs_jax.logs.formats.log import LOG_NAME
 from cbs_jax.logs.identity import states_a_size
 from cbs_jax.logs.names import listed, quoted
-from cbs_jax.logs.options import Options
-from cbs_jax.logs.series import DATE, Series
+from cbs_jax.logs.options import ReadingOptions
+from cbs_jax.logs.series import DATE, LoggedCurve
 from cbs_jax.logs.table import Table
 
 MAX_RUNS, _MAX_RATES = 20_000, 100
@@ -32,10 +32,10 @@ class Logged(NamedTuple):
     metric: str
     axis: str
     runs: Table
-    series: list[Series]
+    series: list[LoggedCurve]
 
 
-def is_wide(table: Table, options: Options) -> bool:
+def is_wide(table: Table, options: ReadingOptions) -> bool:
     """Whether each run has its own column."""
     if any(_EXPORTED.fullmatch(name) for name in table.names) and not table.find("batch size"):
         return True
@@ -43,7 +43,7 @@ def is_wide(table: Table, options: Options) -> bool:
     return not (any(map(table.own, given)) or any(map(table.find, ("batch size", "run", "loss"))))
 
 
-def read_wide(table: Table, options: Options) -> Logged:
+def read_wide(table: Table, options: ReadingOptions) -> Logged:
     """Columns are named after runs, or `run - metric` as Weights & Biases exports them."""
     axis, steps = _axis(table, options)
     others = [name for name in table.names if name != axis]
@@ -71,14 +71,14 @@ def read_wide(table: Table, options: Options) -> Logged:
     if not columns:
         raise table.error(f"found no loss among {listed(table.names)}; name it with --loss-column")
     times = np.full(len(table), np.nan)  # A shared column cannot time each run.
-    series = [Series(steps, table.numbers(name, ""), times) for name in columns.values()]
+    series = [LoggedCurve(steps, table.numbers(name, ""), times) for name in columns.values()]
     for _, values, _ in series:
         table.require(np.isfinite(steps) | np.isnan(values), axis, "give the step")
     table.notes.append(f"Each of {len(columns)} columns is one run's {quoted(metric)}.")
     return Logged(metric, axis, table.holding(pd.DataFrame({"run": list(columns)})), series)
 
 
-def read_long(table: Table, options: Options) -> Logged:
+def read_long(table: Table, options: ReadingOptions) -> Logged:
     """Rows that agree in name, batch size, seed and group are one run."""
     axis, steps = _axis(table, options)
     ids = run_numbers(table, options)
@@ -101,11 +101,11 @@ def read_long(table: Table, options: Options) -> Logged:
     runs = table.frame.iloc[[same[np.isfinite(values[same]).argmax()] for same in rows]]
     if rate_column:
         runs = runs.assign(**{rate_column: [np.fmax.reduce(rates[same]) for same in rows]})
-    whole = Series(steps, values, read_times(table, options))
+    whole = LoggedCurve(steps, values, read_times(table, options))
     return Logged(metric, axis, table.holding(runs), list(map(whole.at, rows)))
 
 
-def run_numbers(table: Table, options: Options, *others: str | None) -> np.ndarray:
+def run_numbers(table: Table, options: ReadingOptions, *others: str | None) -> np.ndarray:
     """For each row a number, which those share that agree in their settings and `others`."""
     given = table.own(options.run_column)
     runs = [given] if given else [x for x in table.names if names.rank(x, "run") is not None]
@@ -119,7 +119,7 @@ def run_numbers(table: Table, options: Options, *others: str | None) -> np.ndarr
     return np.asarray(frame.groupby(list(frame), sort=False, dropna=False).ngroup())
 
 
-def read_times(table: Table, options: Options) -> Floats:
+def read_times(table: Table, options: ReadingOptions) -> Floats:
     """Seconds for each row, NaN where unknown. A column that nobody asked for cannot fail."""
     if name := table.find("time", options.time_column):
         try:
@@ -132,7 +132,7 @@ def read_times(table: Table, options: Options) -> Floats:
     return np.full(len(table), np.nan)
 
 
-def _axis(table: Table, options: Options) -> tuple[str, Floats]:
+def _axis(table: Table, options: ReadingOptions) -> tuple[str, Floats]:
     if len(options.steps_column) > 1:
         raise table.error("loss curves have one column of steps; give --steps-column once")
     name = table.named(*options.steps_column) if options.steps_column else table.axis(logged=True)
@@ -145,7 +145,7 @@ def _axis(table: Table, options: Options) -> tuple[str, Floats]:
     return name, steps
 
 
-def _values(table: Table, ids: np.ndarray, options: Options) -> tuple[str, Floats]:
+def _values(table: Table, ids: np.ndarray, options: ReadingOptions) -> tuple[str, Floats]:
     """The metric's name, and its values, with NaN in the rows that are about something else."""
     tag_column, value_column = table.find("metric"), table.own("value")
     if tag_column and value_column:
@@ -177,7 +177,7 @@ def _values(table: Table, ids: np.ndarray, options: Options) -> tuple[str, Float
 
 
 def _choose_metric(
-    table: Table, metrics: Sequence[str], varies: Callable[[str], bool], options: Options
+    table: Table, metrics: Sequence[str], varies: Callable[[str], bool], options: ReadingOptions
 ) -> str:
     """The one that the user names, or else the likeliest loss that is a curve and not a summary."""
     metrics = [name for name in dict.fromkeys(metrics) if names.rank(name, "steps") is None]

@@ -1,17 +1,15 @@
-"""Checks that noise in a logged metric, or its smoothing, does not decide the steps to a target.
-
-Throughout, `sign` is 1 for a metric that falls to its target, and -1 for one that rises.
-"""
+"""Checks that noise in a logged metric, or its smoothing, does not decide the steps to a target."""
 
 import dataclasses
 from collections.abc import Sequence
 
 import numpy as np
 
-from cbs_jax.analysis.observations import Curve, Observation
-from cbs_jax.analysis.targets import at_target
+from cbs_jax.analysis.crossings import at_target
+from cbs_jax.core.objective import Target
+from cbs_jax.core.run import Run
 from cbs_jax.logs.names import quoted
-from cbs_jax.logs.series import Series
+from cbs_jax.logs.series import LoggedCurve
 from cbs_jax.logs.table import Table
 
 # So many values after a crossing tell whether it was noise.
@@ -19,21 +17,20 @@ _FEWEST_LATER = 8
 _DELAY = 0.2
 
 
-def _only_dips(run: Observation, sign: int, target: float) -> bool:
+def _only_dips(run: Run, target: Target) -> bool:
     """Whether a run that met the target goes on to stay, noisily, on the wrong side of it."""
-    assert run.curve
-    first, end = np.searchsorted(run.curve.steps, np.array([1, 1.5]) * run.steps, "right")
-    later = sign * run.curve.loss[first : max(end, first + _FEWEST_LATER)]
+    sign = -1 if target.higher_is_better else 1
+    first, end = np.searchsorted(run.curve["steps"], np.array([1, 1.5]) * run.steps, "right")
+    later = sign * run.curve["value"][first : max(end, first + _FEWEST_LATER)]
     is_uneven = len(later) >= _FEWEST_LATER and 0.25 < np.mean(np.diff(later) > 0) < 0.75
-    return bool(is_uneven and np.median(later) > sign * target)
+    return bool(is_uneven and np.median(later) > sign * (target.value or 0))
 
 
-def check_dips(
-    table: Table, metric: str, runs: Sequence[Observation], sign: int, target: float
-) -> None:
+def check_dips(table: Table, metric: str, runs: Sequence[Run], target: Target) -> None:
     """Noise brings a small batch to the target first, which would make it look the cheapest."""
     reached = [run for run in runs if run.reached]
-    if not (dipping := [run for run in reached if _only_dips(run, sign, target)]):
+    dipping = [run for run in reached if _only_dips(run, target)]
+    if not dipping:
         return
     fault = (
         f"{quoted(metric)} only dips to the target by noise at b = {_sizes(dipping)}, which "
@@ -48,25 +45,19 @@ def check_dips(
 
 
 def note_delays(
-    table: Table,
-    smoothed: Sequence[Observation],
-    series: Sequence[Series],
-    sign: int,
-    target: float,
+    table: Table, smoothed: Sequence[Run], series: Sequence[LoggedCurve], target: Target
 ) -> None:
     """Smoothing that suits the longest runs may blur the whole descent of the shortest."""
     raw = [
-        dataclasses.replace(run, curve=Curve(own.counts, own.values))
+        dataclasses.replace(run, curve={"steps": own.counts, "value": own.values})
         for run, own in zip(smoothed, series, strict=True)
     ]
     delayed = [
         before
-        for before, after in zip(
-            at_target(raw, target, higher_is_better=sign < 0), smoothed, strict=True
-        )
+        for before, after in zip(at_target(raw, target), smoothed, strict=True)
         if before.reached
-        and (before.steps or 0) < (1 - _DELAY) * (after.steps or 0)
-        and not _only_dips(before, sign, target)
+        and before.steps < (1 - _DELAY) * after.steps
+        and not _only_dips(before, target)
     ]
     if delayed:
         table.notes.append(
@@ -75,5 +66,5 @@ def note_delays(
         )
 
 
-def _sizes(runs: Sequence[Observation]) -> str:
+def _sizes(runs: Sequence[Run]) -> str:
     return ", ".join(map(str, sorted({run.batch_size for run in runs})))

@@ -10,10 +10,11 @@ UNITS = "updates", "epochs", "examples", "tokens"
 
 
 @dataclasses.dataclass
-class Options:
+class ReadingOptions:
     """The keywords of `fit` that are about reading, checked. `docs/logs.md` explains each."""
 
     target: float | None = None
+    last_loss: bool = False
     higher_is_better: bool | None = None
     by: tuple[str, ...] = ()
     batch_column: str | None = None

@@ -6,14 +6,14 @@ import pandas as pd
 from cbs_jax.analysis.laws.sweeps import FEWEST_SIZES
 from cbs_jax.logs import final_losses, names
 from cbs_jax.logs.finished import speaks_of_a_target
-from cbs_jax.logs.options import Options
+from cbs_jax.logs.options import ReadingOptions
 from cbs_jax.logs.table import Table
 
 # In a ragged sweep, some values may have been run at only a size or two.
 _MOST = 0.75
 
 
-def is_shared(table: Table, name: str, options: Options) -> bool:
+def is_shared(table: Table, name: str, options: ReadingOptions) -> bool:
     """Whether a column's values belong to whole sweeps, and not each to one run."""
     if not (batch := table.find("batch size", options.batch_column)):
         return False
@@ -21,7 +21,7 @@ def is_shared(table: Table, name: str, options: Options) -> bool:
     return bool((sizes >= FEWEST_SIZES).mean() >= _MOST)
 
 
-def check_unread_columns(table: Table, options: Options) -> None:
+def check_unread_columns(table: Table, options: ReadingOptions) -> None:
     """Raises if a column that would be ignored tells one sweep from another."""
     batch = table.find("batch size", options.batch_column)
     if options.target is not None or not batch:
@@ -49,7 +49,7 @@ def check_unread_columns(table: Table, options: Options) -> None:
             )
 
 
-def check_unequal_data(table: Table, options: Options) -> None:
+def check_unequal_data(table: Table, options: ReadingOptions) -> None:
     """Raises if a table that is about to be read as steps to a target has fixed budgets."""
     budget, steps = final_losses.budget_column(table), table.find("steps")
     batch = table.find("batch size", options.batch_column)

@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from cbs_jax.analysis.laws.extrapolation import check_sweep_count
-from cbs_jax.analysis.laws.sweeps import Sweep, sweeps_of_final_losses, sweeps_of_steps
-from cbs_jax.analysis.question import Question
+from cbs_jax.core.evidence import Evidence
+from cbs_jax.core.objective import FixedData, Target
 from cbs_jax.core.run import Floats
-from cbs_jax.logs import final_losses, names
-from cbs_jax.logs.options import Options
-from cbs_jax.logs.reading import read_observations
+from cbs_jax.core.sweep import MAX_SWEEPS, Sweep
+from cbs_jax.logs import final_losses, names, numerals
+from cbs_jax.logs.formats.log import LOG_NAME
+from cbs_jax.logs.options import ReadingOptions
+from cbs_jax.logs.reading import read_budgets, read_targets
 from cbs_jax.logs.scale_checks import check_unequal_data, check_unread_columns, is_shared
 from cbs_jax.logs.settings import read_counts
 from cbs_jax.logs.sources import load_table
@@ -29,49 +30,56 @@ _COLUMNS = {
 }
 
 
-def read_sweeps(source: Any, question: Question, **given: Any) -> tuple[list[Sweep], list[str]]:
-    """The sweeps, and how they were read. It takes the reading keywords of `extrapolate`."""
+def read_across_scales(source: Any, **given: Any) -> Evidence:
+    """Reads a source as `read_logs` does, with the keywords that name a scale's columns too."""
     named = {name: given.pop(f"{name}_column", None) for name in _COLUMNS}
-    options = Options(**given)
-    table = _with_usual_names(load_table(source, options), named)
+    options = ReadingOptions(**given)
+    table = load_table(source, options)
+    if table.is_of_curves and named["final_loss"]:
+        options.loss_column, options.last_loss = named.pop("final_loss"), True
+    if table.is_of_curves and options.target is None:
+        options.last_loss = True  # The only reading that needs nothing more.
+    table = _with_usual_names(_with_scales_of_runs(table, named), named)
     parameters = _filled(table, table.find("parameters", flag="--parameters-column"), "parameters")
-    check_unread_columns(table, options)
+    if not options.last_loss:
+        check_unread_columns(table, options)
     runs = _without_model_names(table, parameters, options)
-    if final_losses.holds_final_losses(table, options):
-        return list(_of_final_losses(runs, parameters, options, question)), table.account()
-    check_unequal_data(table, options)
-    is_named = bool(named["tokens"] or named["examples"])
-    return list(_of_steps(runs, parameters, options, question, is_named)), table.account()
+    if options.last_loss or final_losses.holds_final_losses(table, options):
+        sweeps = list(_of_budgets(runs, parameters, options))
+    else:
+        check_unequal_data(table, options)
+        is_named = bool(named["tokens"] or named["examples"])
+        sweeps = list(_of_steps(runs, parameters, options, is_named))
+    return Evidence.of_sweeps(sweeps, table.account())
 
 
-def _of_final_losses(
-    table: Table, parameters: Floats, options: Options, question: Question
-) -> Iterator[Sweep]:
-    """Yields the sweeps of a table in which each row is a run on a fixed budget."""
+def _of_budgets(table: Table, parameters: Floats, options: ReadingOptions) -> Iterator[Sweep]:
+    """Yields the sweeps of runs on fixed budgets."""
     for (count,), part in _parts(table, parameters):
-        runs = final_losses.read_final_losses(part, options)
-        if not all(run.setting.budget for run in runs):
-            raise table.error(
-                "nothing says how much data each run had; add a column of tokens or examples, or "
-                "name it with --tokens-column or --examples-column"
-            )
-        yield from sweeps_of_final_losses(runs, count or None, question)
+        for sweep in read_budgets(part, options):
+            if sweep.objective == FixedData():
+                raise table.error(
+                    "nothing says how much data each run had; add a column of tokens or examples, "
+                    "or name it with --tokens-column or --examples-column"
+                )
+            yield dataclasses.replace(sweep, parameters=count or None)
 
 
 def _of_steps(
-    table: Table, parameters: Floats, options: Options, question: Question, data_is_named: bool
+    table: Table, parameters: Floats, options: ReadingOptions, data_is_named: bool
 ) -> Iterator[Sweep]:
     """Yields the sweeps of a table of steps or of curves, with any data that a column states."""
     lengths = np.nan_to_num(final_losses.read_lengths(table, options))
-    places, targets = np.zeros(len(table)), [options.target and f"{options.target:g}"]
+    places, targets = np.zeros(len(table)), [""]
     if name := table.find("target"):
         places, targets = table.labels(name, "target").factorize()
     column, found = _stated_data(table, options, data_is_named), []
     keys = parameters, _filled(table, column, "budget"), lengths, places
     for (count, budget, length, place), part in _parts(table, *keys):
-        runs, _ = read_observations(part, options)
-        own = sweeps_of_steps(runs, count or None, length or None, targets[place] or None, question)
-        found += [(sweep, budget) for sweep in own]
+        scale: dict[str, Any] = {"parameters": count or None, "tokens_per_example": length or None}
+        if targets[place] and options.target is None:
+            scale["objective"] = Target(numerals.parse(numerals.tidy(targets[place]), "."))
+        found += [(dataclasses.replace(x, **scale), budget) for x in read_targets(part, options)]
     # Where several targets share it, the column is only a cap or the size of the data set.
     counts = collections.Counter((x.name, x.parameters, budget) for x, budget in found)
     capped = {key[0] for key, count in counts.items() if count > 1}
@@ -88,12 +96,15 @@ def _of_steps(
             )
             yield sweep
         elif final_losses.is_in_tokens(column):
-            yield dataclasses.replace(sweep, budget=budget, unit="tokens")
+            yield dataclasses.replace(sweep, stated_data=(budget, "tokens"))
+        elif sweep.tokens_per_example:
+            tokens = budget * sweep.tokens_per_example
+            yield dataclasses.replace(sweep, stated_data=(tokens, "tokens"))
         else:
-            yield dataclasses.replace(sweep, budget=budget * (sweep.tokens_per_example or 1))
+            yield dataclasses.replace(sweep, stated_data=(budget, "examples"))
 
 
-def _stated_data(table: Table, options: Options, is_named: bool) -> str | None:
+def _stated_data(table: Table, options: ReadingOptions, is_named: bool) -> str | None:
     """A column of tokens or examples that is a sweep's own, and not what each run came to."""
     name = final_losses.budget_column(table)
     if not name or name in (table.axis(), *options.steps_column):
@@ -101,6 +112,24 @@ def _stated_data(table: Table, options: Options, is_named: bool) -> str | None:
     return (
         name if is_shared(table, name, options) and (is_named or options.target is None) else None
     )
+
+
+def _with_scales_of_runs(table: Table, named: dict[str, str | None]) -> Table:
+    """Brings each run's parameters and sequence length from a tool's settings into its rows."""
+    if table.settings is None:
+        return table
+    recorded = table.holding(table.settings.loc[table.cells(LOG_NAME)].set_axis(table.frame.index))
+    given = recorded.own(named["parameters"])
+    columns = {
+        "parameters": given or recorded.find("parameters", flag="--parameters-column"),
+        "tokens_per_example": recorded.find("tokens an example"),
+    }
+    for usual, name in columns.items():
+        if name and usual not in table.names:
+            table.frame = table.frame.assign(**{usual: recorded.cells(name)})
+    if given:
+        del named["parameters"]
+    return table
 
 
 def _with_usual_names(table: Table, named: dict[str, str | None]) -> Table:
@@ -117,7 +146,7 @@ def _with_usual_names(table: Table, named: dict[str, str | None]) -> Table:
     return table
 
 
-def _without_model_names(table: Table, parameters: Floats, options: Options) -> Table:
+def _without_model_names(table: Table, parameters: Floats, options: ReadingOptions) -> Table:
     """Drops a column that has a name for each size of model, which would make each a group."""
     name = table.find("model")
     if name and parameters.any() and name not in map(table.own, options.by):
@@ -143,7 +172,11 @@ def _filled(table: Table, name: str | None, role: str) -> Floats:
 def _parts(table: Table, *keys: Floats) -> Iterator[tuple[tuple[int, ...], Table]]:
     """The rows that agree in all the `keys`, each part after its values of them."""
     values, codes = np.unique(np.column_stack(keys), axis=0, return_inverse=True)
-    check_sweep_count(len(values))
+    if len(values) > MAX_SWEEPS:
+        raise table.error(
+            f"the runs fall into {len(values):,} sweeps, and the limit is {MAX_SWEEPS}; check that "
+            "the runs of one sweep have the same parameters and data, or give a part of them"
+        )
     for code, key in enumerate(values):
         part = table.holding(table.frame[codes == code])
         yield (

@@ -12,17 +12,17 @@ from cbs_jax.logs.table import Table
 DATE = 1e8
 
 
-class Series(NamedTuple):
+class LoggedCurve(NamedTuple):
     """The x axis in whatever it counts, the metric, and the time. NaN stands for no value."""
 
     counts: Floats
     values: Floats
     times: Floats
 
-    def at(self, rows: np.ndarray) -> "Series":
-        return Series(*(column[rows] for column in self))
+    def at(self, rows: np.ndarray) -> "LoggedCurve":
+        return LoggedCurve(*(column[rows] for column in self))
 
-    def in_order(self, called: str, table: Table) -> "Series":
+    def in_order(self, called: str, table: Table) -> "LoggedCurve":
         """One value for each count, without those that a restart discarded."""
         own = self.at(np.isfinite(self.values))
         if is_dated := bool(

@@ -2,55 +2,59 @@
 
 import math
 import re
+import zlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from cbs_jax.core.run import Floats
+from cbs_jax.core.run import NO_SEED, Floats, Run
 from cbs_jax.logs import names
 from cbs_jax.logs.formats.log import BATCHES, DEVICES, EPOCH_STEPS
 from cbs_jax.logs.groups import read_labels
 from cbs_jax.logs.identity import completed
 from cbs_jax.logs.names import quoted
-from cbs_jax.logs.options import Options
+from cbs_jax.logs.options import ReadingOptions
 from cbs_jax.logs.table import Table
 
 _LONGEST_COUNT = 32
 _AMOUNTS = "parameters", "budget"
 
 
-class Settings(NamedTuple):
+class RunSettings(NamedTuple):
     """One value a run in each. `table` has a row for each, with all that is known of it."""
 
     table: Table
     batch_sizes: Floats
     groups: list[dict[str, str]]
     rates: list[float | None]
-    seeds: list[int | str | None]
+    seeds: list[int]
 
-    def setup(self, row: int) -> tuple[dict[str, str], float | None, int | str | None]:
-        return self.groups[row], self.rates[row], self.seeds[row]
+    def run(self, row: int, **outcome: Any) -> Run:
+        """The run in a row, with what became of it."""
+        setup = {"learning_rate": self.rates[row], "seed": self.seeds[row]}
+        return Run(batch_size=int(self.batch_sizes[row]), **setup | outcome)
 
 
-def read_settings(runs: Table, options: Options) -> Settings:
+def read_settings(runs: Table, options: ReadingOptions) -> RunSettings:
     """The settings of the runs in a table that has a row for each."""
     table = completed(runs, options)
     sizes = _batch_sizes(table, options)
-    rates = seeds = list[Any]([None]) * len(table)
+    rates: list[float | None] = [None] * len(table)
+    seeds = [NO_SEED] * len(table)
     if name := table.find("learning rate", options.lr_column, "--lr-column"):
         rates = _mapped(pd.Series(table.numbers(name, "learning rate")), _as_rate)
         if 0 < (blank := rates.count(None)) < len(table):
             table.notes.append(f"There is no learning rate for {blank:,} of the runs.")
     if name := table.find("seed"):
-        seeds = _mapped(table.labels(name, "seed"), _as_seed)
+        seeds = _mapped(table.labels(name, "seed"), as_seed)
     labels = pd.DataFrame(read_labels(table, options, sizes), table.frame.index).assign(_="")
     codes = labels.groupby(list(labels), sort=False).ngroup().to_numpy()
     _check_epochs(table, options, sizes, codes)
     distinct = labels.drop_duplicates().to_dict("records")
     groups = [{name: label for name, label in row.items() if label} for row in distinct]
-    return Settings(table, sizes, [groups[code] for code in codes.tolist()], rates, seeds)
+    return RunSettings(table, sizes, [groups[code] for code in codes.tolist()], rates, seeds)
 
 
 def read_counts(table: Table, name: str, role: str) -> Floats:
@@ -68,8 +72,11 @@ def _as_rate(value: float) -> float | None:
     return None if np.isnan(value) else float(f"{value:.6g}")
 
 
-def _as_seed(text: str) -> int | str | None:
-    return int(match[1]) if (match := re.fullmatch(r"(\d{1,39})(\.0)?", text)) else text or None
+def as_seed(text: str) -> int:
+    """A seed only tells repeats apart, so any text can stand for one."""
+    if match := re.fullmatch(r"(\d{1,39})(\.0)?", text):
+        return int(match[1])
+    return zlib.crc32(text.encode()) if text else NO_SEED
 
 
 def _mapped(cells: pd.Series, convert: Callable[[Any], Any]) -> list[Any]:
@@ -77,7 +84,7 @@ def _mapped(cells: pd.Series, convert: Callable[[Any], Any]) -> list[Any]:
     return list(map(list(map(convert, distinct)).__getitem__, codes.tolist()))
 
 
-def _batch_sizes(table: Table, options: Options) -> Floats:
+def _batch_sizes(table: Table, options: ReadingOptions) -> Floats:
     """The examples in one update."""
     name = table.find("batch size", options.batch_column, "--batch-column") or ""
     sizes = read_counts(table, name, "batch size")
@@ -110,7 +117,7 @@ def _batch_sizes(table: Table, options: Options) -> Floats:
     return sizes
 
 
-def _factors(table: Table, options: Options, *, is_whole: bool) -> dict[str, Any]:
+def _factors(table: Table, options: ReadingOptions, *, is_whole: bool) -> dict[str, Any]:
     """A tool's record of accumulation and devices. What the user gives replaces the devices."""
     recorded = [name for name in (BATCHES, DEVICES) if name in table.names and not is_whole]
     factors = {f"the {x}": np.nan_to_num(read_counts(table, x, ""), nan=1) for x in recorded}
@@ -128,7 +135,7 @@ def _factors(table: Table, options: Options, *, is_whole: bool) -> dict[str, Any
     return factors | {repr(devices): counts}
 
 
-def _check_epochs(table: Table, options: Options, sizes: Floats, groups: np.ndarray) -> None:
+def _check_epochs(table: Table, options: ReadingOptions, sizes: Floats, groups: np.ndarray) -> None:
     """An epoch has as many examples in every run, unless the sizes leave something out."""
     if EPOCH_STEPS in table.names and options.devices is None and not options.batch_column:
         examples = pd.Series(sizes * table.numbers(EPOCH_STEPS))

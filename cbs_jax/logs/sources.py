@@ -21,7 +21,7 @@ from cbs_jax.logs.formats import (
     ultralytics,
 )
 from cbs_jax.logs.formats.log import Log, stacked
-from cbs_jax.logs.options import Options
+from cbs_jax.logs.options import ReadingOptions
 from cbs_jax.logs.records import JSON_START, from_values
 from cbs_jax.logs.table import Table
 from cbs_jax.text import counted
@@ -54,7 +54,7 @@ FORMATS = (
 _SUFFIXES = r"\.(csv|tsv|jsonl?|ndjson)", r"\.(log|out)", r"\.txt", r"\.(db|wandb|parquet|xlsx|gz)"
 
 
-def load_table(source: Any, options: Options, called: str = "the data") -> Table:
+def load_table(source: Any, options: ReadingOptions, called: str = "the data") -> Table:
     """The source's rows. The table's first note says what the source is."""
     if isinstance(source, str | os.PathLike):
         try:
@@ -81,7 +81,7 @@ def _without_ramps(table: Table) -> Table:
     return table.holding(table.frame[is_constant])
 
 
-def _from_path(path: Path, options: Options) -> tuple[Table, str]:
+def _from_path(path: Path, options: ReadingOptions) -> tuple[Table, str]:
     root, files = (path, _files_in(path)) if path.is_dir() else (path.parent, [path])
     for tool in () if options.line_pattern else FORMATS:
         # A run that failed at once leaves an empty file.
@@ -97,7 +97,7 @@ def _from_path(path: Path, options: Options) -> tuple[Table, str]:
         return _from_file(path, options), "a file"
     for file in files:
         if file.name == "runs.csv" and file.with_name("settings.json").exists():
-            raise InputError(f"{path} has scans inside it; name one, such as {file.parent}")
+            raise InputError(f"{path} has scans deep inside it; name them, such as {file.parent}")
     runs = Path(options.runs).resolve() if isinstance(options.runs, str | os.PathLike) else None
     files = [x for x in files if not SETTINGS_FILE.fullmatch(x.name) and x.resolve() != runs]
     files = [x for x in files if x.name != "extrapolation.json"]
@@ -122,7 +122,7 @@ def _is_log(file: Path) -> bool:
     return text.seems_like_log(read_text(file))
 
 
-def _from_file(file: Path, options: Options, is_log: bool = False) -> Table:
+def _from_file(file: Path, options: ReadingOptions, is_log: bool = False) -> Table:
     content = read_text(file)
     if options.line_pattern:
         return text.read(content, file, options.line_pattern)
@@ -136,7 +136,7 @@ def _from_file(file: Path, options: Options, is_log: bool = False) -> Table:
     return parse_table(content, file, [*filter(None, columns), *options.steps_column, *options.by])
 
 
-def _same_tables(files: Sequence[Path], options: Options) -> Iterator[Log]:
+def _same_tables(files: Sequence[Path], options: ReadingOptions) -> Iterator[Log]:
     """Files of one run each, as Keras writes them and as TensorBoard downloads them."""
     # The text log of a run that crashed may have nothing to show that it is one.
     are_logs = not re.fullmatch(_SUFFIXES[0], files[0].suffix) and any(map(_is_log, files[:3]))

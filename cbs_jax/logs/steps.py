@@ -1,19 +1,22 @@
 """A table with a row for each finished run, or a column for each seed or optimizer."""
 
 import re
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from cbs_jax.analysis.observations import Observation
-from cbs_jax.core.run import Floats
+from cbs_jax.core.objective import Target
+from cbs_jax.core.run import Floats, Run, Status
+from cbs_jax.core.sweep import Sweep
 from cbs_jax.logs import axis, names, numerals
 from cbs_jax.logs.finished import check_finished
+from cbs_jax.logs.groups import Labels, sweeps_to
 from cbs_jax.logs.layouts import read_times, run_numbers
 from cbs_jax.logs.names import listed, quoted
-from cbs_jax.logs.options import Options
+from cbs_jax.logs.options import ReadingOptions
 from cbs_jax.logs.series import DATE
-from cbs_jax.logs.settings import Settings, read_settings
+from cbs_jax.logs.settings import RunSettings, as_seed, read_settings
 from cbs_jax.logs.table import Table
 
 _REACHED = "reached|converged|success|ok|finished|done|completed|true|yes|y|1"
@@ -23,13 +26,15 @@ _SEED_COLUMN = re.compile(r"(steps|k)?(seed|run|trial|rep)\d+(steps)?|(steps|k)\
 _OPTIMIZER_COLUMN = re.compile(r"(steps)?(sgd|momentum|adam|amsgrad|rmsprop|lion|lamb|muon)\w*")
 
 
-def read_steps(table: Table, options: Options) -> list[Observation]:
-    """One observation for each row and column of steps."""
+def read_steps(table: Table, options: ReadingOptions) -> list[Sweep]:
+    """The sweeps, with a run for each row and column of steps."""
     _turn_upright(table)
     columns, runs = _steps_columns(table, options), read_runs(table, options)
     succeeded, diverged = read_statuses(table)
     times = read_times(table, options) if len(columns) == 1 else np.full(len(table), np.nan)
-    observations: list[Observation] = []
+    seconds = _or_none(times, (times > 0) & (times < DATE))
+    rules = _rate_rules(table)
+    found: list[tuple[Labels, Run]] = []
     for column in columns:
         steps, is_bound = _steps(table, column)
         _refuse_curves(table, options, steps)
@@ -42,34 +47,33 @@ def read_steps(table: Table, options: Options) -> list[Observation]:
         check_finished(table, options, column, runs.batch_sizes, taken * factors)
         if unit is None and not table.find("stopping_rule"):
             axis.check_guess(column, runs, taken, options)
-        is_seed = len(columns) > 1 and _SEED_COLUMN.fullmatch(names.simplified(column))
-        is_group = len(columns) > 1 and not is_seed
-        observations += map(
-            Observation,
-            runs.batch_sizes.astype(int).tolist(),
-            _or_none(steps * factors, np.isfinite(steps)),
-            reached.tolist(),
-            [group | {"name": column} for group in runs.groups] if is_group else runs.groups,
-            runs.rates,
-            [column] * len(table) if is_seed else runs.seeds,
-            _or_none(times, (times > 0) & (times < DATE)),
-            [None] * len(table),
-            diverged.tolist(),
+        statuses = np.select(
+            [diverged, reached, np.isfinite(steps)],
+            [Status.DIVERGED.code, Status.REACHED.code, Status.EXHAUSTED.code],
+            Status.FAILED.code,
         )
-    return _with_rate_rules(table, observations)
+        shared: dict[str, Any] = {}
+        named: Labels = {}
+        if len(columns) > 1 and _SEED_COLUMN.fullmatch(names.simplified(column)):
+            shared["seed"] = as_seed(column)
+        elif len(columns) > 1:
+            named["name"] = column
+        updates, by_code = np.nan_to_num(steps * factors).tolist(), list(Status)
+        for row, (code, rule) in enumerate(zip(statuses.tolist(), rules, strict=True)):
+            outcome = {"status": by_code[code], "steps": updates[row], "seconds": seconds[row]}
+            labels = runs.groups[row] | named | ({"lr": rule} if rule else {})
+            found.append((labels, runs.run(row, rate_rule=rule or None, **outcome, **shared)))
+    return sweeps_to(Target(), found)
 
 
-def _with_rate_rules(table: Table, runs: list[Observation]) -> list[Observation]:
+def _rate_rules(table: Table) -> list[str]:
     """In a study's own table, the runs of one rule for the rate make one curve."""
-    if not (table.find("stopping_rule") and "rate_rule" in table.names):
-        return runs
-    for run, rule in zip(runs, table.text("rate_rule"), strict=False):
-        run.rate_varies = bool(rule)
-        run.group = {**run.group, "lr": rule} if rule else run.group
-    return runs
+    if table.find("stopping_rule") and "rate_rule" in table.names:
+        return list(table.text("rate_rule"))
+    return [""] * len(table)
 
 
-def read_runs(table: Table, options: Options) -> Settings:
+def read_runs(table: Table, options: ReadingOptions) -> RunSettings:
     """The settings of a table in which each row is a run."""
     # Merged cells leave the label on the first row alone, and the rest would be pooled.
     for name in () if options.by else filter(None, map(table.find, names.GROUP_ROLES)):
@@ -110,7 +114,7 @@ def _turn_upright(table: Table) -> None:
         table.notes.append("The header lists the batch sizes, so each row is read as a column.")
 
 
-def _steps_columns(table: Table, options: Options) -> list[str]:
+def _steps_columns(table: Table, options: ReadingOptions) -> list[str]:
     if columns := list(map(table.named, options.steps_column)) or wide_columns(table):
         return columns
     if name := table.axis():
@@ -134,7 +138,7 @@ def _steps(table: Table, name: str) -> tuple[Floats, np.ndarray]:
     return steps, is_bound
 
 
-def _refuse_curves(table: Table, options: Options, steps: Floats) -> None:
+def _refuse_curves(table: Table, options: ReadingOptions, steps: Floats) -> None:
     """Read as finished runs, the rows of a curve would give a plausible and wrong answer."""
     others = (table.find(role) for role in ("learning rate", "parameters", "target", "benchmark"))
     top = table.holding(table.frame.iloc[:50_000])

@@ -1,5 +1,6 @@
 """Finds the mesh that a model needs, and how the model splits its weights over it."""
 
+import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -118,3 +119,9 @@ def _partitioned(model: Model, mesh: Mesh) -> Model:
     return model._replace(
         train=train if partitioning.split_axes else model.train, partitioning=partitioning
     )
+
+
+def within_mesh(problem: Problem) -> contextlib.AbstractContextManager[Any]:
+    """Makes a problem's mesh JAX's current one, if it has any."""
+    mesh = mesh_of(problem)
+    return jax.set_mesh(mesh) if mesh else contextlib.nullcontext()

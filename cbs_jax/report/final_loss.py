@@ -5,23 +5,21 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from cbs_jax.analysis.budget_results import BudgetGroup
-from cbs_jax.analysis.fit import BudgetFit, Fit
-from cbs_jax.analysis.results import CONFIDENCE
+from cbs_jax.core.answer import Answer
+from cbs_jax.core.curves import CONFIDENCE
+from cbs_jax.core.objective import FixedData
 from cbs_jax.errors import InputError
 from cbs_jax.report import style
 from cbs_jax.report.labels import literal
+from cbs_jax.report.result import Result, checked_result
 from cbs_jax.report.style import Pen, axes_or_new, explain, finish, floats, use_log
-from cbs_jax.results.scan import ScanResult
 
 
-def plot_final_loss(
-    source: ScanResult | Fit, ax: Axes | None = None, *, budget: int | None = None
-) -> Axes:
-    """Draws the final loss against batch size, with the limit, b⋆ and the recommended size.
+def plot_final_loss(source: Result, ax: Axes | None = None, *, budget: int | None = None) -> Axes:
+    """Draws the final loss against batch size, with the loss allowed and the answers.
 
     Args:
-      source: A scan with a fixed budget, or a fit of one or of a table of final losses.
+      source: Any result of runs on a fixed budget.
       ax: Where to draw; by default a new pyplot figure.
       budget: Draw only this one, in tokens if the runs have them and otherwise in examples.
 
@@ -33,31 +31,35 @@ def plot_final_loss(
       >>> cbs.report.plot_final_loss(cbs.fit(losses)).get_ylabel()
       'final loss'
     """
-    fit = source.fit() if isinstance(source, ScanResult) else source
-    if not isinstance(fit, BudgetFit):
+    if not all(isinstance(x.objective, FixedData) for x in checked_result(source).evidence.sweeps):
         raise InputError("only runs with a fixed budget have final losses to plot; try plot_sfo")
-    groups = [x for x in fit.groups if budget in (None, x.setting.budget)]
-    if fit.groups and not groups:
-        known = sorted({x.setting.budget or 0 for x in fit.groups})
+    groups = [group for group in source.groups if budget in (None, budget_of(group))]
+    if source.groups and not groups:
+        known = sorted({budget_of(group) or 0 for group in source.groups})
         raise InputError(f"there is no budget of {budget!r}; choose from {known}")
-    in_tokens = bool(groups) and all(x.setting.tokens_per_example for x in groups)
-    has_one_budget, ax = len({x.setting.budget for x in groups}) == 1, axes_or_new(ax)
+    in_tokens = bool(groups) and all(group.sweep.tokens_per_example for group in groups)
+    has_one_budget, ax = len(set(map(budget_of, groups))) == 1, axes_or_new(ax)
     # A name keeps its colour from one budget's panel to the next.
-    names = list(dict.fromkeys(x.setting.name for x in fit.groups))
+    names = list(dict.fromkeys(group.sweep.name for group in source.groups))
     for index, group in enumerate(groups):
-        pen = Pen.number(names.index(group.setting.name) if has_one_budget else index)
-        label = group.setting.name if has_one_budget else group.label
-        _draw(
-            ax, group, pen, label or "runs", (in_tokens and group.setting.tokens_per_example) or 1
-        )
+        pen = Pen.number(names.index(group.sweep.name) if has_one_budget else index)
+        label = group.sweep.name if has_one_budget else group.label
+        unit = group.sweep.tokens_per_example if in_tokens else None
+        _draw(ax, group, pen, label or "runs", unit or 1)
     if has_one_budget:
-        ax.set_title(f"Runs on {groups[0].setting.budget_text}", fontsize="medium")
+        ax.set_title(f"Runs on {groups[0].sweep.objective.description}", fontsize="medium")
     use_log(ax, x=2)
     xlabel = "batch size, in tokens" if in_tokens else "batch size b"
     return finish(ax, xlabel, "final loss", if_empty="No run has a final loss")
 
 
-def _draw(ax: Axes, group: BudgetGroup, pen: Pen, label: str, unit: int) -> None:
+def budget_of(answer: Answer) -> int | None:
+    """The tokens that its runs trained on, or else their examples."""
+    budget = answer.sweep.objective
+    return budget.amount if isinstance(budget, FixedData) else None
+
+
+def _draw(ax: Axes, group: Answer, pen: Pen, label: str, unit: int) -> None:
     """`unit` is what a batch size is multiplied by on the axis."""
     sizes = unit * floats(point.batch_size for point in group.points)
     losses = floats(point.final_loss for point in group.points)
@@ -75,7 +77,10 @@ def _draw(ax: Axes, group: BudgetGroup, pen: Pen, label: str, unit: int) -> None
     if group.use:
         ax.axvline(unit * group.use["batch_size"], color=pen.color, lw=1, ls=":", gid="use")
         explain(ax, "size to use", lw=1, ls=":")
-    marks = ("b⋆", group.b_star, style.STAR), ("limit", group.recommended, style.DIAMOND)
+    marks = (
+        ("b⋆", group.b_star, style.STAR),
+        ("largest efficient size", group.recommended, style.DIAMOND),
+    )
     for name, answer, look in marks:
         if answer.value:
             size, known = unit * answer.value, np.isfinite(losses)

@@ -1,27 +1,28 @@
-"""The HTML page. It needs no other file, no network and no script."""
+"""Writes a report: its figures, its tables and a page that needs no other file or script."""
 
 import base64
+import os
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jinja2
 from PIL import Image
 
-from cbs_jax.analysis import budget_text
-from cbs_jax.analysis.fit import BudgetFit, Fit
-from cbs_jax.analysis.headline import doubling_rows
-from cbs_jax.analysis.ramps.text import measurement
-from cbs_jax.analysis.text import definitions
+from cbs_jax.core.objective import Target, watched
 from cbs_jax.core.options import MAX_STEPS, OWN_TRAINER_OPTIONS
 from cbs_jax.core.ramp import as_rows
 from cbs_jax.core.run import Status
-from cbs_jax.report.figures import Section, Sheet
-from cbs_jax.report.sheet import DPI, Drawing, png
-from cbs_jax.report.table import Table
-from cbs_jax.results.readings import assess_runs, goal_of, watched
-from cbs_jax.results.scan import ScanResult
-from cbs_jax.results.summary import Series, series_of
+from cbs_jax.core.sweep import Sweep
+from cbs_jax.errors import check_local
+from cbs_jax.report import tables, wording
+from cbs_jax.report.assessments import assess
+from cbs_jax.report.figures import Section, Sheet, further_sheets, main_sheets
+from cbs_jax.report.labels import missing_fonts
+from cbs_jax.report.result import Result, checked_result
+from cbs_jax.report.sheet import DPI, Drawing, draw, png
+from cbs_jax.store.folder import write_atomically
 from cbs_jax.text import counted, printable
 
 PAGE = "report.html"
@@ -42,7 +43,96 @@ class PageFigure(NamedTuple):
     key: PageImage | None
 
 
-def page_figure(sheet: Sheet, drawing: Drawing) -> PageFigure:
+def write_report(
+    result: Result,
+    folder: str | os.PathLike[str],
+    *,
+    complete: bool = True,
+    target: float | None = None,
+    overhead: float | None = None,
+    multiple_of: int | None = None,
+) -> Path:
+    """Writes `report.html` and the answer's figure into `folder`.
+
+    Args:
+      result: of any study or logs, finished or not.
+      folder: made if need be. The report's own files in it are replaced.
+      complete: also write every figure as PNG and PDF under `figures/`, and every table as CSV
+        and LaTeX under `tables/`. Without it the page has all the answers but only one figure.
+      target: a looser target than the runs' own, to answer for.
+      overhead: the share of extra examples to accept; by default the study's own, or 0.2.
+      multiple_of: what the size to use must be a multiple of.
+
+    Returns:
+      The page's path.
+
+    Examples:
+      >>> cbs.report.write_report(cbs.load("results"), "out", complete=False).name
+      'report.html'
+    """
+    if (target, overhead, multiple_of) != (None, None, None):
+        result = checked_result(result).fit(
+            target=target, overhead=overhead, multiple_of=multiple_of
+        )
+    return write_files(checked_result(result), Path(folder), complete)[-1]
+
+
+def write_files(result: Result, folder: Path, complete: bool) -> list[Path]:
+    """Returns what it wrote, the page last."""
+    folder, written = check_local(folder), []
+    for name, content in _contents(result, complete):
+        written.append(folder / name)
+        write_atomically(written[-1], content)
+    return written
+
+
+def notes_with_fonts(result: Result) -> list[str]:
+    """Its notes, and one for any label that no installed font can draw."""
+    return [*result.notes, *missing_fonts(_labels(result))]
+
+
+def _labels(result: Result) -> str:
+    return "".join({*(x.label for x in result.groups), *(run.label for run in result.runs)})
+
+
+def _contents(result: Result, complete: bool) -> Iterator[tuple[str, str | bytes]]:
+    figures: dict[Section, list[PageFigure]] = {}
+    labels = _labels(result)
+    for sheet in [*main_sheets(result), *(further_sheets(result) if complete else ())]:
+        drawing = draw(sheet.panels, labels)
+        image = png(drawing.whole)
+        if sheet.section in ("answer", "law"):
+            yield f"{sheet.name}.png", image
+        if sheet.section == "law":  # It has no other figures, for which to ask for a whole report.
+            yield f"{sheet.name}.pdf", drawing.pdf()
+        if complete:
+            yield f"figures/{sheet.name}.png", image
+            yield f"figures/{sheet.name}.pdf", drawing.pdf()
+        if sheet.section:
+            figures.setdefault(sheet.section, []).append(_page_figure(sheet, drawing))
+    shown = result.tables()
+    for name, table in shown.items() if complete else ():
+        yield f"tables/{name}.csv", table.csv()
+        yield f"tables/{name}.tex", table.latex()
+
+    is_study = bool(result.evidence.options)
+    # A user's own trainer shows no gradients.
+    has_theory = is_study and "trainer" not in result.settings["problem"]
+    assessed = result.evidence.series().values() if has_theory else ()
+    page = _render(
+        result=result,
+        notes=notes_with_fonts(result),
+        subject=_subject(result) if is_study else "",
+        figures=figures,
+        tables=shown,
+        is_partial=is_study and not complete,
+        theory_notes={sweep.label: list(_theory_notes(sweep)) for sweep in assessed},
+        settings=dict(_settings(result.settings)) if is_study else {},
+    )
+    yield PAGE, page
+
+
+def _page_figure(sheet: Sheet, drawing: Drawing) -> PageFigure:
     """A drawing, encoded for the page."""
     panels = [_image(*panel) for panel in drawing.panels]
     return PageFigure(
@@ -50,34 +140,7 @@ def page_figure(sheet: Sheet, drawing: Drawing) -> PageFigure:
     )
 
 
-def render_page(
-    result: ScanResult,
-    fit: Fit,
-    figures: Mapping[Section, Sequence[PageFigure]],
-    tables: Mapping[str, Table],
-    *,
-    complete: bool,
-) -> str:
-    """The page of a scan."""
-    meanings = definitions(fit.overhead, fit.reference_batch)
-    if isinstance(fit, BudgetFit):
-        meanings = budget_text.definitions(fit.overhead)
-    # A user's own trainer shows no gradients.
-    assessed = [] if "trainer" in result.settings.get("problem", {}) else series_of(result.runs)
-    return render(
-        "page.html.jinja",
-        subject=_subject(result, fit),
-        fit=fit,
-        figures=figures,
-        tables=tables,
-        complete=complete,
-        definitions=meanings,
-        theory_notes={x.label: list(_theory_notes(x)) for x in assessed},
-        settings=dict(_settings(result.settings)),
-    )
-
-
-def render(template: str, **values: Any) -> str:
+def _render(**values: Any) -> str:
     """A page in which everyone's text is escaped, and has its control characters spelt out."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("cbs_jax.report", "."),
@@ -86,32 +149,31 @@ def render(template: str, **values: Any) -> str:
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
     )
-    environment.globals |= {"doubling_rows": doubling_rows, "stage_rows": as_rows}
-    environment.globals["measurement"] = measurement
-    return environment.get_template(template).render(values).lstrip()
+    environment.globals |= {"wording": wording, "doublings": tables.doublings, "stages": as_rows}
+    return environment.get_template("page.html.jinja").render(values).lstrip()
 
 
-def _subject(result: ScanResult, fit: Fit) -> str:
-    options, runs = result.settings["options"], result.runs
+def _subject(result: Result) -> str:
+    options, runs = result.evidence.options, result.runs
     done = sum(run.status in (Status.REACHED, Status.COMPLETED) for run in runs)
     what = f"trained to the end of a fixed budget, and are judged by their {watched(options)}"
     if options["target"] is not None:
-        what = f"reached {goal_of(options, options['target'])}"
-    if fit.target not in (None, options["target"]):
-        what += f". The answers and costs are for {fit.target:g}, read from the runs' curves"
-    model = result.settings.get("problem", {}).get("model")
+        what = f"reached {Target(options['target'], watched(options)).description}"
+    if result.target != options["target"]:
+        what += f". The answers and costs are for {result.target:g}, read from the runs' curves"
+    model = result.settings["problem"]["model"]
     return f"{f'{model}: ' if model else ''}{done} of {counted(len(runs), 'run')} {what}."
 
 
-def _theory_notes(series: Series) -> Iterator[str]:
+def _theory_notes(sweep: Sweep) -> Iterator[str]:
     """Each note once, with the batch sizes that it is about."""
     places: dict[str, list[str]] = {}
-    for cell in series.cells:
-        notes = Counter(note for each in assess_runs(cell.runs, None) for note in each.notes)
+    for size, runs in sweep.best_runs.items():
+        notes = Counter(note for run in runs for note in assess(run).notes)
         for note, count in notes.items():
-            share = f" ({count} of {len(cell.runs)} seeds)" if count < len(cell.runs) else ""
-            places.setdefault(note, []).append(f"{cell.batch_size}{share}")
-    everywhere = [str(cell.batch_size) for cell in series.cells]
+            share = f" ({count} of {len(runs)} seeds)" if count < len(runs) else ""
+            places.setdefault(note, []).append(f"{size}{share}")
+    everywhere = list(map(str, sweep.best_runs))
     for note, where in places.items():
         yield note if where == everywhere else f"b = {_joined(where)}: {note}"
 

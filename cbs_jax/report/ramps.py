@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from matplotlib.axes import Axes
 
-from cbs_jax.analysis.ramps.comparing import RampComparison
+from cbs_jax.analysis.ramps import RampComparison
 from cbs_jax.core.ramp import Ramp
 from cbs_jax.report.labels import literal
 from cbs_jax.report.style import INK, Pen, axes_or_new, explain, finish, use_log
@@ -23,8 +23,10 @@ def mark_ramps(
     ax: Axes, comparisons: Sequence[RampComparison], pens: dict[str, Pen], x: str, y: str
 ) -> None:
     """Marks each ramp at its results `x` and `y`, joined to the constant size that does as well."""
-    ramps = list(dict.fromkeys(found.ramp for found in comparisons))
-    for found in (found for found in comparisons if found.steps):
+    ramps = list(dict.fromkeys(found.ramp for found in comparisons if found.ramp))
+    for found in comparisons:
+        if not (found.ramp and found.steps):
+            continue
         colour = pens[found.label].color if found.label in pens else INK
         look = {"marker": _MARKERS[ramps.index(found.ramp) % len(_MARKERS)], "ms": 8, "ls": ""}
         place = getattr(found, x), getattr(found, y)
@@ -55,10 +57,14 @@ def plot_against_constants(comparisons: Sequence[RampComparison], cost: str, ax:
 
 def plot_stages(comparisons: Sequence[RampComparison], ax: Axes) -> Axes:
     """Draws the batch size against the examples seen, for each ramp as far as it was run."""
-    ax, ramps = axes_or_new(ax), list(dict.fromkeys(found.ramp for found in comparisons))
+    ax, ramps = (
+        axes_or_new(ax),
+        list(dict.fromkeys(found.ramp for found in comparisons if found.ramp)),
+    )
     labels = list(dict.fromkeys(found.label for found in comparisons))
     for found in comparisons:
-        if end := found.examples:
+        end = found.examples
+        if end and found.ramp:
             stages = [stage for stage in found.ramp.by_step.values() if stage.examples < end]
             sizes, edges = [x.batch_size for x in stages], [*(x.examples for x in stages), end]
             dashes = _DASHES[ramps.index(found.ramp) % len(_DASHES)]

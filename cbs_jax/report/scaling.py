@@ -7,26 +7,26 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from cbs_jax.analysis.fit import BudgetFit, Fit
-from cbs_jax.analysis.results import CONFIDENCE, Estimate, GroupFit
-from cbs_jax.analysis.sample import by_batch_size
-from cbs_jax.core.run import Floats
+from cbs_jax.core.answer import Answer
+from cbs_jax.core.curves import CONFIDENCE, Estimate
+from cbs_jax.core.objective import FixedData
+from cbs_jax.core.run import Floats, Run, Status
 from cbs_jax.errors import InputError
 from cbs_jax.report import style
 from cbs_jax.report.labels import literal
 from cbs_jax.report.ramps import mark_ramps
+from cbs_jax.report.result import Result, checked_result
 from cbs_jax.report.style import Pen, axes_or_new, explain, finish, floats, positive, use_log
-from cbs_jax.results.scan import ScanResult, fit_of
 
 _SIZE, _STEPS, _EXAMPLES = "batch size b", "steps K", "examples N = bK"
 _NOTHING = "No run reached the target"
 
 
-def plot_steps(source: ScanResult | Fit, ax: Axes | None = None, *, rates: bool = False) -> Axes:
+def plot_steps(source: Result, ax: Axes | None = None, *, rates: bool = False) -> Axes:
     """Draws K(b) on log₂ axes, with the seeds' range, the fit and a line of perfect scaling.
 
     Args:
-      source: A scan, or a fit of a scan or of logs.
+      source: Any result of runs to a target.
       ax: Where to draw; by default a new pyplot figure.
       rates: Also draw each learning rate, beside the envelope of the best ones.
 
@@ -52,11 +52,11 @@ def plot_steps(source: ScanResult | Fit, ax: Axes | None = None, *, rates: bool 
     return finish(ax, _SIZE, _STEPS, if_empty=_NOTHING)
 
 
-def plot_sfo(source: ScanResult | Fit, ax: Axes | None = None, *, rates: bool = False) -> Axes:
-    """Draws N(b) = b K(b), with b⋆, the limit and the size to use marked.
+def plot_sfo(source: Result, ax: Axes | None = None, *, rates: bool = False) -> Axes:
+    """Draws N(b) = b K(b), with b⋆, the largest efficient size and the size to use marked.
 
     Args:
-      source: A scan, or a fit of a scan or of logs.
+      source: Any result of runs to a target.
       ax: Where to draw; by default a new pyplot figure.
       rates: Also draw each learning rate, beside the envelope of the best ones.
 
@@ -76,11 +76,11 @@ def plot_sfo(source: ScanResult | Fit, ax: Axes | None = None, *, rates: bool = 
     return finish(ax, _SIZE, _EXAMPLES, if_empty=_NOTHING)
 
 
-def plot_tradeoff(source: ScanResult | Fit, ax: Axes | None = None, *, rates: bool = False) -> Axes:
+def plot_tradeoff(source: Result, ax: Axes | None = None, *, rates: bool = False) -> Axes:
     """Draws steps against examples, which shows what fewer steps cost, and marks any ramps.
 
     Args:
-      source: A scan, or a fit of a scan or of logs.
+      source: Any result of runs to a target.
       ax: Where to draw; by default a new pyplot figure.
       rates: Also draw each learning rate, beside the envelope of the best ones.
 
@@ -91,8 +91,7 @@ def plot_tradeoff(source: ScanResult | Fit, ax: Axes | None = None, *, rates: bo
       >>> cbs.report.plot_tradeoff(cbs.load("results")).get_xlabel()
       'examples N = bK'
     """
-    fit = fit_of(source, looser_targets=False) if isinstance(source, ScanResult) else source
-    curves, ax = _curves(fit, rates), axes_or_new(ax)
+    curves, ax = _curves(source, rates), axes_or_new(ax)
     for group, pen in curves:
         sizes, steps = _measured(group)
         _draw_points(ax, sizes * steps, steps, group, pen, joined=False)
@@ -102,17 +101,17 @@ def plot_tradeoff(source: ScanResult | Fit, ax: Axes | None = None, *, rates: bo
         if size := group.recommended.value:
             there = _steps_at(group, size)
             ax.plot(size * there, there, color=pen.color, mec="black", zorder=4, **style.DIAMOND)
-            explain(ax, "limit", **style.DIAMOND)
-    mark_ramps(ax, fit.ramps, {group.label: pen for group, pen in curves}, "examples", "steps")
+            explain(ax, "largest efficient size", **style.DIAMOND)
+    mark_ramps(ax, source.ramps, {group.label: pen for group, pen in curves}, "examples", "steps")
     use_log(ax, x=2, y=2)
-    return finish(ax, "examples N" if fit.ramps else _EXAMPLES, _STEPS, if_empty=_NOTHING)
+    return finish(ax, "examples N" if source.ramps else _EXAMPLES, _STEPS, if_empty=_NOTHING)
 
 
-def plot_time(source: ScanResult | Fit, ax: Axes | None = None, *, rates: bool = False) -> Axes:
+def plot_time(source: Result, ax: Axes | None = None, *, rates: bool = False) -> Axes:
     """Draws the wall-clock time to the target against batch size.
 
     Args:
-      source: A scan, or a fit of a scan or of logs.
+      source: Any result of runs to a target.
       ax: Where to draw; by default a new pyplot figure.
       rates: Also draw each learning rate, beside the envelope of the best ones.
 
@@ -131,11 +130,11 @@ def plot_time(source: ScanResult | Fit, ax: Axes | None = None, *, rates: bool =
     return finish(ax, _SIZE, "seconds to the target", if_empty="No times are known")
 
 
-def plot_targets(source: ScanResult | Fit, ax: Axes | None = None, *, rates: bool = False) -> Axes:
-    """Draws b⋆ and the limit at looser targets.
+def plot_targets(source: Result, ax: Axes | None = None, *, rates: bool = False) -> Axes:
+    """Draws b⋆ and the largest efficient size at looser targets.
 
     Args:
-      source: A scan, or a fit of a scan or of logs.
+      source: Any result of runs to a target.
       ax: Where to draw; by default a new pyplot figure.
       rates: Also draw each learning rate, beside the envelope of the best ones.
 
@@ -146,8 +145,8 @@ def plot_targets(source: ScanResult | Fit, ax: Axes | None = None, *, rates: boo
       >>> cbs.report.plot_targets(cbs.load("results")).get_xlabel()
       'target'
     """
-    curves, ax = _curves(source, rates, looser_targets=True), axes_or_new(ax)
-    curves = [(group, pen) for group, pen in curves if group.looser_targets]
+    curves, ax = _curves(source, rates), axes_or_new(ax)
+    curves = [(group, pen) for group, pen in curves if getattr(group, "looser_targets", ())]
     for group, pen in curves:
         rungs = group.looser_targets
         targets = [rung.target for rung in rungs]
@@ -157,56 +156,50 @@ def plot_targets(source: ScanResult | Fit, ax: Axes | None = None, *, rates: boo
         ax.plot(targets, floats(r.recommended.value for r in rungs), color=pen.color, ls=":")
     if curves:
         explain(ax, f"b⋆, in its {CONFIDENCE:.0%} band", marker="o", markersize=4)
-        explain(ax, "limit", ls=":")
+        explain(ax, "largest efficient size", ls=":")
     low, high = ax.dataLim.intervalx
     use_log(ax, x=10 if 0 < 4 * low < high else None, y=2)
     return finish(ax, "target", _SIZE, if_empty="The curves resolve no looser target")
 
 
-def _curves(
-    source: ScanResult | Fit, rates: bool, *, looser_targets: bool = False
-) -> list[tuple[GroupFit, Pen]]:
-    if isinstance(source, ScanResult):
-        source = fit_of(source, looser_targets=looser_targets)
-    if not isinstance(source, Fit):
-        raise InputError(
-            f"cannot plot a {type(source).__name__}; give what cbs_jax.scan, load or fit returns"
-        )
-    if isinstance(source, BudgetFit):
+def _curves(source: Result, rates: bool) -> list[tuple[Answer, Pen]]:
+    groups = checked_result(source).groups
+    if any(isinstance(sweep.objective, FixedData) for sweep in source.evidence.sweeps):
         raise InputError("runs with a fixed budget have no steps to a target; use plot_final_loss")
-    groups = [group for group in source.groups if rates or group.is_headline]
-    lone_envelope = rates and sum(group.is_envelope for group in groups) == 1
+    shown = [group for group in groups if rates or group.is_headline]
+    envelopes = [group for group in shown if rates and getattr(group, "is_envelope", False)]
     return [
-        (group, Pen("black", ".") if lone_envelope and group.is_envelope else Pen.number(index))
-        for index, group in enumerate(groups)
+        (group, Pen("black", ".") if envelopes == [group] else Pen.number(index))
+        for index, group in enumerate(shown)
     ]
 
 
-def _measured(group: GroupFit) -> tuple[Floats, Floats]:
+def _measured(group: Answer) -> tuple[Floats, Floats]:
     return floats(p.batch_size for p in group.points), floats(p.steps for p in group.points)
 
 
-def _fitted(group: GroupFit) -> tuple[Floats, Floats]:
+def _fitted(group: Answer) -> tuple[Floats, Floats]:
     """The median curve over the sizes that it speaks for, cut short of any pole."""
-    if group.tradeoff is None:
+    if group.curves is None:
         return np.empty(0), np.empty(0)
-    steps = group.tradeoff.steps(grid := group.tradeoff.sizes)
+    grid = group.curves.sizes[group.curves.sizes >= group.curves.size_range[0]]
+    steps = group.curves.steps(grid)
     return grid, np.where(steps < 4 * np.nanmax(_measured(group)[1]), steps, np.nan)
 
 
-def _steps_at(group: GroupFit, size: float) -> float:
-    return float(group.tradeoff.steps(size)) if group.tradeoff else np.nan
+def _steps_at(group: Answer, size: float) -> float:
+    return float(group.curves.steps(size)) if group.curves else np.nan
 
 
 def _draw_points(
-    ax: Axes, x: Iterable[float], y: Floats, group: GroupFit, pen: Pen, *, joined: bool
+    ax: Axes, x: Iterable[float], y: Floats, group: Answer, pen: Pen, *, joined: bool
 ) -> None:
     look: dict[str, Any] = {"color": pen.color, "marker": pen.marker, "markersize": 4, "zorder": 3}
     ax.plot(list(x), y, ls="-" if joined else "", lw=0.8, label=literal(group.label), **look)
 
 
 def _draw_costs(
-    ax: Axes, curves: list[tuple[GroupFit, Pen]], cost: Callable[[Floats, Floats], Floats]
+    ax: Axes, curves: list[tuple[Answer, Pen]], cost: Callable[[Floats, Floats], Floats]
 ) -> None:
     """Each group's points, seed band, fit and failed runs, as `cost(batch sizes, steps)`."""
     for group, pen in curves:
@@ -230,26 +223,29 @@ def _draw_costs(
     _mark_unplaced(ax, curves)
 
 
-def _spread(group: GroupFit) -> Floats:
+def _spread(group: Answer) -> Floats:
     """At each size: the fewest and the most steps that reached the target, and the most in vain."""
     rows = []
-    for runs in by_batch_size(group.observations).values():
-        reached = [max(run.steps or 0, 1) for run in runs if run.reached]
-        short = [run.steps for run in runs if run.steps and not (run.reached or run.diverged)]
+    for runs in group.sweep.best_runs.values():
+        reached = [max(run.steps, 1) for run in runs if run.reached]
+        short = [run.steps for run in runs if _is_bound(run)]
         ends = min(reached, default=None), max(reached, default=None), max(short, default=None)
         rows.append(floats(ends))
-    return np.array(rows).T
+    return np.array(rows).reshape(-1, 3).T
 
 
-def _mark_unplaced(ax: Axes, curves: list[tuple[GroupFit, Pen]]) -> None:
+def _is_bound(run: Run) -> bool:
+    return bool(run.steps) and run.status not in (Status.REACHED, Status.DIVERGED, Status.FAILED)
+
+
+def _mark_unplaced(ax: Axes, curves: list[tuple[Answer, Pen]]) -> None:
     """Runs that have no height go in rows along the top, above all the data."""
     unknown = {"marker": "o", "markersize": 5, "markerfacecolor": "none", "ls": ""}
     rows = 0
     for group, pen in curves:
-        diverged = {run.batch_size for run in group.observations if run.diverged}
-        blank = {
-            r.batch_size for r in group.observations if not (r.steps or r.reached or r.diverged)
-        }
+        runs = [run for own in group.sweep.best_runs.values() for run in own if not run.reached]
+        diverged = {run.batch_size for run in runs if run.diverged}
+        blank = {run.batch_size for run in runs if not (_is_bound(run) or run.diverged)}
         for name, sizes, look in (
             ("diverged", diverged, style.DIVERGED),
             ("no result", blank, unknown),
@@ -265,7 +261,7 @@ def _mark_unplaced(ax: Axes, curves: list[tuple[GroupFit, Pen]]) -> None:
         ax.update_datalim([(1, high * headroom)], updatex=False)
 
 
-def _mark_answers(ax: Axes, group: GroupFit, pen: Pen) -> None:
+def _mark_answers(ax: Axes, group: Answer, pen: Pen) -> None:
     def mark(answer: Estimate, name: str, look: dict[str, Any]) -> float | None:
         if answer.value is None:
             return None
@@ -281,7 +277,7 @@ def _mark_answers(ax: Axes, group: GroupFit, pen: Pen) -> None:
         explain(ax, "size to use", lw=1, ls=":")
     mark(group.b_star, "b⋆", style.STAR)
     height, interval = (
-        mark(group.recommended, "limit", style.DIAMOND),
+        mark(group.recommended, "largest efficient size", style.DIAMOND),
         group.recommended.interval,
     )
     if height and interval:

@@ -16,6 +16,7 @@ from matplotlib.legend import Legend
 from PIL import Image
 
 from cbs_jax.report.labels import font_families
+from cbs_jax.report.style import axes_or_new
 
 DPI = 220
 # In inches. A fixed layout takes one drawing pass, where an automatic one takes three.
@@ -61,7 +62,7 @@ def draw(panels: Sequence[Panel], labels: str = "") -> Drawing:
         canvas = FigureCanvasAgg(figure)
         axes = [figure.add_axes((0, 0, 1, 1)) for _ in panels]
         for panel, ax in zip(panels, axes, strict=True):
-            panel(ax)
+            panel(axes_or_new(ax))
         key = _shared_key(figure, axes)
         key_height = key.get_window_extent().height / DPI + 0.1 if key else 0
         title_lines = max(len(ax.get_title().splitlines()) for ax in axes)

@@ -1,4 +1,4 @@
-"""A table of numbers and text, as CSV, LaTeX and HTML. In all three, text stays text."""
+"""A table of numbers and text, for the terminal, CSV, LaTeX and HTML. In each, text stays text."""
 
 import dataclasses
 import re
@@ -6,9 +6,11 @@ from collections.abc import Sequence
 
 from cbs_jax.core.run import plain
 from cbs_jax.store.folder import to_csv
-from cbs_jax.text import printable
+from cbs_jax.text import align, printable
 
 Value = str | int | float | None
+Row = dict[str, Value]
+_FIGURE = re.compile(r"[>-]?\d[\d.,e+-]*%?")
 
 _LATEX = str.maketrans(
     {c: f"\\{c}" for c in "&%$#_{}"}
@@ -33,17 +35,32 @@ _LATEX = str.maketrans(
 
 
 @dataclasses.dataclass(frozen=True)
-class Table:
+class ReportTable:
     name: str
     caption: str
     header: Sequence[str]
     rows: Sequence[Sequence[Value]]
     digits: int = 3  # Significant, but for CSV, which keeps them all.
 
-    def about(self, label: str) -> "Table":
+    @classmethod
+    def of(cls, name: str, caption: str, rows: Sequence[Row], digits: int = 3) -> "ReportTable":
+        """From rows that map each column to its value. A row may lack some columns."""
+        header = list(dict.fromkeys(column for row in rows for column in row))
+        return cls(name, caption, header, [list(map(row.get, header)) for row in rows], digits)
+
+    def about(self, label: str) -> "ReportTable":
         """The rows whose first column is `label`, without that column."""
         rows = [row[1:] for row in self.rows if row[0] == label]
         return dataclasses.replace(self, header=self.header[1:], rows=rows)
+
+    def text(self) -> str:
+        """Aligned columns, without those that are empty; nothing if there are no rows."""
+        places = range(len(self.header))
+        kept = [i for i in places if any(row[i] not in (None, "") for row in self.rows)]
+        lines = [[self.shown(row[i]) for i in kept] for row in (self.header, *self.rows)]
+        is_text = self.text_columns()
+        right = [place for place, i in enumerate(kept) if not is_text[i]]
+        return align(lines, right) if self.rows else ""
 
     def csv(self) -> str:
         rows = plain([self.header, *self.rows])
@@ -59,11 +76,16 @@ class Table:
         return "\n".join([*lines, r"\midrule", *rows, r"\bottomrule", r"\end{tabular}", ""])
 
     def text_columns(self) -> list[bool]:
-        columns = range(len(self.header))
-        return [any(isinstance(row[i], str) for row in self.rows) for i in columns]
+        """For each column, whether it has words, and so is flush left."""
+
+        def is_text(value: Value) -> bool:
+            return isinstance(value, str) and not _FIGURE.fullmatch(value)
+
+        return [any(is_text(row[i]) for row in self.rows) for i in range(len(self.header))]
 
     def shown(self, value: Value) -> str:
-        if (value := plain(value)) is None:
+        value = plain(value)
+        if value is None:
             return "–"
         if isinstance(value, str):
             return printable(value)

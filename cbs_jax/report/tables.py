@@ -1,18 +1,30 @@
-"""Which tables a report has. Each begins with a column of labels."""
+"""The tables of a result, which the terminal, the page, the files and `to_frame` all show.
 
+Each function gives the rows about one answer or series, as dicts from a column to its value.
+"""
+
+import collections
 import statistics
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from cbs_jax.analysis import budget_text
-from cbs_jax.analysis.fit import BudgetFit, Fit
-from cbs_jax.analysis.results import CONFIDENCE, Estimate
-from cbs_jax.core.run import Status
-from cbs_jax.report.table import Table, Value
-from cbs_jax.results.readings import assess_runs
-from cbs_jax.results.scan import ScanResult
-from cbs_jax.results.summary import Cell, Series, series_of
+from cbs_jax.analysis.final_loss import LossFit
+from cbs_jax.analysis.laws.predicting import LawFit
+from cbs_jax.analysis.pilots import PilotFit
+from cbs_jax.analysis.points import cheapest_point, points_of, summarise
+from cbs_jax.analysis.steps import StepsFit
+from cbs_jax.core.answer import Answer
+from cbs_jax.core.curves import CONFIDENCE, Estimate
+from cbs_jax.core.evidence import Evidence
+from cbs_jax.core.objective import Target
+from cbs_jax.core.ramp import Ramp, as_text
+from cbs_jax.core.run import Run, Status, grouped
+from cbs_jax.core.sweep import Sweep
+from cbs_jax.report import wording
+from cbs_jax.report.assessments import assess
+from cbs_jax.report.table import ReportTable, Row
+from cbs_jax.text import number
 
-_INTERVAL = f"{CONFIDENCE:.0%} from", "to"
+_FROM = f"{CONFIDENCE:.0%} from"
 _ONLY_REACHED = "Means over the seeds; a dash where any seed did not reach the target."
 _MEDIANS = "Each figure is the median over the seeds that have one."
 _THEORY = {"vi": "VI", "tight_estimate": "tight VI", "bound": "bound", "C1": "C1", "C2": "C2"}
@@ -21,150 +33,300 @@ _STATISTICS = {"sigma2": "mean σ²", "max_sigma2": "largest σ²", "G": "G", "M
 _STATISTICS |= {"Dist": "Dist", "D": "D", "noise_scale": "noise scale"}
 
 
-def make_tables(result: ScanResult, fit: Fit) -> dict[str, Table]:
-    """By name, those that have a figure to show."""
-    series = series_of(result.runs)
-    evidence = _of_final_losses(fit) if isinstance(fit, BudgetFit) else _of_fit(fit)
-    # Times and accuracies were recorded at the scan's own target, and at no other.
-    at_end = _by_batch_size(
-        series if fit.target in (None, result.settings["options"]["target"]) else ()
-    )
-    tables = [_answers(fit), *evidence, *at_end, *_of_statistics(series)]
-    return {table.name: table for table in tables if table.rows}
+def _estimate(name: str, estimate: Estimate, prefix: str = "") -> Row:
+    low, high = estimate.interval or (None, None)
+    return {name: estimate.value, f"{prefix}{_FROM}": low, f"{prefix}to": high}
 
 
-def _cells(estimate: Estimate) -> list[Value]:
-    return [estimate.value, *(estimate.interval or (None, None))]
+def _steps(answer: Answer) -> Iterator[Row]:
+    cheapest = cheapest_point(answer.points)
+    least = cheapest.examples_at_least if cheapest else 1
+    for point in answer.points if answer.basis_of(StepsFit) else ():
+        yield {
+            "batch size": point.batch_size,
+            "rate": point.learning_rate,
+            "runs": point.runs,
+            "reached": point.reached,
+            "diverged": point.diverged,
+            "K": point.steps,
+            "N": point.examples,
+            "K exceeds": point.at_least,
+            "N / least": point.examples and point.examples / least,
+            "seconds": point.seconds,
+        }
 
 
-def _answers(fit: Fit) -> Table:
-    return Table(
-        "answers",
+def _losses(answer: Answer) -> Iterator[Row]:
+    length = answer.sweep.tokens_per_example
+    for point in answer.points if answer.basis_of(LossFit) else ():
+        setup = {
+            "batch size": point.batch_size,
+            "in tokens": length and length * point.batch_size,
+            "steps": point.steps,
+            "rate": point.learning_rate,
+            "runs": point.runs,
+        }
+        known: Row = {name: value for name, value in setup.items() if value}
+        yield known | {"final loss": point.final_loss, "above least": point.above_least}
+
+
+def _predicted(answer: Answer) -> Iterator[Row]:
+    pilot = answer.basis_of(PilotFit)
+    for size, steps in pilot.steps.items() if pilot else ():
+        yield {"batch size": size, **_estimate("predicted K", steps)}
+
+
+def _estimates(answer: Answer) -> Iterator[Row]:
+    estimates = answer.estimates
+    if answer.basis_of(PilotFit):
+        estimates |= {name: Estimate(getattr(answer, name)) for name in wording.PILOT_MEANINGS}
+    for name, estimate in estimates.items():
+        if estimate.value is not None or estimate.interval:
+            row: Row = {"answer": name, **_estimate("batch size", estimate)}
+            yield row | {"edge": estimate.edge or "", "meaning": wording.meanings(answer)[name]}
+
+
+def _forms(answer: Answer) -> Iterator[Row]:
+    for form in answer.forms if answer.basis_of(StepsFit) else ():
+        yield {
+            "form": form.name,
+            "residual": form.residual,
+            "AIC": round(form.score, 1),
+            "K(b)": form.formula,
+            "parameters": ", ".join(f"{name} = {x:.4g}" for name, x in form.parameters.items()),
+        }
+
+
+def _targets(answer: Answer) -> Iterator[Row]:
+    for level in answer.looser_targets if answer.basis_of(StepsFit) else ():
+        yield {
+            "target": level.target,
+            **_estimate("b⋆", level.b_star, prefix="b⋆ "),
+            **_estimate("recommended", level.recommended),
+        }
+
+
+def _law(answer: Answer) -> Iterator[Row]:
+    if not (answer.basis_of(LawFit) and answer.law):
+        return
+    for name, estimate in (answer.estimates | {"learning_rate": answer.learning_rate}).items():
+        row: Row = {"answer": name, **_estimate("predicted", estimate)}
+        for variable, exponent in answer.law.exponents.get(name, {}).items():
+            low, high = exponent.interval
+            column = f"exponent in {variable.replace('_', ' ')}"
+            row[column] = f"{exponent.value:z.2f} ({low:z.2f} to {high:z.2f})"
+        if estimate.value:
+            yield row
+
+
+def _backtest(answer: Answer) -> Iterator[Row]:
+    for sweep in answer.backtest.sweeps if answer.basis_of(LawFit) and answer.law else ():
+        rows: list[Row] = [
+            {"answer": name, "predicted": x.predicted, "measured": x.measured, "error": x.error}
+            for name, x in sweep.answers.items()
+        ]
+        regret = None if sweep.regret is None else f"{sweep.regret:.2%}"
+        yield from ({"held out": str(sweep.scale), **x, "regret": regret} for x in rows or [{}])
+
+
+def _sweeps(answer: Answer) -> Iterator[Row]:
+    for own in answer.sweeps if answer.basis_of(LawFit) else ():
+        sizes = wording.span((own.measured[0].batch_size, own.measured[-1].batch_size))
+        row: Row = {"sweep": str(own.scale), "runs": len(own.sweep.runs), "sizes": sizes}
+        names = (name for name in answer.law.exponents if name in own.answer.estimates)
+        yield row | {f"its own {name}": own.answer.estimates[name].value for name in names}
+
+
+def _surfaces(answer: Answer) -> Iterator[Row]:
+    for form in answer.law.forms if answer.basis_of(LawFit) and answer.law else ():
+        weight = f"{form.weight:.0%}"
+        yield {
+            "form": form.name,
+            "formula": form.formula,
+            "weight": weight,
+            "median miss": form.residual,
+        }
+
+
+# By name, each table's rows and its caption.
+OF_ANSWERS: dict[str, tuple[Callable[[Answer], Iterable[Row]], str]] = {
+    "steps": (
+        _steps,
+        "Steps and examples to the target: geometric means that allow for the runs that fell short.",
+    ),
+    "losses": (
+        _losses,
+        "The final loss at each size's best rate: a mean over seeds, or a dash if any diverged.",
+    ),
+    "predicted": (_predicted, "The steps that the pilot predicts; a dash where out of reach."),
+    "law": (_law, "The prediction, and the exponents of its law with their intervals."),
+    "backtest": (_backtest, "The error is the prediction over what the sweep itself shows."),
+    "answers": (
+        _estimates,
         "Each definition of the critical batch size. At an edge, the truth may lie beyond the "
         "sizes that were run. A dash for the upper end alone means that there is no bound.",
-        ["optimizer", "answer", "batch size", *_INTERVAL, "edge"],
-        [
-            [group.label, name, *_cells(estimate), estimate.edge or ""]
-            for group in fit.groups
-            for name, estimate in group.answers.items()
-            if estimate.value is not None or estimate.interval
-        ],
-    )
-
-
-def _of_final_losses(fit: BudgetFit) -> Iterator[Table]:
-    columns = [budget_text.columns(group) for group in fit.groups]
-    header = list(dict.fromkeys(name for own in columns for name in own))
-    yield Table(
-        "losses",
-        "The final loss at each size's best rate: a mean over seeds, or a dash if any diverged.",
-        ["optimizer", *header],
-        [
-            [group.label, *(own[name][row] if name in own else None for name in header)]
-            for group, own in zip(fit.groups, columns, strict=True)
-            for row in range(len(group.points))
-        ],
-        digits=5,
-    )
-
-
-def _of_fit(fit: Fit) -> Iterator[Table]:
-    yield Table(
-        "steps",
-        "Steps and examples to the target: geometric means that allow for the runs that fell "
-        "short. Where none got there, K exceeds the last column.",
-        ["optimizer", "batch size", "rate", "runs", "reached", "diverged", "K", "N", "K exceeds"],
-        [
-            [
-                *(group.label, p.batch_size, p.learning_rate, p.runs, p.reached, p.diverged),
-                *(p.steps, p.examples, p.at_least),
-            ]
-            for group in fit.groups
-            for p in group.points
-        ],
-    )
-    yield Table(
-        "fits",
+    ),
+    "fits": (
+        _forms,
         "The forms of K(b). The residual is the root mean square of log(measured / fitted), and "
         "AIC is counted from the best form's.",
-        ["optimizer", "form", "residual", "AIC", "K(b)", "parameters"],
-        [
-            [
-                *(group.label, form.name, form.residual, round(form.score, 1), form.formula),
-                ", ".join(f"{name} = {value:.4g}" for name, value in form.parameters.items()),
-            ]
-            for group in fit.groups
-            for form in group.forms
-        ],
-    )
-    yield Table(
-        "targets",
-        "The answers at looser targets.",
-        [
-            "optimizer",
-            "target",
-            "b⋆",
-            *(f"b⋆ {end}" for end in _INTERVAL),
-            "recommended",
-            *_INTERVAL,
-        ],
-        [
-            [group.label, rung.target, *_cells(rung.b_star), *_cells(rung.recommended)]
-            for group in fit.groups
-            for rung in group.looser_targets
-        ],
-    )
+    ),
+    "targets": (_targets, "The answers at looser targets."),
+    "sweeps": (_sweeps, "Each sweep, with what a fit says of it alone."),
+    "surfaces": (_surfaces, "The forms across scales, with their shares in the answers."),
+}
 
 
-def _by_batch_size(all_series: Sequence[Series]) -> Iterator[Table]:
+def about_answers(name: str, answers: Sequence[Answer]) -> ReportTable:
+    """The table of that name, which may have no rows."""
+    rows_of, caption = OF_ANSWERS[name]
+    rows = [{"optimizer": answer.label} | row for answer in answers for row in rows_of(answer)]
+    return ReportTable.of(name, caption, rows, digits=5 if name == "losses" else 3)
+
+
+def of_group(answer: Answer) -> Row:
+    """An answer as one row of a data frame."""
+    use = answer.use or {"batch_size": None, "learning_rate": None}
+    row: Row = {"label": answer.label, "use": use["batch_size"]}
+    row["learning_rate"] = use["learning_rate"]
+    for name, estimate in answer.estimates.items():
+        low, high = estimate.interval or (None, None)
+        row |= {name: estimate.value, f"{name}_low": low, f"{name}_high": high}
+    return row | {"recommendation": answer.recommendation}
+
+
+def doublings(answer: Answer) -> ReportTable:
+    def percent(share: float) -> str:
+        return f"{round(100 * share)}%"
+
+    rows: list[Row] = []
+    for size, saved, examples, loss in answer.doublings:
+        row: Row = {"doubling": f"{size} to {2 * size}", "steps saved": percent(saved)}
+        if examples is None:
+            rows.append(row | {"loss added": f"{loss:.2g}"})
+        else:
+            rows.append(row | {"examples added": percent(examples)})
+    return ReportTable.of("doublings", "", rows)
+
+
+def of_series(evidence: Evidence) -> ReportTable:
+    """A row for each size and ramp of a study to a target, with how its runs ended."""
+    ramps = grouped((run for run in evidence.runs if run.ramp), lambda x: (x.series, x.ramp))
+    rows = [row for sweep in _series_to_target(evidence) for row in _sizes(sweep)]
+    rows += [_ramp(runs) for runs in ramps.values() if not runs[0].fixed_examples]
+    return ReportTable.of("series", "K and N are geometric means over the seeds.", rows)
+
+
+def _series_to_target(evidence: Evidence) -> list[Sweep]:
+    series = evidence.series().values() if evidence.options else ()
+    return [sweep for sweep in series if isinstance(sweep.objective, Target)]
+
+
+def _sizes(sweep: Sweep) -> Iterator[Row]:
+    points = points_of(sweep)
+    cheapest = cheapest_point(points)
+    for point, runs in zip(points, sweep.best_runs.values(), strict=True):
+        status = _outcome(runs) + (", least N" if point is cheapest else "")
+        if sweep.rate_varies and all(run.reached for run in runs):
+            rates = sorted({run.learning_rate or 0 for run in runs})
+            status += f", at lr {' or '.join(f'{rate:.3g}' for rate in rates)}"
+        bound, steps = ("", point.steps) if point.steps else (">", point.at_least or 0)
+        is_known = point.steps or not (point.diverged or _outcome(runs) == Status.FAILED)
+        seconds = point.seconds if point.steps else _mean(runs, "seconds")
+        figures = (steps, steps * point.batch_size, seconds) if is_known else (None, None, None)
+        yield _series_row(sweep.label, str(point.batch_size), bound, figures, status)
+
+
+def _ramp(runs: Sequence[Run]) -> Row:
+    """Its figures are bounds unless every seed reached the target."""
+    runs = Sweep(Target(), runs, rate_varies=runs[0].rate_rule == "tuned").at_best_rate(runs)
+    bound = "" if all(run.reached for run in runs) else ">"
+    steps, examples = (
+        statistics.geometric_mean(counts) if all(counts) else 0
+        for counts in ([run.steps for run in runs], [run.sfo for run in runs])
+    )
+    assert isinstance(runs[0].ramp, Ramp)
+    text = as_text(runs[0].ramp)
+    name = text if len(text) <= 30 else f"{text[:14]}…{text[-15:]}"
+    figures = steps, examples, _mean(runs, "seconds")
+    return _series_row(runs[0].series, name, bound, figures, _outcome(runs))
+
+
+def _series_row(
+    label: str, size: str, bound: str, figures: Sequence[float | None], status: str
+) -> Row:
+    steps, examples, seconds = figures
+    return {
+        "optimizer": label,
+        "batch size": size,
+        "steps K": steps if steps is None else f"{bound}{steps:,.0f}",
+        "examples N": examples if examples is None else f"{bound}{examples:,.0f}",
+        "seconds": seconds if seconds is None else f"{bound}{number(seconds)}",
+        "status": status,
+    }
+
+
+def _outcome(runs: Sequence[Run]) -> str:
+    counts = collections.Counter(run.status for run in runs)
+    if len(counts) == 1:
+        return runs[0].status
+    return ", ".join(f"{count} {status}" for status, count in counts.items())
+
+
+def _mean(runs: Sequence[Run], column: str) -> float | None:
+    values = [getattr(run, column) for run in runs]
+    return None if None in values else statistics.fmean(values)
+
+
+def at_the_target(evidence: Evidence) -> Iterator[ReportTable]:
     """The paper's Tables 3 to 10: a row for each optimizer and a column for each batch size."""
-    sizes = sorted({cell.batch_size for series in all_series for cell in series.cells})
-    header = ["optimizer", *(f"b = {size}" for size in sizes)]
-    for name, column, scale, digits, what in (
+    series = _series_to_target(evidence)
+    sizes = sorted({size for sweep in series for size in sweep.by_size})
+    for name, column, factor, digits, what in (
         ("time", "seconds", 1, 3, "Seconds to the target"),
         ("accuracy", "train_accuracy", 100, 4, "Training accuracy at the target, in per cent"),
         ("validation", "validation_accuracy", 100, 4, "Validation accuracy there, in per cent"),
     ):
-        rows: list[list[Value]] = []
-        for series in all_series:
-            means = {cell.batch_size: cell.mean(column) for cell in series.cells if cell.reached}
-            values = (means.get(size) for size in sizes)
-            rows.append([series.label, *(x if x is None else x * scale for x in values)])
-        if any(value is not None for row in rows for value in row[1:]):
-            yield Table(name, f"{what}. {_ONLY_REACHED}", header, rows, digits)
+        rows: list[Row] = []
+        for sweep in series:
+            # A mean over just the lucky seeds would flatter a size.
+            cells = {b: x for b, x in sweep.best_runs.items() if all(run.reached for run in x)}
+            means = {b: _mean(cells[b], column) if b in cells else None for b in sizes}
+            rows.append(
+                {"optimizer": sweep.label}
+                | {f"b = {b}": x and x * factor for b, x in means.items()}
+            )
+        if any(row[f"b = {size}"] is not None for row in rows for size in sizes):
+            yield ReportTable.of(name, f"{what}. {_ONLY_REACHED}", rows, digits)
 
 
-def _of_statistics(all_series: Sequence[Series]) -> Iterator[Table]:
-    measured: list[list[Value]] = []
-    predicted: list[list[Value]] = []
-    for series in all_series:
-        best = series.best.batch_size if series.best else None
-        for cell in series.cells:
-            start: list[Value] = [series.label, cell.batch_size]
-            if any(values := _medians(_records(cell), _STATISTICS)):
-                measured.append([*start, *values])
-            if any(values := _medians(assess_runs(cell.runs, None), _THEORY)):
-                predicted.append([*start, *values, best])
-    yield Table(
-        "statistics",
-        f"The statistics of whole runs. {_MEDIANS}",
-        ["optimizer", "batch size", *_STATISTICS.values()],
-        measured,
-    )
-    yield Table(
-        "theory",
+def of_statistics(evidence: Evidence) -> Iterator[ReportTable]:
+    """What was measured of the gradients, and what the theorem makes of it."""
+    measured: list[Row] = []
+    predicted: list[Row] = []
+    for sweep in evidence.series().values() if evidence.options else ():
+        cheapest = cheapest_point(summarise(sweep.best_runs).points)
+        for size, runs in sweep.best_runs.items():
+            start: Row = {"optimizer": sweep.label, "batch size": size}
+            records = [run.statistics for run in runs if run.statistics and not run.diverged]
+            statistics_row = _medians(records, _STATISTICS)
+            theory_row = _medians(list(map(assess, runs)), _THEORY)
+            if any(statistics_row.values()):
+                measured.append(start | statistics_row)
+            if any(theory_row.values()):
+                best = cheapest.batch_size if cheapest else None
+                predicted.append(start | theory_row | {"measured b⋆": best})
+    yield ReportTable.of("statistics", f"The statistics of whole runs. {_MEDIANS}", measured)
+    caption = (
         "Theorem 3.1 with measured constants, at a precision equal to the measured VI. The tight "
-        f"columns are ours, not the paper's, and are not bounds. {_MEDIANS}",
-        ["optimizer", "batch size", *_THEORY.values(), "measured b⋆"],
-        predicted,
+        f"columns are ours, not the paper's, and are not bounds. {_MEDIANS}"
     )
+    yield ReportTable.of("theory", caption, predicted)
 
 
-def _records(cell: Cell) -> list[object]:
-    return [run.statistics for run in cell.runs if run.statistics and run.status != Status.DIVERGED]
-
-
-def _medians(records: Sequence[object], names: Iterable[str]) -> list[float | None]:
-    columns = ([getattr(record, name) for record in records] for name in names)
-    known = ([value for value in column if value is not None] for column in columns)
-    return [statistics.median(values) if values else None for values in known]
+def _medians(records: Sequence[object], columns: dict[str, str]) -> Row:
+    row: Row = {}
+    for name, column in columns.items():
+        values = [x for record in records if (x := getattr(record, name)) is not None]
+        row[column] = statistics.median(values) if values else None
+    return row

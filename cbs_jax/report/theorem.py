@@ -10,13 +10,14 @@ from matplotlib.axes import Axes
 
 from cbs_jax import theory
 from cbs_jax.core.run import Floats
+from cbs_jax.core.sweep import Sweep
 from cbs_jax.errors import InputError, check_choice
 from cbs_jax.report import style
+from cbs_jax.report.assessments import assess
 from cbs_jax.report.labels import literal
+from cbs_jax.report.result import Result
 from cbs_jax.report.style import Pen, axes_or_new, finish, floats, positive, use_log
 from cbs_jax.report.training import choose
-from cbs_jax.results.readings import assess_runs
-from cbs_jax.results.scan import ScanResult
 
 HYPERPARAMETERS = {"learning_rate": "learning rate α", "b1": "β₁", "b2": "β₂"}
 _MEASURES = {"bound": "Theorem 3.1's bound", "tight_estimate": "tight estimate", "vi": "measured"}
@@ -30,7 +31,7 @@ _POINTS = 61
 
 
 def plot_theory(
-    result: ScanResult,
+    result: Result,
     ax: Axes | None = None,
     *,
     optimizer: str | None = None,
@@ -51,8 +52,11 @@ def plot_theory(
       >>> cbs.report.plot_theory(cbs.load("results")).get_xlabel()
       'batch size b'
     """
-    series, ax = choose(result, optimizer, learning_rate), axes_or_new(ax)
-    assessments = assess_runs(series.runs, None)
+    return draw_theory(choose(result, optimizer, learning_rate), axes_or_new(ax))
+
+
+def draw_theory(series: Sweep, ax: Axes) -> Axes:
+    assessments = list(map(assess, series.runs))
     sizes = floats(run.batch_size for run in series.runs)
     for index, (name, label) in enumerate(_MEASURES.items()):
         values = positive(floats(getattr(each, name) for each in assessments))

@@ -15,10 +15,9 @@ import filelock
 import msgspec
 
 from cbs_jax import redaction
-from cbs_jax.core.options import REPORTED
-from cbs_jax.core.run import COLUMNS, Run, Status, plain
+from cbs_jax.core.evidence import Evidence
+from cbs_jax.core.run import COLUMNS, REPORTED, Run, Status, plain
 from cbs_jax.errors import InputError, check_local
-from cbs_jax.results.scan import ScanResult
 from cbs_jax.store import migration, schema
 from cbs_jax.store.locking import can_lock
 
@@ -145,35 +144,23 @@ class Folder:
         write_atomically(self.path / "runs.csv", table_text(runs))
 
 
-def load(folder: str | os.PathLike[str]) -> ScanResult:
-    """Opens the folder of a study, finished or not, without starting JAX.
-
-    Args:
-      folder: What was given as `out`.
-
-    Returns:
-      Its runs and settings.
-
-    Examples:
-      >>> len(cbs.load("results").runs)
-      6
-    """
+def read_study(folder: str | os.PathLike[str]) -> Evidence:
+    """The runs and settings in a study's folder."""
     opened = Folder(folder)
     if not (opened.path / "settings.json").is_file() or not (settings := opened.read_settings()):
         found = "holds no settings.json" if opened.path.is_dir() else "is not a folder"
         raise InputError(
-            f"{opened.path} {found}; name the folder that a scan wrote, or one of a ladder's "
-            "rungs. Other tools' logs go to fit"
+            f"{opened.path} {found}; name the folder that a study wrote. Other tools' logs go to fit"
         )
-    return ScanResult(opened.read_runs(settings), settings, opened.path)
+    return Evidence(opened.read_runs(settings), settings, opened.path)
 
 
-def study_of_table(file: str | os.PathLike[str]) -> ScanResult | None:
+def study_of_table(file: str | os.PathLike[str]) -> Evidence | None:
     """The study whose own `runs.csv` that is, unedited. The table alone lacks its settings."""
     path = check_local(file)
     if path.name != "runs.csv" or not Folder(path.parent).holds_a_scan():
         return None
-    study = load(path.parent)
+    study = read_study(path.parent)
     with contextlib.suppress(OSError, ValueError, KeyError, csv.Error):
         with path.open(encoding="utf-8", newline="") as stream:
             rows = list(csv.DictReader(stream))

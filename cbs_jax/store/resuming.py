@@ -4,19 +4,13 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
-import msgspec
-
-from cbs_jax.core.options import DEFAULT_PRECISION, MAX_STEPS, OPTIONS, Options, Role
+from cbs_jax.core.options import MAX_STEPS, OPTIONS, Options, Role
 from cbs_jax.core.run import Run, examples_at
 from cbs_jax.errors import InputError
 
 FIXED_OPTIONS = tuple(name for name, option in OPTIONS.items() if option.role is Role.FIXED)
 # The same code may trace differently under other versions of these.
 TRACERS = ("cbs-jax", "jax", "flax", "optax")
-# What a folder means if it does not list an option.
-IMPLIED_OPTIONS = {x.name: x.default for x in msgspec.structs.fields(Options)} | {
-    "precision": DEFAULT_PRECISION
-}
 _CALLBACK_STEPS = 32
 Description = dict[str, Any]
 IF_UNCHANGED = "If the change cannot alter any run, say so with --assume-unchanged"
@@ -190,7 +184,7 @@ def _other_trainer(old: Description | None, new: Description | None) -> str | No
 
 def _other_settings(old: Description, new: Description) -> Iterator[str]:
     is_older = old.get("format", 3) < 3
-    before = IMPLIED_OPTIONS | old["options"] | old.get("jax", new["jax"])
+    before = old["options"] | old.get("jax", new["jax"])
     for name, now in ({x: new["options"][x] for x in FIXED_OPTIONS} | new["jax"]).items():
         if name == "eval_chunk" and before[name] is None and now and is_older:
             yield (

@@ -9,8 +9,8 @@ from typing import Any, cast
 
 from cbs_jax import hosts
 from cbs_jax.analysis.forecast import Branch
+from cbs_jax.core.evidence import Evidence
 from cbs_jax.core.run import Run, Status, digest, listing
-from cbs_jax.results.scan import ScanResult
 from cbs_jax.store.checkpoints import Checkpoints
 from cbs_jax.store.folder import Folder
 from cbs_jax.store.resuming import Doubt, Merged, Recognisable, merge
@@ -62,19 +62,17 @@ class RunStore:
         """Where today's code has yet to show that it repeats the folder's runs."""
         return self._merged.doubts
 
-    def result(self) -> ScanResult:
-        return ScanResult(
+    def evidence(self) -> Evidence:
+        return Evidence(
             list(self.runs.values()), self.settings, self.folder.path if self.folder else None
         )
 
-    def set_progress(
-        self, plan: dict[str, Any] | None, *, unfinished: bool = False, notes: Sequence[str] = ()
-    ) -> None:
+    def set_progress(self, plan: dict[str, Any] | None, *, unfinished: bool = False) -> None:
         """Writes the settings. Nothing is written before, so a study that cannot run leaves none.
 
         `unfinished` says that a strategy has more runs to choose.
         """
-        self.settings |= {"unfinished": unfinished, "notes": list(notes)}
+        self.settings["unfinished"] = unfinished
         self.settings["plan"] = plan or self.settings["plan"]
         if not self._writable:
             self._writable = self.folder
@@ -118,8 +116,10 @@ class RunStore:
 
     def branch(self, pilot: Run, batch_size: int) -> Branch | None:
         """The outcome of the pilot's branch at that size, if it has one yet."""
-        known = self.settings.get("branches", {}).get(pilot.run_id, ())
-        return next((Branch(*branch) for branch in known if branch[0] == batch_size), None)
+        return next((x for x in self.branches(pilot) if x.batch_size == batch_size), None)
+
+    def branches(self, pilot: Run) -> list[Branch]:
+        return [Branch(*x) for x in self.settings.get("branches", {}).get(pilot.run_id, ())]
 
     def branch_checks(self, pilot: Run, batch_size: int) -> int | None:
         """The examples that the checks of that branch took. Format 1 did not count them."""

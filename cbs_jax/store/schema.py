@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal, NotRequired, TypedDict
 import msgspec
 import numpy as np
 
-from cbs_jax.core.options import METRICS, REPORTED, STOPPING_RULES
+from cbs_jax.core.options import METRICS, STOPPING_RULES
 from cbs_jax.core.ramp import Ramp
-from cbs_jax.core.run import COLUMNS, SETUP_COLUMNS, Run, examples_at
+from cbs_jax.core.run import COLUMNS, REPORTED, Run, examples_at
 
 _Count = Annotated[int, msgspec.Meta(ge=1)]
 _Positive = Annotated[float, msgspec.Meta(gt=0)]
@@ -22,7 +22,10 @@ _IDENTITY = (
     "ramp",
 )
 # Folders of earlier formats may lack these columns.
-_OPTIONAL = ("full_loss_steps", "examples_repeated", "failure", "schedule_end", *SETUP_COLUMNS)
+_OPTIONAL = (
+    *("full_loss_steps", "examples_repeated", "failure", "schedule_end", "rate_rule"),
+    *("accumulation", "fixed_examples", "shortened_by", "scaled_hyperparameters", "ramp"),
+)
 
 
 class _Trainer(TypedDict):
@@ -113,9 +116,15 @@ class _Inputs(TypedDict):
     started: float
 
 
-class _RampAdvice(TypedDict):
-    recommendation: str
-    ramp: Ramp
+class _Study(TypedDict):
+    kind: str
+    batch_sizes: list[_Count]
+    labels: list[str]
+    pilot_batch: NotRequired[_Count]
+    follows_others: NotRequired[bool]
+    asked: NotRequired[dict[str, int]]
+    examples_checked: NotRequired[int | None]
+    out_of_budget: NotRequired[bool]
 
 
 class _Settings(TypedDict):
@@ -129,8 +138,7 @@ class _Settings(TypedDict):
     annealed: NotRequired[list[str]]
     inputs: NotRequired[_Inputs]
     assumed_unchanged: NotRequired[list[str]]
-    searched: NotRequired[bool]
-    ramp_advice: NotRequired[dict[str, _RampAdvice]]
+    study: NotRequired[_Study]
     unfinished: NotRequired[bool]
     notes: NotRequired[list[str]]
     branches: NotRequired[dict[str, list[tuple[_Count, int, int, bool]]]]
@@ -154,7 +162,7 @@ def parse_run(record: dict[str, Any], listed: Run) -> Run:
     run = msgspec.convert(record, Run, dec_hook=_decode)
     if other := [name for name in _IDENTITY if getattr(run, name) != getattr(listed, name)]:
         raise ValueError(f"its {other[0]} is not the one that settings.json lists")
-    if not 0 <= run.steps <= run.sfo <= examples_at(run, run.steps):
+    if run.steps % 1 or not 0 <= run.steps <= run.sfo <= examples_at(run, run.steps):
         raise ValueError("its steps and examples disagree")
     if run.curve and not run.curve.keys() >= {"steps", "value", "error", "batch_loss"}:
         raise ValueError("its curve lacks a column")

@@ -1,1 +1,1 @@
-"""What to run, and the one driver that joins a strategy, a trainer and a store."""
+"""What to run: a module for each kind of study, and the one driver that serves them all."""

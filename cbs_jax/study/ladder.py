@@ -1,39 +1,72 @@
 """A ladder: a search at each of several model sizes and budgets, and then the prediction."""
 
-import dataclasses
 import functools
 import itertools
+import math
 import re
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import jax
 import msgspec
 
 from cbs_jax import hosts
-from cbs_jax.analysis.laws.extrapolation import Extrapolation, Wanted, check_sweep_count
+from cbs_jax.analysis.laws.law import Law
+from cbs_jax.analysis.laws.predicting import data_asked_for, extrapolate
+from cbs_jax.analysis.laws.rates import rate_law
 from cbs_jax.analysis.laws.span import Span
-from cbs_jax.analysis.laws.sweeps import FEWEST_SIZES, Scale, Sweep
-from cbs_jax.analysis.question import Question
-from cbs_jax.core.options import OPTIONS, Options
+from cbs_jax.analysis.laws.sweeps import FEWEST_SIZES, ScaledSweep
+from cbs_jax.core.answer import NoAnswer, Question
+from cbs_jax.core.evidence import Evidence
+from cbs_jax.core.options import OPTIONS, STUDIES, Options
 from cbs_jax.core.ramp import Ramp
-from cbs_jax.engine.task import parameter_shapes
-from cbs_jax.errors import InputError, blaming, check_count, check_local
-from cbs_jax.problem.problem import Problem
-from cbs_jax.results.scan import ScanResult
-from cbs_jax.results.sweeps import sweeps_of
-from cbs_jax.store.folder import write_atomically
-from cbs_jax.strategy.guesses import guesses_from
-from cbs_jax.study import studies
-from cbs_jax.study.extrapolating import UNFINISHED, extrapolate
-from cbs_jax.study.rate_rules import rule_of_folder, with_rate_rule
+from cbs_jax.core.run import describe
+from cbs_jax.core.sweep import MAX_SWEEPS, Scale
+from cbs_jax.errors import InputError, blaming, check_count, check_local, option
+from cbs_jax.report.caveats import sentence
+from cbs_jax.report.result import Result
+from cbs_jax.store.ladders import ladder_of, write_ladder
+from cbs_jax.study import checking, running
+from cbs_jax.study.budget_search import BudgetSearch, Guess
+from cbs_jax.study.driver import Driver
+from cbs_jax.study.kind import Study, result_of
+from cbs_jax.study.requests import Strategy, together
+from cbs_jax.study.search import Search
+from cbs_jax.study.sources import predicted
+
+if TYPE_CHECKING:
+    from cbs_jax.problem.problem import Problem
 
 # A rung leaves out the batch sizes that would give it fewer steps than this.
 FEWEST_STEPS = 10
-_OWN_FILES = re.compile(r"size-\d+-examples-\d+|report\.html.*|extrapolation\..*|\..*")
+_OWN_FILES = re.compile(
+    r"size-\d+-examples-\d+|ladder\.json.*|report\.html.*|extrapolation\..*|figures|tables|\..*"
+)
+
+
+class Ladder(Study):
+    """It trains nothing itself: each of its rungs is a search, in a folder of its own."""
+
+    kind = "ladder"
+    analysis = staticmethod(extrapolate)
+
+
+class RungSearch(Search):
+    """A search that starts from a guess for each optimizer, and leaves enough for a law."""
+
+    def __init__(self, options: Options, guesses: Mapping[str, Guess]) -> None:
+        super().__init__(options)
+        self._guesses = guesses
+
+    def strategy(self, driver: Driver) -> Strategy[None]:
+        sizes, seeds, rungs = self.options.batch_sizes, self.options.seeds, []
+        for series in driver.series:
+            run = driver.run_of(series.spec(sizes[0], seeds[0]))
+            guess = self._guesses.get(describe(run.optimizer, run.hyperparameters, run.rate_rule))
+            rungs.append(BudgetSearch(series, sizes, seeds, self.options.overhead, guess).rung())
+        return together(rungs)
 
 
 class Rung(NamedTuple):
@@ -41,61 +74,64 @@ class Rung(NamedTuple):
 
     scale: Scale
     size: int
-    problem: Problem
+    problem: "Problem"
     options: Options
 
 
-def ladder(
-    family: Callable[[int], Problem],
+def climb(
+    family: Callable[[int], "Problem"],
     model_sizes: Sequence[int],
     paired: bool,
-    wanted: Wanted,
+    question: Question,
     given: dict[str, Any],
-    keep: studies.Keep,
-) -> Extrapolation:
-    """Runs the ladder with a search's `given` options, and calls `keep` with each rung's result."""
+) -> Result:
+    """Runs a ladder, with the `given` options of its searches, for the run in `question`."""
+    if others := {x for x in given if given[x] is not None} & STUDIES["ladder"].lacks:
+        raise InputError(f"a ladder trains a Problem on fixed budgets; drop {option(min(others))}")
     started, out = time.monotonic(), _checked_folder(given.get("out"))
     rungs = _rungs(family, model_sizes, paired, given, out)
-    options, length = rungs[0].options, rungs[0].problem.tokens_per_example
-    unit, question = (
-        "tokens" if length else "examples",
-        Question(options.overhead, options.multiple_of),
-    )
-    _check_reach(rungs, wanted, unit, length)
-    results: list[ScanResult] = []
-    sweeps: list[Sweep] = []
-    used = 0
-    for number, (scale, _, problem, own) in enumerate(rungs, 1):
-        if own.progress:
-            print(f"Rung {number} of {len(rungs)}: {scale.describe(unit)}", file=sys.stderr)
-        if own.time_limit:
-            left = max(own.time_limit - (time.monotonic() - started), 1e-9)
-            own = msgspec.structs.replace(own, time_limit=left)
-        guesses = hosts.decide(functools.partial(guesses_from, sweeps, scale, own.batch_sizes))
-        results.append(result := studies.search(problem, own, keep, guesses))
-        used += result.examples_used
-        if not result.finished:
-            note = (
-                f"The ladder is unfinished, at rung {number} of {len(rungs)}; repeat it to go on."
-            )
-            return Extrapolation((), options.overhead, 256, (note,), out, False, used)
-        sweeps += sweeps_of(result, question)
-        hosts.decide(functools.partial(_mark, out, number < len(rungs)))
+    first = rungs[0].options
+    question = question.changed(overhead=first.overhead, multiple_of=first.multiple_of)
+    _check_reach(rungs, question)
+
+    parts: list[Evidence] = []
+    for number, (scale, _, problem, options) in enumerate(rungs, 1):
+        if options.progress:
+            print(f"Rung {number} of {len(rungs)}: {scale}", file=sys.stderr)
+        if options.time_limit:
+            left = max(options.time_limit - (time.monotonic() - started), 1e-9)
+            options = msgspec.structs.replace(options, time_limit=left)
+        below = [ScaledSweep(sweep, question) for part in parts for sweep in part.sweeps]
+        guesses = hosts.decide(functools.partial(guesses_from, below, scale, options.batch_sizes))
+        parts.append(running.run_study(RungSearch(options, guesses), problem).evidence)
+        evidence = ladder_of(parts, len(rungs), question, out)
+        hosts.decide(functools.partial(write_ladder, evidence))
+        if not parts[-1].finished:
+            return result_of(evidence)
     try:
-        found = extrapolate(results, wanted, options.overhead, options.multiple_of, 256, {}, True)
+        return predicted(result_of(evidence))
     except InputError as error:
         kept = f". The ladder's runs are kept in {out}" if out else ""
         raise InputError(f"{error}{kept}") from None
-    note = f"The ladder's {len(rungs)} searches used {used:,} examples."
-    return dataclasses.replace(found, notes=(*found.notes, note), folder=out, examples_used=used)
 
 
-def _mark(out: Path | None, is_unfinished: bool) -> None:
-    """Between two rungs, nothing else in the folder shows that more are to come."""
-    if out and is_unfinished:
-        write_atomically(out / UNFINISHED, "")
-    elif out:
-        (out / UNFINISHED).unlink(missing_ok=True)
+def guesses_from(
+    sweeps: Sequence[ScaledSweep], scale: Scale, sizes: Sequence[int]
+) -> dict[str, Guess]:
+    """For each name among the sweeps, a guess at `scale`, with one of `sizes`."""
+
+    def guess(own: Sequence[ScaledSweep]) -> Guess:
+        law, rates = Law(own), rate_law(own)
+        point = law.span.point(scale)
+        best = law.log_size("b_star", point).mean
+        return Guess(
+            min(sizes, key=lambda size: abs(math.log(size) - best)),
+            {size: math.exp(rates.log_rate(point, size).mean) for size in sizes} if rates else {},
+        )
+
+    usable = [sweep for sweep in sweeps if sweep.has_shape]
+    names = {own.sweep.name for own in usable}
+    return {name: guess([own for own in usable if own.sweep.name == name]) for name in names}
 
 
 def _checked_folder(out: Any) -> Path | None:
@@ -110,27 +146,38 @@ def _checked_folder(out: Any) -> Path | None:
 
 
 def _rungs(
-    family: Callable[[int], Problem],
+    family: Callable[[int], "Problem"],
     model_sizes: Sequence[int],
     paired: bool,
     given: dict[str, Any],
     out: Path | None,
 ) -> list[Rung]:
     """Every rung, the cheapest first. All are checked before any is trained."""
+    import jax
+
+    from cbs_jax.engine.task import parameter_shapes
+
     names = [name for name in ("fixed_tokens", "fixed_examples") if given.get(name) is not None]
     if len(names) != 1:
-        raise InputError("give a ladder its budgets, as either fixed_tokens or fixed_examples")
-    budgets = OPTIONS[names[0]].type.check(names[0], given[names[0]])
+        either = f"{option('fixed_tokens')} or {option('fixed_examples')}"
+        raise InputError(f"give a ladder its budgets, as either {either}")
+    budgets = OPTIONS[names[0]].type.check(option(names[0]), given[names[0]])
     if paired and len(budgets) != len(model_sizes):
-        raise InputError("paired needs as many different budgets as model sizes")
+        raise InputError(f"{option('paired')} needs as many different budgets as model sizes")
     pairs = [*(zip if paired else itertools.product)(model_sizes, budgets)]
-    check_sweep_count(len(pairs))
+    if len(pairs) > MAX_SWEEPS:
+        raise InputError(
+            f"that makes {len(pairs):,} sweeps, and the limit is {MAX_SWEEPS}; give fewer"
+        )
     batch_sizes = OPTIONS["batch_sizes"].type.check("batch_sizes", given["batch_sizes"])
     if any(isinstance(size, Ramp) for size in batch_sizes):
         raise InputError("a ladder chooses among constant sizes; give ramps to scan")
     if out and given.get("lr_scaling") is None:  # Added rungs keep to the rule of the others.
-        rules = hosts.decide(lambda: [rule_of_folder(x) for x in sorted(out.glob("size-*"))])
-        given = with_rate_rule("ladder", given, next(filter(None, rules), {}), lambda: False)
+        rules = hosts.decide(
+            lambda: [checking.rule_of_folder(x) for x in sorted(out.glob("size-*"))]
+        )
+        kept: dict[str, Any] = next(filter(None, rules), {})
+        given = given | {name: value for name, value in kept.items() if given.get(name) is None}
     problems = {size: _problem(family, size) for size in model_sizes}
     if len({problem.tokens_per_example for problem in problems.values()}) > 1:
         raise InputError("the models of a ladder must have the same tokens_per_example")
@@ -150,15 +197,26 @@ def _rungs(
             )
         folder = out and out / f"size-{size}-examples-{examples}"
         own = given | {names[0]: budget, "batch_sizes": sorted(sizes), "out": folder}
-        options = studies.checked_options("search", problem, own)
+        options = checking.checked_options(Search, problem, own)
         parameters = sum(leaf.size for leaf in jax.tree.leaves(parameter_shapes(problem)[0]))
-        return Rung(Scale(parameters, examples * length), size, problem, options)
+        return Rung(
+            Scale(
+                parameters,
+                examples * length,
+                "tokens" if problem.tokens_per_example else "examples",
+            ),
+            size,
+            problem,
+            options,
+        )
 
     rungs = itertools.starmap(rung, pairs)
     return sorted(rungs, key=lambda x: (x.scale.parameters or 0) * x.scale.data)
 
 
-def _problem(family: Callable[[int], Problem], size: int) -> Problem:
+def _problem(family: Callable[[int], "Problem"], size: int) -> "Problem":
+    from cbs_jax.problem.problem import Problem
+
     if not callable(family):
         raise InputError(
             f"a ladder needs a function from a size to a Problem, not a {type(family).__name__}"
@@ -172,14 +230,20 @@ def _problem(family: Callable[[int], Problem], size: int) -> Problem:
     return problem
 
 
-def _check_reach(rungs: Sequence[Rung], wanted: Wanted, unit: str, length: int | None) -> None:
+def _check_reach(rungs: Sequence[Rung], question: Question) -> None:
     """Raises if these rungs could not speak for the wanted run, whatever they showed."""
-    span = Span([rung.scale for rung in rungs], unit)
+    span = Span([rung.scale for rung in rungs])
     if span.is_one_scale:
         raise InputError("a ladder needs several scales; give budgets or model sizes further apart")
     try:
-        span.locate(wanted.parameters, wanted.data(unit, length))
-    except InputError as error:
+        data = data_asked_for(question, span.unit, rungs[0].problem.tokens_per_example)
+        span.locate(question.parameters, data)
+    except NoAnswer as reason:
         counts = {x.size: f"{x.scale.parameters:,} at size {x.size}" for x in rungs}
         listed = ", ".join(counts.values())
-        raise InputError(f"{error}. The models' parameters are {listed}") from None
+        raise InputError(
+            f"{sentence(reason.caveat)}. The models' parameters are {listed}"
+        ) from None
+
+
+STUDY = Ladder

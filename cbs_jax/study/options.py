@@ -5,7 +5,7 @@ from typing import Any
 
 from cbs_jax.core.options import DEFAULT_EPOCHS, DEFAULT_LR_BATCH, MAX_STEPS, OPTIONS, Options
 from cbs_jax.core.ramp import Ramp
-from cbs_jax.errors import InputError, check_count
+from cbs_jax.errors import InputError, check_count, option
 
 _CAPS = {"max_epochs", "max_steps", "max_examples"}
 # A batch's indices are 32-bit integers.
@@ -21,7 +21,7 @@ def make_options(
 ) -> Options:
     """Checked options for a problem of `n` examples, or for a stream. None is the default."""
     values = {
-        name: OPTIONS[name].type.check(name, value)
+        name: OPTIONS[name].type.check(option(name), value)
         for name, value in given.items()
         if value is not None or name in ("optimizers", "batch_sizes")
     }
@@ -31,16 +31,21 @@ def make_options(
     every = *constant, *(stage.batch_size for ramp in ramps for stage in ramp.stages)
     sizes = sorted({check_count("a batch size", size, *limit) for size in every})
     if ramps and values.get("sampling") == "epochs":
-        raise InputError("short batches would move a ramp's stages; use another sampling")
+        raise InputError(
+            f"short batches would move a ramp's stages; use another {option('sampling')}"
+        )
     if not sizes:
         raise InputError("give at least one batch size")
     if "pilot_batch" in values:
-        check_count("pilot_batch", values["pilot_batch"], *limit)
+        check_count(option("pilot_batch"), values["pilot_batch"], *limit)
     if values.get("max_examples", math.inf) < max(sizes):
-        raise InputError(f"max_examples must cover one step of the largest batch, {max(sizes)}")
+        raise InputError(
+            f"{option('max_examples')} must cover one step of the largest batch, {max(sizes)}"
+        )
     values["batch_sizes"] = tuple(sorted(set(map(int, constant))))
     if len(values.keys() & {"target", "fixed_examples", "fixed_tokens"}) != 1:
-        raise InputError("give exactly one of a target, fixed_examples and fixed_tokens")
+        budgets = f"{option('fixed_examples')} and {option('fixed_tokens')}"
+        raise InputError(f"give exactly one of a target, {budgets}")
     if n is None:
         _check_for_stream(values)
     if "target" not in values:
@@ -53,13 +58,16 @@ def make_options(
 
 def _check_for_stream(values: dict[str, Any]) -> None:
     if "target" in values and not values.keys() & {"max_steps", "max_examples"}:
-        raise InputError("a stream has no epochs; give max_steps or max_examples as a run's budget")
+        caps = f"{option('max_steps')} or {option('max_examples')}"
+        raise InputError(f"a stream has no epochs; give {caps} as a run's budget")
     if "max_epochs" in values:
-        raise InputError("a stream has no epochs; drop max_epochs")
+        raise InputError(f"a stream has no epochs; drop {option('max_epochs')}")
     if values.get("stopping_rule") in ("epoch-mean", "both"):
         raise InputError("a stream has no epochs; use the stopping rule full or validation")
     if values.get("sampling", "shuffle") != "shuffle":
-        raise InputError("a stream's examples are taken in its own order; drop sampling")
+        raise InputError(
+            f"a stream's examples are taken in its own order; drop {option('sampling')}"
+        )
 
 
 def _fixed_budgets(
@@ -67,15 +75,17 @@ def _fixed_budgets(
 ) -> tuple[int, ...]:
     """The budgets in examples, if the other options allow them."""
     if caps := values.keys() & _CAPS:
-        raise InputError(f"every run trains to the end of a fixed budget; drop {min(caps)}")
+        raise InputError(f"every run trains to the end of a fixed budget; drop {option(min(caps))}")
     if values["stopping_rule"] not in ("full", "validation") or values.get("metric") == "accuracy":
         raise InputError("a fixed budget is judged by its final loss, under full or validation")
     if values.get("sampling") == "epochs":
-        raise InputError("short batches would give the sizes unequal data; use another sampling")
+        raise InputError(
+            f"short batches would give the sizes unequal data; use another {option('sampling')}"
+        )
     budgets = values.get("fixed_examples")
     if budgets is None:
         if tokens_per_example is None:
-            raise InputError("fixed_tokens needs a problem with tokens_per_example")
+            raise InputError(f"{option('fixed_tokens')} needs a problem with tokens_per_example")
         budgets = sorted({tokens // tokens_per_example for tokens in values["fixed_tokens"]})
     if budgets[0] < sizes[-1]:
         raise InputError(
@@ -90,14 +100,16 @@ def _scaling(values: dict[str, Any]) -> dict[str, Any]:
     """The rate's rule and its reference size, as the options imply them."""
     rates, others = values.get("lr_scaling", "none"), values.get("hyper_scaling", "none")
     if others == "sde" and rates == "linear":
-        raise InputError("the rule sde scales the rate by a square root; drop lr_scaling")
+        raise InputError(
+            f"the rule sde scales the rate by a square root; drop {option('lr_scaling')}"
+        )
     if others == "sde" and rates == "none":
         rates = "sqrt"
     if rates in ("linear", "sqrt") or others != "none":
         return {"lr_scaling": rates, "lr_batch": values.get("lr_batch", DEFAULT_LR_BATCH)}
     if "lr_batch" in values:
         raise InputError(
-            "lr_batch belongs to the lr_scaling linear or sqrt, or to a hyper_scaling; "
-            "choose one as well"
+            f"{option('lr_batch')} belongs to the {option('lr_scaling')} linear or sqrt, or to a "
+            f"{option('hyper_scaling')}; choose one as well"
         )
     return {}

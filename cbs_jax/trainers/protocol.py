@@ -51,6 +51,13 @@ class Trainer(Recognisable, Protocol):
     def can_pause(self) -> bool:
         """Whether a run can wait at its limit while others train, and then go on from there."""
 
+    @property
+    def has_eval_params(self) -> bool:
+        """Whether some optimizer is evaluated at other weights than those that it trains."""
+
+    def can_branch(self, run: Run) -> bool:
+        """Whether a run's state could go on at another batch size."""
+
     def continuing(self, store: RunStore, watcher: Watcher) -> AbstractContextManager[None]:
         """Raises unless it would have made the store's runs as they are. A study goes on within."""
 

@@ -10,7 +10,7 @@ from cbs_jax.core.options import Options
 from cbs_jax.core.ramp import Ramp, first_size, steps_within
 from cbs_jax.core.run import Run, plain, run_id
 from cbs_jax.core.scaling import RateGrid, scaled_rate, shortening
-from cbs_jax.errors import InputError
+from cbs_jax.errors import InputError, option
 
 _FORMULAS = {"linear": "{:.10g}*b/{}", "sqrt": "{:.10g}*sqrt(b/{})", "tuned": "tuned"}
 
@@ -127,8 +127,8 @@ def lay_out(optimizers: Sequence[T], options: Options, n: int | None) -> list[tu
 
 def hidden_rate(optimizer: OptimizerSettings) -> InputError:
     return InputError(
-        f"{optimizer.name!r} hides its rate, so lr_scaling cannot change it; pass a factory such "
-        "as {'adamw': optax.adamw}, with learning_rates="
+        f"{optimizer.name!r} hides its rate, so {option('lr_scaling')} cannot change it; pass a "
+        "factory such as {'adamw': optax.adamw}, with learning_rates="
     )
 
 

@@ -1,1 +1,1 @@
-"""From sweeps at small scales to the batch size at a large one; see `docs/extrapolate.md`."""
+"""From sweeps at small scales to the batch size at a large one."""

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import statistics
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy import special
@@ -12,9 +12,10 @@ from scipy import special
 from cbs_jax.analysis.laws.law import Law, Normal
 from cbs_jax.analysis.laws.rates import RateLaw
 from cbs_jax.analysis.laws.span import DISTINCT
-from cbs_jax.analysis.laws.sweeps import Scale, Sweep
-from cbs_jax.analysis.results import CONFIDENCE, Estimate
+from cbs_jax.analysis.laws.sweeps import ScaledSweep
+from cbs_jax.core.curves import CONFIDENCE, Estimate
 from cbs_jax.core.run import Floats
+from cbs_jax.core.sweep import Scale
 
 # How many standard deviations an interval reaches either way.
 REACH = float(special.ndtri((1 + CONFIDENCE) / 2))
@@ -81,23 +82,6 @@ class Backtest:
         ]
         return DRIFT**2 + max(statistics.fmean(unexplained or [0]), 0)
 
-    def to_dict(self, unit: str) -> dict[str, Any]:
-        def entry(sweep: HeldOut) -> dict[str, Any]:
-            answers = {
-                name: {"predicted": x.predicted, "measured": x.measured, "error": x.error}
-                for name, x in sweep.answers.items()
-            }
-            scale = {"parameters": sweep.scale.parameters, unit: sweep.scale.data}
-            return scale | answers | {"regret": sweep.regret}
-
-        names = dict.fromkeys(name for sweep in self.sweeps for name in sweep.answers)
-        return {
-            "held_out": list(map(entry, self.sweeps)),
-            "error": {name: self.error(name) for name in names},
-            "regret": self.regret,
-            "has_trend": self.has_trend,
-        }
-
 
 def backtest(law: Law, names: Sequence[str], rates: RateLaw | None) -> Backtest:
     """Holds out the largest budgets, or the largest model if that leaves more of a trend."""
@@ -122,7 +106,7 @@ def backtest(law: Law, names: Sequence[str], rates: RateLaw | None) -> Backtest:
     return Backtest(tuple(_compare(smaller, rates, x, names) for x in held_out), trend(axis)[1])
 
 
-def regret(sweep: Sweep, size: float) -> float | None:
+def regret(sweep: ScaledSweep, size: float) -> float | None:
     """The regret that `HeldOut` defines, with the measured sizes joined by lines in log b."""
     sizes, values = np.transpose([(cell.batch_size, cell.value) for cell in sweep.measured])
     if not sizes[0] / 1.1 <= size <= 1.1 * sizes[-1]:
@@ -133,10 +117,10 @@ def regret(sweep: Sweep, size: float) -> float | None:
     return max(math.exp(excess) / (1 + sweep.question.overhead) - 1, 0)
 
 
-def _compare(law: Law, rates: RateLaw | None, sweep: Sweep, names: Sequence[str]) -> HeldOut:
+def _compare(law: Law, rates: RateLaw | None, sweep: ScaledSweep, names: Sequence[str]) -> HeldOut:
     point = law.span.point(sweep.scale)
     predicted = {name: law.log_size(name, point) for name in names}
-    measured = {name: sweep.fit.answers[name] for name in names}
+    measured = {name: sweep.answer.estimates[name] for name in names}
     answers = {
         name: _beside(predicted[name], x.value, _variance(x))
         for name, x in measured.items()
@@ -154,7 +138,9 @@ def _compare(law: Law, rates: RateLaw | None, sweep: Sweep, names: Sequence[str]
     return HeldOut(sweep.scale, law.span.distance(sweep.scale), answers, lost)
 
 
-def _compare_rate(rates: RateLaw, sweep: Sweep, point: Floats) -> Iterator[tuple[str, Comparison]]:
+def _compare_rate(
+    rates: RateLaw, sweep: ScaledSweep, point: Floats
+) -> Iterator[tuple[str, Comparison]]:
     """Compares geometric means over the sizes, since one size's best rate is mostly rounding."""
     if tuned := [cell for cell in sweep.measured if cell.is_tuned]:
         means, variances = np.transpose([rates.log_rate(point, x.batch_size) for x in tuned])

@@ -9,10 +9,11 @@ import numpy as np
 from scipy import special
 
 from cbs_jax.analysis.laws import surfaces
-from cbs_jax.analysis.laws.regression import Priors, Regression, Sample, regress
+from cbs_jax.analysis.laws.regression import Priors, Regression, Values, regress
 from cbs_jax.analysis.laws.span import Span
 from cbs_jax.analysis.laws.surfaces import Place, Surface
-from cbs_jax.analysis.laws.sweeps import Cell, Sweep
+from cbs_jax.analysis.laws.sweeps import Measurement, ScaledSweep
+from cbs_jax.core.curves import CostCurves, largest_within, least_at
 from cbs_jax.core.run import Floats
 
 SIZES = "recommended", "b_star", "b_crit"
@@ -28,6 +29,8 @@ _KNEE_SHOWS = 4
 # There is a b⋆ if the surfaces that have one carry this much of the weight.
 _SURE = 0.95
 _LOG_SIZES = np.arange(0, 40, 0.05)
+# So many curves are drawn, over this distance in log b either side of an answer.
+_DRAWS, _REACH = 1000, 12
 
 
 class Normal(NamedTuple):
@@ -53,17 +56,20 @@ class Law:
         unit: What a surface's values are multiples of.
     """
 
-    def __init__(self, sweeps: Sequence[Sweep]) -> None:
+    def __init__(self, sweeps: Sequence[ScaledSweep]) -> None:
         self.sweeps, self.has_final_losses = sweeps, sweeps[0].has_final_losses
         self.span = Span.of(sweeps)
-        self._cells = [(index, cell) for index, sweep in enumerate(sweeps) for cell in sweep.cells]
+        self._cells = [
+            (index, cell) for index, sweep in enumerate(sweeps) for cell in sweep.measurements
+        ]
         owners = np.array([index for index, _ in self._cells])
         sizes, values, runs, bounds, factors = np.transpose(
             [(x.batch_size, x.value, x.runs, x.is_bound, x.shortened_by) for _, x in self._cells]
         )
         self._centre = float(np.log(sizes).mean())
         self.unit = _usual_gap(sweeps) if self.has_final_losses else 1.0
-        sample = Sample((values - np.median(values)) / self.unit, owners, runs, bounds > 0)
+        self._level = float(np.median(values))
+        sample = Values((values - self._level) / self.unit, owners, runs, bounds > 0)
         n, d = self.span.points[owners].T
         place = Place(n, d, np.log(sizes) - self._centre, np.log(factors))
 
@@ -87,13 +93,47 @@ class Law:
         """The slope of a log size in that direction, at the middle of the span."""
         return self._average(name, lambda read: read(direction / 2) - read(-direction / 2))
 
-    def values(self, point: Floats, sizes: Floats) -> Floats:
-        """The final loss or log examples at some batch sizes, up to a constant."""
-        place = Place(point[0], point[1], np.log(sizes) - self._centre)
-        own = (x.weight * x.surface.value(x.regression.parameters, place, 0) for x in self.fitted)
-        return np.asarray(self.unit * sum(own))
+    def curves(self, point: Floats, name: str = "recommended", drift: float = 0.0) -> CostCurves:
+        """The cost curves of a new sweep at a point, around one of `SIZES`.
 
-    def wild_cells(self) -> Iterator[tuple[int, Cell]]:
+        Args:
+            drift: The variance of a further error in every log size.
+        """
+        rng, forms = (
+            np.random.default_rng(0),
+            self._likely("recommended" if name == "b_star" else name),
+        )
+        middle = max(self.log_size(name, point).mean, 0)
+        log_sizes = _LOG_SIZES[np.abs(_LOG_SIZES - middle) < _REACH][::2]
+        weights = np.array([x.weight for x in forms]) / sum(x.weight for x in forms)
+
+        def costs(surface: Surface, parameters: Floats) -> tuple[Floats, Floats]:
+            return self._costs(name, surface, parameters, point, log_sizes)
+
+        centre, price = 0.0, 0.0
+        draws, spreads = [], []
+        for (surface, regression, _), weight in zip(forms, weights, strict=True):
+            values, (own_price,) = costs(surface, regression.parameters[:, None])
+            centre, price = centre + weight * values[0], price + weight * own_price
+            count = math.ceil(weight * _DRAWS)
+            values, prices = costs(surface, regression.draws(count, rng))
+            draws.append(values / prices[:, None])
+            spreads += [math.sqrt(regression.spreads[1] ** 2 + drift)] * count
+        return CostCurves(
+            sizes=np.exp(log_sizes),
+            draws=np.vstack(draws),
+            centre=np.asarray(centre / price),
+            stretch=np.exp(spreads * special.ndtri(rng.permutation(_evenly(len(spreads))))),
+            is_smooth=True,
+            loss_per_cost=self.unit * price if self.has_final_losses else None,
+            is_priced=self.prices_data,
+        )
+
+    def overhead_of(self, name: str) -> float:
+        """The share of extra examples that defines an answer. At b_crit they have doubled."""
+        return 1.0 if name == "b_crit" else self.sweeps[0].question.overhead
+
+    def wild_cells(self) -> Iterator[tuple[int, Measurement]]:
         """Yields the index of the sweep and the cell, for each that lies far off the surface."""
         fit = self.fitted[0].regression
         least = 1 if self.has_final_losses else 0.5
@@ -108,8 +148,10 @@ class Law:
         for sweep, point in zip(self.sweeps, self.span.points, strict=True):
             size = math.exp(self.log_size(name, point).mean)
             # A run that was stopped early says nothing of its size.
-            dear = min(x.value for x in sweep.measured) + math.log1p(sweep.question.overhead)
-            run = [x.batch_size for x in sweep.cells if not x.is_bound or x.value > dear]
+            expensive = min(x.value for x in sweep.measured) + math.log1p(sweep.question.overhead)
+            run = [
+                x.batch_size for x in sweep.measurements if not x.is_bound or x.value > expensive
+            ]
             largest = max(run) * (_KNEE_SHOWS if name == "b_crit" else 1)
             sides.append((size > largest) - (size < min(run)))
         return 0 if sides.count(0) >= min(2, len(sides)) else 1 if sum(sides) > 0 else -1
@@ -122,7 +164,7 @@ class Law:
         slopes = [
             (short.value - cell.value) / math.log(short.shortened_by)
             for sweep in self.sweeps
-            for short in sweep.cells
+            for short in sweep.measurements
             for cell in sweep.measured
             if short.shortened_by > 1 and short.batch_size == cell.batch_size
         ]
@@ -138,6 +180,10 @@ class Law:
             return [x._replace(weight=1) for x in self.fitted if x.surface.name == "mccandlish"]
         return [x for x in self.fitted if x.surface.has_least or name != "b_star"]
 
+    def _likely(self, name: str) -> list[FittedSurface]:
+        forms = self._forms(name)
+        return [x for x in forms if x.weight >= 1e-3 * forms[0].weight]
+
     def _average(
         self,
         name: str,
@@ -152,45 +198,45 @@ class Law:
             )
             return fitted.weight, mean, variance + with_effect * fitted.regression.spreads[1] ** 2
 
-        forms = self._forms(name)
-        likely = (x for x in forms if x.weight >= 1e-3 * forms[0].weight)
-        weights, means, variances = np.transpose([under(x) for x in likely])
+        weights, means, variances = np.transpose([under(x) for x in self._likely(name)])
         weights = weights + np.finfo(float).tiny
         mean = np.average(means, weights=weights)
         return Normal(mean, np.average(variances + (means - mean) ** 2, weights=weights))
 
     def _read(self, name: str, surface: Surface, parameters: Floats, point: Floats) -> Floats:
         """A log size, for each column of `parameters`."""
+        values, prices = self._costs(name, surface, parameters, point, _LOG_SIZES)
+        sizes = np.exp(_LOG_SIZES)
+        if name == "b_star":
+            return np.log(least_at(sizes, values))
+        return np.log(largest_within(sizes, values, prices * math.log1p(self.overhead_of(name))))
+
+    def _costs(
+        self, name: str, surface: Surface, parameters: Floats, point: Floats, log_sizes: Floats
+    ) -> tuple[Floats, Floats]:
+        """For each column of `parameters`: a curve, and how far it rises for a unit of log N."""
 
         def curves(shortened: float) -> Floats:
-            place = Place(point[0], point[1], _LOG_SIZES - self._centre, shortened)
+            place = Place(point[0], point[1], log_sizes - self._centre, shortened)
             with np.errstate(all="ignore"):
                 values = surface.value(parameters[..., None], place, 0)
             return np.nan_to_num(values, nan=1e100, posinf=1e100)
 
-        if name == "b_star":
-            return _least_at(curves(0))
-        more = math.log(2) if name == "b_crit" else math.log1p(self.sweeps[0].question.overhead)
-        limits = curves(more).min(1) if self.has_final_losses else curves(0).min(1) + more
-        return _crossing(curves(0), limits)
+        values = curves(0)
+        if not self.has_final_losses:
+            return values + self._level, np.ones(len(values))
+        less = math.log1p(self.overhead_of(name))
+        rises = curves(less).min(1) - values.min(1)
+        return values - values.min(1, keepdims=True), np.maximum(rises, 1e-12) / less
 
 
-def _usual_gap(sweeps: Sequence[Sweep]) -> float:
+def _usual_gap(sweeps: Sequence[ScaledSweep]) -> float:
     """How far a size's loss is, as a rule, from the median of its sweep."""
     losses = [np.array([cell.value for cell in sweep.measured]) for sweep in sweeps]
     gaps = np.abs(np.concatenate([own - np.median(own) for own in losses]))
     return float(np.median(gaps[gaps > 0])) if gaps.any() else 1.0
 
 
-def _least_at(curves: Floats) -> Floats:
-    """The log size at which each curve is least, by a parabola so that it moves smoothly."""
-    best = np.clip(curves.argmin(1), 1, len(_LOG_SIZES) - 2)
-    left, middle, right = (curves[np.arange(len(curves)), best + way] for way in (-1, 0, 1))
-    shift = (left - right) / np.maximum(2 * (left - 2 * middle + right), 1e-300)
-    return np.asarray(_LOG_SIZES[best] + _LOG_SIZES[1] * np.clip(shift, -1, 1))
-
-
-def _crossing(curves: Floats, limits: Floats) -> Floats:
-    """The log size at which each curve rises through its limit."""
-    pairs = zip(curves, limits, curves.argmin(1), strict=True)
-    return np.array([np.interp(limit, x[best:], _LOG_SIZES[best:]) for x, limit, best in pairs])
+def _evenly(count: int) -> Floats:
+    """So many quantiles, which scatter less than random ones would."""
+    return np.asarray((np.arange(count) + 0.5) / count)

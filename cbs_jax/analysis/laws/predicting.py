@@ -1,191 +1,284 @@
-"""From the sweeps of one optimizer to its prediction at a larger scale."""
+"""From the sweeps of each optimizer to its batch size at a larger scale."""
 
 import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from cbs_jax.analysis.critical import overhead_rule
-from cbs_jax.analysis.laws import text
-from cbs_jax.analysis.laws.backtest import REACH, backtest
+from cbs_jax.analysis import reading
+from cbs_jax.analysis.fit import at_asked_target
+from cbs_jax.analysis.laws.backtest import REACH, Backtest, backtest
 from cbs_jax.analysis.laws.law import SIZES, Law, Normal
 from cbs_jax.analysis.laws.rates import RateLaw, rate_law
-from cbs_jax.analysis.laws.results import Band, FormWeight, GroupExtrapolation, ScalingLaw
 from cbs_jax.analysis.laws.span import Span
-from cbs_jax.analysis.laws.sweeps import Cell, Scale, Sweep, largest
-from cbs_jax.analysis.question import Question
-from cbs_jax.analysis.results import Estimate
-from cbs_jax.analysis.tradeoff import Doubling, doubling_starts
-from cbs_jax.analysis.use import Use, practical_size, setting_at
-from cbs_jax.core.run import Floats
-from cbs_jax.errors import InputError
+from cbs_jax.analysis.laws.sweeps import FEWEST_SIZES, Measurement, ScaledSweep, joined, largest
+from cbs_jax.analysis.objections import objection_to
+from cbs_jax.core.answer import Answer, Caveat, NoAnswer, Question, Use
+from cbs_jax.core.curves import UNKNOWN, CostCurves, Estimate
+from cbs_jax.core.evidence import Evidence
+from cbs_jax.core.sweep import MAX_SWEEPS, Scale
 
 _BAND_POINTS = 7
 _FEWEST_STEPS, _LARGEST = 5, 1e15
+_VAGUE_RATIO, _USELESS_RATIO, _POOR_ERROR = 4, 1000, 2
+
+Unsound = tuple[int, Measurement]  # With the index of its sweep.
 
 
-def predict(
-    sweeps: Sequence[Sweep],
-    parameters: float | None,
-    data: float | None,
-    question: Question,
-    reference_batch: int,
-) -> GroupExtrapolation:
-    """The prediction for that scale, with `data` in the sweeps' unit. Raises if there is none."""
-    Span.of(sweeps).locate(parameters, data)  # A refusal should not wait for the fit.
-    law, rates, doubts = _fit_sound_runs(sweeps)
-    span, scale = law.span, law.span.locate(parameters, data)
+class FormWeight(NamedTuple):
+    """A surface's share in the answers, and its median miss in the loss or in log examples."""
+
+    name: str
+    formula: str
+    weight: float
+    residual: float
+
+
+@dataclasses.dataclass(frozen=True)
+class ScalingLaw:
+    """How the answers change with the scale.
+
+    Attributes:
+        forms: The surfaces that were fitted, the likeliest first.
+        exponents: For each answer, its exponent in `parameters`, in `tokens` or `examples`, and for
+            the rate in `batch_size`. Along a line of scales there is only one of the first two.
+        is_confounded: Whether parameters and data grew together, so that it stands for both.
+    """
+
+    forms: tuple[FormWeight, ...]
+    exponents: dict[str, dict[str, Estimate]]
+    is_confounded: bool
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LawFit:
+    """The basis of an answer from a law across scales. Without a `law`, there is no prediction.
+
+    Attributes:
+        scale: The parameters and data that it is for.
+        distance: The log of the factor by which that lies beyond the sweeps.
+        learning_rate: The best rate at the size to use, where rates were swept.
+        sweeps: Those that the law was fitted to, less the runs that it left out.
+        band: Gives the answers along a straight path, from the smallest sweep to `scale`.
+    """
+
+    tokens_per_example: int | None = None
+    scale: Scale | None = None
+    distance: float = dataclasses.field(default=0.0, repr=False)
+    learning_rate: Estimate = UNKNOWN
+    law: ScalingLaw | None = None
+    backtest: Backtest | None = None
+    sweeps: tuple[ScaledSweep, ...] = dataclasses.field(default=(), compare=False)
+    band: Callable[[], dict[Scale, dict[str, Estimate]]] = dataclasses.field(
+        default=dict, repr=False, compare=False
+    )
+
+
+def extrapolate(evidence: Evidence, question: Question) -> list[Answer]:
+    """An answer for each name among the sweeps. An unfinished ladder has none yet."""
+    if not evidence.finished:
+        return []
+    sweeps = joined(at_asked_target(x, question) for x in evidence.sweeps if x.by_size)
+    if len(sweeps) > MAX_SWEEPS:
+        raise NoAnswer("too many sweeps", count=len(sweeps), most=MAX_SWEEPS)
+    names = dict.fromkeys(sweep.name for sweep in sweeps)
+    by_name = (
+        [ScaledSweep(x, question, sweeps) for x in sweeps if x.name == name] for name in names
+    )
+    return [_answer(own, question) for own in by_name]
+
+
+def data_asked_for(question: Question, unit: str, tokens_per_example: int | None) -> float | None:
+    """The larger run's data, converted to `unit` if it was given in the other one."""
+    amounts = question.tokens, question.examples
+    own, other = amounts if unit == "tokens" else reversed(amounts)
+    if other is None:
+        return own
+    if tokens_per_example is None:
+        raise NoAnswer("other unit", unit=unit)
+    return other * tokens_per_example if unit == "tokens" else other / tokens_per_example
+
+
+def _answer(sweeps: Sequence[ScaledSweep], question: Question) -> Answer:
+    """The prediction for one optimizer, or the reason why there is none."""
+    first, warnings = sweeps[0].sweep, list[Caveat]()
+    try:
+        _check_alike(sweeps)
+        usable = [sweep for sweep in sweeps if sweep.has_shape]
+        if not usable:
+            raise NoAnswer("no sweep has a shape", sizes=FEWEST_SIZES)
+        if len(usable) < len(sweeps):
+            values = {"count": len(sweeps) - len(usable), "sizes": FEWEST_SIZES}
+            warnings.append(Caveat("scales left out", values))
+        usable.sort(key=lambda own: (own.scale.parameters or 0, own.scale.data))
+        answer = _predict(usable, question, warnings)
+    except NoAnswer as reason:
+        answer = Answer(
+            label="", sweep=first, question=question, refusal=reason.caveat, basis=(LawFit(),)
+        )
+    return dataclasses.replace(answer, label=first.name or "all runs", warnings=tuple(warnings))
+
+
+def _check_alike(sweeps: Sequence[ScaledSweep]) -> None:
+    traits: dict[str, Callable[[ScaledSweep], object]] = {
+        "mixed objectives": lambda x: x.has_final_losses,
+        "mixed parameters": lambda x: x.sweep.parameters is None,
+        "mixed lengths": lambda x: (x.unit, x.sweep.tokens_per_example),
+        "mixed hyper_scaling": lambda x: x.sweep.hyper_scaling,
+    }
+    for kind, trait in traits.items():
+        if len(set(map(trait, sweeps))) > 1:
+            raise NoAnswer(kind)
+    for own in sweeps:
+        if objection := objection_to(own.sweep, own.question.overhead):
+            raise NoAnswer(objection.kind, **objection.values)
+
+
+def _predict(sweeps: Sequence[ScaledSweep], question: Question, warnings: list[Caveat]) -> Answer:
+    """Adds to `warnings` as it goes, since they may explain a refusal too."""
+    length = sweeps[0].sweep.tokens_per_example
+    wanted = question.parameters, data_asked_for(question, sweeps[0].unit, length)
+    Span.of(sweeps).locate(*wanted)  # A refusal should not wait for the fit.
+    law, rates = _fit_sound_runs(sweeps, warnings)
+    scale = law.span.locate(*wanted)
     unknown = {name: reason for name in SIZES if (reason := _why_unknown(law, name))}
     if {"recommended", "b_star"} <= unknown.keys():
-        raise InputError(". ".join([unknown["recommended"], *doubts]).rstrip("."))
+        raise NoAnswer(unknown["recommended"])
     _check_stable(law)
     known = [name for name in SIZES if name not in unknown]
     tested = backtest(law, known, rates)
 
-    def estimate(name: str, log_value: Normal, where: Scale) -> Estimate:
-        """Beyond the sweeps, an exponent may drift as it usually does and as the backtest shows."""
-        drift = tested.drift(name) * span.distance(where) ** 2
-        return _exponential(log_value._replace(variance=log_value.variance + drift))
-
-    def size_at(name: str, where: Scale) -> Estimate:
-        return estimate(name, law.log_size(name, span.point(where)), where)
-
-    sizes = {name: Estimate() if name in unknown else size_at(name, scale) for name in SIZES}
-    if limit := sizes["recommended"].value:
-        sizes["recommended"] = _whole(sizes["recommended"])
-    limit = limit or sizes["b_star"].value or 1
-    _check_steps(limit, scale, law.sweeps[0])
-    use, rate = None, Estimate()
-    size = practical_size(int(limit), lambda _: True, (), question.multiple_of)
-    if text.is_unknown(sizes["b_star" if "recommended" in unknown else "recommended"]):
-        size = None
-    if size:
-        if rates:
-            rate = estimate("learning_rate", rates.log_rate(span.point(scale), size), scale)
-        use = _setting(size, rate.value, law.sweeps)
-        if rates and not rates.holds:
-            use["learning_rate"] = None
-            doubts.append(text.NO_RATE)
-    rates = rates if rates and rates.is_tuned and use else None
-    group = GroupExtrapolation(
-        label=sweeps[0].name or "all runs",
-        recommendation="",
-        unit=span.unit,
-        tokens_per_example=sweeps[0].tokens_per_example,
+    answer = _sizes_at(scale, law, tested, known)
+    headline = answer.estimates[known[0]]
+    _check_steps(headline.value or 1, scale, length)
+    rate = UNKNOWN
+    if not _is_useless(headline):
+        rate_at = functools.partial(_rate_at, rates, tested, law.span, scale)
+        answer = reading.with_setting(
+            answer, lambda size: _setting(size, rate_at(size), law.sweeps)
+        )
+    if answer.use and rates:
+        rate = rate_at(answer.use["batch_size"]) if rates.is_tuned else UNKNOWN
+        if not rates.holds:
+            answer.use["learning_rate"] = None
+            warnings.append(Caveat("no law of rates"))
+    size = answer.use["batch_size"] if answer.use else 0
+    basis = LawFit(
+        tokens_per_example=length,
         scale=scale,
-        recommended=sizes["recommended"],
-        b_star=sizes["b_star"],
-        b_crit=sizes["b_crit"],
-        b_overhead=overhead_rule(sizes["b_crit"], question.overhead, reference_batch),
-        learning_rate=rate if rates else Estimate(),
-        use=use,
-        doublings=tuple(_doublings(law, scale, size)) if size else (),
-        law=_scaling_law(law, known, rates, scale, size or 1, data is None),
+        distance=law.span.distance(scale),
+        learning_rate=rate,
+        law=_scaling_law(law, known, rates if rate.value else None, scale, size, wanted[1] is None),
         backtest=tested,
         sweeps=tuple(law.sweeps),
-        bands={name: _band(span, scale, functools.partial(size_at, name)) for name in known},
-        curve=_curve(law, scale, sizes["b_star"].value or limit / 4, limit),
+        band=functools.partial(_band, scale, law, tested, known),
     )
-    if group.b_overhead.value and limit < reference_batch:
-        doubts.append(
-            f"b_overhead takes b = {reference_batch} to be cheap, and it is not; lower "
-            "--reference-batch to use that answer."
-        )
+    # The sweeps seldom reach much further than a doubling beyond the size to use.
+    doublings = tuple(x for x in answer.doublings if x.batch_size <= 2 * size)
+    answer = dataclasses.replace(answer, basis=(basis,), doublings=doublings)
     if "recommended" in unknown:
-        doubts.append(
-            f"The limit is unknown, so this is the cheapest size: {unknown['recommended']}."
+        warnings.append(Caveat("only the cheapest", {"reason": Caveat(unknown["recommended"])}))
+    warnings += _caveats(answer, basis, known[0])
+    return answer
+
+
+def _sizes_at(scale: Scale, law: Law, tested: Backtest, known: Sequence[str]) -> Answer:
+    """The `known` sizes at one scale."""
+    own, point = largest(law.sweeps), law.span.point(scale)
+
+    def curves(*names: str) -> CostCurves:
+        # Beyond the sweeps, an exponent may drift as it usually does and as the backtest shows.
+        drift = max(map(tested.drift, names)) * law.span.distance(scale) ** 2
+        return law.curves(point, names[0], drift)
+
+    names = [name for name in known if name != "b_crit"]
+    answer = reading.read_answer(curves(*names), own.sweep, own.question)
+    changes: dict[str, Any] = {name: UNKNOWN for name in SIZES if name not in known}
+    if "b_crit" in known:
+        b_crit = curves("b_crit").largest_efficient(law.overhead_of("b_crit"))
+        changes |= {"b_crit": b_crit, "b_overhead": reading.overhead_rule(b_crit, own.question)}
+    return dataclasses.replace(answer, **changes)
+
+
+def _is_useless(estimate: Estimate) -> bool:
+    """Whether its interval is too wide for any size to be drawn from it."""
+    low, high = estimate.interval or (1, 1)
+    return (high or math.inf) > _USELESS_RATIO * low
+
+
+def _fit_sound_runs(
+    sweeps: Sequence[ScaledSweep], warnings: list[Caveat]
+) -> tuple[Law, RateLaw | None]:
+    """The laws without the sizes that were not tuned or that went wrong."""
+
+    def without(unsound: Sequence[Unsound], kind: str) -> Sequence[ScaledSweep]:
+        if not unsound:
+            return sweeps
+        places = [(x.batch_size, sweeps[index].scale) for index, x in unsound]
+        warnings.append(Caveat(kind, {"count": len(places), "places": places}))
+        kept = (
+            own.without([x for i, x in unsound if i == index]) for index, own in enumerate(sweeps)
         )
-    return dataclasses.replace(
-        group,
-        recommendation=text.recommend(
-            group, span.distance(scale), question.of_runs(largest(sweeps).runs)
-        ),
-        doubts=[*doubts, *text.doubts(group, span)],
-    )
+        left = [own for own in kept if own.sweep.by_size and own.has_shape]
+        if not left:
+            raise NoAnswer("no smooth curve")
+        return left
 
-
-def _fit_sound_runs(sweeps: Sequence[Sweep]) -> tuple[Law, RateLaw | None, list[str]]:
-    """The laws without the sizes that were not tuned or that went wrong, and sentences on those."""
-    doubts = []
     if rates := rate_law(sweeps):
         untuned = [(index, x) for index, own in enumerate(sweeps) for x in rates.untuned(own)]
-        doubts += text.left_out(sweeps, untuned, "whose rates were all far from the best")
-        sweeps = _without(sweeps, untuned)
+        sweeps = without(untuned, "untuned left out")
     law = Law(sweeps)
     if wild := list(law.wild_cells()):
-        doubts += text.left_out(sweeps, wild, "that lay far off the surface")
-        law = Law(_without(sweeps, wild))
-    return law, rate_law(law.sweeps), doubts
-
-
-def _without(sweeps: Sequence[Sweep], cells: Sequence[tuple[int, Cell]]) -> list[Sweep]:
-    kept = (x.without([cell for i, cell in cells if i == index]) for index, x in enumerate(sweeps))
-    if not (left := [sweep for sweep in kept if sweep.runs and sweep.has_shape]):
-        raise InputError("the runs fit no smooth curve in the batch size; check them with fit")
-    return left
+        law = Law(without(wild, "wild left out"))
+    return law, rate_law(law.sweeps)
 
 
 def _why_unknown(law: Law, name: str) -> str | None:
-    """Why the sweeps cannot tell an answer, with the cure."""
+    """The kind of caveat that keeps the sweeps from telling an answer."""
     if name != "b_star" and not law.prices_data:
-        return (
-            "no model's loss is seen to fall with more data, so no size can be priced in data; "
-            "add a second budget for one of the models, or if there is one, check for overfitting"
-        )
-    if side := law.beyond_sizes(name):
-        where, cure = (
-            ("above the largest", "larger") if side > 0 else ("below the smallest", "smaller")
-        )
-        return f"in most sweeps the limit lies {where} batch size that was run; add {cure} sizes"
-    return None
+        return "data has no price"
+    return {-1: "below the sizes run", 0: None, 1: "above the sizes run"}[law.beyond_sizes(name)]
 
 
 def _check_stable(law: Law) -> None:
-    """Raises if the largest sweep diverged at sizes that the law takes to be within its limit."""
+    """Raises if the largest sweep diverged at sizes that the law takes to be efficient."""
     sweep, name = largest(law.sweeps), "recommended" if law.prices_data else "b_star"
     first = sweep.unstable_from
     if math.log(first) < law.log_size(name, law.span.point(sweep.scale)).mean:
-        raise InputError(
-            f"with {sweep.scale.describe(sweep.unit)} every size from {first} on diverged or "
-            "failed, which no smooth law predicts; run those sizes at lower rates"
-        )
+        raise NoAnswer("unstable", scale=sweep.scale, size=first)
 
 
-def _check_steps(limit: float, scale: Scale, sweep: Sweep) -> None:
+def _check_steps(size: float, scale: Scale, tokens_per_example: int | None) -> None:
     """A law that was followed too far can leave a run only a few steps."""
-    length = sweep.tokens_per_example if sweep.unit == "tokens" else 1
-    if limit > _LARGEST or (length and limit * length * _FEWEST_STEPS > scale.data):
-        raise InputError(
-            f"at {scale.describe(sweep.unit)} the law leaves a run under {_FEWEST_STEPS} steps, so "
-            "it cannot hold there; check the units, or add sweeps nearer to that scale"
-        )
+    length = tokens_per_example if scale.unit == "tokens" else 1
+    if size > _LARGEST or (length and size * length * _FEWEST_STEPS > scale.data):
+        raise NoAnswer("law leaves no steps", scale=scale, steps=_FEWEST_STEPS)
 
 
-def _setting(size: int, rate: float | None, sweeps: Sequence[Sweep]) -> Use:
+def _rate_at(
+    rates: RateLaw | None, tested: Backtest, span: Span, scale: Scale, size: int
+) -> Estimate:
+    if rates is None:
+        return UNKNOWN
+    mean, variance = rates.log_rate(span.point(scale), size)
+    variance += tested.drift("learning_rate") * span.distance(scale) ** 2
+    logs = mean + REACH * math.sqrt(variance) * np.array([-1, 0, 1])
+    low, value, high = np.exp(np.minimum(logs, 700)).tolist()
+    return Estimate(value, (low, high))
+
+
+def _setting(size: int, rate: Estimate, sweeps: Sequence[ScaledSweep]) -> Use:
     """The other hyperparameters are those of the largest sweep, under its rule of scaling."""
-    sweep = largest(sweeps)
-    suited = {(cell.batch_size, cell.learning_rate) for cell in sweep.measured}
-    runs = [run for run in sweep.runs if (run.batch_size, run.learning_rate) in suited]
-    rule = sweep.question.hyper_scaling
-    use = setting_at(size, runs, rule, rate and float(f"{rate:.3g}"))
+    own = largest(sweeps)
+    runs = [run for x in own.measured for run in own.sweep.best_runs[x.batch_size]]
+    rule = own.sweep.hyper_scaling
+    use = reading.setting_at(size, runs, rule, rate.value and float(f"{rate.value:.3g}"))
     if rule == "sde" and min(use["hyperparameters"][name] for name in ("b1", "b2")) <= 0:
-        raise InputError(
-            f"the rule sde ends below the predicted size, {size:,}, where a decay would fall to 0; "
-            "sweep under another hyper_scaling"
-        )
+        raise NoAnswer("sde ends", size=size)
     return use
-
-
-def _doublings(law: Law, scale: Scale, size: int) -> Iterator[Doubling]:
-    """Only those within a doubling of the size, since the sweeps seldom reach much further."""
-    for start in doubling_starts(size, [1, 4 * size]):
-        rise = float(np.diff(law.values(law.span.point(scale), start * np.array([1.0, 2.0])))[0])
-        if law.has_final_losses:
-            yield Doubling(start, 0.5, loss_added=rise)
-        else:
-            yield Doubling(start, 1 - math.exp(rise) / 2, math.expm1(rise))
 
 
 def _scaling_law(
@@ -219,24 +312,21 @@ def _scaling_law(
         )
         for x in law.fitted
     )
-    return ScalingLaw(forms, exponents, span.is_confounded, text.verdict(forms))
+    return ScalingLaw(forms, exponents, span.is_confounded)
 
 
-def _band(span: Span, scale: Scale, answer: Callable[[Scale], Estimate]) -> Band:
-    """An answer at each scale up to the predicted one: along the sweeps' line, or at its model."""
+def _band(
+    scale: Scale, law: Law, tested: Backtest, known: Sequence[str]
+) -> dict[Scale, dict[str, Estimate]]:
+    """The answers at each scale up to the predicted one: along the sweeps' line, or at its model."""
+    span = law.span
     end, axis = span.point(scale), int(span.varies[1])
     direction = np.eye(2)[axis] if span.line is None else span.line / span.line[axis]
     reach = np.append(span.points[:, axis], end[axis]) - end[axis]
     steps = np.union1d(np.linspace(reach.min(), reach.max(), _BAND_POINTS), [0])
     scales = [span.scale(end + step * direction) for step in steps]
-    rows = [(x.value, *(x.interval or ())) for x in map(answer, scales)]
-    return Band(scales, *np.transpose(np.array(rows, float)))
-
-
-def _curve(law: Law, scale: Scale, cheap: float, limit: float) -> tuple[Floats, Floats]:
-    sizes = np.geomspace(max(cheap / 4, 1), 4 * limit)
-    values = law.values(law.span.point(scale), sizes)
-    return sizes, values - values.min()
+    drawn = [name for name in known if name != "b_crit"]
+    return {where: _sizes_at(where, law, tested, drawn).estimates for where in scales}
 
 
 def _interval(normal: Normal) -> Estimate:
@@ -244,13 +334,30 @@ def _interval(normal: Normal) -> Estimate:
     return Estimate(mean, (mean - reach, mean + reach))
 
 
-def _exponential(log_value: Normal) -> Estimate:
-    mean, reach = log_value.mean, REACH * math.sqrt(log_value.variance)
-    low, value, high = np.exp(np.minimum([mean - reach, mean, mean + reach], 700)).tolist()
-    return Estimate(value, (low, high))
-
-
-def _whole(size: Estimate) -> Estimate:
-    """Rounded to sizes that one can train with: the limit down, and its interval outwards."""
-    low, high = size.interval or (1, 1)
-    return Estimate(int(size.value or 1), (max(int(low), 1), math.ceil(high or 1)))
+def _caveats(answer: Answer, basis: LawFit, headline: str) -> Iterator[Caveat]:
+    assert basis.backtest
+    assert basis.law
+    estimate, use = answer.estimates[headline], answer.use
+    reference = answer.question.reference_batch
+    if answer.b_overhead.value and (estimate.value or 0) < reference:
+        yield Caveat("reference is expensive", {"size": reference})
+    if basis.law.is_confounded:
+        yield Caveat("confounded")
+    if not basis.backtest.has_trend:
+        yield Caveat("no trend")
+    error = basis.backtest.error(headline) or basis.backtest.error("b_star") or 0
+    if error > _POOR_ERROR:
+        yield Caveat("backtest missed", {"factor": error})
+    low, high = estimate.interval or (1, 1)
+    if (high or math.inf) > _VAGUE_RATIO * low:
+        kind = "law cannot tell" if _is_useless(estimate) else "law is vague"
+        yield Caveat(kind, {"factor": (high or math.inf) / low})
+    if use and use["learning_rate"] and not basis.learning_rate.value:
+        yield Caveat("rates not tuned")
+    unstable = largest(basis.sweeps).unstable_from
+    if use and use["batch_size"] >= unstable:
+        yield Caveat("may diverge", {"size": unstable})
+    tried = sum(len(own.sweep.by_size) for own in basis.sweeps)
+    lost = tried - sum(len({x.batch_size for x in own.measurements}) for own in basis.sweeps)
+    if lost:
+        yield Caveat("sizes diverged", {"lost": lost, "tried": tried})

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from cbs_jax.analysis.laws.law import Normal
-from cbs_jax.analysis.laws.regression import Priors, Sample, regress
+from cbs_jax.analysis.laws.regression import Priors, Values, regress
 from cbs_jax.analysis.laws.span import Span
-from cbs_jax.analysis.laws.sweeps import Cell, Sweep
+from cbs_jax.analysis.laws.sweeps import Measurement, ScaledSweep
 from cbs_jax.core.run import Floats
 
 # The log rate, its exponents in the parameters, the data and the size, and its bend in the size.
@@ -36,7 +36,7 @@ class RateLaw:
         noise: The standard deviation of the log of one size's best rate.
     """
 
-    def __init__(self, sweeps: Sequence[Sweep]) -> None:
+    def __init__(self, sweeps: Sequence[ScaledSweep]) -> None:
         self._span = Span.of(sweeps)
         cells = [(i, x) for i, own in enumerate(sweeps) for x in own.measured if x.rates_tried]
         tuned = [pair for pair in cells if pair[1].is_tuned]
@@ -49,7 +49,7 @@ class RateLaw:
         self._centre = float(sizes.mean())
         terms = self._terms(self._span.points[owners].T, sizes)
         numbers = np.unique(owners, return_inverse=True)[1]
-        sample = Sample(rates, numbers, np.ones(len(cells)), np.full(len(cells), False))
+        sample = Values(rates, numbers, np.ones(len(cells)), np.full(len(cells), False))
         priors = _PRIORS if self.is_tuned else _OF_A_RULE
         self._fit = regress(lambda x, effects: x[..., 0].T @ terms + effects[0], sample, priors)
         self.noise = float(np.median(self._fit.errors))
@@ -68,11 +68,11 @@ class RateLaw:
         )
         return self._linear(np.subtract(*ends))
 
-    def untuned(self, sweep: Sweep) -> list[Cell]:
+    def untuned(self, sweep: ScaledSweep) -> list[Measurement]:
         """The cells whose rates all lie far to one side of the best, which would do better."""
         point = self._span.point(sweep.scale)
 
-        def is_far(cell: Cell) -> bool:
+        def is_far(cell: Measurement) -> bool:
             gap = math.log(cell.learning_rate or 0) - self.log_rate(point, cell.batch_size).mean
             is_last = cell.learning_rate == cell.rates_tried[0 if gap > 0 else -1]
             return is_last and abs(gap) > math.log(_FAR)
@@ -89,7 +89,7 @@ class RateLaw:
         )
 
 
-def rate_law(sweeps: Sequence[Sweep]) -> RateLaw | None:
+def rate_law(sweeps: Sequence[ScaledSweep]) -> RateLaw | None:
     """None where the runs have no rates, or all have the same one."""
     rates = {rate for sweep in sweeps for cell in sweep.measured for rate in cell.rates_tried}
     has_each = all(

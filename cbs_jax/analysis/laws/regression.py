@@ -22,7 +22,7 @@ _ROUNDS, _STEP = 12, 1e-6
 Predict = Callable[[Floats, Floats], Floats]
 
 
-class Sample(NamedTuple):
+class Values(NamedTuple):
     """Means of some `runs` each. `sweeps` numbers them from 0; one that `is_bound` may be more."""
 
     values: Floats
@@ -57,6 +57,11 @@ class Regression(NamedTuple):
     errors: Floats
     log_evidence: float
 
+    def draws(self, count: int, rng: np.random.Generator) -> Floats:
+        """Plausible parameters, as columns."""
+        errors = rng.standard_normal((len(self.parameters), count))
+        return np.asarray(self.parameters[:, None] + np.linalg.cholesky(self.covariance) @ errors)
+
     def linearised(self, function: Callable[[Floats], Floats]) -> tuple[float, float]:
         """A function of the parameters, with its variance. It gets them as columns."""
         steps = 1e-2 * np.linalg.cholesky(self.covariance)
@@ -64,9 +69,9 @@ class Regression(NamedTuple):
         return float(values[0]), float(np.sum((values[1:] - values[0]) ** 2) * 1e4)
 
 
-def regress(predict: Predict, sample: Sample, priors: Priors) -> Regression:
+def regress(predict: Predict, sample: Values, priors: Priors) -> Regression:
     """The most probable parameters, with Laplace's approximation to the posterior around them."""
-    problem = _Problem(predict, sample, priors)
+    problem = _LeastSquares(predict, sample, priors)
     n, count = len(sample.values), len(priors.parameters)
     expected = np.square([priors.noise, priors.misfit, *priors.effects])
     # With loose variances at first, the fit finds the broad shape before it rejects any run.
@@ -99,10 +104,10 @@ def regress(predict: Predict, sample: Sample, priors: Priors) -> Regression:
     )
 
 
-class _Problem:
+class _LeastSquares:
     """The unknowns are the parameters and then the effects. Their rows follow the values'."""
 
-    def __init__(self, predict: Predict, sample: Sample, priors: Priors) -> None:
+    def __init__(self, predict: Predict, sample: Values, priors: Priors) -> None:
         self._predict, self._sample = predict, sample
         self._count, self._kinds = len(priors.parameters), len(priors.effects)
         self._members = np.eye(sample.sweeps.max() + 1)[sample.sweeps]

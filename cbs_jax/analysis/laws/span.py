@@ -5,9 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from cbs_jax.analysis.laws.sweeps import Scale, Sweep, amount
+from cbs_jax.analysis.laws.sweeps import ScaledSweep
+from cbs_jax.core.answer import NoAnswer
 from cbs_jax.core.run import Floats
-from cbs_jax.errors import InputError
+from cbs_jax.core.sweep import Scale
 
 # Scales that differ by less than this factor count as one.
 DISTINCT = 1.45
@@ -27,8 +28,8 @@ class Span:
         varies: Whether the parameters, and whether the data, differ between the sweeps.
     """
 
-    def __init__(self, scales: Sequence[Scale], unit: str) -> None:
-        self.scales, self.unit = scales, unit
+    def __init__(self, scales: Sequence[Scale]) -> None:
+        self.scales, self.unit = scales, scales[0].unit
         logs = np.log([(float(scale.parameters or 1), float(scale.data)) for scale in scales])
         self._centre = logs.mean(0)
         self.points = logs - self._centre
@@ -41,8 +42,8 @@ class Span:
         self.varies = np.full(2, True) if self.line is None else np.abs(self.line) > _STILL
 
     @classmethod
-    def of(cls, sweeps: Sequence[Sweep]) -> "Span":
-        return cls([sweep.scale for sweep in sweeps], sweeps[0].unit)
+    def of(cls, sweeps: Sequence[ScaledSweep]) -> "Span":
+        return cls([sweep.scale for sweep in sweeps])
 
     @property
     def is_confounded(self) -> bool:
@@ -54,7 +55,7 @@ class Span:
 
     def scale(self, point: Floats) -> Scale:
         parameters, data = (float(f"{x:.10g}") for x in np.exp(point + self._centre))
-        return Scale(parameters if self.scales[0].parameters else None, data)
+        return Scale(parameters if self.scales[0].parameters else None, data, self.unit)
 
     def distance(self, scale: Scale) -> float:
         """The log of the largest factor by which its parameters or data lie beyond the sweeps'."""
@@ -65,58 +66,42 @@ class Span:
         """The scale that a user names, if the sweeps can speak for it. Their line fills a gap."""
         scale = self._completed(parameters, data)
         if self.distance(scale) > math.log(_FARTHEST):
-            largest = max(self.scales, key=lambda x: x.data).describe(self.unit)
-            raise InputError(
-                f"{scale.describe(self.unit)} lies over a factor of {_FARTHEST:,.0f} from the "
-                f"sweeps, such as {largest}; check the units, or sweep nearer to it"
-            )
+            raise NoAnswer("too far", scale=scale, factor=_FARTHEST, swept=self._largest)
         return scale
+
+    @property
+    def _largest(self) -> Scale:
+        return max(self.scales, key=lambda scale: scale.data)
 
     def _completed(self, parameters: float | None, data: float | None) -> Scale:
         if self.is_one_scale:
-            raise InputError(self._runs_to_add(parameters))
+            raise self._one_scale(parameters)
         if parameters and not self.scales[0].parameters:
-            raise InputError(
-                "these runs do not say how many parameters their model has; add a column named "
-                "parameters, or drop --parameters to predict for that same model"
-            )
+            raise NoAnswer("parameters unknown")
         given = self.point(Scale(parameters, data or 1))
         if not (data and (parameters or not self.scales[0].parameters)):
             axis = 1 if data else 0
             if self.line is None or not self.varies[axis]:
-                missing = "parameters" if data else self.unit
-                raise InputError(f"the answer depends on the {missing} too; give --{missing}")
+                raise NoAnswer("scale incomplete", missing="parameters" if data else self.unit)
             found = self.scale(self.line * given[axis] / self.line[axis])
-            return Scale(parameters or found.parameters, data or found.data)
+            return Scale(parameters or found.parameters, data or found.data, self.unit)
+        scale = Scale(parameters, data, self.unit)
         if self.line is not None and abs(given @ [self.line[1], -self.line[0]]) > _OFF_LINE:
-            raise InputError(self._off_line(Scale(parameters, data)))
-        return Scale(parameters, data)
+            raise self._off_line(scale, self.line)
+        return scale
 
-    def _runs_to_add(self, parameters: float | None) -> str:
-        scale = max(self.scales, key=lambda x: x.data)
-        less, least = (amount(scale.data / factor) for factor in (4, 16))
-        model = ""
+    def _one_scale(self, parameters: float | None) -> NoAnswer:
+        """It suggests the sweeps to add."""
+        scale = self._largest
+        values = {"scale": scale, "less": scale.data / 4, "least": scale.data / 16}
         if scale.parameters and parameters and parameters > DISTINCT * scale.parameters:
-            model = f", and a model of about {amount(scale.parameters / 4)} parameters on those two"
-        return (
-            f"the runs have one scale, {scale.describe(self.unit)}, so they cannot show how the "
-            f"answer grows; add sweeps of that model on {less} and {least} {self.unit}, or to two "
-            f"looser targets{model}"
-        )
+            return NoAnswer("one scale and model", **values, model=scale.parameters / 4)
+        return NoAnswer("one scale", **values)
 
-    def _off_line(self, scale: Scale) -> str:
-        assert self.line is not None
+    def _off_line(self, scale: Scale, line: Floats) -> NoAnswer:
         axis = 0 if self.varies[0] else 1
-        near = self.scale(self.line * self.point(scale)[axis] / self.line[axis])
-        cause, cure = (
-            "parameters and data changed together in these sweeps, and cannot be told apart",
-            ("a sweep of one of the models on 4 times its data, or on a quarter"),
-        )
-        if not self.varies[0]:
-            cause, cure = "these sweeps have one model size", "sweeps of a smaller or larger model"
-        elif not self.varies[1]:
-            cause = "these sweeps have one amount of data"
-        return (
-            f"{cause}, so they say nothing of {scale.describe(self.unit)}; ask for a scale on "
-            f"their line, such as {near.describe(self.unit)}, or add {cure}"
-        )
+        near = self.scale(line * self.point(scale)[axis] / line[axis])
+        kind = "off the line"
+        if not self.varies.all():
+            kind = "one amount of data" if self.varies[0] else "one model size"
+        return NoAnswer(kind, scale=scale, near=near)

@@ -37,7 +37,7 @@ _CUT_SHORT = (
 class ExternalTrainer:
     """Meets the protocol `Trainer`. A run that is ended before its time has to start again."""
 
-    examples, can_pause = None, False
+    examples, can_pause, has_eval_params = None, False, False
 
     def __init__(self, trainer: UserTrainer, options: Options) -> None:
         self._user, self.options = trainer, options
@@ -55,6 +55,9 @@ class ExternalTrainer:
         # The runs that ended by themselves in this study, and may prove to have been cut short.
         self._ended_alone: set[str] = set()
         self._has_looked_through_project = False
+
+    def can_branch(self, run: Run) -> bool:
+        return False
 
     def describe(self, *, with_digests: bool) -> dict[str, Any]:
         unknown = (

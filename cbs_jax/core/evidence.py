@@ -1,0 +1,174 @@
+"""All that an answer may rest on: a study's settings and runs, or the runs in someone's logs."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cbs_jax.core.objective import objective_of
+from cbs_jax.core.run import REPORTED, Run, Status, constant, describe, grouped
+from cbs_jax.core.sweep import Sweep
+
+# Reports are rare if the last two are more than this share of the steps apart.
+_RARE = 0.2
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Evidence:
+    """Some runs, and what is known about them.
+
+    Attributes:
+        settings: A study's, as `settings.json` has them. Logs have none.
+        folder: Where the study is kept.
+        name: That of the file or folder of any logs.
+        notes: How any logs were read.
+        given_sweeps: Without these, its sweeps follow from a study's runs and settings.
+        parts: The studies and logs that it joins, if there are several.
+    """
+
+    runs: list[Run]
+    settings: dict[str, Any] = dataclasses.field(default_factory=dict)
+    folder: Path | None = None
+    name: str = ""
+    notes: Sequence[str] = ()
+    given_sweeps: Sequence[Sweep] = ()
+    parts: Sequence["Evidence"] = ()
+
+    @classmethod
+    def of_sweeps(cls, sweeps: Sequence[Sweep], notes: Sequence[str] = ()) -> "Evidence":
+        runs = [run for sweep in sweeps for run in sweep.runs]
+        return cls(runs, notes=notes, given_sweeps=sweeps)
+
+    @classmethod
+    def joining(cls, parts: Sequence["Evidence"]) -> "Evidence":
+        runs = [run for part in parts for run in part.runs]
+        sweeps = [sweep for part in parts for sweep in part.sweeps]
+        return cls(runs, given_sweeps=sweeps, parts=parts)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """Those of its study; none unless it is exactly one."""
+        return dict(self.settings.get("options", {}))
+
+    @property
+    def study(self) -> Mapping[str, Any]:
+        """The record of the latest study: its `kind`, what it was given and what it asked for."""
+        study: Mapping[str, Any] = self.settings.get("study", {})
+        return study
+
+    @property
+    def finished(self) -> bool:
+        """Whether every run has ended, and no strategy has more to choose."""
+        is_running = any(run.status == Status.RUNNING for run in self.runs)
+        has_more = self.settings.get("unfinished") or not all(x.finished for x in self.parts)
+        return not (is_running or has_more)
+
+    @property
+    def asked_runs(self) -> list[Run]:
+        """Those that the latest study wanted, among any of earlier ones. Without a record, all."""
+        asked = self.study.get("asked")
+        return [run for run in self.runs if asked is None or run.run_id in asked]
+
+    def examples_used(self, runs: Iterable[Run]) -> int | None:
+        """What the latest study spent on the steps, noise samples and branches of some runs."""
+        asked = self.study.get("asked")
+        return None if asked is None else sum(asked.get(run.run_id, 0) for run in runs)
+
+    @functools.cached_property
+    def sweeps(self) -> Sequence[Sweep]:
+        """One for each optimizer, model and objective."""
+        return self.given_sweeps or (self._sweeps_of_study() if self.options else ())
+
+    def _sweeps_of_study(self) -> list[Sweep]:
+        def key(run: Run) -> tuple[str, int]:
+            name = describe(run.optimizer, run.hyperparameters, run.rate_rule)
+            return name, run.fixed_examples or 0
+
+        groups = grouped(constant(self.runs), key)
+        places = {name: place for place, name in enumerate(dict(groups.keys()))}
+        in_order = sorted(groups, key=lambda key: (places[key[0]], key[1]))
+        return [self._sweep(name, groups[name, budget]) for name, budget in in_order]
+
+    def series(self) -> dict[str, Sweep]:
+        """By `Run.series`: a sweep for each optimizer, given rate and budget."""
+        budgets = grouped(constant(self.runs), lambda run: (run.label, run.fixed_examples))
+        found = {}
+        for (label, _), runs in budgets.items():
+            objective = objective_of(runs[0], self.options)
+            sweep = dataclasses.replace(self._sweep(label, runs), objective=objective)
+            found[sweep.label] = sweep
+        return found
+
+    def _sweep(self, name: str, runs: Sequence[Run]) -> Sweep:
+        options, problem = self.options, self.settings["problem"]
+        length = problem.get("tokens_per_example")
+        was_stopped = any(run.status == Status.STOPPED for run in runs)
+        return Sweep(
+            objective_of(runs[0], options, length),
+            _as_measured(runs, options["target"]),
+            name=name,
+            labels={"optimizer": name},
+            parameters=problem["parameters"],
+            tokens_per_example=length,
+            rate_varies=runs[0].rate_rule is not None,
+            rate_is_held=True,
+            hyper_scaling=options["hyper_scaling"],
+            is_sparse=was_stopped or self.study.get("kind", "scan") != "scan",
+            largest_batch=problem["examples"] or math.inf,
+        )
+
+
+def is_untimed(run: Run) -> bool:
+    """Whether it met the target at its first report, and so at any step before that."""
+    is_reported = run.stopping_rule == REPORTED and run.reached
+    return is_reported and run.steps > 1 and np.count_nonzero(run.curve["steps"]) == 1
+
+
+def is_coarse(run: Run) -> bool:
+    """Whether it met the target somewhere in a long stretch between two reports."""
+    if run.stopping_rule != REPORTED or not run.reached:
+        return False
+    steps = run.curve["steps"]
+    return bool(steps[-1] == run.steps and 0 < steps[:-1].max(initial=0) < (1 - _RARE) * run.steps)
+
+
+def _as_measured(runs: Sequence[Run], target: float) -> list[Run]:
+    """The runs in whole updates, without the steps that rare reports would overstate."""
+    untimed = {(run.label, run.batch_size) for run in runs if is_untimed(run)}
+
+    def measured(run: Run) -> Run:
+        if untimed and (run.label, run.batch_size) in untimed:
+            return dataclasses.replace(run, status=Status.FAILED, curve={}, seconds=None)
+        if is_coarse(run):
+            return dataclasses.replace(run, steps=_crossing(run, target))
+        return _in_updates(run)
+
+    return list(map(measured, runs))
+
+
+def _crossing(run: Run, target: float) -> float:
+    """The step between the last two reports at which the target was met."""
+    steps, losses = (run.curve[name][:-3:-1] for name in ("steps", "value"))
+    # On log axes a curve is nearly straight.
+    scale = np.log if min(*losses, target) > 0 else np.asarray
+    return math.exp(np.interp(scale(target), scale(losses), np.log(steps)))
+
+
+def _in_updates(run: Run) -> Run:
+    """An optimizer that accumulates makes one update from several of the trainer's steps."""
+    parts = run.accumulation or 1
+    if parts == 1 and run.schedule_end is None:
+        return run
+    return dataclasses.replace(
+        run,
+        batch_size=run.batch_size * parts,
+        # Steps after the end of its schedule say nothing of how many a run needs.
+        steps=(run.schedule_end or run.steps) // parts,
+        max_steps=run.max_steps // parts,
+        schedule_end=run.schedule_end and run.schedule_end // parts,
+        curve=run.curve and run.curve | {"steps": run.curve["steps"] / parts},
+    )

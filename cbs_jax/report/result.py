@@ -1,0 +1,253 @@
+"""What every call returns: some evidence, a question, and the answers that follow from the two."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import html
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from cbs_jax.analysis.pilots import PilotFit
+from cbs_jax.analysis.ramps import FoundRamp, RampComparison, comparisons_of
+from cbs_jax.core.answer import Answer, NoAnswer, Question
+from cbs_jax.core.curves import CONFIDENCE
+from cbs_jax.core.evidence import Evidence
+from cbs_jax.core.objective import Target
+from cbs_jax.core.run import COLUMNS, Run, plain
+from cbs_jax.errors import InputError, check_choice
+from cbs_jax.report import document, tables, terminal, wording
+from cbs_jax.report.assessments import Assessments, assess_all
+from cbs_jax.report.caveats import sentence
+from cbs_jax.report.notes import notes_on
+from cbs_jax.report.table import ReportTable
+from cbs_jax.text import counted, encodable
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+Analysis = Callable[[Evidence, Question], Sequence[Answer]]
+_MOST_IN_REPR = 5
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class Result:
+    """The runs of a study or of some logs, and the batch size that they give. Print it to read it.
+
+    It holds no answer of its own: every one is worked out from `evidence` and `question`. So the
+    terminal, the JSON, the page and a result that is loaded later cannot disagree.
+
+    Examples:
+      >>> result = cbs.load("results")
+      >>> result.finished, result.settings["options"]["target"], result.groups[0].label
+      (True, 0.008, 'adam (lr=0.2)')
+    """
+
+    evidence: Evidence
+    question: Question
+    analysis: Analysis
+
+    @property
+    def groups(self) -> tuple[Answer, ...]:
+        """An answer for each optimizer and objective. To a target, each rate has one too."""
+        return self._outcome[0]
+
+    @property
+    def runs(self) -> list[Run]:
+        """Every run, as it stands."""
+        return self.evidence.runs
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """A study's resolved settings, as its folder has them."""
+        return self.evidence.settings
+
+    @property
+    def folder(self) -> Path | None:
+        """Where its files are, if it has any."""
+        return self.evidence.folder
+
+    @property
+    def finished(self) -> bool:
+        """Whether every run has ended, and the study has no more to choose."""
+        return self.evidence.finished
+
+    @property
+    def target(self) -> float | None:
+        """The target that the answers are for."""
+        asked = self.question.target
+        return self.evidence.options.get("target") if asked is None else asked
+
+    @property
+    def overhead(self) -> float:
+        """The share of extra examples that `recommended` accepts."""
+        return self.question.overhead
+
+    @property
+    def reference_batch(self) -> int:
+        """B_ref in `b_overhead`."""
+        return self.question.reference_batch
+
+    @property
+    def examples_used(self) -> int | None:
+        """By the steps and noise samples that the study asked for; None if that is unknown."""
+        return self._total(lambda part: part.examples_used(part.runs))
+
+    @property
+    def examples_checked(self) -> int | None:
+        """By its evaluations of the loss; None if that is unknown."""
+        return self._total(lambda part: part.study.get("examples_checked"))
+
+    @property
+    def out_of_budget(self) -> bool:
+        """Whether `budget` ended the study."""
+        return bool(self.evidence.study.get("out_of_budget"))
+
+    @functools.cached_property
+    def ramps(self) -> tuple[RampComparison, ...]:
+        """The study's ramps, each beside the constant size that does as well."""
+        is_own_target = self.target == self.evidence.options.get("target")
+        return tuple(comparisons_of(self.evidence)) if is_own_target else ()
+
+    @functools.cached_property
+    def notes(self) -> tuple[str, ...]:
+        """What a reader has to know, such as how the input was read."""
+        notes, refusal = notes_on(self.evidence), self._outcome[1]
+        if refusal:
+            notes.append(f"There is no fit: {refusal}.")
+        if any(x.basis_of(PilotFit) and x.recommended.value for x in self.groups):
+            notes.append(wording.PILOT_ACCURACY)
+        return tuple(notes)
+
+    def fit(
+        self,
+        *,
+        target: float | None = None,
+        overhead: float | None = None,
+        reference_batch: int | None = None,
+        multiple_of: int | None = None,
+    ) -> Result:
+        """The same runs with another question, as `cbs_jax.fit` asks it. None changes nothing."""
+        question = self.question.changed(
+            target=target,
+            overhead=overhead,
+            reference_batch=reference_batch,
+            multiple_of=multiple_of,
+        )
+        result = self if question == self.question else dataclasses.replace(self, question=question)
+        if refusal := result._outcome[1]:
+            raise InputError(refusal)
+        return result
+
+    def theory(self, *, epsilon: float | None = None) -> Assessments:
+        """Theorem 3.1 on each of `runs`, in their order. ε defaults to each run's measured VI."""
+        return assess_all(self.evidence, epsilon)
+
+    def details(self) -> str:
+        """The evidence as text: the measurements, the forms and every definition of the answer."""
+        return terminal.details(self.groups)
+
+    def tables(self) -> dict[str, ReportTable]:
+        """By name, those of its tables that have rows."""
+        found = [tables.about_answers(name, self.groups) for name in tables.OF_ANSWERS]
+        # Times and accuracies were recorded at the study's own target, and at no other.
+        if self.target == self.evidence.options.get("target"):
+            found += tables.at_the_target(self.evidence)
+        found += tables.of_statistics(self.evidence)
+        return {table.name: table for table in found if table.rows}
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain values that strict JSON can hold. A study's runs come without their curves."""
+        is_study = bool(self.evidence.options)
+        series = self.evidence.series().values() if is_study else ()
+        named = "examples_used", "examples_checked", "out_of_budget", "finished", "target"
+        entries = {
+            "groups": list(map(document.of_answer, self.groups)),
+            "ramps": list(map(document.of_ramp, self.ramps)),
+            "notes": self.notes,
+            **{name: getattr(self, name) for name in (*named, "overhead", "reference_batch")},
+            "confidence": CONFIDENCE,
+            "folder": self.folder and str(self.folder),
+            "plan": self.settings.get("plan"),
+            "series": [document.of_series(x) for x in series if isinstance(x.objective, Target)],
+            "runs": [run.to_dict() for run in self.runs] if is_study else [],
+        }
+        if pilot := next((x for x in self.groups if x.basis_of(PilotFit)), None):
+            entries |= {"meanings": wording.meanings(pilot), "accuracy": wording.PILOT_ACCURACY}
+        return dict(plain(entries))
+
+    def to_frame(self, rows: str = "groups") -> pd.DataFrame:
+        """A pandas data frame.
+
+        Args:
+          rows: "groups" for a row for each answer, "runs" for each run, or the name of a table in
+            the report, such as "steps" or "losses".
+
+        Examples:
+          >>> cbs.load("results").to_frame("runs").shape[0]
+          6
+        """
+        import pandas as pd
+
+        if rows == "groups":
+            return pd.DataFrame(list(map(tables.of_group, self.groups)))
+        if rows == "runs":
+            return pd.DataFrame([run.to_dict() for run in self.runs], columns=COLUMNS)
+        known = self.tables()
+        check_choice("table", rows, ["groups", "runs", *known])
+        return pd.DataFrame(known[rows].rows, columns=known[rows].header)
+
+    @property
+    def other_ramps(self) -> list[RampComparison]:
+        """Those of `ramps` that no answer speaks of already."""
+        found = {(x.label, x.steps) for x in self.groups if x.basis_of(FoundRamp)}
+        return [ramp for ramp in self.ramps if (ramp.label, ramp.steps) not in found]
+
+    def __str__(self) -> str:
+        first = 0 if self.finished else 1  # That it is unfinished is said before any answer.
+        kind, after, evidence = self.evidence.study.get("kind"), [*self.notes[first:]], []
+        if kind == "scan":
+            evidence = [
+                tables.of_series(self.evidence),
+                tables.about_answers("losses", self.groups),
+            ]
+        elif kind and self.examples_used is not None:
+            checked = self.examples_checked
+            more = f", and its evaluations {checked:,} more" if checked else ""
+            after.append(f"The {kind} used {self.examples_used:,} examples{more}.")
+        answers = [answer for answer in self.groups if answer.is_headline]
+        return terminal.summary(answers, self.other_ramps, self.notes[:first], after, evidence)
+
+    def __repr__(self) -> str:
+        answers = [answer for answer in self.groups if answer.is_headline]
+        lines = [f"  {answer!r}" for answer in answers[:_MOST_IN_REPR]]
+        lines += ["  ..."] if answers[_MOST_IN_REPR:] else []
+        state = "" if self.finished else ", unfinished"
+        heading = f"Result of {counted(len(self.runs), 'run')}{state}; print it to read more"
+        return encodable("\n".join([heading, *lines]))
+
+    def _repr_html_(self) -> str:
+        # These classes keep a notebook from reading dollar signs in a label as mathematics.
+        return f'<pre class="tex2jax_ignore mathjax_ignore">{html.escape(str(self))}</pre>'
+
+    @functools.cached_property
+    def _outcome(self) -> tuple[tuple[Answer, ...], str | None]:
+        """The answers, or why there are none. Runs that cannot be fitted are still worth showing."""
+        try:
+            return tuple(map(wording.worded, self.analysis(self.evidence, self.question))), None
+        except NoAnswer as reason:
+            return (), sentence(reason.caveat)
+
+    def _total(self, count: Callable[[Evidence], int | None]) -> int | None:
+        counts = list(map(count, self.evidence.parts or [self.evidence]))
+        return None if None in counts else sum(filter(None, counts))
+
+
+def checked_result(source: object) -> Result:
+    """`source`, if it is what a function that draws or writes takes."""
+    if not isinstance(source, Result):
+        raise InputError(
+            f"cannot show a {type(source).__name__}; give what cbs_jax.scan, load or fit returns"
+        )
+    return source

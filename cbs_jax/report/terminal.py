@@ -1,0 +1,95 @@
+"""A result as plain text."""
+
+import textwrap
+from collections.abc import Iterator, Sequence
+
+from cbs_jax.analysis.laws.predicting import LawFit
+from cbs_jax.analysis.ramps import FoundRamp, RampComparison
+from cbs_jax.core.answer import Answer
+from cbs_jax.core.ramp import as_text
+from cbs_jax.report import tables, wording
+from cbs_jax.report.table import ReportTable
+from cbs_jax.text import encodable, printable
+
+_WIDTH = 100
+# These are part of the answer itself, and the others of its details.
+_LEADING_TABLES = "law", "backtest"
+
+
+def summary(
+    answers: Sequence[Answer],
+    ramps: Sequence[RampComparison],
+    before: Sequence[str],
+    after: Sequence[str],
+    evidence: Sequence[ReportTable],
+) -> str:
+    """Each answer and ramp, between the notes `before` and `after`, and then some tables."""
+    warnings = [wording.main_warnings(answer) for answer in answers]
+    # What all the answers share is said once.
+    shared = [x for x in warnings[0] if all(x in own for own in warnings)] if answers[1:] else []
+    blocks = [_paragraphs(before)]
+    for answer, own in zip(answers, warnings, strict=True):
+        blocks += _blocks(answer, [warning for warning in own if warning not in shared])
+    for found in ramps:
+        assert found.ramp
+        heading = printable(f"{found.label}, with the ramp {as_text(found.ramp)}")
+        blocks.append(f"{heading}\n{_paragraph(wording.measurement(found))}")
+    blocks += [_paragraphs([*shared, *after]), *(table.text() for table in evidence)]
+    return _joined(blocks)
+
+
+def details(answers: Sequence[Answer]) -> str:
+    """Each answer's other tables, its grounds, and the warnings that the summary leaves out."""
+    blocks = []
+    for answer in answers:
+        names = (name for name in tables.OF_ANSWERS if name not in _LEADING_TABLES)
+        own = [*(_table(name, answer) for name in names), _paragraph(answer.verdict)]
+        own.append("\n".join(_paragraph(x, "- ") for x in wording.other_warnings(answer)))
+        blocks.append(f"{printable(answer.label)}\n{_joined(own)}")
+    return _joined(blocks)
+
+
+def _blocks(answer: Answer, warnings: Sequence[str]) -> Iterator[str]:
+    # The setting stands on a line of its own, which is not wrapped, so that it can be copied.
+    setting, _, rest = answer.recommendation.partition(". To ")
+    advice = (
+        [f"  {printable(setting)}.", _paragraph(f"To {rest}")] if rest else [_paragraph(setting)]
+    )
+    yield "\n".join([printable(answer.label), *advice, *(_paragraph(x, "- ") for x in warnings)])
+    found = answer.basis_of(FoundRamp)
+    if found and found.ramp:
+        rate = f", with --lr {found.learning_rate:.10g}" if found.learning_rate else ""
+        yield _indented(str(found.ramp))
+        yield f"  As a batch size: {as_text(found.ramp)}{rate}"
+    else:
+        yield _indented(tables.doublings(answer).text())
+    if answer.basis_of(LawFit) and answer.law:
+        yield f"{_paragraph(f'The law: {wording.formula(answer)}')}\n{_table('law', answer)}"
+        yield f"{_paragraph(wording.backtest_sentence(answer))}\n{_table('backtest', answer)}"
+
+
+def _table(name: str, answer: Answer) -> str:
+    return _indented(tables.about_answers(name, [answer]).about(answer.label).text())
+
+
+def _indented(text: str) -> str:
+    return textwrap.indent(text, "  ")
+
+
+def _paragraphs(notes: Sequence[str]) -> str:
+    return "\n".join(_paragraph(note, indent="") for note in notes)
+
+
+def _paragraph(text: str, bullet: str = "", indent: str = "  ") -> str:
+    return textwrap.fill(
+        printable(text),
+        _WIDTH,
+        initial_indent=indent + bullet,
+        subsequent_indent=indent + " " * len(bullet),
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+
+
+def _joined(blocks: Sequence[str]) -> str:
+    return encodable("\n\n".join(filter(None, blocks)))

@@ -1,1 +1,0 @@
-"""What a study returns, as plain values. Nothing here needs JAX."""

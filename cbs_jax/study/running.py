@@ -1,0 +1,85 @@
+"""Runs a study of any kind, with any trainer. Only a `Problem` makes it import JAX."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from cbs_jax import hosts
+from cbs_jax.core.evidence import Evidence
+from cbs_jax.core.scaling import FIRST_CANDIDATES
+from cbs_jax.report.result import Result
+from cbs_jax.study import checking
+from cbs_jax.study.display import Display
+from cbs_jax.study.driver import Driver
+from cbs_jax.study.kind import Study, own_question, result_of, study_of_kind
+from cbs_jax.trainers.external.trainer import ExternalTrainer
+from cbs_jax.trainers.progress import Watcher
+from cbs_jax.trainers.protocol import Trainer
+
+
+def run(kind: str, problem: Any, given: dict[str, Any]) -> Result:
+    """Runs the study of that kind on a `Problem`, a function or a command, with `given` options."""
+    study = study_of_kind(kind)
+    given = {"optimizers": None, "seeds": study.seeds} | given
+    return run_study(study(checking.checked_options(study, problem, given)), problem)
+
+
+def run_study(study: Study, problem: Any) -> Result:
+    options = study.options
+
+    def result(evidence: Evidence) -> Result:
+        return Result(evidence, own_question(evidence), type(study).analysis)
+
+    def keep(evidence: Evidence) -> None:
+        if evidence.folder:
+            study.save(result(evidence))
+            write_page(result_of(evidence))
+
+    with contextlib.ExitStack() as stack:
+        trainer = stack.enter_context(_trainer(study, problem))
+        watcher = Watcher()
+        if options.progress:
+            watcher = stack.enter_context(Display(options.target, options.metric))
+        driver = Driver(trainer, watcher, study.record(), is_grid=study.needs().is_grid)
+        if options.dry_run:
+            return result(driver.plan())
+        return result(driver.run(study.strategy(driver), keep))
+
+
+def write_page(result: Result) -> None:
+    """Writes the page, with only its main figures, into the result's folder."""
+    if result.folder and result.runs:
+        from cbs_jax.report.page import write_report
+
+        write_report(result, result.folder, complete=False)
+
+
+@contextlib.contextmanager
+def _trainer(study: Study, problem: Any) -> Iterator[Trainer]:
+    options = study.options
+    if checking.is_external(problem, options.command):
+        with hosts.alone():
+            yield ExternalTrainer(checking.user_trainer(problem, options.command), options)
+        return
+
+    import jax
+
+    from cbs_jax.problem.meshes import on_mesh, within_mesh
+    from cbs_jax.trainers.compiled.trainer import CompiledTrainer
+
+    is_grid, tuned_seeds, forks, any_ramp = study.needs()
+    if tuned_seeds:
+        # Only a tuning's candidates have each other's company, which a CPU does not gain from.
+        vmapped = jax.default_backend() != "cpu" or options.layout == "fused"
+        lanes = FIRST_CANDIDATES * tuned_seeds if vmapped and options.lr_scaling == "tuned" else 1
+        options = msgspec.structs.replace(options, lanes=options.lanes or lanes)
+    with hosts.failing_together():
+        problem = on_mesh(problem, options.mesh, options.all_sizes[-1])
+    with within_mesh(problem):
+        with hosts.failing_together():
+            trainer = CompiledTrainer(
+                problem, options, is_grid=is_grid, forks=forks, any_ramp=any_ramp
+            )
+        yield trainer

@@ -1,0 +1,27 @@
+"""A search: only the runs that decide the answer."""
+
+from cbs_jax.core.objective import FixedData
+from cbs_jax.core.options import Options
+from cbs_jax.study.budget_search import BudgetSearch
+from cbs_jax.study.driver import Driver
+from cbs_jax.study.kind import Study
+from cbs_jax.study.requests import Strategy, together
+from cbs_jax.study.target_search import TargetSearch
+from cbs_jax.study.tuning import Series
+
+
+class Search(Study):
+    kind = "search"
+    tunes_rate = True
+    seeds = 3
+
+    def strategy(self, driver: Driver) -> Strategy[None]:
+        return together([search_of(series, self.options) for series in driver.series])
+
+
+def search_of(series: Series, options: Options) -> Strategy[None]:
+    kind = BudgetSearch if isinstance(series.objective, FixedData) else TargetSearch
+    return kind(series, options.batch_sizes, options.seeds, options.overhead).search()
+
+
+STUDY = Search

@@ -1,0 +1,176 @@
+"""From whatever a user has, be it results, folders, logs or tables, to one result."""
+
+import dataclasses
+import json
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from cbs_jax import hosts
+from cbs_jax.analysis.laws.predicting import extrapolate
+from cbs_jax.core.answer import Question
+from cbs_jax.core.evidence import Evidence
+from cbs_jax.errors import InputError, check_local, option
+from cbs_jax.report.caveats import sentence
+from cbs_jax.report.result import Result
+from cbs_jax.store import ladders
+from cbs_jax.store.folder import Folder, read_study, study_of_table, write_atomically
+from cbs_jax.study import running
+from cbs_jax.study.comparable import check_comparable, place_of
+from cbs_jax.study.kind import own_question, result_of
+
+_PATH = str, os.PathLike
+
+
+def load(folder: str | os.PathLike[str]) -> Result:
+    path = check_local(folder)
+    is_ladder = (path / ladders.RECORD).is_file()
+    return result_of(ladders.read_ladder(path) if is_ladder else read_study(path))
+
+
+def opened(source: Any, reading: dict[str, Any], **asked: Any) -> Result:
+    """The result of a source, to the question of its study as `asked` changes that."""
+    Question().changed(**asked)  # A bad value should not wait for the reading.
+    first, *others = sources = _listed(source)
+    if isinstance(first, Result) and not (others or reading):
+        result = first
+    elif _is_ladder(first) and not (others or reading):
+        result = load(first)
+    else:
+        parts = _parts(sources, asked.get("target"), reading, across_scales=False)
+        result = result_of(Evidence.joining(list(map(_named, parts))) if parts[1:] else parts[0])
+    return dataclasses.replace(result, question=result.question.changed(**asked))
+
+
+def predict(
+    source: Any,
+    asked: dict[str, Any],
+    reading: dict[str, Any],
+    out: str | os.PathLike[str] | None,
+    assume_unchanged: bool,
+) -> Result:
+    """The prediction for the larger run that `asked` names, with its files in `out`."""
+    Question().changed(**asked)
+    sources = _listed(source)
+    folder = None if out is None else checked_folder(out, "extrapolation.json")
+    for path in (check_local(x) for x in sources if isinstance(x, _PATH)):
+        if (path / ladders.UNFINISHED).exists():
+            raise InputError(
+                f"the ladder in {path} is unfinished; repeat its command, or name its finished rungs"
+            )
+    parts = _parts(sources, asked["target"], reading, across_scales=True)
+    check_comparable([part for part in parts if part.options], assume_unchanged)
+    evidence = dataclasses.replace(Evidence.joining(parts), folder=folder)
+    return predicted(Result(evidence, own_question(evidence).changed(**asked), extrapolate))
+
+
+def predicted(result: Result) -> Result:
+    """Raises unless some group has a prediction, and writes the result's files."""
+    groups = result.fit().groups
+    if not groups:
+        raise InputError("no run has ended yet")
+    refusals = [group.refusal for group in groups if group.refusal]
+    if len(refusals) == len(groups):
+        reason = ". ".join([sentence(refusals[0]), *(x.rstrip(".") for x in groups[0].caveats)])
+        if groups[1:]:
+            reason = (
+                f"no group of runs has a prediction, of {len(groups)} that differ in their "
+                f"settings. {groups[0].label}: {reason}"
+            )
+        raise InputError(reason)
+
+    def write(folder: Path) -> None:
+        write_atomically(folder / "extrapolation.json", json.dumps(result.to_dict(), indent=1))
+        running.write_page(result)
+
+    if folder := result.folder:
+        hosts.decide(lambda: write(folder))
+    return result
+
+
+def checked_folder(out: str | os.PathLike[str], sign: str) -> Path:
+    """The folder for a page, unless it has one of other work. Ours leaves the file `sign`."""
+    folder = check_local(out)
+    has_page = (folder / "report.html").exists() and not (folder / sign).exists()
+    if has_page or Folder(folder).holds_a_scan():
+        raise InputError(
+            f"{folder} holds other work, whose page would be lost; name another folder"
+        )
+    return folder
+
+
+def _listed(source: Any) -> list[Any]:
+    source = list(source) if isinstance(source, Iterator) else source
+    if not isinstance(source, Sequence) or isinstance(source, str):
+        return [source]
+    if not source:
+        raise InputError("there are no runs; give scans, their folders, logs or a table of runs")
+    # A list of rows is one table, and a list of columns by name is several.
+    return list(source) if all(map(_is_source, source)) else [source]
+
+
+def _is_source(value: Any) -> bool:
+    if isinstance(value, Mapping):
+        return all(hasattr(x, "__len__") and not isinstance(x, str) for x in value.values())
+    return isinstance(value, (*_PATH, Result)) or hasattr(value, "columns")
+
+
+def _is_ladder(source: Any) -> bool:
+    return isinstance(source, _PATH) and (check_local(source) / ladders.RECORD).is_file()
+
+
+def _parts(
+    sources: Sequence[Any], target: float | None, reading: dict[str, Any], *, across_scales: bool
+) -> list[Evidence]:
+    """Each study, log or table once."""
+    parts: dict[object, Evidence] = {}
+    has_logs = False
+    for source in sources:
+        studies = _studies_in(source, is_read_as_table=bool(reading))
+        for study in studies:
+            parts.setdefault(study.folder.resolve() if study.folder else id(study), study)
+        key = Path(source).expanduser().resolve() if isinstance(source, _PATH) else id(source)
+        if not studies and key not in parts:
+            has_logs = True
+            parts[key] = _logs(source, across_scales, target=target, **reading)
+    if reading and not has_logs:
+        raise InputError(
+            f"{option(min(reading))} is for reading logs and tables; drop it, or name a scan's runs.csv"
+        )
+    return list(parts.values())
+
+
+def _studies_in(source: Any, *, is_read_as_table: bool) -> Sequence[Evidence]:
+    """A folder of studies, such as a ladder's, stands for them all."""
+    if isinstance(source, Result):
+        return source.evidence.parts or [source.evidence]
+    if not isinstance(source, _PATH):
+        return []
+    path = check_local(source)
+    if not is_read_as_table and (study := study_of_table(path)):
+        return [study]
+    inside = [file.parent for file in sorted(path.glob("*/settings.json"))]
+    folders = [path] if Folder(path).holds_a_scan() else inside
+    return [read_study(folder) for folder in folders if Folder(folder).holds_a_scan()]
+
+
+def _logs(source: Any, across_scales: bool, **reading: Any) -> Evidence:
+    # Only logs need pandas.
+    from cbs_jax.logs.reading import read_logs
+    from cbs_jax.logs.scales import read_across_scales
+
+    logs = (read_across_scales if across_scales else read_logs)(source, **reading)
+    return dataclasses.replace(logs, name=os.fspath(source) if isinstance(source, _PATH) else "")
+
+
+def _named(part: Evidence) -> Evidence:
+    """Puts its source before the name of each sweep, so that no two are taken for one."""
+    place = place_of(part)
+    sweeps = [
+        dataclasses.replace(
+            x, name=f"{place}: {x.name}" if x.name else place, labels={**x.labels, "source": place}
+        )
+        for x in part.sweeps
+    ]
+    return dataclasses.replace(part, given_sweeps=sweeps)

@@ -1,0 +1,224 @@
+"""Finds the best learning rate at one batch size and seed, for every kind of study."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from cbs_jax.core.objective import Objective
+from cbs_jax.core.options import MAX_STEPS
+from cbs_jax.core.ramp import Ramp, first_size
+from cbs_jax.core.run import Run, RunSpec, Status
+from cbs_jax.core.scaling import MAX_CANDIDATES, POWER_ABOVE, POWER_BELOW, RateGrid
+from cbs_jax.study.requests import RELEASE, Strategy, ask
+
+# Candidates stay within this factor of each other's steps, which bounds what the losers overrun.
+IN_STEP = 1.2
+# Before this many steps the highest rate nearly always leads, so a lead says little.
+FIRST_LOOK = 32
+# A run has stalled if doubling its steps closed less than this share of its gap to the target.
+_STALLED = 0.1
+
+
+@dataclasses.dataclass(frozen=True)
+class Series:
+    """One optimizer, objective and given or tuned rate, for which a strategy chooses runs.
+
+    Attributes:
+        rate_at: The rate that was given, as any rule scales it to a size.
+        grid: The rates to tune among; None if the rate is not tuned.
+        in_turn: Whether its runs cannot pause, and so should start as seldom as can be.
+    """
+
+    objective: Objective
+    number: int = 0
+    rate_at: Callable[[int], float | None] = lambda size: None
+    grid: RateGrid | None = None
+    in_turn: bool = False
+
+    @property
+    def first_steps(self) -> int:
+        """How far a first run goes before it is compared with any other."""
+        return 256 if self.in_turn else 64
+
+    def spec(self, size: int | Ramp, seed: int) -> RunSpec:
+        """The run at the rate that was given."""
+        ramp, batch_size = size if isinstance(size, Ramp) else None, first_size(size)
+        return RunSpec(self.number, self.rate_at(batch_size), batch_size, seed, ramp=ramp)
+
+
+class RateTuner:
+    """The candidate rates of one run, by their positions in the series' grid.
+
+    It adds a candidate whenever the best is at an end of those tried. To a target they race: the
+    first to reach it is the best, and ends the rest. Without a grid there is just one candidate.
+    """
+
+    def __init__(
+        self,
+        series: Series,
+        spec: RunSpec,
+        near: "RateTuner | None" = None,
+        *,
+        start: int | None = None,
+        most: int = MAX_CANDIDATES,
+    ) -> None:
+        """It starts around the position `start`, or else at the best of a similar size, `near`."""
+        self.series, self.spec, self._most = series, spec, most
+        start = near.leader if start is None and near else start
+        positions = series.grid.around(start) if series.grid else [0]
+        self._runs = {position: self._unstarted(position) for position in positions}
+        self._guess = positions[len(positions) // 2]
+        self._level = FIRST_LOOK
+        if near and near.best.reached:
+            # Steps fall no faster than the batch grows, so no candidate should finish sooner.
+            floor = near.best.steps * min(near.spec.batch_size / spec.batch_size, 1) / 2
+            self._level = max(int(floor), 1)
+
+    @property
+    def leader(self) -> int:
+        """The position that reached the target first, or else that is doing best."""
+        return min(self._runs, key=self._rank)
+
+    @property
+    def best(self) -> Run:
+        return self._runs[self.leader]
+
+    @property
+    def runs(self) -> dict[RunSpec, Run]:
+        return {self._spec_at(position): run for position, run in self._runs.items()}
+
+    @property
+    def ended(self) -> bool:
+        return self.best.reached or not self._paused()
+
+    @property
+    def examples(self) -> float:
+        """N if the target was reached, and otherwise a bound on it."""
+        return self.spec.batch_size * self.best.steps
+
+    @property
+    def gap(self) -> float:
+        """How far the best candidate is from the target."""
+        return self.series.objective.gap(self.best)
+
+    @property
+    def has_stalled(self) -> bool:
+        return not self.gap < (1 - _STALLED) * self.series.objective.gap(self.best, share=0.5)
+
+    def advance(self, steps: float = math.inf) -> Strategy[None]:
+        """Takes the race to about so many steps, unless a candidate reaches the target sooner."""
+        if not self.series.grid:
+            yield from self._catch_up(steps)
+        elif self.series.in_turn:
+            # One candidate trains for as long as it gains. The others then only have to beat it.
+            level = max(self._level, self.series.first_steps)
+            while level < steps and not self.ended:
+                yield from self.lead(level)
+                level *= 4 if self.has_stalled else 2
+            yield from self._catch_up(steps)
+        else:
+            yield from self._catch_up(min(steps, self._level))
+            while self._level < steps and not self.ended:
+                self._level = math.ceil(IN_STEP * self._level)
+                yield from self._catch_up(min(steps, self._level))
+            if self.best.reached:
+                yield from self._release()
+
+    def lead(self, steps: float) -> Strategy[None]:
+        """As `advance`, where it is enough that the best candidate gets that far."""
+        if not self.series.in_turn:
+            return (yield from self.advance(steps))
+        if self.best.status == Status.STOPPED and self.best.steps < steps:
+            yield from self._train([self.leader], math.ceil(steps))
+        if self.best.status != Status.STOPPED or self.has_stalled:
+            yield from self._catch_up(steps)
+
+    def finish(self, steps: int = MAX_STEPS) -> Strategy[None]:
+        """Trains each candidate to its end, or gives it up after so many steps. There is no race."""
+        yield from self._catch_up(steps, is_race=False)
+        yield from self._release()
+
+    def _catch_up(self, steps: float, *, is_race: bool = True) -> Strategy[None]:
+        """Brings every candidate to so many steps, or in a race to those of the winner."""
+        while True:
+            has_winner = is_race and self.best.reached
+            goal = math.ceil(min(self.best.steps if has_winner else steps, MAX_STEPS))
+            behind = [x for x in self._paused() if self._runs[x].steps < goal]
+            if behind and is_race and self.series.in_turn:
+                likeliest = min(
+                    behind, key=lambda position: (abs(position - self.leader), -position)
+                )
+                yield from self._train([likeliest], goal)
+            elif behind:
+                yield from self._train(behind, goal)
+            elif (position := self._next_position(goal)) is not None:
+                self._runs[position] = self._unstarted(position)
+            else:
+                return
+
+    def _train(self, positions: Sequence[int], steps: int) -> Strategy[None]:
+        runs = yield from ask({self._spec_at(position): steps for position in positions})
+        self._runs |= {position: runs[self._spec_at(position)] for position in positions}
+
+    def _release(self) -> Strategy[None]:
+        if paused := self._paused():
+            yield {self._spec_at(position): RELEASE for position in paused}
+
+    def _paused(self) -> list[int]:
+        return [position for position, run in self._runs.items() if run.status == Status.STOPPED]
+
+    def _rank(self, position: int) -> tuple[float, ...]:
+        run = self._runs[position]
+        steps = run.steps if run.reached else math.inf
+        gap = 0 if run.reached else self.series.objective.gap(run)
+        if not self.series.in_turn:
+            return steps, gap, position
+        # Rare reports make for ties, which go to the lower loss and then to the first guess.
+        distance = position if run.diverged else abs(position - self._guess)
+        return steps, run.curve["value"][-1] if run.reached else gap, not run.diverged, distance
+
+    def _next_position(self, steps: int) -> int | None:
+        """One more candidate, if no rate on one side of the best has been measured."""
+        best, leader = self.best, self.leader
+        is_early = steps < FIRST_LOOK and not self.ended
+        if not self.series.grid or is_early or len(self._runs) >= self._most:
+            return None
+        if best.reached and best.steps == 1 and leader == min(self._runs):
+            return None  # No rate can beat one step.
+        losses = [run.final_loss for run in self._runs.values() if run.status == Status.COMPLETED]
+        if losses.count(best.final_loss) > 1:
+            return None  # A tie points in no direction.
+
+        failed = {position for position, run in self._runs.items() if run.status == Status.FAILED}
+        measured = self._runs.keys() - failed
+        for way in (-1, 1) if leader in measured else ():
+            if not any((position - leader) * way > 0 for position in measured):
+                # A failure says nothing of its rate, so one is stepped over. Two end that side.
+                for position in leader + way, leader + 2 * way:
+                    if position not in failed:
+                        return position
+        return None
+
+    def _spec_at(self, position: int) -> RunSpec:
+        grid = self.series.grid
+        return self.spec._replace(learning_rate=grid[position]) if grid else self.spec
+
+    def _unstarted(self, position: int) -> Run:
+        _, rate, size, seed, *_ = self._spec_at(position)
+        return Run(learning_rate=rate, batch_size=size, seed=seed, status=Status.STOPPED)
+
+
+def tuner_among(others: Sequence[RateTuner], series: Series, size: int, seed: int) -> RateTuner:
+    """A new tuner, which starts at the rate that those of `others`' sizes suggest."""
+    begun = [x for x in others if x.best.steps and x.best.status != Status.FAILED]
+    known = [tuner for tuner in begun if tuner.best.reached] or begun
+    if not known:
+        return RateTuner(series, series.spec(size, seed))
+    known.sort(key=lambda tuner: tuner.spec.batch_size)
+    logs, here = np.log2([tuner.spec.batch_size for tuner in known]), math.log2(size)
+    beyond = min(here - logs[0], 0) * POWER_BELOW + max(here - logs[-1], 0) * POWER_ABOVE
+    start = round(np.interp(here, logs, [tuner.leader for tuner in known]) + beyond)
+    near = known[np.abs(logs - here).argmin()]
+    return RateTuner(series, series.spec(size, seed), near, start=start)
