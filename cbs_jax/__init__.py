@@ -61,10 +61,9 @@ if TYPE_CHECKING:
     from cbs_jax.engine.single import steps_to_target
     from cbs_jax.errors import InputError
     from cbs_jax.models import make_model
-    from cbs_jax.optim.alias import adam, amsgrad, momentum, parallel_sgd, sgd
     from cbs_jax.optim.eval_params import with_eval_params
     from cbs_jax.optim.ramping import follow_ramp
-    from cbs_jax.optim.rules import Rule
+    from cbs_jax.optim.rules import Rule, adam, amsgrad, momentum, parallel_sgd, sgd
     from cbs_jax.optim.schedules import inverse_sqrt_schedule, step_decay_schedule
     from cbs_jax.problem.problem import Problem
     from cbs_jax.results.found_ramps import RampResult
@@ -83,11 +82,10 @@ else:
         "engine.single": ("steps_to_target",),
         "errors": ("InputError",),
         "models": ("make_model",),
-        "optim.alias": ("adam", "amsgrad", "momentum", "parallel_sgd", "sgd"),
         "optim.eval_params": ("with_eval_params",),
         "optim.ramping": ("follow_ramp",),
         "core.ramp": ("Ramp",),
-        "optim.rules": ("Rule",),
+        "optim.rules": ("Rule", "adam", "amsgrad", "momentum", "parallel_sgd", "sgd"),
         "optim.schedules": ("inverse_sqrt_schedule", "step_decay_schedule"),
         "stats.gradients": ("value_and_grad",),
         "core.statistics": ("Statistics",),

@@ -11,8 +11,8 @@ import time
 
 import cbs_jax as cbs
 from cbs_jax.core.options import MAX_STEPS
-from cbs_jax.engine.probes import gradients_taken
-from cbs_jax.problem.feed import count_examples
+from cbs_jax.engine.noise_samples import gradients_taken
+from cbs_jax.problem.sources import count_examples
 from cbs_jax.study.options import make_options
 from cbs_jax.trainers.compiled.design import make_design
 from cbs_jax.trainers.compiled.memory import Planner, device_memory

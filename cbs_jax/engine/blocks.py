@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import optax
 
 from cbs_jax.core.run import Status
-from cbs_jax.engine import probes, step
+from cbs_jax.engine import noise_samples, step
 from cbs_jax.engine.gradient import Width
 from cbs_jax.engine.lane import Lane, Task, Training
 from cbs_jax.engine.loop import Slice
@@ -48,7 +48,7 @@ def plan(task: Task, lane: Lane, work: Slice, width: int) -> PlannedBatches:
     gradients, probing = to_check, jnp.zeros((), bool)
     if probed is not None:
         to_probe = jnp.asarray(MIDDLES)[probed.done] - 1 - now.step
-        probing = probes.is_due(probed, now.step) & ~work.steps_only
+        probing = noise_samples.is_due(probed, now.step) & ~work.steps_only
         lacking = jnp.asarray(GRADIENTS)[probed.done] - probed.taken
         gradients = jnp.where(probing, lacking, jnp.minimum(to_check, to_probe))
     most = planned_gradients(width)
@@ -84,12 +84,12 @@ def take_gradient(
 
 
 def add_to_probe(
-    probed: probes.Probes, agenda: Agenda, number: jax.Array, found: step.Gradient
-) -> probes.Probes:
+    probed: noise_samples.Probes, agenda: Agenda, number: jax.Array, found: step.Gradient
+) -> noise_samples.Probes:
     """Takes in the agenda's gradient of that `number`, if it is for a probe."""
     wanted = agenda.probing & (number < agenda.gradients)
-    result: probes.Probes = optax.tree.where(
-        wanted, probes.add_gradient(probed, found.grads), probed
+    result: noise_samples.Probes = optax.tree.where(
+        wanted, noise_samples.add_gradient(probed, found.grads), probed
     )
     return result
 
@@ -99,5 +99,5 @@ def conclude_probe(task: Task, lane: Lane, loss: jax.Array) -> Lane:
     assert lane.probes is not None
     ended = step.conclude_probe(task, lane, loss)
     return lane._replace(
-        probes=optax.tree.where(probes.is_complete(lane.probes), ended, lane.probes)
+        probes=optax.tree.where(noise_samples.is_complete(lane.probes), ended, lane.probes)
     )

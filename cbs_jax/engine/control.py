@@ -1,13 +1,25 @@
-"""Small tools for code that runs inside a compiled loop."""
+"""Control flow for code inside a compiled loop, and the JAX settings that it is traced under.
 
-from collections.abc import Callable
-from typing import TypeVar
+The caller's own settings, such as strict rank promotion, apply to the caller's code alone.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 T = TypeVar("T")
+
+# The engine mixes ranks and dtypes, and keeps NaN for what it has not measured yet.
+_UNCHECKED: dict[Any, Any] = {
+    jax.numpy_rank_promotion: "allow",
+    jax.numpy_dtype_promotion: "standard",
+    jax.debug_nans: False,
+    jax.debug_infs: False,
+}
 
 
 def when(condition: jax.Array, fun: Callable[[T], T], value: T) -> T:
@@ -38,3 +50,22 @@ def cast_like(tree: T, like: T) -> T:
 
     result: T = jax.tree.map(cast, tree, like)
     return result
+
+
+def unchecked() -> contextlib.AbstractContextManager[None]:
+    """The settings under which the engine's own code is traced and run."""
+    return _applied(_UNCHECKED)
+
+
+def with_current_promotion(fun: Callable[..., T]) -> Callable[..., T]:
+    """`fun`, bound to the rules of promotion that hold now, whatever holds when it is called."""
+    rules = {x: x.value for x in (jax.numpy_rank_promotion, jax.numpy_dtype_promotion)}
+    return _applied(rules)(fun)
+
+
+@contextlib.contextmanager
+def _applied(settings: dict[Any, Any]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for setting, value in settings.items():
+            stack.enter_context(setting(value))
+        yield

@@ -1,26 +1,33 @@
-"""A batch's loss and gradient, at the width that holds it."""
+"""A batch's loss and gradient: padded to a width, in micro-batches, and at a chosen precision.
 
+The precision is that of matrix products and convolutions. Weights and sums are never narrowed.
+"""
+
+import contextlib
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from cbs_jax.engine.control import cast_like
+from cbs_jax.core.options import DEFAULT_PRECISION
+from cbs_jax.engine.control import cast_like, on_gpu
 from cbs_jax.engine.cpu import on_fast_path
 from cbs_jax.engine.lane import Task
-from cbs_jax.engine.precision import in_bfloat16
+from cbs_jax.engine.rewrite import with_rules
 from cbs_jax.engine.totals import batch_totals, for_piece
-from cbs_jax.problem.feed import take
 from cbs_jax.problem.model import Model, PyTree
+from cbs_jax.problem.sources import take
 from cbs_jax.stats.view import widen
 
 ValueAndGrad = tuple[tuple[jax.Array, PyTree], PyTree]  # (loss, new state), gradient
 # Far from anything that a model would fold into its key.
 _AUGMENTING, _PIECES = np.uint32(0xE0000003), np.uint32(0xE0000004)
+
+T = TypeVar("T")
 
 
 class Width(NamedTuple):
@@ -117,3 +124,41 @@ def batch_gradient(
     total = lax.fori_loop(jnp.int32(0), pieces, functools.partial(add, width.piece), total)
     outputs, grads = add(width.rest, pieces, total) if width.rest else total
     return outputs, cast_like(grads, params)
+
+
+def default_precision() -> str:
+    """Full precision if JAX has been told to use it."""
+    exact = jax.default_matmul_precision.value in ("highest", "float32", "F32_F32_F32")
+    return "float32" if exact else DEFAULT_PRECISION
+
+
+def matmul_precision(precision: str | None) -> contextlib.AbstractContextManager[Any]:
+    """For tracing under. With bfloat16 it is what checks use; None keeps JAX's own setting."""
+    if precision is None:
+        return contextlib.nullcontext()
+    name = DEFAULT_PRECISION if precision == "bfloat16" else precision
+    if name == "tensorfloat32" and on_gpu():
+        # It is a GPU's default, and only under that name do XLA's own products use it.
+        name = "default"
+    context: contextlib.AbstractContextManager[Any] = jax.default_matmul_precision(name)
+    return context
+
+
+def in_bfloat16(fun: Callable[..., T]) -> Callable[..., T]:
+    """`fun`, with the operands and results of its float32 products rounded to bfloat16."""
+    return with_rules(fun, lambda eqn: _RULES.get(eqn.primitive.name))
+
+
+def _narrowed(primitive: Any, lhs: jax.Array, rhs: jax.Array, **params: Any) -> Any:
+    if not lhs.dtype == rhs.dtype == jnp.float32:
+        return primitive.bind(lhs, rhs, **params)
+    dtype = params["preferred_element_type"] or lhs.dtype
+    params |= {"precision": (lax.Precision.DEFAULT,) * 2, "preferred_element_type": None}
+    narrow = (operand.astype(jnp.bfloat16) for operand in (lhs, rhs))
+    return primitive.bind(*narrow, **params).astype(dtype)
+
+
+_RULES = {
+    primitive.name: functools.partial(_narrowed, primitive)
+    for primitive in (lax.dot_general_p, lax.conv_general_dilated_p)
+}

@@ -10,11 +10,11 @@ from jax.typing import ArrayLike
 
 from cbs_jax.core.options import MAX_STEPS
 from cbs_jax.core.run import Status
-from cbs_jax.engine import probes
+from cbs_jax.engine import noise_samples
 from cbs_jax.engine.control import cast_like
+from cbs_jax.engine.evaluation import Checks, StoppingRule, Tally
 from cbs_jax.engine.optimizer_set import Choice, OptimizerSet, Pool
 from cbs_jax.engine.sampling import Cursor, Sampler
-from cbs_jax.engine.stopping import Checks, StoppingRule, Tally
 from cbs_jax.engine.totals import Accumulation
 from cbs_jax.problem.model import Model, PyTree
 from cbs_jax.stats.trajectory import Trajectory
@@ -69,7 +69,7 @@ class Lane(NamedTuple):
     draws: Draws
     probe_draws: Draws
     training: Training
-    probes: probes.Probes | None
+    probes: noise_samples.Probes | None
     checks: Checks
     limit: jax.Array  # The run pauses after its first check at or beyond this step.
     supply: Supply | None = None  # None if the data is on the device.
@@ -77,7 +77,7 @@ class Lane(NamedTuple):
     @property
     def gradients_taken(self) -> jax.Array:
         """For steps and for probes."""
-        probed = 0 if self.probes is None else probes.gradients_taken(self.probes)
+        probed = 0 if self.probes is None else noise_samples.gradients_taken(self.probes)
         return self.training.step + probed
 
     @property
@@ -112,7 +112,9 @@ class Task:
         zero = jnp.zeros((), jnp.int32)
         status = jnp.where(choice.total_steps > 0, zero, np.int32(Status.STOPPED.code))
         tally, checks = self.rule.start()
-        trajectory, probed = probes.start_statistics(params) if self.statistics else (None, None)
+        trajectory, probed = (
+            noise_samples.start_statistics(params) if self.statistics else (None, None)
+        )
         pool, cursor = self.optimizer_set.init(choice, params), Cursor(zero, zero)
         training = Training(params, model_state, pool, cursor, zero, status, tally, trajectory)
         draws = (draws_of(key, tag, choice.batch_size) for tag in (stream, PROBING))

@@ -9,12 +9,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from cbs_jax.core.run import Status
-from cbs_jax.engine import probes, step
+from cbs_jax.engine import noise_samples, step
 from cbs_jax.engine.control import when
-from cbs_jax.engine.gradient import Width
+from cbs_jax.engine.evaluation import Data
+from cbs_jax.engine.gradient import Width, matmul_precision
 from cbs_jax.engine.lane import Lane, Task, Training
-from cbs_jax.engine.precision import matmul_precision
-from cbs_jax.engine.stopping import Data
 from cbs_jax.problem.model import PyTree
 
 # An example costs a check about this share of what it costs a gradient.
@@ -66,7 +65,7 @@ def advance(
         return work.left(lane._replace(supply=supply)) > 0
 
     def train_and_check(lane: Lane) -> Lane:
-        def at(state: tuple[Training, probes.Probes | None]) -> Lane:
+        def at(state: tuple[Training, noise_samples.Probes | None]) -> Lane:
             return lane._replace(training=state[0], probes=state[1], supply=supply)
 
         due = step.next_check(lane)
@@ -90,11 +89,11 @@ def _take_gradient(
     widths: Sequence[Width],
     which: jax.Array | int,
     steps_only: jax.Array,
-) -> tuple[Training, probes.Probes | None]:
+) -> tuple[Training, noise_samples.Probes | None]:
     """Takes one gradient, for a step or for a probe, so that the model is compiled once."""
     probing = None
     if lane.probes is not None:
-        probing = probes.is_due(lane.probes, lane.training.step) & ~steps_only
+        probing = noise_samples.is_due(lane.probes, lane.training.step) & ~steps_only
 
     def at(width: Width) -> step.Gradient:
         batch = step.choose_batch(task, lane, width.size, probing)
@@ -106,11 +105,11 @@ def _take_gradient(
     if lane.probes is None or probing is None:
         return now, None
 
-    def conclude(probed: probes.Probes) -> probes.Probes:
+    def conclude(probed: noise_samples.Probes) -> noise_samples.Probes:
         return step.conclude_probe(task, lane._replace(training=now, probes=probed), found.loss)
 
-    def add(probed: probes.Probes) -> probes.Probes:
-        probed = probes.add_gradient(probed, found.grads)
-        return when(probes.is_complete(probed), conclude, probed)
+    def add(probed: noise_samples.Probes) -> noise_samples.Probes:
+        probed = noise_samples.add_gradient(probed, found.grads)
+        return when(noise_samples.is_complete(probed), conclude, probed)
 
     return now, when(probing, add, lane.probes)

@@ -1,4 +1,7 @@
-"""Several optimizers behind one state, so that one compiled step can serve them all."""
+"""Several optimizers behind one state, so that one compiled step can serve them all.
+
+They work on *packed* parameters, in which a model's small arrays are joined into one.
+"""
 
 import collections
 import functools
@@ -7,21 +10,24 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import lax
 
 from cbs_jax.engine.control import cast_like, when
-from cbs_jax.engine.packing import Packing
-from cbs_jax.jaxprs import equations
-from cbs_jax.optim.alias import RuleTransformation
 from cbs_jax.optim.eval_params import get_eval_params, has_eval_params
 from cbs_jax.optim.ramping import scale_updates
+from cbs_jax.optim.rules import RuleTransformation
 from cbs_jax.optim.schedules import StagePosition
 from cbs_jax.problem.model import PyTree
+from cbs_jax.stats.jaxprs import equations
 from cbs_jax.stats.view import Leaves, View, view_of
 
 T = TypeVar("T")
 Pool = list[jax.Array]
+
+# Copying costs more than it saves for an array above this size, or this share of the model.
+SMALL, SMALL_SHARE = 2**16, 1 / 16
 
 
 class Choice(NamedTuple):
@@ -35,8 +41,43 @@ class Choice(NamedTuple):
 
 
 _ANY_CHOICE = Choice(0, 0.0, 1, 1)
+
+
 # What optimizers such as Muon and Shampoo do, beyond a few passes over the weights.
 _COSTLY = {"dot_general", "cholesky", "eigh", "lu", "qr", "svd", "sort"}
+
+
+class Packing:
+    """Converts between trees shaped like `params` and a short list of arrays."""
+
+    def __init__(self, params: PyTree, specs: PyTree = None) -> None:
+        """An array that `specs` split over devices stays apart, as do others of its shape."""
+        self._leaves, self._structure = jax.tree.flatten(params)
+        limit = min(SMALL, SMALL_SHARE * sum(leaf.size for leaf in self._leaves))
+        pairs = zip(self._leaves, jax.tree.leaves(specs), strict=False)
+        split = {leaf.shape for leaf, spec in pairs if any(spec)}
+        groups: dict[Any, list[int]] = collections.defaultdict(list)
+        for index, leaf in enumerate(self._leaves):
+            is_joined = leaf.size <= limit and leaf.shape not in split
+            groups[str(leaf.dtype) if is_joined else index].append(index)
+        self._groups = list(groups.values())
+
+    def pack(self, tree: PyTree) -> Leaves:
+        leaves = jax.tree.leaves(tree)
+        join: Any = jnp if any(isinstance(leaf, jax.Array) for leaf in leaves) else np
+        return [
+            join.concatenate([leaves[i].ravel() for i in group]) if group[1:] else leaves[group[0]]
+            for group in self._groups
+        ]
+
+    def unpack(self, packed: Leaves) -> PyTree:
+        leaves = {}
+        for group, array in zip(self._groups, packed, strict=True):
+            ends = np.cumsum([self._leaves[i].size for i in group])
+            parts = jnp.split(array, ends[:-1]) if group[1:] else [array]
+            for index, part in zip(group, parts, strict=True):
+                leaves[index] = part.reshape(self._leaves[index].shape)
+        return jax.tree.unflatten(self._structure, [leaves[index] for index in sorted(leaves)])
 
 
 class PackedOptimizer:

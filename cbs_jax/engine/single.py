@@ -10,20 +10,18 @@ from jax.typing import ArrayLike
 
 from cbs_jax.core.options import MAX_STEPS
 from cbs_jax.core.run import Status
-from cbs_jax.engine.chunks import with_chunks
+from cbs_jax.engine.control import unchecked
+from cbs_jax.engine.evaluation import StoppingRule, with_chunks
 from cbs_jax.engine.gradient import Width
-from cbs_jax.engine.jax_settings import unchecked
 from cbs_jax.engine.lane import Task
 from cbs_jax.engine.loop import advance
 from cbs_jax.engine.optimizer_set import Choice
-from cbs_jax.engine.stopping import StoppingRule
 from cbs_jax.engine.task import NEEDS_PADDING, data_of, make_task, parameter_shapes
 from cbs_jax.errors import InputError, check_count
-from cbs_jax.optim.alias import as_transformation
-from cbs_jax.problem.feed import count_examples
+from cbs_jax.optim.rules import as_transformation
 from cbs_jax.problem.model import PyTree
 from cbs_jax.problem.problem import Problem, model_of
-from cbs_jax.problem.sources import Source
+from cbs_jax.problem.sources import Source, count_examples
 
 
 class Outcome(NamedTuple):

@@ -13,17 +13,17 @@ import optax
 from jax import lax
 
 from cbs_jax.core.run import Status
-from cbs_jax.engine import probes
+from cbs_jax.engine import noise_samples
 from cbs_jax.engine.control import cast_like, when
+from cbs_jax.engine.evaluation import Data
 from cbs_jax.engine.gradient import Width, batch_gradient, loss_and_gradient, training_examples
 from cbs_jax.engine.lane import Lane, Task, Training
 from cbs_jax.engine.optimizer_set import PackedOptimizer, Pool
 from cbs_jax.engine.sampling import Cursor
-from cbs_jax.engine.stopping import Data
 from cbs_jax.engine.timetable import GRID
 from cbs_jax.optim.trees import select
-from cbs_jax.problem.feed import count_examples
 from cbs_jax.problem.model import PyTree
+from cbs_jax.problem.sources import count_examples
 from cbs_jax.stats.trajectory import Trajectory, observe_chosen_step, observe_step
 from cbs_jax.stats.view import Leaves, View, widen
 
@@ -53,7 +53,7 @@ def choose_batch(
     later = 0 if ahead is None else ahead
     source = lane.draws, cursor, task.sampler.count(cursor, size), now.step + later
     if lane.probes is not None and probing is not None:
-        number = probes.gradients_taken(lane.probes) + later
+        number = noise_samples.gradients_taken(lane.probes) + later
         other = lane.probe_draws, Cursor(number, jnp.int32(0)), size, number
         source = optax.tree.where(probing, other, source)
     draws, cursor, count, number = source
@@ -146,12 +146,12 @@ def _apply_among(
     return pool, params, observe_chosen_step(now.trajectory, grads, params, views, chosen, counts)
 
 
-def conclude_probe(task: Task, lane: Lane, loss: jax.Array) -> probes.Probes:
+def conclude_probe(task: Task, lane: Lane, loss: jax.Array) -> noise_samples.Probes:
     """Ends the run's probe, which has all its gradients. `loss` is that of the last."""
     now, probed = lane.training, lane.probes
     assert now.trajectory is not None
     assert probed is not None
-    typical = probes.typical_gradient(probed)
+    typical = noise_samples.typical_gradient(probed)
     pairs = zip(now.params, now.trajectory.start, strict=True)
     travelled = [widen(x) - first for x, first in pairs]
 
@@ -166,7 +166,7 @@ def conclude_probe(task: Task, lane: Lane, loss: jax.Array) -> probes.Probes:
         return View(h_squared=cast_like(squares, typical), eps=eps), trained
 
     view, trained = task.optimizer_set.read(lane.choice, preconditioner, now.pool)
-    return probes.conclude(probed, travelled, view, lane.choice.batch_size, trained)
+    return noise_samples.conclude(probed, travelled, view, lane.choice.batch_size, trained)
 
 
 def next_check(lane: Lane) -> jax.Array:

@@ -9,16 +9,16 @@ import jax.numpy as jnp
 import optax
 
 from cbs_jax.core.options import METRICS, SAMPLINGS, STOPPING_RULES
+from cbs_jax.engine.control import with_current_promotion
+from cbs_jax.engine.evaluation import Data, StoppingRule
 from cbs_jax.engine.gradient import loss_and_gradient
-from cbs_jax.engine.jax_settings import with_current_promotion
 from cbs_jax.engine.lane import Task
 from cbs_jax.engine.optimizer_set import OptimizerSet
 from cbs_jax.engine.sampling import Sampler
-from cbs_jax.engine.stopping import Data, StoppingRule
 from cbs_jax.errors import InputError, blaming, check_choice, check_number
-from cbs_jax.problem.feed import batch_shapes
 from cbs_jax.problem.model import PyTree
 from cbs_jax.problem.problem import Problem, model_of
+from cbs_jax.problem.sources import batch_shapes
 
 # A run counts a stream's examples in epochs of this length, since their number can overflow.
 _STREAM_EPOCH = 2**31 - 1

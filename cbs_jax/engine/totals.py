@@ -17,8 +17,8 @@ from jax.extend import core
 from jax.interpreters import partial_eval
 
 from cbs_jax.errors import InputError, blaming
-from cbs_jax.problem.feed import batch_shapes, count_examples
 from cbs_jax.problem.model import Model, PyTree
+from cbs_jax.problem.sources import batch_shapes, count_examples
 from cbs_jax.stats.averaging import Analysis, Kind
 
 # Takes a total, and whether it is about to be divided by. Returns the value to use in its place.

@@ -10,8 +10,7 @@ import optax
 
 from cbs_jax.core.option_types import parse_value, split_list
 from cbs_jax.errors import InputError, check_choice, unknown_name
-from cbs_jax.optim import alias, schedules
-from cbs_jax.optim.rules import Rule
+from cbs_jax.optim import rules, schedules
 
 Factory = Callable[..., optax.GradientTransformation]
 
@@ -22,19 +21,19 @@ RATE_OPTIONS = ("lr", "schedule", "stages", "gamma", "warmup_examples")
 
 def _heavy_ball(learning_rate: Any, b1: float = 0.9) -> optax.GradientTransformation:
     """PyTorch's momentum sums the gradients that the paper's averages."""
-    Rule("momentum", b1=b1)  # Refuses a b1 of 1 before it divides.
+    rules.Rule("momentum", b1=b1)  # Refuses a b1 of 1 before it divides.
     if callable(learning_rate):
-        return alias.momentum(lambda count: learning_rate(count) / (1 - b1), b1=b1)
-    return alias.momentum(learning_rate / (1 - b1), b1=b1)
+        return rules.momentum(lambda count: learning_rate(count) / (1 - b1), b1=b1)
+    return rules.momentum(learning_rate / (1 - b1), b1=b1)
 
 
 BUILT_IN: dict[str, Factory] = {
-    "sgd": alias.sgd,
-    "momentum": alias.momentum,
+    "sgd": rules.sgd,
+    "momentum": rules.momentum,
     "heavy-ball": _heavy_ball,
-    "adam": alias.adam,
-    "adam-monotone": functools.partial(alias.adam, monotone=True),
-    "amsgrad": alias.amsgrad,
+    "adam": rules.adam,
+    "adam-monotone": functools.partial(rules.adam, monotone=True),
+    "amsgrad": rules.amsgrad,
 }
 _RATES = {"sgd": 0.1, "momentum": 0.1, "heavy-ball": 0.01, "optax:sgd": 0.01}
 # Adadelta's steps already have the units of the weights.

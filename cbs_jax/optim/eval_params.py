@@ -9,8 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from cbs_jax.errors import InputError
-from cbs_jax.optim.alias import as_transformation
-from cbs_jax.optim.rules import PyTree
+from cbs_jax.optim.rules import PyTree, as_transformation
 from cbs_jax.optim.trees import find_nodes, positions_in, restrict
 
 EvalParams = Callable[[optax.OptState, PyTree], PyTree]

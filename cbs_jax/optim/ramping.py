@@ -10,9 +10,8 @@ from jax.typing import ArrayLike
 
 from cbs_jax.core.ramp import Ramp
 from cbs_jax.errors import InputError, check_count
-from cbs_jax.optim.alias import as_transformation
 from cbs_jax.optim.eval_params import has_eval_params
-from cbs_jax.optim.rules import PyTree
+from cbs_jax.optim.rules import PyTree, as_transformation
 from cbs_jax.optim.trees import find_nodes
 
 _LAST_STEP = 2**31 - 1

@@ -7,10 +7,10 @@ import jax
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from cbs_jax.errors import InputError, blaming
-from cbs_jax.jaxprs import equations
-from cbs_jax.problem.feed import batch_shapes
 from cbs_jax.problem.model import Model, Partitioning, PyTree
 from cbs_jax.problem.problem import Problem, model_of, with_model
+from cbs_jax.problem.sources import batch_shapes
+from cbs_jax.stats.jaxprs import equations
 
 _PLACING = {"sharding_constraint", "reshard", "shard_map", "mesh_cast", "device_put"}
 

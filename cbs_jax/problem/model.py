@@ -1,5 +1,9 @@
-"""The one form to which every kind of problem is reduced."""
+"""The one form, `Model`, to which every kind of problem is reduced.
 
+A library's module gets there by way of two functions, an `Init` and an `Apply`.
+"""
+
+import enum
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -52,3 +56,24 @@ class Model(NamedTuple):
 
 def same_structure(a: PyTree, b: PyTree) -> bool:
     return len({jax.tree.structure(a), jax.tree.structure(b)}) == 1
+
+
+class Mode(enum.Enum):
+    TRAIN = enum.auto()
+    FRESH = enum.auto()  # No dropout; BatchNorm uses the batch's own statistics.
+    RUNNING = enum.auto()  # No dropout; BatchNorm uses its running averages.
+
+
+# key -> params, state
+Init = Callable[[jax.Array], tuple[PyTree, PyTree]]
+
+
+# params, state, inputs, key, mask, mode -> outputs, state
+Apply = Callable[[PyTree, PyTree, PyTree, jax.Array, jax.Array | None, Mode], tuple[Any, PyTree]]
+
+
+def mode_flags(names: Any, mode: Mode) -> dict[str, Any]:
+    """The values, in `mode`, of those of `names` that commonly switch training on or off."""
+    train = mode is Mode.TRAIN
+    flags = {"train": train, "training": train, "is_training": train, "deterministic": not train}
+    return {name: value for name, value in flags.items() if name in names}

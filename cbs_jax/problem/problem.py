@@ -10,9 +10,8 @@ import jax.numpy as jnp
 from cbs_jax.errors import InputError, check_count
 from cbs_jax.models.transformer import Transformer
 from cbs_jax.problem import adapters
-from cbs_jax.problem.feed import count_examples
 from cbs_jax.problem.model import Model, PyTree
-from cbs_jax.problem.sources import Source, Stream, as_data, sample_of
+from cbs_jax.problem.sources import Source, Stream, as_data, count_examples, sample_of
 
 Augment = Callable[[jax.Array, PyTree], PyTree]
 _TARGETS = {"label", "labels", "target", "targets"}

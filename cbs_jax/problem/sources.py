@@ -1,4 +1,8 @@
-"""Data that is read as it is needed: a data set with random access, or a stream."""
+"""The places that examples are kept in, and how to take a batch from each.
+
+Data is a tree of arrays on the device, a `HostData` with arrays on the host, or a `Source` that is
+read as it is needed: a data set with random access, or a stream.
+"""
 
 import abc
 import copy
@@ -8,11 +12,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from cbs_jax.errors import InputError, SourceError, blaming
-from cbs_jax.problem.arrays import as_arrays
-from cbs_jax.problem.fields import Fields, Where
+from cbs_jax.problem.arrays import Fields, Where, as_arrays
 from cbs_jax.problem.model import PyTree
 
 # A source is recognised by so many of its examples.
@@ -207,6 +211,19 @@ class Stream(Source):
         )
 
 
+@jax.tree_util.register_static
+class HostData:
+    """Arrays that stay in the host's memory, or in the files that they map."""
+
+    def __init__(self, arrays: PyTree) -> None:
+        self.arrays = arrays
+
+    def read(self, indices: jax.Array | np.ndarray) -> PyTree:
+        return jax.tree.map(
+            lambda x: np.asarray(x[np.asarray(indices)], jnp.result_type(x)), self.arrays
+        )
+
+
 def as_data(data: Any, name: str, arrange: Callable[[PyTree], PyTree] = lambda x: x) -> PyTree:
     """`data` as a `Source` or a tree of arrays. `arrange` is applied to the arrays of either."""
     if isinstance(data, Source):
@@ -230,3 +247,25 @@ def sample_of(data: PyTree) -> PyTree:
 
 def concatenate(chunks: Sequence[PyTree]) -> PyTree:
     return jax.tree.map(lambda *parts: np.concatenate(parts), *chunks) if chunks[1:] else chunks[0]
+
+
+def count_examples(data: PyTree) -> int:
+    return int(jax.tree.leaves(data.arrays if isinstance(data, HostData) else data)[0].shape[0])
+
+
+def batch_shapes(data: PyTree, size: int) -> PyTree:
+    return jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct((size, *x.shape[1:]), jnp.result_type(x)), sample_of(data)
+    )
+
+
+def example_bytes(data: PyTree) -> int:
+    return max(sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(batch_shapes(data, 1))), 1)
+
+
+def take(data: PyTree, indices: jax.Array) -> PyTree:
+    """The examples at `indices`, which must be in range."""
+    if isinstance(data, HostData):
+        shapes = batch_shapes(data.arrays, len(indices))
+        return jax.pure_callback(data.read, shapes, indices, vmap_method="expand_dims")
+    return jax.tree.map(lambda x: x.at[indices].get(mode="promise_in_bounds"), data)

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from cbs_jax.jaxprs import equations, inner_jaxprs
+from cbs_jax.stats.jaxprs import equations, inner_jaxprs
 
 _CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "scan"}
 _COLLECTIVES = {"psum", "psum_invariant"}

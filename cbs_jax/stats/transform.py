@@ -10,13 +10,19 @@ import optax
 
 from cbs_jax.core.statistics import Statistics
 from cbs_jax.errors import InputError, check_count
-from cbs_jax.optim.alias import as_transformation
 from cbs_jax.optim.ramping import weight_share
-from cbs_jax.optim.rules import PyTree
+from cbs_jax.optim.rules import PyTree, as_transformation
 from cbs_jax.optim.trees import find_nodes, positions_in
 from cbs_jax.stats.history import History
-from cbs_jax.stats.noise import NOISE_COLUMNS, Noise, Spread, match_noise, observe_noise
-from cbs_jax.stats.running import NoiseScale, NoiseWindow
+from cbs_jax.stats.noise import (
+    NOISE_COLUMNS,
+    Noise,
+    NoiseScale,
+    NoiseWindow,
+    Spread,
+    match_noise,
+    observe_noise,
+)
 from cbs_jax.stats.summary import summarise, summarise_layer
 from cbs_jax.stats.trajectory import COLUMNS, Trajectory, observe_step, start_trajectory
 from cbs_jax.stats.view import Leaves, find_moment, rule_numbers, view_of

@@ -7,8 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from cbs_jax.optim.alias import RuleTransformation
-from cbs_jax.optim.rules import RULES, Moments, PyTree, precondition
+from cbs_jax.optim.rules import RULES, Moments, PyTree, RuleTransformation, precondition
 from cbs_jax.optim.trees import positions_in
 
 Leaves = list[jax.Array]

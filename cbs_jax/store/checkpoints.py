@@ -209,7 +209,7 @@ def _writing(folder: Path) -> Iterator[None]:
 
 def _checksum(name: str, arrays: Iterable[Any]) -> np.ndarray:
     """A CRC of the run's name and its arrays. Every run of an optimizer has the same layout."""
-    from cbs_jax.store.shards import sum_of_words  # Only training may import JAX.
+    from cbs_jax.store.fingerprints import sum_of_words  # Only training may import JAX.
 
     crc = zlib.crc32(name.encode())
     for array in arrays:

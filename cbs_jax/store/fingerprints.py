@@ -1,4 +1,4 @@
-"""Short fingerprints of data and of code, by which a folder recognises its study."""
+"""Short fingerprints of data, code and sharded arrays, by which a folder recognises its own."""
 
 import hashlib
 from collections.abc import Callable, Iterator
@@ -10,8 +10,8 @@ import numpy as np
 from jax.extend import core
 
 from cbs_jax.core.run import digest
-from cbs_jax.jaxprs import jaxpr_text
 from cbs_jax.problem.model import PyTree
+from cbs_jax.stats.jaxprs import jaxpr_text
 
 # A larger array is recognised by evenly spaced rows, since reading it could take minutes.
 HASHED_BYTES = 2**32
@@ -49,3 +49,14 @@ def _constants(node: Any) -> Iterator[Any]:
         for eqn in node.eqns:
             yield from (x.val for x in eqn.invars if isinstance(x, core.Literal) and np.ndim(x.val))
             yield from _constants(tuple(eqn.params.values()))
+
+
+@jax.jit
+def sum_of_words(array: jax.Array) -> jax.Array:
+    """The sum, modulo 2³², of each word times an odd number that depends on its place."""
+    array = array.astype(np.uint8) if array.dtype == bool else array
+    words = jax.lax.bitcast_convert_type(array, f"uint{min(8 * array.dtype.itemsize, 32)}")
+    place = jnp.zeros((), np.uint32)
+    for axis, size in enumerate(words.shape):
+        place = place * np.uint32(size) + jax.lax.broadcasted_iota(np.uint32, words.shape, axis)
+    return jnp.sum(words.astype(np.uint32) * (2 * place + 1), dtype=np.uint32)

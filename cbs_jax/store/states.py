@@ -3,6 +3,7 @@
 import fnmatch
 import threading
 import time
+from typing import Any
 
 from cbs_jax import hosts
 from cbs_jax.store.checkpoints import Checkpoints, State
@@ -84,8 +85,10 @@ class StateStore:
 
 def _moved(state: State, *, to_host: bool) -> State:
     """Many runs may be paused at once, so their shards must not wait on the devices."""
-    from cbs_jax.store.shards import in_memory  # Only training may import JAX.
+    import jax  # Only training may import JAX.
 
-    return {
-        key: in_memory(x, of_host=to_host) if hosts.is_sharded(x) else x for key, x in state.items()
-    }
+    def moved(array: jax.Array) -> Any:
+        kind = "pinned_host" if to_host else jax.local_devices()[0].default_memory().kind
+        return jax.device_put(array, array.sharding.with_memory_kind(kind))
+
+    return {key: moved(x) if hosts.is_sharded(x) else x for key, x in state.items()}

@@ -16,7 +16,7 @@ from cbs_jax.problem.meshes import mesh_of, on_mesh
 from cbs_jax.problem.problem import Problem, model_of
 from cbs_jax.study.options import make_options
 from cbs_jax.study.rate_rules import rule_of_folder, with_rate_rule
-from cbs_jax.trainers.compiled.rates import can_tune
+from cbs_jax.trainers.compiled.optimizers import can_tune
 from cbs_jax.trainers.compiled.trainer import CompiledTrainer
 
 

@@ -11,8 +11,7 @@ from cbs_jax.core.options import MAX_STEPS, OWN_TRAINER_OPTIONS, REPORTED, Optio
 from cbs_jax.errors import InputError, check_number
 from cbs_jax.study.options import make_options
 from cbs_jax.study.rate_rules import rule_of_folder, with_rate_rule
-from cbs_jax.trainers.external import allotment
-from cbs_jax.trainers.external.command import Command
+from cbs_jax.trainers.external.command import Command, check_jobs
 from cbs_jax.trainers.external.function import Function
 from cbs_jax.trainers.external.interface import Trial, UserTrainer
 
@@ -80,7 +79,7 @@ def checked_options(name: str, train: Any, given: dict[str, Any]) -> Options:
     if options.ramps:
         raise InputError("your own trainer is given one batch size a run; drop the ramp")
     if isinstance(trainer, Command):
-        allotment.check(trainer.words, trainer.named_paths, options.jobs)
+        check_jobs(trainer.words, trainer.named_paths, options.jobs)
     rates = [FIRST_RATE] if options.lr_scaling == "tuned" else []
     if "learning_rates" in given:
         rates = [

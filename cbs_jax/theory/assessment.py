@@ -1,12 +1,15 @@
-"""The theorem applied to a measured run, with what goes wrong said in words."""
+"""The theorem applied to a measured run, with what goes wrong said in words.
+
+Beside the paper's bound it gives our *tight* estimate of VI, from the identity that the proof
+starts from. That estimate is not a bound.
+"""
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 from cbs_jax.core.statistics import Statistics
 from cbs_jax.errors import InputError, check_choice, check_number
-from cbs_jax.theory import appendix, tight
-from cbs_jax.theory.theorem import COVERED, Constants, Inputs, constants, h
+from cbs_jax.theory.theorem import COVERED, Constants, Inputs, adam_at, constants, h, sgd_at
 
 _NEEDS = {
     "sgd": ("sigma2", "G", "initial_distance"),
@@ -55,6 +58,14 @@ class Assessment:
     notes: tuple[str, ...] = ()
 
 
+class Tight(NamedTuple):
+    """The identity's terms, each as a mean over the steps."""
+
+    travel: float  # Σ m_kᵀ((θ_k+θ_{k+1})/2 − θ)
+    boundary: float  # β1/(1−β1) · (θ_{K+1}−θ)ᵀ m_K
+    motion: float  # α(1+β1)/(2(1−β1)) · Σ ‖m_k‖²_{H⁻¹}/c_k, where each α‖m‖²/c is −mᵀ(update)
+
+
 def assess(
     source: Any,
     params: Any = None,
@@ -91,7 +102,7 @@ def assess(
         sigma2=run.max_sigma2,
         **{f.name: getattr(run, f.name) for f in dataclasses.fields(Inputs) if f.name != "sigma2"},
     )
-    terms = tight.tight_terms(run) if rule is None else None
+    terms = tight_terms(run) if rule is None else None
     estimate = terms and sum(terms)
     notes = list(run.notes)
     if epsilon is not None:
@@ -102,9 +113,9 @@ def assess(
         notes.append("No positive VI was measured to serve as ε, so there is no b⋆; give epsilon.")
 
     found: dict[str, Any] = {"vi": run.vi, "epsilon": epsilon, "tight_estimate": estimate or None}
-    if terms and (ours := tight.tight_constants(run, terms)):
+    if terms and (ours := tight_constants(run, terms)):
         found["tight_constants"] = ours
-        found["tight_b_star"] = epsilon and tight.tight_b_star(run, ours, epsilon)
+        found["tight_b_star"] = epsilon and tight_b_star(run, ours, epsilon)
     try:
         found |= _literal(run, inputs, epsilon, terms, notes)
     except OverflowError:
@@ -126,7 +137,7 @@ def _literal(
     run: Statistics,
     inputs: Inputs,
     epsilon: float | None,
-    terms: tight.Tight | None,
+    terms: Tight | None,
     notes: list[str],
 ) -> dict[str, Any]:
     """The paper's own figures. Appends to `notes` the reason for any that are missing."""
@@ -175,7 +186,7 @@ def _literal(
         if terms:
             unit = dataclasses.replace(inputs, sigma2=1.0)
             gain = constants(rule, unit, learning_rate=run.learning_rate, **options).C2
-            found["slack"] = tight.slack(run, terms, literal, gain, offset)
+            found["slack"] = slack(run, terms, literal, gain, offset)
     if found.get("slack", {}).get("suprema for averages", 0) < 0:
         notes.append("The few probes of this run understate σ² or G, so its bound may be too low.")
     if epsilon is not None:
@@ -208,8 +219,8 @@ def _scheduled(
         return {}
     notes.append(f"{opening}. The bound is that of Appendix {'A.6' if rule == 'sgd' else 'A.4'}.")
     if rule == "sgd":
-        return {"bound": appendix.sgd_at(inputs, reach, run.means["rate"], size)}
-    return {"bound": appendix.adam_at(inputs, reach, run.means["rate"], size, **options)}
+        return {"bound": sgd_at(inputs, reach, run.means["rate"], size)}
+    return {"bound": adam_at(inputs, reach, run.means["rate"], size, **options)}
 
 
 def _blame(rule: str, literal: Constants, offset: float) -> str:
@@ -220,3 +231,67 @@ def _blame(rule: str, literal: Constants, offset: float) -> str:
     else:
         cause = "its term in G²α/√v*, since v* is tiny"
     return f"ε ≤ C3, so the theorem gives no b⋆. C3 comes mostly from {cause}."
+
+
+def tight_terms(statistics: Statistics) -> Tight | None:
+    means, b1 = statistics.means, statistics.b1
+    if b1 is None or not means.keys() >= {"m_midpoint", "m_boundary", "m_update"}:
+        return None
+    return Tight(
+        travel=means["m_midpoint"],
+        boundary=b1 / (1 - b1) * means["m_boundary"],
+        motion=-(1 + b1) / (2 * (1 - b1)) * means["m_update"],
+    )
+
+
+def tight_constants(statistics: Statistics, terms: Tight) -> Constants | None:
+    """The terms in the theorem's form. Noise accounts for α·tr(H⁻¹Σ)/(2b) of the motion."""
+    rate, noise, size = (
+        statistics.learning_rate,
+        statistics.preconditioned_sigma2,
+        statistics.batch_size,
+    )
+    if rate is None or noise is None or size is None:
+        return None
+    c2 = rate * noise / 2
+    return Constants(
+        statistics.steps * (terms.travel + terms.boundary), c2, terms.motion - c2 / size
+    )
+
+
+def tight_b_star(statistics: Statistics, constants: Constants, epsilon: float) -> float | None:
+    """b⋆ if the terms keep their values at other batch sizes.
+
+    Where noise dominates v, H shrinks as 1/√b, so an adaptive rule's noise term is C/√b.
+    """
+    size = constants.b_star(epsilon)
+    if size is None or statistics.v_max is None or statistics.batch_size is None:
+        return size
+    return (0.75 * size) ** 2 / statistics.batch_size
+
+
+def slack(
+    statistics: Statistics, terms: Tight, literal: Constants, gain: float, offset: float
+) -> dict[str, float]:
+    """What each step of the paper's proof adds. The estimate and these sum to the bound.
+
+    `gain` is the theorem's factor on σ²/b + G², and `offset` its h.
+    """
+    means, share = statistics.means, statistics.b1 or 1.0
+    assert statistics.batch_size is not None
+    # The proof solves for m_{k−1}, so it divides its first two terms by β1.
+    travel, motion = terms.travel / share, -means["m_update"] / (2 * share)
+    supremum = literal.C2 / statistics.batch_size + literal.C3 - offset
+    steps = {
+        "telescoping the distances to θ": literal.C1 / statistics.steps - travel,
+        "H at its floor √v*": gain * means["m2"] - motion,
+        "‖m‖² as large as ‖g‖²": gain * (means["g2"] - means["m2"]),
+        "suprema for averages": supremum - gain * means["g2"],
+        "Cauchy-Schwarz, giving h": offset - (sum(terms) - travel - motion),
+    }
+    unused = [] if statistics.v_max is not None else ["H at its floor √v*"]
+    unused += ["‖m‖² as large as ‖g‖²", "Cauchy-Schwarz, giving h"] * (statistics.rule == "sgd")
+    rounding = 1e-5 * abs(sum(terms))
+    return {
+        step: x if abs(x) > rounding else 0.0 for step, x in steps.items() if step not in unused
+    }

@@ -16,7 +16,7 @@ import numpy as np
 import cbs_jax as cbs
 from cbs_jax.core.run import Status
 from cbs_jax.engine import timetable
-from cbs_jax.engine.evaluate import chunk_size
+from cbs_jax.engine.evaluation import chunk_size
 from cbs_jax.engine.lane import Lane
 from cbs_jax.engine.timetable import GRID
 from cbs_jax.study.options import make_options

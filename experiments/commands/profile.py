@@ -15,8 +15,8 @@ from cbs_jax.cli import main as run_command
 
 COMPILED = "cbs_jax.trainers.compiled"
 PHASES = {
-    "Tracing": f"{COMPILED}.loop_program.LoopProgram.lower",
-    "Compiling": f"{COMPILED}.loop_program.LoopProgram.compile",
+    "Tracing": f"{COMPILED}.program.LoopProgram.lower",
+    "Compiling": f"{COMPILED}.program.LoopProgram.compile",
     "Timing steps": f"{COMPILED}.preparation.time_steps",
     "Training": f"{COMPILED}.trainer.CompiledTrainer.wait",
     "The page": "cbs_jax.api._write_page",

@@ -20,10 +20,10 @@ import numpy as np
 import optax
 
 import cbs_jax as cbs
-from cbs_jax.engine.evaluate import chunk_size
+from cbs_jax.engine.evaluation import chunk_size
 from cbs_jax.engine.gradient import Width
 from cbs_jax.engine.task import data_of
-from cbs_jax.problem.feed import count_examples
+from cbs_jax.problem.sources import count_examples
 from cbs_jax.study.options import make_options
 from cbs_jax.trainers.compiled.block_program import BlockProgram
 from cbs_jax.trainers.compiled.design import Design, make_design

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from tensorflow_datasets.core.download import checksums
 
-from cbs_jax.data import downloads, load_data, tfds_session
+from cbs_jax.data import downloads, load_data
 
 OFFICIAL_URLS = dict(downloads.URLS)
 
@@ -90,7 +90,7 @@ def test_a_missing_file(mirror, server, refusal):
 
 @pytest.mark.parametrize(("listens", "cause"), [(False, "refused"), (True, "timed out")])
 def test_no_network(mirror, refusal, monkeypatch, caplog, listens, cause):
-    monkeypatch.setattr(tfds_session, "_TIMEOUT_SECONDS", 0.1)
+    monkeypatch.setattr(downloads, "_TIMEOUT_SECONDS", 0.1)
     with socket.socket() as dead:
         dead.bind(("127.0.0.1", 0))
         if listens:

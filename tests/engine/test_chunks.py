@@ -10,7 +10,7 @@ import pytest
 from flax import nnx
 
 import cbs_jax as cbs
-from cbs_jax.engine.chunks import normalised_chunk
+from cbs_jax.engine.evaluation import normalised_chunk
 from cbs_jax.engine.task import parameter_shapes
 from cbs_jax.models.resnet import ResNet
 from cbs_jax.problem.problem import model_of

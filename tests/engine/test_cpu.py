@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from jax import lax
 
-from cbs_jax.engine import rewrite
-from cbs_jax.engine.cpu import convolution, on_fast_path, products
+from cbs_jax.engine import cpu_convolution, rewrite
+from cbs_jax.engine.cpu import on_fast_path
 
 
 def assert_same_gradients(fun, *arrays):
@@ -55,9 +55,13 @@ def retraced():
     rewrite._call.cache_clear()
 
 
-@pytest.mark.parametrize("form", list(itertools.product(products.INDICES, repeat=2)), ids="-".join)
+@pytest.mark.parametrize(
+    "form", list(itertools.product(cpu_convolution.INDICES, repeat=2)), ids="-".join
+)
 def test_every_form_of_product_matches_autodiff(form, monkeypatch, retraced):
-    monkeypatch.setattr(convolution._Convolution, "_cost", lambda _, other, *__: -(other == form))
+    monkeypatch.setattr(
+        cpu_convolution._Convolution, "_cost", lambda _, other, *__: -(other == form)
+    )
     rng = np.random.default_rng(0)
     layout = "NHWC", "HWIO", "NHWC"
     assert_same_gradients(

@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from cbs_jax.engine.evaluate import measure
+from cbs_jax.engine.evaluation import measure
 from cbs_jax.engine.timetable import GRID
 
 

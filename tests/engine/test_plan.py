@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 from cbs_jax.core.options import LAYOUTS
-from cbs_jax.trainers.compiled.grouping import MAX_WIDTHS, SIMILAR, Costs
-from cbs_jax.trainers.compiled.plan import make_plan
+from cbs_jax.trainers.compiled.plan import MAX_WIDTHS, SIMILAR, Costs, make_plan
 
 
 def device(launch, example, vmap_penalty=1.0):
@@ -72,5 +71,5 @@ def test_checks_count_against_lanes(monkeypatch):
         return make_plan(sizes, paddable=True, short_batches=False, costs=costs).shapes[0].lanes
 
     counted = most_lanes()
-    monkeypatch.setattr("cbs_jax.trainers.compiled.grouping.CHECK_COST", 0)
+    monkeypatch.setattr("cbs_jax.trainers.compiled.plan.CHECK_COST", 0)
     assert 1 < counted < most_lanes()

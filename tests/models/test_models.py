@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import cbs_jax as cbs
-from cbs_jax.models.norm import BatchNorm
+from cbs_jax.models.resnet import BatchNorm
 
 
 @pytest.mark.parametrize(

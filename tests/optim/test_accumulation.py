@@ -5,7 +5,7 @@ import optax
 import pytest
 
 import cbs_jax as cbs
-from cbs_jax.optim.accumulation import gradients_per_update
+from cbs_jax.optim.inspection import gradients_per_update
 
 PARAMS = {"a": jnp.ones(2), "b": jnp.ones(3)}
 SGD = optax.sgd(0.1)

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from cbs_jax.stats.smoothing import mean_and_error, ratio
+from cbs_jax.stats.summary import mean_and_error, ratio
 
 
 def test_standard_errors_match_the_scatter_despite_a_trend():

@@ -15,10 +15,10 @@ from cbs_jax.models.plain import CNN
 from cbs_jax.study.options import make_options
 from cbs_jax.trainers.compiled.block_program import BlockProgram
 from cbs_jax.trainers.compiled.design import make_design
-from cbs_jax.trainers.compiled.loop_program import LoopProgram
 from cbs_jax.trainers.compiled.memory import Planner
 from cbs_jax.trainers.compiled.placement import Rows
 from cbs_jax.trainers.compiled.plan import Shape
+from cbs_jax.trainers.compiled.program import LoopProgram
 from tests.problems import images, regression, regression_data
 
 

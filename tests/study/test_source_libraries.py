@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import cbs_jax as cbs
-from cbs_jax.data.tfds_session import tfds_session
+from cbs_jax.data.downloads import tfds_session
 from tests.problems import regression_data
 
 X, _ = regression_data(60)

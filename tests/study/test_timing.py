@@ -1,6 +1,6 @@
 import pytest
 
-from cbs_jax.trainers.compiled.timing import enough_steps
+from cbs_jax.trainers.compiled.preparation import enough_steps
 
 
 @pytest.mark.parametrize(("step", "call"), [(1e-5, 3e-4), (1e-3, 3e-4), (0.03, 0.01), (0.3, 0.1)])

@@ -8,9 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from cbs_jax.errors import InputError, blaming
-from cbs_jax.problem.adapters.modes import Apply, Init, Mode
-from cbs_jax.problem.feed import count_examples
-from cbs_jax.problem.model import PyTree
+from cbs_jax.problem.model import Apply, Init, Mode, PyTree
+from cbs_jax.problem.sources import count_examples
 
 
 def adapt_equinox(make: Callable[[jax.Array], Any]) -> tuple[Init, Apply]:

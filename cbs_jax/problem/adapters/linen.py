@@ -12,12 +12,11 @@ import jax
 import jax.numpy as jnp
 from flax.errors import InvalidRngError
 
-from cbs_jax.jaxprs import jaxpr_text
-from cbs_jax.models import norm
+from cbs_jax.models import resnet
 from cbs_jax.models.base import Classifier
-from cbs_jax.problem.adapters.modes import Apply, Init, Mode, mode_flags
-from cbs_jax.problem.feed import batch_shapes
-from cbs_jax.problem.model import PyTree, same_structure
+from cbs_jax.problem.model import Apply, Init, Mode, PyTree, mode_flags, same_structure
+from cbs_jax.problem.sources import batch_shapes
+from cbs_jax.stats.jaxprs import jaxpr_text
 
 # From the names of a model's random streams to their keys.
 Rngs = dict[str, jax.Array]
@@ -127,7 +126,7 @@ def _adding_streams(
 def _force_mode(mode: Mode, method: Any, args: Any, kwargs: Any, context: Any) -> Any:
     """Sets BatchNorm and dropout apart, where a model ties both to one flag."""
     layer = context.module
-    if isinstance(layer, nn.BatchNorm | norm.BatchNorm):
+    if isinstance(layer, nn.BatchNorm | resnet.BatchNorm):
         name, value = "use_running_average", mode is Mode.RUNNING
     elif isinstance(layer, nn.Dropout):
         name, value = "deterministic", mode is not Mode.TRAIN

@@ -10,8 +10,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from cbs_jax.errors import InputError
-from cbs_jax.problem.adapters.modes import Apply, Init, Mode, mode_flags
-from cbs_jax.problem.model import PyTree
+from cbs_jax.problem.model import Apply, Init, Mode, PyTree, mode_flags
 
 
 def adapt_nnx(make: Callable[..., nnx.Module]) -> tuple[Init, Apply]:

@@ -13,13 +13,12 @@ import numpy as np
 from cbs_jax.core.options import MAX_STEPS, Options
 from cbs_jax.core.run import Run, Status, plain
 from cbs_jax.core.statistics import Statistics
-from cbs_jax.engine import probes
-from cbs_jax.engine.chunks import with_chunks
+from cbs_jax.engine import noise_samples
+from cbs_jax.engine.evaluation import CURVE, Data, StoppingRule, measured_indices, with_chunks
+from cbs_jax.engine.gradient import default_precision
 from cbs_jax.engine.lane import TRAINING, TWIN, Lane, Task
 from cbs_jax.engine.optimizer_set import Choice
-from cbs_jax.engine.precision import default_precision
-from cbs_jax.engine.stopping import CURVE, Data, StoppingRule
-from cbs_jax.engine.task import make_task, parameter_shapes
+from cbs_jax.engine.task import data_of, make_task, parameter_shapes
 from cbs_jax.engine.timetable import GRID
 from cbs_jax.engine.totals import Accumulation, find_accumulation
 from cbs_jax.errors import InputError, blaming, check_choice
@@ -29,13 +28,17 @@ from cbs_jax.optim.schedules import StagePosition
 from cbs_jax.problem.meshes import mesh_of
 from cbs_jax.problem.model import Model, PyTree
 from cbs_jax.problem.problem import Problem
+from cbs_jax.problem.sources import Dataset, Source, Stream, example_bytes
 from cbs_jax.stats.summary import summarise
 from cbs_jax.stats.view import Leaves, find_moment
-from cbs_jax.trainers.compiled.checked_examples import checked_examples
-from cbs_jax.trainers.compiled.optimizers import OptimizerSpec, arguments_of
+from cbs_jax.text import in_bytes
+from cbs_jax.trainers.compiled.optimizers import OptimizerSpec, arguments_of, specs_for
 from cbs_jax.trainers.compiled.program import Start
-from cbs_jax.trainers.compiled.rates import specs_for
 from cbs_jax.trainers.runs import lay_out, stages_of
+
+# Unless `eval_examples` is given: the size of a sample, and the longest data set to check whole.
+SAMPLED, LONGEST = 4096, 2**20
+MOST_BYTES = 2**32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,7 +110,7 @@ class Design:
         now = lane.training
         if now.trajectory is None or lane.probes is None:
             return None
-        noise, sums = probes.ended_at(lane.probes, int(now.step))
+        noise, sums = noise_samples.ended_at(lane.probes, int(now.step))
         reference = None if isinstance(self.reference, str) else self.reference
         state = self.task.optimizer_set.state(int(lane.choice.optimizer), now.pool)
         with np.errstate(all="ignore"):  # A run may have diverged.
@@ -262,3 +265,30 @@ def _check_stages(spec: OptimizerSpec, params: PyTree, run: Run, options: Option
 
 def _partly_fixed(spec: OptimizerSpec, last: tuple[Any, ...], *traced: Any, **stage: Any) -> Any:
     return spec.build(*traced[: len(traced) - len(last)], *last, **stage)
+
+
+def checked_examples(problem: Problem, rule: StoppingRule) -> Data:
+    """The data that `rule` needs, as arrays."""
+    train, validation = data_of(problem, rule)
+    if rule.name != "validation":
+        return Data(_read(train, rule.eval_examples), None)
+    # The training loss is then only reported, and under a fixed budget not even that.
+    reported = rule.eval_examples or SAMPLED
+    is_unused = rule.only_at_end and isinstance(train, Source)
+    train = train.sample if is_unused else _read(train, reported)
+    return Data(train, _read(validation, rule.eval_examples))
+
+
+def _read(data: PyTree, asked: int | None) -> PyTree:
+    if not isinstance(data, Dataset | Stream):
+        return data
+    count = min(asked or data.length, data.length) if data.length else asked or SAMPLED
+    most = MOST_BYTES // example_bytes(data)
+    if count > (most if asked else min(most, LONGEST)):
+        raise InputError(
+            f"checks would hold {count:,} examples of {data.name} in memory "
+            f"({in_bytes(count * example_bytes(data))}); give an eval_examples of at most {most:,}"
+        )
+    if isinstance(data, Stream):
+        return data.head(count)
+    return data.read(measured_indices(count, data.length))

@@ -11,13 +11,12 @@ import numpy as np
 
 from cbs_jax.core.run import Run
 from cbs_jax.engine import loop, step
-from cbs_jax.engine.evaluate import CHUNK, chunk_size
+from cbs_jax.engine.control import unchecked
+from cbs_jax.engine.evaluation import CHUNK, chunk_size
 from cbs_jax.engine.gradient import loss_and_gradient
-from cbs_jax.engine.jax_settings import unchecked
 from cbs_jax.errors import InputError
-from cbs_jax.problem.feed import count_examples
 from cbs_jax.problem.model import PyTree
-from cbs_jax.problem.sources import Source
+from cbs_jax.problem.sources import Source, count_examples
 from cbs_jax.store.fingerprints import HASHED_BYTES
 from cbs_jax.trainers.compiled.design import Design
 from cbs_jax.trainers.compiled.plan import make_width

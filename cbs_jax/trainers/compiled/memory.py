@@ -1,10 +1,12 @@
 """Finds a plan whose programs fit in a device's memory, by compiling them and asking XLA."""
 
 import contextlib
+import ctypes
 import dataclasses
 import functools
 import math
 import operator
+import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,26 +18,21 @@ import psutil
 
 from cbs_jax import hosts
 from cbs_jax.engine.control import on_gpu
-from cbs_jax.engine.evaluate import CHUNK, chunk_size
+from cbs_jax.engine.evaluation import CHUNK, Data, chunk_size
 from cbs_jax.engine.lane import Task
-from cbs_jax.engine.stopping import Data
 from cbs_jax.engine.task import parameter_shapes
 from cbs_jax.errors import InputError
-from cbs_jax.jaxprs import equations
-from cbs_jax.problem.feed import HostData, batch_shapes, count_examples
 from cbs_jax.problem.problem import Problem
-from cbs_jax.problem.sources import Source
+from cbs_jax.problem.sources import HostData, Source, batch_shapes, count_examples
+from cbs_jax.stats.jaxprs import equations
 from cbs_jax.text import in_bytes
 from cbs_jax.trainers.compiled import caches
 from cbs_jax.trainers.compiled.block_program import BlockProgram
 from cbs_jax.trainers.compiled.design import Design
-from cbs_jax.trainers.compiled.grouping import Costs
-from cbs_jax.trainers.compiled.heap import trim_heap
-from cbs_jax.trainers.compiled.loop_program import LoopProgram
 from cbs_jax.trainers.compiled.placement import MeshRow, Rows, SharedRow, put_everywhere
-from cbs_jax.trainers.compiled.plan import MemoryLimits, Plan, Shape, make_plan
+from cbs_jax.trainers.compiled.plan import Costs, MemoryLimits, Plan, Shape, make_plan
 from cbs_jax.trainers.compiled.prefetch import supply_shapes
-from cbs_jax.trainers.compiled.program import Program
+from cbs_jax.trainers.compiled.program import LoopProgram, Program
 from cbs_jax.trainers.compiled.reading import Reader, reader_for
 
 # Of a CPU's memory, the rest is left to the compiler and the host's own copies.
@@ -248,3 +245,9 @@ class Planner:
             f"batch size {sizes[-1]} needs {amount} on a device, and the "
             f"limit is {in_bytes(self.limit)}; {', '.join(ways)}, or give it more memory or devices"
         )
+
+
+def trim_heap() -> None:
+    """glibc keeps what each thread frees: after compiling or a large model's run, gigabytes."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)

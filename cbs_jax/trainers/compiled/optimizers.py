@@ -1,4 +1,8 @@
-"""From whatever a user gives as optimizers to a list of named factories."""
+"""From whatever a user gives as optimizers to a list of named factories, each with its rates.
+
+The rates are those named, a ramp's own, or some to tune from. Other settings may follow the batch
+size, by one of three published rules.
+"""
 
 import contextlib
 import dataclasses
@@ -6,6 +10,7 @@ import functools
 import inspect
 import itertools
 import math
+import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -14,21 +19,24 @@ import jax.numpy as jnp
 import optax
 
 from cbs_jax.core.option_types import as_list, check_run_count, split_list
-from cbs_jax.core.options import SPANNING_SCHEDULES
+from cbs_jax.core.options import SPANNING_SCHEDULES, Options
 from cbs_jax.core.run import Run
+from cbs_jax.core.scaling import rescaled
 from cbs_jax.errors import InputError, blaming, check_number, unknown_name
 from cbs_jax.optim import catalog
-from cbs_jax.optim.accumulation import gradients_per_update
-from cbs_jax.optim.alias import RuleTransformation, as_transformation
 from cbs_jax.optim.eval_params import get_eval_params, has_eval_params
-from cbs_jax.optim.positive_rate import PositiveRate
+from cbs_jax.optim.inspection import gradients_per_update
+from cbs_jax.optim.rules import RuleTransformation, as_transformation
+from cbs_jax.optim.schedules import PositiveRate, StagePosition
 from cbs_jax.problem.model import PyTree
 from cbs_jax.stats.view import rule_numbers
-from cbs_jax.trainers.runs import OptimizerSettings
+from cbs_jax.trainers.runs import OptimizerSettings, hidden_rate
 
 Optimizer: TypeAlias = optax.GradientTransformation | catalog.Factory | str
 Optimizers: TypeAlias = Optimizer | Sequence[Optimizer] | Mapping[str, Optimizer]
 _ARGUMENTS = ("learning_rate", "batch_size", "total_steps")
+
+_NEEDS = {"half-life": ("b2",), "sde": ("b1", "b2", "eps"), "timescale": ("weight_decay",)}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -95,6 +103,26 @@ class OptimizerSpec(OptimizerSettings):
 def arguments_of(run: Run) -> tuple[float | None, int, int]:
     """What an optimizer's factory gets for that run."""
     return run.learning_rate, run.batch_size, run.max_steps
+
+
+def specs_for(options: Options, params: PyTree, n: int | None) -> list[OptimizerSpec]:
+    """The optimizers of a study on `n` examples. `params` may be shapes alone."""
+    specs = _specs(options)
+    if options.lr_scaling == "tuned":
+        specs = _with_holds(specs, options, params, n)
+        if all(spec.holds_rate for spec in specs):
+            raise _cannot_tune(specs[0], is_alone=len(specs) == 1)
+    else:
+        for spec in specs:
+            _check_ramp_rates(spec, options)
+    if options.hyper_scaling != "none":
+        specs = [following_size(spec, options) for spec in specs]
+    return specs
+
+
+def can_tune(options: Options, params: PyTree, n: int | None) -> bool:
+    """Whether a study could set the rate of any of these optimizers."""
+    return not all(spec.holds_rate for spec in _with_holds(_specs(options), options, params, n))
 
 
 def make_specs(
@@ -254,3 +282,92 @@ def _constant(
     optimizer: optax.GradientTransformation, *_: Any, **__: Any
 ) -> optax.GradientTransformation:
     return optimizer
+
+
+def _specs(options: Options) -> list[OptimizerSpec]:
+    return make_specs(
+        options.optimizers,
+        options.learning_rates,
+        options.hyperparameters,
+        anneal=options.target is None,
+        usual_rate=next((x.learning_rate for x in options.ramps if x.learning_rate), None),
+    )
+
+
+def _with_holds(
+    specs: list[OptimizerSpec], options: Options, params: PyTree, n: int | None
+) -> list[OptimizerSpec]:
+    """Marks those whose rates a study that tunes has to leave as they are."""
+    size, budgets = options.all_sizes[0], options.fixed_examples
+    steps = budgets[0] // size if budgets else options.step_budget(size, n)
+    names = [(spec.name, spec.hyperparameters) for spec in specs]
+
+    def holds_rate(spec: OptimizerSpec) -> bool:
+        # To name one optimizer twice, with two rates, is to ask about those rates.
+        if None in spec.rates or names.count((spec.name, spec.hyperparameters)) > 1:
+            return True
+        # Tuning chooses rates as it goes, so the compiled program has to take any.
+        return not spec.traceable(params, (spec.rates[0], size, steps))
+
+    return [dataclasses.replace(spec, holds_rate=holds_rate(spec)) for spec in specs]
+
+
+def _cannot_tune(spec: OptimizerSpec, is_alone: bool) -> InputError:
+    if None in spec.rates:
+        return hidden_rate(spec)
+    if not is_alone:
+        return InputError("no rate here can be tuned; name each optimizer once, with one lr")
+    return InputError(
+        f"{spec.name!r} fails on a traced learning_rate, so its rate cannot be tuned; "
+        "use the rate as a JAX number, as in optax.chain(..., optax.scale(learning_rate))"
+    )
+
+
+def _check_ramp_rates(spec: OptimizerSpec, options: Options) -> None:
+    """A ramp's factors were found with one rate, and mean nothing at another."""
+    for rate in (ramp.learning_rate for ramp in options.ramps if ramp.learning_rate):
+        if options.lr_scaling != "none":
+            raise InputError("the ramp's factors already scale its rate; drop lr_scaling")
+        if not any(own is None or math.isclose(own, rate) for own in spec.rates):
+            raise InputError(
+                f"the ramp goes with the learning rate {rate:g}, but {spec.name!r} has "
+                f"{spec.rates[0]:g}; drop that rate, or give --lr {rate:g}"
+            )
+
+
+def following_size(spec: OptimizerSpec, options: Options) -> OptimizerSpec:
+    """`spec`, whose given settings are then those at the size `lr_batch`."""
+    rule, reference = options.hyper_scaling, options.lr_batch or 1
+    given: dict[str, Any] = {name: spec.settings.get(name) for name in _NEEDS[rule]}
+    for name, value in given.items():
+        if not isinstance(value, numbers.Real) or (name == "weight_decay" and not value):
+            raise InputError(
+                f"the rule {rule} scales {name}, which {spec.name!r} lacks, hides or has at 0; "
+                "give a named optimizer or a factory that takes it"
+            )
+    if rule == "sde":
+        _check_sde(given, options.all_sizes[-1], reference)
+
+    def scale(rate: Any, batch_size: Any, total_steps: Any) -> dict[str, Any]:
+        ratio = batch_size / reference
+        # Under timescale, b / (α λ D) keeps its value at the first rate and the smallest budget.
+        if rule == "timescale" and options.fixed_examples:
+            ratio = options.fixed_examples[0] / reference / total_steps
+        slower = spec.rates[0] / rate if rule == "timescale" and spec.rates[0] else 1
+        return rescaled(rule, given, ratio, slower)
+
+    def build(rate: Any, size: Any, total_steps: Any, stage: StagePosition | None = None) -> Any:
+        # A stage has the settings of a run that keeps its size for the whole budget.
+        steps = total_steps if stage is None else stage.length * (stage.first_size / size)
+        return spec.build(rate, size, total_steps, stage=stage, **scale(rate, size, steps))
+
+    return dataclasses.replace(spec, build=build, scale=scale)
+
+
+def _check_sde(given: dict[str, Any], largest: int, reference: int) -> None:
+    name = min("b1", "b2", key=given.__getitem__)
+    if largest / reference * (1 - given[name]) >= 1 - 1e-9:
+        raise InputError(
+            f"under the rule sde, {name} falls to 0 at b = {reference / (1 - given[name]):.0f}; "
+            "keep to smaller batch sizes, or give settings for a larger lr_batch"
+        )

@@ -16,9 +16,16 @@ import numpy as np
 
 from cbs_jax.engine.sampling import Sampler
 from cbs_jax.errors import SourceError
-from cbs_jax.problem.feed import HostData, batch_shapes, count_examples, example_bytes
 from cbs_jax.problem.model import PyTree
-from cbs_jax.problem.sources import Dataset, Stream, concatenate
+from cbs_jax.problem.sources import (
+    Dataset,
+    HostData,
+    Stream,
+    batch_shapes,
+    concatenate,
+    count_examples,
+    example_bytes,
+)
 
 SEGMENT_EXAMPLES, SEGMENT_BYTES, KEPT_BYTES = 1024, 2**20, 2**26
 # So many iterators of a stream stay open for paused runs, beside two for each run in training.

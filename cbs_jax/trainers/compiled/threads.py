@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import jax
 
-from cbs_jax.engine.jax_settings import unchecked
+from cbs_jax.engine.control import unchecked
 
 T = TypeVar("T")
 # How long a thread waits for another before it looks for a request to stop.

@@ -16,15 +16,15 @@ import jax
 from cbs_jax import hosts
 from cbs_jax.core.options import MAX_STEPS, Options
 from cbs_jax.core.run import Run, Status
-from cbs_jax.engine.jax_settings import unchecked
+from cbs_jax.engine.control import unchecked
 from cbs_jax.errors import InputError
-from cbs_jax.jaxprs import jaxpr_text
-from cbs_jax.optim.schedule_end import schedule_end
+from cbs_jax.optim.inspection import schedule_end
 from cbs_jax.problem.problem import Problem
+from cbs_jax.stats.jaxprs import jaxpr_text
 from cbs_jax.store.resuming import IF_UNCHANGED, Doubt
 from cbs_jax.store.run_store import RunStore
 from cbs_jax.trainers import COMPILER
-from cbs_jax.trainers.compiled import diagnosis, identity, repeating
+from cbs_jax.trainers.compiled import diagnosis, identity
 from cbs_jax.trainers.compiled.design import make_design
 from cbs_jax.trainers.compiled.memory import check_weights_fit
 from cbs_jax.trainers.compiled.optimizers import arguments_of
@@ -211,9 +211,7 @@ class CompiledTrainer:
             )
         run = max(usable, key=lambda x: (x.status != Status.DIVERGED, x.steps))
         watcher.say(f"training {run.label} at b = {run.batch_size} again, to compare the code")
-        if not repeating.repeats(
-            run, self._design.problem, self.options, doubt.steps, _train_alone
-        ):
+        if not identity.repeats(run, self._design.problem, self.options, doubt.steps, _train_alone):
             raise InputError(
                 f"{where} holds a different scan: trained again, {run.label} at b = "
                 f"{run.batch_size} has another loss, so the model, loss or optimizer computes "

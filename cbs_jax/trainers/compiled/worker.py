@@ -18,17 +18,16 @@ import numpy as np
 from cbs_jax import hosts
 from cbs_jax.core.options import MAX_STEPS
 from cbs_jax.core.run import Run, Status
+from cbs_jax.engine.evaluation import Data
 from cbs_jax.engine.gradient import Width
 from cbs_jax.engine.lane import Lane
-from cbs_jax.engine.stopping import Data
 from cbs_jax.errors import InputError, SourceError
 from cbs_jax.stats.view import Leaves
 from cbs_jax.store.checkpoints import State
 from cbs_jax.store.run_store import RunStore, twin_name
 from cbs_jax.trainers.compiled.design import Design
-from cbs_jax.trainers.compiled.feeding import Feeder
-from cbs_jax.trainers.compiled.heap import trim_heap
-from cbs_jax.trainers.compiled.prefetch import Prefetcher
+from cbs_jax.trainers.compiled.memory import trim_heap
+from cbs_jax.trainers.compiled.prefetch import Feeder, Prefetcher
 from cbs_jax.trainers.compiled.program import Program
 from cbs_jax.trainers.compiled.reading import Reader
 from cbs_jax.trainers.compiled.snapshots import branch_from, restore, snapshot, without_weights

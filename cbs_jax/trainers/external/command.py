@@ -1,4 +1,4 @@
-"""A user's command as a trainer."""
+"""A user's command as a trainer. Each simultaneous run gets a device and a port of its own."""
 
 import contextlib
 import itertools
@@ -8,9 +8,10 @@ import re
 import shlex
 import shutil
 import signal
+import socket
 import subprocess
 import threading
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -18,7 +19,8 @@ from cbs_jax import redaction
 from cbs_jax.core.run import digest
 from cbs_jax.errors import InputError
 from cbs_jax.store.migration import command_identity
-from cbs_jax.trainers.external import allotment, processes, project
+from cbs_jax.text import counted
+from cbs_jax.trainers.external import processes, project
 from cbs_jax.trainers.external.hook import sitecustomize as hook
 from cbs_jax.trainers.external.interface import GRACE_SECONDS, START, Failure, Trial
 from cbs_jax.trainers.external.reachable import Reach
@@ -29,6 +31,14 @@ _SHELL_WORDS = {"|", "||", "&", "&&", ";", "<", ">", ">>", "2>", "2>&1"}
 _SCRIPTS = ".py", ".sh", ".yaml", ".yml", ".toml", ".gin", ".jl", ".r"
 _INTERPRETER = re.compile(r"python[\d.]*t?$")
 _LONGEST_LINE = 2**20
+
+# Where a command numbers the machine's devices, and not those that it was allotted.
+_VARIABLE = r"(?:CUDA|HIP|NVIDIA|ROCR|TPU|ASCEND_RT)_VISIBLE_(?:DEVICES|CHIPS)|ZE_AFFINITY_MASK"
+_BY_JOB = re.compile(rf"""(?P<name>{_VARIABLE}|\bdevice)=["']?(?=\{{job\}})""")
+_FIXED_PORT = re.compile(
+    r"(master[-_]port|main_process_port)[= ]\d|rdzv[-_]endpoint[= ]\S+:[1-9]", re.IGNORECASE
+)
+_GIVEN_PORTS: set[int] = set()
 
 
 def split(command: str | Sequence[str]) -> list[str]:
@@ -92,15 +102,15 @@ class Command:
             yield
 
     def training(self, trial: Trial) -> "Process":
-        port = allotment.free_port()
+        port = _free_port()
         values = {"port": port, **trial.hyperparameters, **trial._asdict()}
         del values["hyperparameters"]
-        words = allotment.with_device(self.words, trial.job)
+        words = _with_device(self.words, trial.job)
         filled = [_PLACEHOLDER.sub(lambda x: str(values.get(x[1], x[0])), word) for word in words]
         # Our hook goes first on Python's path, also where the command sets that path itself.
         folder = str(Path(hook.__file__).parent)
         arguments = [re.sub(r"^PYTHONPATH=", lambda x: f"{x[0]}{folder}:", word) for word in filled]
-        variables = allotment.port_variables(port, trial.job) | {
+        variables = _port_variables(port, trial.job) | {
             "PYTHONPATH": ":".join(filter(None, [folder, os.environ.get("PYTHONPATH")])),
             "PYTHONUNBUFFERED": "1",
             hook.NOTES: str(self._notes),
@@ -197,3 +207,80 @@ def _report_in(line: str) -> tuple[Any, Any] | None:
         if type(step) in (int, float) and type(loss) in (int, float, str):
             return step, float(loss)
     return None
+
+
+def check_jobs(words: Sequence[str], scripts: Iterable[Path], jobs: int) -> None:
+    """Raises if so many `jobs` at once would take others' devices, or meet on one port."""
+    places = [
+        (match["name"], _allotted(match, words)) for x in words for match in _BY_JOB.finditer(x)
+    ]
+    for name, devices in places:
+        if devices is not None and len(devices) < jobs:
+            raise InputError(
+                f"{name} allots {counted(len(devices), 'device')}; lower --jobs from {jobs}"
+            )
+    text = " ".join(words)
+    if jobs > 1 and _FIXED_PORT.search(text):
+        raise InputError("simultaneous runs would meet on one port; write {port} for its number")
+    if "{job}" not in text or places:
+        return
+    texts = {x.name: project.text_of(x) or "" for x in scripts if x.suffix in project.CODE}
+    # A plain list of devices is the user's own choice.
+    texts["the command"] = " ".join(x for x in words if "$" in x)
+    for where, code in texts.items():
+        for name in re.findall(rf"({_VARIABLE})\W{{0,3}}=[^=]", code):
+            devices = _devices_in(name)
+            if devices is not None and devices[:jobs] != list(map(str, range(jobs))):
+                raise InputError(
+                    f"{where} sets {name} itself, so {{job}} would pass over the devices "
+                    f"that were allotted; start the command with env {name}={{job}} instead"
+                )
+
+
+def _with_device(words: Sequence[str], job: int) -> list[str]:
+    """Where `{job}` names a device, it is that one among those which a scheduler allotted."""
+
+    def filled(word: str) -> str:
+        for match in reversed(list(_BY_JOB.finditer(word))):
+            if devices := _allotted(match, words):
+                word = word[: match.end()] + word[match.end() :].replace("{job}", devices[job], 1)
+        return word
+
+    return list(map(filled, words))
+
+
+def _free_port() -> int:
+    """One that no process listens on, and that no run which is still starting has been given."""
+    if len(_GIVEN_PORTS) > 1000:
+        _GIVEN_PORTS.clear()
+    while True:
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            port: int = probe.getsockname()[1]
+        if port not in _GIVEN_PORTS:
+            _GIVEN_PORTS.add(port)
+            return port
+
+
+def _port_variables(port: int, job: int) -> dict[str, str]:
+    """Those that torch.distributed and torchrun read. The first job keeps any that is set."""
+    if job == 0 and "MASTER_PORT" in os.environ:
+        return {}
+    return {"MASTER_PORT": str(port), "PET_MASTER_PORT": str(port)}
+
+
+def _allotted(match: re.Match[str], words: Sequence[str]) -> list[str] | None:
+    if match["name"] != "device":
+        return _devices_in(match["name"])
+    # As in docker run --gpus device={job}. Any other `device` counts the visible ones.
+    is_docker = any(word.startswith("--gpus") for word in words) and "run" in words
+    return _devices_in("CUDA_VISIBLE_DEVICES") if is_docker else None
+
+
+def _devices_in(variable: str) -> list[str] | None:
+    """None if every device is allowed."""
+    value = os.environ.get(variable, "all")
+    if value == "all":
+        return None
+    devices = (device.strip() for device in value.split(","))
+    return [device for device in devices if device not in ("", "-1", "none", "NoDevFiles")]

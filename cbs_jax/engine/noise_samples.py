@@ -1,7 +1,7 @@
-"""A run's statistics, with probes: extra batches, drawn independently, that take no step.
+"""Gradient-noise samples: extra batches, drawn independently, on which a run takes no step.
 
-The steps are cut into stretches. Halfway through each, a probe takes several gradients at one θ.
-They have the run's own batch size, because under BatchNorm the loss itself depends on it.
+The steps are cut into stretches. Halfway through each, a noise sample takes several gradients at
+one θ. They have the run's own batch size, because under BatchNorm the loss itself depends on it.
 """
 
 from typing import NamedTuple
