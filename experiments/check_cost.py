@@ -52,9 +52,9 @@ def main() -> None:
             times[steps_only].append(time.perf_counter() - started)
             if not steps_only:
                 (lane,) = program.get(rows[0])
-                assert lane.probes is not None
+                assert lane.noise_samples is not None
                 run = design.record(design.runs[index], lane, None)
-                work = run.steps + int(gradients_taken(lane.probes))
+                work = run.steps + int(gradients_taken(lane.noise_samples))
         share = 1 - min(times[True]) / min(times[False])
         cells = f"{run.sfo / n:.1f} | {run.examples_checked / n:.1f} | {share:.0%}"
         print(f"| {run.label} | {run.batch_size} | {cells} |", flush=True)

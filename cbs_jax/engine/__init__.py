@@ -1,1 +1,1 @@
-"""Pure JAX: a run's state, one step, the stopping rule, probes and the CPU's rewrites."""
+"""Pure JAX: a run's state, one step, the stopping rule, noise samples and the CPU's rewrites."""

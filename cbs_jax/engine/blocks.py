@@ -1,8 +1,8 @@
 """Advances a run in blocks of steps that take no branch, for a GPU, whose host takes every branch.
 
-`plan` looks as far as the run's next check or probe, and chooses the batches on the way. The host
-reads its agenda, and then calls the other functions here without waiting. Each of them leaves a run
-alone if it has no such work, so runs that are vmapped together need not be in step.
+`plan` looks as far as the run's next evaluation or noise sample, and chooses the batches on the
+way. The host reads its agenda, and then calls the other functions here without waiting. Each of
+them leaves a run alone if it has no such work, so runs that are vmapped need not be in step.
 """
 
 import functools
@@ -16,8 +16,9 @@ import optax
 from cbs_jax.core.run import Status
 from cbs_jax.engine import noise_samples, step
 from cbs_jax.engine.gradient import Width
-from cbs_jax.engine.lane import Lane, Task, Training
+from cbs_jax.engine.lane import Lane, Task, TrainState
 from cbs_jax.engine.loop import Slice
+from cbs_jax.engine.noise_samples import NoiseSamples
 from cbs_jax.engine.timetable import GRADIENTS, MIDDLES
 from cbs_jax.problem.model import PyTree
 
@@ -26,11 +27,11 @@ PLANNED_GRADIENTS, PLANNED_EXAMPLES = 128, 2**18
 
 
 class Agenda(NamedTuple):
-    """So many `gradients`, for steps or else for a probe, and whether a check then follows."""
+    """How many `gradients` are due, for steps or a noise sample, and if an evaluation follows."""
 
     gradients: jax.Array
-    probing: jax.Array
-    checking: jax.Array
+    for_noise: jax.Array
+    evaluating: jax.Array
 
 
 class PlannedBatches(NamedTuple):
@@ -43,21 +44,23 @@ class PlannedBatches(NamedTuple):
 
 def plan(task: Task, lane: Lane, work: Slice, width: int) -> PlannedBatches:
     """What the run does next, within the slice `work`."""
-    now, probed = lane.training, lane.probes
-    to_check = step.next_check(lane) - now.step
-    gradients, probing = to_check, jnp.zeros((), bool)
-    if probed is not None:
-        to_probe = jnp.asarray(MIDDLES)[probed.done] - 1 - now.step
-        probing = noise_samples.is_due(probed, now.step) & ~work.steps_only
-        lacking = jnp.asarray(GRADIENTS)[probed.done] - probed.taken
-        gradients = jnp.where(probing, lacking, jnp.minimum(to_check, to_probe))
+    now, samples = lane.training, lane.noise_samples
+    to_evaluation = step.next_evaluation(lane) - now.step
+    gradients, for_noise = to_evaluation, jnp.zeros((), bool)
+    if samples is not None:
+        to_sample = jnp.asarray(MIDDLES)[samples.done] - 1 - now.step
+        for_noise = noise_samples.is_due(samples, now.step) & ~work.steps_only
+        lacking = jnp.asarray(GRADIENTS)[samples.done] - samples.taken
+        gradients = jnp.where(for_noise, lacking, jnp.minimum(to_evaluation, to_sample))
     most = planned_gradients(width)
     gradients = jnp.minimum(
         jnp.where(work.steps_only, most, gradients), jnp.clip(work.left(lane), 0, most)
     )
-    checking = step.check_is_due(lane) | (~probing & (gradients > 0) & (gradients == to_check))
-    agenda = Agenda(gradients, probing & (gradients > 0), checking & ~work.steps_only)
-    batches = jax.vmap(functools.partial(step.choose_batch, task, lane, width, probing))
+    evaluating = step.evaluation_is_due(lane) | (
+        ~for_noise & (gradients > 0) & (gradients == to_evaluation)
+    )
+    agenda = Agenda(gradients, for_noise & (gradients > 0), evaluating & ~work.steps_only)
+    batches = jax.vmap(functools.partial(step.choose_batch, task, lane, width, for_noise))
     return PlannedBatches(agenda, batches(jnp.arange(most, dtype=jnp.int32)), work.steps_only)
 
 
@@ -74,30 +77,32 @@ def take_gradient(
     number: jax.Array,
     width: Width,
     among: Sequence[int] | None,
-) -> tuple[Training, step.Gradient]:
-    """Takes the plan's gradient of that `number`, and a step on it unless it is for a probe."""
+) -> tuple[TrainState, step.Gradient]:
+    """Takes the plan's gradient `number`, and a step on it unless it is for a noise sample."""
     batch = jax.tree.map(lambda x: x.at[number].get(mode="clip"), planned.batches)
     found = step.gradient(task, lane, data, batch, width)
     running = planned.steps_only | (lane.training.status == Status.RUNNING.code)
-    wanted = running & (number < planned.agenda.gradients) & ~planned.agenda.probing
+    wanted = running & (number < planned.agenda.gradients) & ~planned.agenda.for_noise
     return step.update(task, lane, found, wanted, among), found
 
 
-def add_to_probe(
-    probed: noise_samples.Probes, agenda: Agenda, number: jax.Array, found: step.Gradient
-) -> noise_samples.Probes:
-    """Takes in the agenda's gradient of that `number`, if it is for a probe."""
-    wanted = agenda.probing & (number < agenda.gradients)
-    result: noise_samples.Probes = optax.tree.where(
-        wanted, noise_samples.add_gradient(probed, found.grads), probed
+def add_to_sample(
+    samples: NoiseSamples, agenda: Agenda, number: jax.Array, found: step.Gradient
+) -> NoiseSamples:
+    """Takes in the agenda's gradient of that `number`, if it is for a noise sample."""
+    wanted = agenda.for_noise & (number < agenda.gradients)
+    result: NoiseSamples = optax.tree.where(
+        wanted, noise_samples.add_gradient(samples, found.grads), samples
     )
     return result
 
 
-def conclude_probe(task: Task, lane: Lane, loss: jax.Array) -> Lane:
-    """Ends the run's probe, if that has all its gradients."""
-    assert lane.probes is not None
-    ended = step.conclude_probe(task, lane, loss)
+def conclude_sample(task: Task, lane: Lane, loss: jax.Array) -> Lane:
+    """Ends the run's noise sample, if that has all its gradients."""
+    assert lane.noise_samples is not None
+    ended = step.conclude_sample(task, lane, loss)
     return lane._replace(
-        probes=optax.tree.where(noise_samples.is_complete(lane.probes), ended, lane.probes)
+        noise_samples=optax.tree.where(
+            noise_samples.is_complete(lane.noise_samples), ended, lane.noise_samples
+        )
     )

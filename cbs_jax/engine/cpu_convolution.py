@@ -20,7 +20,7 @@ from jax.custom_batching import sequential_vmap
 from cbs_jax.stats.view import widen
 
 # Spreading compiles a piece of code for each value of an index.
-MAX_PIECES = 8
+MAX_SLICES = 8
 # What writing one value and reading it back costs, in multiply-adds.
 COPY = 20
 # XLA's kernel runs at a third of its speed on fewer input channels than this.
@@ -122,7 +122,7 @@ class _Convolution:
             for name in ("window_strides", "padding", "lhs_dilation", "rhs_dilation")
         )
         meetings = []
-        outputs = sizes[OUTPUT] if min(sizes.values()) <= MAX_PIECES else 0
+        outputs = sizes[OUTPUT] if min(sizes.values()) <= MAX_SLICES else 0
         for output, tap in itertools.product(range(outputs), range(sizes[TAP])):
             position, between = divmod(output * stride + tap * reach - low, gap)
             if not between and 0 <= position < sizes[INPUT]:
@@ -165,10 +165,10 @@ def _live(used: Sequence[int], size: int) -> range:
 
 
 def _removable(axis: Axis) -> list[str]:
-    def pieces(removed: str) -> int:
+    def slices(removed: str) -> int:
         return min(len(live) for index, live in axis.live.items() if index != removed)
 
-    return [index for index in INDICES if axis.meetings and pieces(index) <= MAX_PIECES]
+    return [index for index in INDICES if axis.meetings and slices(index) <= MAX_SLICES]
 
 
 def _chunk(examples: int, rows: int, length: int, columns: int) -> int:

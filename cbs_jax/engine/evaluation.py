@@ -28,22 +28,22 @@ from cbs_jax.problem.model import Model, PyTree
 from cbs_jax.problem.sources import batch_shapes, count_examples, take
 from cbs_jax.stats.averaging import Analysis
 
-# The watched value, its standard error, and mean mini-batch losses: since the check before, and of
-# the last whole epoch.
+# The watched value, its standard error, and two means of the mini-batch losses: since the last
+# evaluation, and over the last whole epoch.
 CURVE = ("value", "error", "batch_loss", "epoch_mean")
 _RUNNING = np.int32(Status.RUNNING.code)
 
-CHUNK = 128
+EVAL_BATCH_SIZE = 128
 # The one-sided level at which a partial pass is declared above the threshold.
 FALSE_ALARM = 1e-3
 _T_QUANTILES = stdtrit(np.arange(1, 129), 1 - FALSE_ALARM).astype(np.float32)
-# Data may be sorted, so chunks come from a permutation. It is the same for every run.
+# Data may be sorted, so batches come from a permutation. It is the same for every run.
 _ORDER = np.uint32(0x9E3779B9)
 Score = Callable[[PyTree], tuple[jax.Array, jax.Array | None]]
 
-# A network trained on large batches cannot bear the noisy statistics of small ones. Small chunks
-# would overstate its loss, and so count against large batch sizes.
-NORMALISED_CHUNK = 2048
+# A network trained on large batches cannot bear the noisy statistics of small ones. Evaluating it
+# in small batches would overstate its loss, and so count against large batch sizes.
+NORMALISED_BATCH_SIZE = 2048
 
 
 class Data(NamedTuple):
@@ -64,16 +64,16 @@ class Measurement(NamedTuple):
 class Tally(NamedTuple):
     """Sums of the mini-batch losses, kept at every step, and when each training rule passed."""
 
-    since_check: jax.Array
+    since_check: jax.Array  # Since the last evaluation. Checkpoints hold it under this name.
     this_epoch: jax.Array
     epoch_start: jax.Array
     epoch_mean: jax.Array  # Of the last whole epoch; NaN before the first.
     epoch_mean_steps: jax.Array  # The first epoch's end whose mean met the target, or 0.
-    full_loss_steps: jax.Array  # The first check whose training loss met the target, or 0.
+    full_loss_steps: jax.Array  # The first evaluation whose training loss met the target, or 0.
 
 
-class Checks(NamedTuple):
-    """What the checks found. The curve has a row for each point of `GRID`, whatever the budget."""
+class Evaluations(NamedTuple):
+    """What evaluations found. The curve has a row for each step in `GRID`, whatever the budget."""
 
     done: jax.Array
     last_step: jax.Array
@@ -89,15 +89,15 @@ class StoppingRule:
     target: jax.Array | float
     metric: str = "loss"
     eval_examples: int | None = None
-    eval_chunk: int | None = None
+    eval_chunk: int | None = None  # The size of an evaluation batch.
     # Under a fixed budget, a run is scored once, at its end, and the target is never met.
     only_at_end: bool = False
-    # If this is set, a loss over masked tokens weights a check's chunks by their tokens.
+    # If this is set, a loss over masked tokens weights the evaluation batches by their tokens.
     scoring: Scoring | None = None
-    # How many chunks a check scores side by side. That changes nothing but rounding.
-    chunks_at_once: int = 1
+    # How many batches an evaluation scores side by side. That changes nothing but rounding.
+    batches_at_once: int = 1
 
-    def start(self) -> tuple[Tally, Checks]:
+    def start(self) -> tuple[Tally, Evaluations]:
         none, zero, nan = (
             jnp.zeros((), jnp.int32),
             jnp.zeros((), float),
@@ -106,7 +106,7 @@ class StoppingRule:
         unknown = Measurement(nan, nan, nan, jnp.zeros((), bool), none)
         curve = jnp.full((len(GRID), len(CURVE)), np.nan, float)
         tally = Tally(zero, zero, none, nan, none, none)
-        return tally, Checks(none, none, zero, curve, unknown, unknown)
+        return tally, Evaluations(none, none, zero, curve, unknown, unknown)
 
     def count(
         self, tally: Tally, loss: jax.Array, step: jax.Array, epoch_ends: jax.Array
@@ -125,21 +125,21 @@ class StoppingRule:
         ends = tally.full_loss_steps > 0 if self.name == "both" else self.name == "epoch-mean"
         return tally, _status(~jnp.isfinite(loss), passes & ends, _RUNNING)
 
-    def check(
+    def evaluate(
         self,
         model: Model,
         params: PyTree,
         state: PyTree,
         data: Data,
         tally: Tally,
-        checks: Checks,
+        evaluations: Evaluations,
         *,
         status: jax.Array,
         step: jax.Array,
         last: jax.Array,
         wanted: jax.Array,
-    ) -> tuple[Tally, Checks, jax.Array]:
-        """Checks a run whose status so far is `status`; `last` says that its budget is spent.
+    ) -> tuple[Tally, Evaluations, jax.Array]:
+        """Evaluates a run whose status so far is `status`; `last` says that its budget is spent.
 
         Under `vmap` this also runs for lanes where it is not `wanted`, which then score nothing.
         """
@@ -158,15 +158,15 @@ class StoppingRule:
                 examples=examples,
                 target=self.target,
                 by_accuracy=by_accuracy,
-                turn=checks.done,
+                turn=evaluations.done,
                 complete=complete,
-                chunk=self.eval_chunk,
-                at_once=self.chunks_at_once,
+                batch_size=self.eval_chunk,
+                at_once=self.batches_at_once,
                 wanted=wanted & needed,
             )
 
         diverged, reached = status == Status.DIVERGED.code, status == Status.REACHED.code
-        train, validation = checks.train, checks.validation
+        train, validation = evaluations.train, evaluations.validation
         value, error, examples = tally.epoch_mean, jnp.full((), np.nan), jnp.int32(0)
         part = data.validation if self.name == "validation" else data.train
         if self.only_at_end:
@@ -196,25 +196,25 @@ class StoppingRule:
             ends = (reached | last) & ~diverged
             train = when(ends, lambda _: over(data.train, True, ends), train)
 
-        batch_loss = tally.since_check / (step - checks.last_step)
+        batch_loss = tally.since_check / (step - evaluations.last_step)
         row = jnp.stack([value, error, batch_loss, tally.epoch_mean])
-        checks = Checks(
-            done=checks.done + 1,
+        evaluations = Evaluations(
+            done=evaluations.done + 1,
             last_step=step,
-            examples=checks.examples + examples,
-            curve=checks.curve.at[checks.done].set(row),
+            examples=evaluations.examples + examples,
+            curve=evaluations.curve.at[evaluations.done].set(row),
             train=train,
             validation=validation,
         )
         tally = tally._replace(since_check=jnp.zeros_like(tally.since_check))
         spent = Status.COMPLETED if self.only_at_end else Status.EXHAUSTED
-        return tally, checks, _status(diverged, reached, jnp.where(last, spent.code, _RUNNING))
+        return tally, evaluations, _status(diverged, reached, jnp.where(last, spent.code, _RUNNING))
 
-    def final_loss(self, tally: Tally, checks: Checks) -> jax.Array:
-        """The loss that this rule watches, at the latest check."""
+    def final_loss(self, tally: Tally, evaluations: Evaluations) -> jax.Array:
+        """The loss that this rule watches, at the latest evaluation."""
         if self.name == "epoch-mean":
             return tally.epoch_mean
-        return (checks.validation if self.name == "validation" else checks.train).loss
+        return (evaluations.validation if self.name == "validation" else evaluations.train).loss
 
 
 def _first(known: jax.Array, passes: jax.Array, step: jax.Array) -> jax.Array:
@@ -230,22 +230,24 @@ class _Sums(NamedTuple):
     examples: jax.Array
     loss: jax.Array
     accuracy: jax.Array
-    values: jax.Array  # How many values of the watched quantity came: one an example or a chunk.
+    values: jax.Array  # How many values of the watched quantity came: one an example or a batch.
     squares: jax.Array  # Their summed squared deviations from their mean.
 
 
-def chunk_size(examples: int, asked: int | None) -> int:
-    """By default a divisor near `CHUNK`, since a remainder is one more shape to compile."""
+def eval_batch_size(examples: int, asked: int | None) -> int:
+    """The size that was `asked` for, or else a divisor of `examples` near the usual size."""
     if asked:
         return min(asked, examples)
-    divisors = [size for size in range(CHUNK // 2, 2 * CHUNK) if examples % size == 0]
-    return min(divisors, key=lambda size: abs(size - CHUNK), default=min(CHUNK, examples))
+    # A remainder would be one more shape to compile.
+    usual = EVAL_BATCH_SIZE
+    divisors = [size for size in range(usual // 2, 2 * usual) if examples % size == 0]
+    return min(divisors, key=lambda size: abs(size - usual), default=min(usual, examples))
 
 
 def measured_indices(examples: int, n: int) -> np.ndarray:
     """The indices of the `examples` that `measure` scores among `n`.
 
-    They are in such an order that measuring those examples alone gives the same chunks.
+    They are in such an order that measuring those examples alone gives the same batches.
     """
     places, indices = np.arange(examples), np.empty(examples, np.int32)
     indices[permute_on_host(places, examples, _ORDER)] = permute_on_host(places, n, _ORDER)
@@ -266,20 +268,20 @@ def measure(
     by_accuracy: bool,
     turn: jax.Array | int,
     complete: jax.Array | bool,
-    chunk: int | None = None,
+    batch_size: int | None = None,
     at_once: int = 1,
     wanted: jax.Array | bool = True,
 ) -> Measurement:
-    """Scores `examples` fixed examples of `data`, chunk by chunk.
+    """Scores `examples` fixed examples of `data`, batch by batch.
 
     Unless `complete`, it stops once a t-test puts the mean on the wrong side of `target`. Only a
-    complete pass can pass. Each `turn` starts at another chunk, so that one unlucky chunk does not
-    mislead every check. Scoring several chunks `at_once` gives the same result in fewer turns of
-    the loop: those after the deciding one are dropped.
+    complete pass can pass. Each `turn` starts at another batch, so that one unlucky batch does not
+    mislead every evaluation. Scoring several batches `at_once` gives the same result in fewer
+    turns of the loop: those after the deciding one are dropped.
     """
-    n, size = count_examples(data), chunk_size(examples, chunk)
-    # A remainder joins the last chunk, since BatchNorm means little on a handful of examples.
-    chunks = examples // size - bool(examples % size)
+    n, size = count_examples(data), eval_batch_size(examples, batch_size)
+    # A remainder joins the last batch, since BatchNorm means little on a handful of examples.
+    batches = examples // size - bool(examples % size)
     sign = -1 if by_accuracy else 1
 
     def watched(sums: _Sums) -> jax.Array:
@@ -315,49 +317,49 @@ def measure(
         return wanted & (complete | (sums.values < 2) | (excess <= quantile * error(sums)))
 
     def goes_on(sums: _Sums) -> jax.Array:
-        return (sums.examples < chunks * size) & undecided(sums)
+        return (sums.examples < batches * size) & undecided(sums)
 
-    def add_chunks(sums: _Sums) -> _Sums:
+    def add_batches(sums: _Sums) -> _Sums:
         def later(ahead: jax.Array | int) -> _Sums:
-            return summed((turn * 7919 + sums.examples // size + ahead) % chunks * size, size)
+            return summed((turn * 7919 + sums.examples // size + ahead) % batches * size, size)
 
-        if min(at_once, chunks) == 1:
+        if min(at_once, batches) == 1:
             return join(sums, later(0))
-        parts = jax.vmap(later)(jnp.arange(min(at_once, chunks), dtype=jnp.int32))
+        parts = jax.vmap(later)(jnp.arange(min(at_once, batches), dtype=jnp.int32))
         totals = join(sums, lax.associative_scan(join, parts))
         last = jnp.argmin(goes_on(totals).at[-1].set(False))
         return _Sums(*(x[last] for x in totals))
 
     none, zero = jnp.zeros((), jnp.int32), jnp.zeros((), float)
     sums = _Sums(none, zero, zero, none, zero)
-    if chunks:
-        sums = lax.while_loop(goes_on, add_chunks, sums)
-    if rest := examples - chunks * size:
-        sums = when(undecided(sums), lambda s: join(s, summed(chunks * size, rest)), sums)
+    if batches:
+        sums = lax.while_loop(goes_on, add_batches, sums)
+    if rest := examples - batches * size:
+        sums = when(undecided(sums), lambda s: join(s, summed(batches * size, rest)), sums)
     # Totals, not means: 950 of 1000 must pass a target of 0.95 whatever division rounds to.
     passed = (sums.examples == examples) & (sign * watched(sums) <= sign * target * examples)
     loss, accuracy = sums.loss / sums.examples, sums.accuracy / sums.examples
     return Measurement(loss, accuracy, error(sums), passed, sums.examples)
 
 
-def with_chunks(
+def with_eval_batches(
     rule: StoppingRule,
     model: Model,
     variables: tuple[PyTree, PyTree],
     data: Data,
     microbatch_size: int | None = None,
 ) -> StoppingRule:
-    """`rule` with the size of a check's chunks, and the way in which their scores add up."""
+    """`rule` with the size of the evaluation batches, and the way in which their scores add up."""
     scored = data.validation if rule.name == "validation" else data.train
-    chunk = rule.eval_chunk or normalised_chunk(
+    batch_size = rule.eval_chunk or normalised_batch_size(
         model, variables, scored, rule.eval_examples, microbatch_size
     )
     if model.paddable:
-        return dataclasses.replace(rule, eval_chunk=chunk)
+        return dataclasses.replace(rule, eval_chunk=batch_size)
     try:
-        scoring = find_scoring(model, *variables, scored, chunk or CHUNK)
+        scoring = find_scoring(model, *variables, scored, batch_size or EVAL_BATCH_SIZE)
     except InputError:
-        # Only all the examples at once give this loss, unless the user has chosen chunks.
+        # Only all the examples at once give this loss, unless the user has set eval_chunk.
         whole = min(count_examples(scored), rule.eval_examples or count_examples(scored))
         return dataclasses.replace(rule, eval_chunk=rule.eval_chunk or whole)
     if scoring and scoring.loss and rule.name in ("epoch-mean", "both"):
@@ -365,24 +367,24 @@ def with_chunks(
             f"the stopping rule {rule.name!r} counts all batches equally, but this loss divides "
             "by a count that differs between them; use the rule 'full' or 'validation'"
         )
-    return dataclasses.replace(rule, eval_chunk=chunk, scoring=scoring)
+    return dataclasses.replace(rule, eval_chunk=batch_size, scoring=scoring)
 
 
-def normalised_chunk(
+def normalised_batch_size(
     model: Model,
     variables: tuple[PyTree, PyTree],
     data: PyTree,
     eval_examples: int | None,
     microbatch_size: int | None = None,
 ) -> int | None:
-    """The larger chunk that a model needs if it takes statistics from its batch, or else None.
+    """The large evaluation batch that a model with batch statistics needs; None for any other.
 
-    Under accumulation, no run takes them from more than a micro-batch, so neither need a check.
+    Under accumulation a run takes its statistics from a micro-batch, so that size is enough.
     """
     examples = min(count_examples(data), eval_examples or count_examples(data))
-    small = chunk_size(examples, None)
-    least = min(NORMALISED_CHUNK, microbatch_size or examples, examples)
-    if least <= max(small, CHUNK) or not _normalises(model, variables, data, small):
+    small = eval_batch_size(examples, None)
+    least = min(NORMALISED_BATCH_SIZE, microbatch_size or examples, examples)
+    if least <= max(small, EVAL_BATCH_SIZE) or not _normalises(model, variables, data, small):
         return None
     return next((size for size in range(least, least * 3 // 2) if examples % size == 0), least)
 

@@ -18,14 +18,14 @@ from cbs_jax.engine.control import cast_like, on_gpu
 from cbs_jax.engine.cpu import on_fast_path
 from cbs_jax.engine.lane import Task
 from cbs_jax.engine.rewrite import with_rules
-from cbs_jax.engine.totals import batch_totals, for_piece
+from cbs_jax.engine.totals import batch_totals, for_microbatch
 from cbs_jax.problem.model import Model, PyTree
 from cbs_jax.problem.sources import take
 from cbs_jax.stats.view import widen
 
 ValueAndGrad = tuple[tuple[jax.Array, PyTree], PyTree]  # (loss, new state), gradient
 # Far from anything that a model would fold into its key.
-_AUGMENTING, _PIECES = np.uint32(0xE0000003), np.uint32(0xE0000004)
+_AUGMENTING, _MICROBATCHES = np.uint32(0xE0000003), np.uint32(0xE0000004)
 
 T = TypeVar("T")
 
@@ -33,7 +33,8 @@ T = TypeVar("T")
 class Width(NamedTuple):
     """The size of the arrays that hold a batch, and whether a batch may be smaller.
 
-    The gradient is summed over so many equal `pieces`, one at a time, and then a shorter `rest`.
+    The gradient is summed over `pieces` equal micro-batches, and then a shorter `rest`. These
+    fields are keys of the plan in `settings.json`.
     """
 
     size: int
@@ -42,7 +43,7 @@ class Width(NamedTuple):
     rest: int = 0
 
     @property
-    def piece(self) -> int:
+    def microbatch(self) -> int:
         """The most examples in one gradient."""
         return (self.size - self.rest) // self.pieces
 
@@ -72,7 +73,7 @@ def training_examples(
     batch = take(data, indices)
     if model.augment is None:
         return batch
-    # A key by place, so that neither padding nor pieces change an example's.
+    # A key by place, so that neither padding nor micro-batches change an example's.
     places, key = first + jnp.arange(len(indices)), jax.random.fold_in(key, _AUGMENTING)
     return jax.vmap(model.augment)(jax.vmap(jax.random.fold_in, (None, 0))(key, places), batch)
 
@@ -99,7 +100,7 @@ def batch_gradient(
         gradient = in_bfloat16(gradient) if task.precision == "bfloat16" else gradient
         return on_fast_path(gradient)(params, state, batch, own, mask)
 
-    if width.piece == width.size:
+    if width.microbatch == width.size:
         return over(task.model, 0, width.size, state, key)
     how, totals = task.accumulation, []
     if not task.model.paddable:
@@ -108,21 +109,25 @@ def batch_gradient(
 
     def add(size: int, number: jax.Array, total: ValueAndGrad) -> ValueAndGrad:
         (loss, state), grads = total
-        model = for_piece(task.model, totals, size / width.size if how.shares_divisors else None)
-        # A batch that fills only its first piece gets the key that it would have had alone.
-        own = lax.select(
-            number == 0, key, jax.random.fold_in(jax.random.fold_in(key, _PIECES), number)
+        model = for_microbatch(
+            task.model, totals, size / width.size if how.shares_divisors else None
         )
-        first = number * width.piece
+        # A batch that fills only its first micro-batch gets the key that it would have had alone.
+        own = lax.select(
+            number == 0, key, jax.random.fold_in(jax.random.fold_in(key, _MICROBATCHES), number)
+        )
+        first = number * width.microbatch
         (part, state), more = over(model, first, size, state, own)
         share = jnp.ones(()) if how.is_sum else jnp.clip(count - first, 1, size) / count
         grads = jax.tree.map(lambda a, b: a + share.astype(a.dtype) * b, grads, more)
         return (loss + share.astype(loss.dtype) * part, state), grads
 
     total = (jnp.zeros((), float), state), jax.tree.map(lambda x: jnp.zeros_like(widen(x)), params)
-    pieces = -(-count // width.piece) if width.padded else jnp.int32(width.pieces)
-    total = lax.fori_loop(jnp.int32(0), pieces, functools.partial(add, width.piece), total)
-    outputs, grads = add(width.rest, pieces, total) if width.rest else total
+    microbatches = -(-count // width.microbatch) if width.padded else jnp.int32(width.pieces)
+    total = lax.fori_loop(
+        jnp.int32(0), microbatches, functools.partial(add, width.microbatch), total
+    )
+    outputs, grads = add(width.rest, microbatches, total) if width.rest else total
     return outputs, cast_like(grads, params)
 
 
@@ -133,7 +138,7 @@ def default_precision() -> str:
 
 
 def matmul_precision(precision: str | None) -> contextlib.AbstractContextManager[Any]:
-    """For tracing under. With bfloat16 it is what checks use; None keeps JAX's own setting."""
+    """For tracing under. With bfloat16 it is what evaluations use; None keeps JAX's own setting."""
     if precision is None:
         return contextlib.nullcontext()
     name = DEFAULT_PRECISION if precision == "bfloat16" else precision

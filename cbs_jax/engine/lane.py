@@ -12,7 +12,8 @@ from cbs_jax.core.options import MAX_STEPS
 from cbs_jax.core.run import Status
 from cbs_jax.engine import noise_samples
 from cbs_jax.engine.control import cast_like
-from cbs_jax.engine.evaluation import Checks, StoppingRule, Tally
+from cbs_jax.engine.evaluation import Evaluations, StoppingRule, Tally
+from cbs_jax.engine.noise_samples import NoiseSamples
 from cbs_jax.engine.optimizer_set import Choice, OptimizerSet, Pool
 from cbs_jax.engine.sampling import Cursor, Sampler
 from cbs_jax.engine.totals import Accumulation
@@ -21,7 +22,7 @@ from cbs_jax.stats.trajectory import Trajectory
 from cbs_jax.stats.view import Leaves
 
 # `init` gets the run's key itself. These tags are far from anything that it would fold in.
-TRAINING, PROBING, TWIN = np.uint32(0xE0000000), np.uint32(0xE0000001), np.uint32(0xE0000002)
+TRAINING, NOISE_SAMPLING, TWIN = np.uint32(0xE0000000), np.uint32(0xE0000001), np.uint32(0xE0000002)
 
 
 class Draws(NamedTuple):
@@ -38,7 +39,7 @@ def draws_of(key: jax.Array, stream: ArrayLike, batch_size: ArrayLike) -> Draws:
     return Draws(jax.random.bits(key, dtype=jnp.uint32), jax.random.key_data(noise))
 
 
-class Training(NamedTuple):
+class TrainState(NamedTuple):
     """What every step changes."""
 
     params: Leaves  # Packed.
@@ -51,10 +52,10 @@ class Training(NamedTuple):
     trajectory: Trajectory | None
 
 
-class Supply(NamedTuple):
+class PrefetchBuffer(NamedTuple):
     """Examples that the host has read for a run: a batch for each gradient from `first` to `end`.
 
-    The batches lie end to end, in the order in which the run's steps and probes take them.
+    The batches lie end to end, in the order in which the run's steps and noise samples take them.
     """
 
     examples: PyTree
@@ -67,18 +68,20 @@ class Lane(NamedTuple):
 
     choice: Choice
     draws: Draws
-    probe_draws: Draws
-    training: Training
-    probes: noise_samples.Probes | None
-    checks: Checks
-    limit: jax.Array  # The run pauses after its first check at or beyond this step.
-    supply: Supply | None = None  # None if the data is on the device.
+    noise_draws: Draws
+    training: TrainState
+    noise_samples: NoiseSamples | None
+    evaluations: Evaluations
+    limit: jax.Array  # The run pauses after its first evaluation at or beyond this step.
+    buffer: PrefetchBuffer | None = None  # None if the data is on the device.
 
     @property
     def gradients_taken(self) -> jax.Array:
-        """For steps and for probes."""
-        probed = 0 if self.probes is None else noise_samples.gradients_taken(self.probes)
-        return self.training.step + probed
+        """For steps and for noise samples."""
+        samples = (
+            0 if self.noise_samples is None else noise_samples.gradients_taken(self.noise_samples)
+        )
+        return self.training.step + samples
 
     @property
     def steps_in_stage(self) -> Any:
@@ -111,11 +114,13 @@ class Task:
         params = self.optimizer_set.packing.pack(tree)
         zero = jnp.zeros((), jnp.int32)
         status = jnp.where(choice.total_steps > 0, zero, np.int32(Status.STOPPED.code))
-        tally, checks = self.rule.start()
-        trajectory, probed = (
+        tally, evaluations = self.rule.start()
+        trajectory, samples = (
             noise_samples.start_statistics(params) if self.statistics else (None, None)
         )
         pool, cursor = self.optimizer_set.init(choice, params), Cursor(zero, zero)
-        training = Training(params, model_state, pool, cursor, zero, status, tally, trajectory)
-        draws = (draws_of(key, tag, choice.batch_size) for tag in (stream, PROBING))
-        return Lane(choice, next(draws), next(draws), training, probed, checks, zero + MAX_STEPS)
+        training = TrainState(params, model_state, pool, cursor, zero, status, tally, trajectory)
+        draws = (draws_of(key, tag, choice.batch_size) for tag in (stream, NOISE_SAMPLING))
+        return Lane(
+            choice, next(draws), next(draws), training, samples, evaluations, zero + MAX_STEPS
+        )

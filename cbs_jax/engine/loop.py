@@ -13,38 +13,44 @@ from cbs_jax.engine import noise_samples, step
 from cbs_jax.engine.control import when
 from cbs_jax.engine.evaluation import Data
 from cbs_jax.engine.gradient import Width, matmul_precision
-from cbs_jax.engine.lane import Lane, Task, Training
+from cbs_jax.engine.lane import Lane, Task, TrainState
+from cbs_jax.engine.noise_samples import NoiseSamples
 from cbs_jax.problem.model import PyTree
 
-# An example costs a check about this share of what it costs a gradient.
-CHECK_COST = 1 / 3
+# An example costs an evaluation about this share of what it costs a gradient.
+EVAL_COST = 1 / 3
 
 
 class Slice(NamedTuple):
-    """So many `gradients` of a run. With `steps_only`, for timing, it checks and probes nothing."""
+    """The work of one call: a number of `gradients` of a run.
+
+    With `steps_only`, which is for timing, there are no evaluations and no noise samples.
+    """
 
     gradients: jax.Array
     steps_only: jax.Array
     # What the run had done when the slice began.
     taken: jax.Array
-    checked: jax.Array
+    evaluated: jax.Array
 
     @classmethod
     def begin(cls, lane: Lane, gradients: jax.Array | int, steps_only: jax.Array | bool) -> Self:
         wanted = jnp.asarray(gradients, jnp.int32), jnp.asarray(steps_only, bool)
-        return cls(*wanted, lane.gradients_taken, lane.checks.examples)
+        return cls(*wanted, lane.gradients_taken, lane.evaluations.examples)
 
     def left(self, lane: Lane) -> jax.Array:
         """The gradients that the run may still take: none once it has ended or paused."""
         running = self.steps_only | (lane.training.status == Status.RUNNING.code)
-        checked = CHECK_COST * (lane.checks.examples - self.checked) / lane.choice.batch_size
-        goes_on = running & (checked < self.gradients) & (lane.checks.last_step < lane.limit)
+        evaluated = (
+            EVAL_COST * (lane.evaluations.examples - self.evaluated) / lane.choice.batch_size
+        )
+        goes_on = running & (evaluated < self.gradients) & (lane.evaluations.last_step < lane.limit)
         left = self.gradients - (lane.gradients_taken - self.taken)
         if lane.choice.stage is not None:
             left = jnp.where(self.steps_only, left, jnp.minimum(left, lane.steps_in_stage))
-        if lane.supply is not None:
-            supplied = jnp.minimum(left, lane.supply.end - lane.gradients_taken)
-            left = jnp.where(self.steps_only, left, supplied)
+        if lane.buffer is not None:
+            buffered = jnp.minimum(left, lane.buffer.end - lane.gradients_taken)
+            left = jnp.where(self.steps_only, left, buffered)
         return jnp.where(goes_on, left, 0)
 
 
@@ -57,29 +63,29 @@ def advance(
     gradients: jax.Array | int,
     steps_only: jax.Array | bool = False,
 ) -> Lane:
-    """Takes up to so many `gradients` at `widths[which]`, with the checks that fall due."""
-    work, supply = Slice.begin(lane, gradients, steps_only), lane.supply
+    """Takes up to so many `gradients` at `widths[which]`, with the evaluations that fall due."""
+    work, buffer = Slice.begin(lane, gradients, steps_only), lane.buffer
 
-    # The supply stays out of the loops' carries, which vmap would copy at each turn.
+    # The prefetch buffer stays out of the loops' carries, which vmap would copy at each turn.
     def has_work(lane: Lane) -> jax.Array:
-        return work.left(lane._replace(supply=supply)) > 0
+        return work.left(lane._replace(buffer=buffer)) > 0
 
-    def train_and_check(lane: Lane) -> Lane:
-        def at(state: tuple[Training, noise_samples.Probes | None]) -> Lane:
-            return lane._replace(training=state[0], probes=state[1], supply=supply)
+    def train_and_evaluate(lane: Lane) -> Lane:
+        def at(state: tuple[TrainState, NoiseSamples | None]) -> Lane:
+            return lane._replace(training=state[0], noise_samples=state[1], buffer=buffer)
 
-        due = step.next_check(lane)
+        due = step.next_evaluation(lane)
         state = lax.while_loop(
             lambda x: has_work(at(x)) & (work.steps_only | (x[0].step < due)),
             lambda x: _take_gradient(task, at(x), data.train, widths, which, work.steps_only),
-            (lane.training, lane.probes),
+            (lane.training, lane.noise_samples),
         )
-        lane = at(state)._replace(supply=None)
-        return step.check(task, lane, data, step.check_is_due(lane) & ~work.steps_only)
+        lane = at(state)._replace(buffer=None)
+        return step.evaluate(task, lane, data, step.evaluation_is_due(lane) & ~work.steps_only)
 
     with matmul_precision(task.precision):
-        lane = lax.while_loop(has_work, train_and_check, lane._replace(supply=None))
-    return lane._replace(supply=supply)
+        lane = lax.while_loop(has_work, train_and_evaluate, lane._replace(buffer=None))
+    return lane._replace(buffer=buffer)
 
 
 def _take_gradient(
@@ -89,27 +95,29 @@ def _take_gradient(
     widths: Sequence[Width],
     which: jax.Array | int,
     steps_only: jax.Array,
-) -> tuple[Training, noise_samples.Probes | None]:
-    """Takes one gradient, for a step or for a probe, so that the model is compiled once."""
-    probing = None
-    if lane.probes is not None:
-        probing = noise_samples.is_due(lane.probes, lane.training.step) & ~steps_only
+) -> tuple[TrainState, NoiseSamples | None]:
+    """Takes one gradient, for a step or for a noise sample, so that the model is compiled once."""
+    for_noise = None
+    if lane.noise_samples is not None:
+        for_noise = noise_samples.is_due(lane.noise_samples, lane.training.step) & ~steps_only
 
     def at(width: Width) -> step.Gradient:
-        batch = step.choose_batch(task, lane, width.size, probing)
+        batch = step.choose_batch(task, lane, width.size, for_noise)
         return step.gradient(task, lane, data, batch, width)
 
     # Only the gradient depends on the width, so the rest of the program is compiled once.
     found = lax.switch(which, [functools.partial(at, width) for width in widths])
-    now = step.update(task, lane, found, None if probing is None else ~probing)
-    if lane.probes is None or probing is None:
+    now = step.update(task, lane, found, None if for_noise is None else ~for_noise)
+    if lane.noise_samples is None or for_noise is None:
         return now, None
 
-    def conclude(probed: noise_samples.Probes) -> noise_samples.Probes:
-        return step.conclude_probe(task, lane._replace(training=now, probes=probed), found.loss)
+    def conclude(samples: NoiseSamples) -> NoiseSamples:
+        return step.conclude_sample(
+            task, lane._replace(training=now, noise_samples=samples), found.loss
+        )
 
-    def add(probed: noise_samples.Probes) -> noise_samples.Probes:
-        probed = noise_samples.add_gradient(probed, found.grads)
-        return when(noise_samples.is_complete(probed), conclude, probed)
+    def add(samples: NoiseSamples) -> NoiseSamples:
+        samples = noise_samples.add_gradient(samples, found.grads)
+        return when(noise_samples.is_complete(samples), conclude, samples)
 
-    return now, when(probing, add, lane.probes)
+    return now, when(for_noise, add, lane.noise_samples)

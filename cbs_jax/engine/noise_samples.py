@@ -18,75 +18,81 @@ from cbs_jax.stats.trajectory import Trajectory, start_trajectory
 from cbs_jax.stats.view import Leaves, View
 
 
-class Probes(NamedTuple):
+class NoiseSamples(NamedTuple):
     done: jax.Array
-    taken: jax.Array  # Gradients of the probe in hand.
+    taken: jax.Array  # Gradients of the sample in hand.
     spread: Spread
     noise: History
     sums: GradientSums
-    product: jax.Array  # The latest probe's ∇f(θ_k)ᵀ(θ_k − θ_1).
+    product: jax.Array  # The latest sample's ∇f(θ_k)ᵀ(θ_k − θ_1).
 
 
-def start_statistics(params: Leaves) -> tuple[Trajectory, Probes]:
+def start_statistics(params: Leaves) -> tuple[Trajectory, NoiseSamples]:
     spread, none, zero = Spread.empty(params), jnp.zeros((), jnp.int32), jnp.zeros((), float)
     noise, sums = History.empty(len(NOISE_COLUMNS)), GradientSums(spread.mean, zero)
-    return start_trajectory(params, with_m=True), Probes(none, none, spread, noise, sums, zero)
+    return start_trajectory(params, with_m=True), NoiseSamples(
+        none, none, spread, noise, sums, zero
+    )
 
 
-def is_due(probes: Probes, steps_taken: jax.Array) -> jax.Array:
-    """Whether the next gradient belongs to a probe."""
-    return jnp.asarray(MIDDLES)[probes.done] - 1 == steps_taken
+def is_due(samples: NoiseSamples, steps_taken: jax.Array) -> jax.Array:
+    """Whether the next gradient belongs to a noise sample."""
+    return jnp.asarray(MIDDLES)[samples.done] - 1 == steps_taken
 
 
-def gradients_taken(probes: Probes) -> jax.Array:
-    return jnp.asarray(GRADIENTS_BEFORE, jnp.int32)[probes.done] + probes.taken
+def gradients_taken(samples: NoiseSamples) -> jax.Array:
+    return jnp.asarray(GRADIENTS_BEFORE, jnp.int32)[samples.done] + samples.taken
 
 
-def add_gradient(probes: Probes, grads: Leaves) -> Probes:
-    spread = probes.spread.add(grads, restart=probes.taken == 0)
-    return probes._replace(taken=probes.taken + 1, spread=spread)
+def add_gradient(samples: NoiseSamples, grads: Leaves) -> NoiseSamples:
+    spread = samples.spread.add(grads, restart=samples.taken == 0)
+    return samples._replace(taken=samples.taken + 1, spread=spread)
 
 
-def is_complete(probes: Probes) -> jax.Array:
-    return probes.taken == jnp.asarray(GRADIENTS)[probes.done]
+def is_complete(samples: NoiseSamples) -> jax.Array:
+    return samples.taken == jnp.asarray(GRADIENTS)[samples.done]
 
 
-def typical_gradient(probes: Probes) -> Leaves:
-    """The root mean square of the probe's gradients, which is what v would take in."""
-    spread = probes.spread
+def typical_gradient(samples: NoiseSamples) -> Leaves:
+    """The root mean square of the noise sample's gradients, which is what v would take in."""
+    spread = samples.spread
     pairs = zip(spread.mean, spread.squares, strict=True)
     return [jnp.sqrt(mean**2 + squares / spread.parts) for mean, squares in pairs]
 
 
 def conclude(
-    probes: Probes, travelled: Leaves, view: View, batch_size: jax.Array, trained: Leaves | None
-) -> Probes:
-    """Ends a complete probe, taken at θ_1 + `travelled`. Only the `trained` weights count."""
-    step, length = jnp.asarray(MIDDLES)[probes.done], jnp.asarray(LENGTHS)[probes.done]
-    mean, found, weight = probes.spread.mean, probes.spread.noise(batch_size), length
+    samples: NoiseSamples,
+    travelled: Leaves,
+    view: View,
+    batch_size: jax.Array,
+    trained: Leaves | None,
+) -> NoiseSamples:
+    """Ends a complete sample, taken at θ_1 + `travelled`. Only the `trained` weights count."""
+    step, length = jnp.asarray(MIDDLES)[samples.done], jnp.asarray(LENGTHS)[samples.done]
+    mean, found, weight = samples.spread.mean, samples.spread.noise(batch_size), length
     if trained is not None:
         variance, kept = (list(map(jnp.multiply, trained, x)) for x in (found.variance, mean))
         found = found._replace(variance=variance, mean=kept)
         # Until some weight moves, as at the start of a warm-up, frozen ones cannot be told apart.
         weight *= jnp.array([x.any() for x in trained]).any()
-    noise, _ = observe_noise(probes.noise, step, found, view, weight)
+    noise, _ = observe_noise(samples.noise, step, found, view, weight)
     product = sum((g * x).sum().astype(float) for g, x in zip(mean, travelled, strict=True))
     sums = GradientSums(
-        [total + length * g for total, g in zip(probes.sums.gradient, mean, strict=True)],
-        probes.sums.product + length * product,
+        [total + length * g for total, g in zip(samples.sums.gradient, mean, strict=True)],
+        samples.sums.product + length * product,
     )
-    done, taken = probes.done + 1, jnp.zeros_like(probes.taken)
-    return Probes(done, taken, probes.spread, noise, sums, jnp.asarray(product))
+    done, taken = samples.done + 1, jnp.zeros_like(samples.taken)
+    return NoiseSamples(done, taken, samples.spread, noise, sums, jnp.asarray(product))
 
 
-def ended_at(probes: Probes, steps: int) -> tuple[History, GradientSums]:
-    """On the host: the sums, with the last probe standing for the steps up to the run's end."""
-    extra = steps - int(EDGES[int(probes.done)] - 1)
-    weights = np.array(probes.noise.weights, float)
+def ended_at(samples: NoiseSamples, steps: int) -> tuple[History, GradientSums]:
+    """On the host: the sums, with the last sample standing for the steps up to the run's end."""
+    extra = steps - int(EDGES[int(samples.done)] - 1)
+    weights = np.array(samples.noise.weights, float)
     if weights.any():
         weights[np.flatnonzero(weights)[-1]] += extra
-    pairs = zip(probes.sums.gradient, probes.spread.mean, strict=True)
+    pairs = zip(samples.sums.gradient, samples.spread.mean, strict=True)
     sums = GradientSums(
-        [total + extra * g for total, g in pairs], probes.sums.product + extra * probes.product
+        [total + extra * g for total, g in pairs], samples.sums.product + extra * samples.product
     )
-    return probes.noise._replace(weights=weights), sums  # type: ignore[arg-type]
+    return samples.noise._replace(weights=weights), sums  # type: ignore[arg-type]

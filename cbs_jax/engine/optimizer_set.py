@@ -105,7 +105,7 @@ class PackedOptimizer:
         return self._scaled(self._pack(updates)), cast_like(new, state)
 
     def eval_params(self, state: optax.OptState, params: Leaves) -> Leaves:
-        """The weights at which this optimizer's runs are checked."""
+        """The weights at which this optimizer's runs are evaluated."""
         # The set's own copy of the state's structure holds functions from an earlier trace.
         state = jax.tree.unflatten(jax.tree.structure(self.init(params)), jax.tree.leaves(state))
         return self._pack(get_eval_params(state, self._unpack(params)))
@@ -139,7 +139,7 @@ class OptimizerSet:
     ) -> None:
         self.packing, self._factories = Packing(params, specs), factories
         self._layouts: list[tuple[Any, list[int]]] = []
-        # Whether any optimizer has weights of its own to check, or might leave some frozen.
+        # Whether any optimizer has weights of its own to evaluate, or might leave some frozen.
         self.has_eval_params = self.may_freeze = False
         places: dict[tuple[Any, ...], int] = {}
         self._packed = packed = jax.eval_shape(self.packing.pack, params)
@@ -224,7 +224,7 @@ class OptimizerSet:
         return result
 
     def eval_params(self, choice: Choice, pool: Pool, params: Leaves) -> PyTree:
-        """The tree of weights at which a run is checked, from the packed ones that it trains."""
+        """The tree of weights at which a run is evaluated, from the packed ones that it trains."""
         trained = params
         if self.has_eval_params:
             params = self.read(choice, lambda x, state: x.eval_params(state, trained), pool)

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from cbs_jax.core.options import MAX_STEPS
 from cbs_jax.core.run import Status
 from cbs_jax.engine.control import unchecked
-from cbs_jax.engine.evaluation import StoppingRule, with_chunks
+from cbs_jax.engine.evaluation import StoppingRule, with_eval_batches
 from cbs_jax.engine.gradient import Width
 from cbs_jax.engine.lane import Task
 from cbs_jax.engine.loop import advance
@@ -24,7 +24,7 @@ from cbs_jax.problem.problem import Problem, model_of
 from cbs_jax.problem.sources import Source, count_examples
 
 
-class Outcome(NamedTuple):
+class TrainedRun(NamedTuple):
     """How a run ended. If neither flag is set, it used up `max_steps`."""
 
     steps: jax.Array
@@ -49,7 +49,7 @@ def steps_to_target(
     sampling: str = "shuffle",
     eval_examples: int | None = None,
     eval_chunk: int | None = None,
-) -> Outcome:
+) -> TrainedRun:
     """Trains one run to `target`, as a pure function that can be jitted and vmapped.
 
     With `jax.random.key(seed)`, it is the run that `scan` makes for that seed.
@@ -104,7 +104,7 @@ def steps_to_target(
 
     rule = StoppingRule(stopping_rule, target, metric, eval_examples, eval_chunk)
     task = make_task(problem, [lambda *_: optimizer], rule, sampling, width.size)
-    rule = with_chunks(rule, task.model, parameter_shapes(problem), data_of(problem, rule))
+    rule = with_eval_batches(rule, task.model, parameter_shapes(problem), data_of(problem, rule))
     task = dataclasses.replace(task, rule=rule)
     with unchecked():
         return _train(problem, task, width, batch_size, key, max_steps)
@@ -117,7 +117,7 @@ def _train(
     batch_size: ArrayLike,
     key: jax.Array,
     max_steps: ArrayLike,
-) -> Outcome:
+) -> TrainedRun:
     n, rule = task.sampler.n, task.rule
     batch_size = jnp.asarray(batch_size, jnp.int32)
     valid = (batch_size >= 1) & (batch_size <= width.size)
@@ -126,11 +126,11 @@ def _train(
     data = jax.tree.map(jnp.asarray, data_of(problem, rule))
     lane = advance(task, lane, data, [width], 0, MAX_STEPS)
     end = lane.training
-    return Outcome(
+    return TrainedRun(
         steps=end.step,
         sfo=end.cursor.epoch.astype(float) * n + end.cursor.offset,
         reached=end.status == Status.REACHED.code,
         diverged=end.status == Status.DIVERGED.code,
-        final_loss=rule.final_loss(end.tally, lane.checks),
+        final_loss=rule.final_loss(end.tally, lane.evaluations),
         params=task.optimizer_set.eval_params(lane.choice, end.pool, end.params),
     )

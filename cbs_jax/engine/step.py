@@ -1,4 +1,4 @@
-"""What can happen to a run: a gradient on a batch, an update, a probe's end and a check.
+"""What can happen to a run: a gradient, an update, the end of a noise sample and an evaluation.
 
 Each is a pure function of a lane. `loop.py` and `blocks.py` put them in order.
 """
@@ -17,7 +17,8 @@ from cbs_jax.engine import noise_samples
 from cbs_jax.engine.control import cast_like, when
 from cbs_jax.engine.evaluation import Data
 from cbs_jax.engine.gradient import Width, batch_gradient, loss_and_gradient, training_examples
-from cbs_jax.engine.lane import Lane, Task, Training
+from cbs_jax.engine.lane import Lane, Task, TrainState
+from cbs_jax.engine.noise_samples import NoiseSamples
 from cbs_jax.engine.optimizer_set import PackedOptimizer, Pool
 from cbs_jax.engine.sampling import Cursor
 from cbs_jax.engine.timetable import GRID
@@ -45,31 +46,31 @@ class Gradient(NamedTuple):
 
 
 def choose_batch(
-    task: Task, lane: Lane, width: int, probing: jax.Array | None, ahead: jax.Array | None = None
+    task: Task, lane: Lane, width: int, for_noise: jax.Array | None, ahead: jax.Array | None = None
 ) -> Batch:
-    """The batch of the run's next step, or of its probe if `probing`; or the one `ahead` later."""
+    """The run's next batch, for a step or else `for_noise`; or the one `ahead` batches later."""
     now, size = lane.training, lane.choice.batch_size
     cursor = now.cursor if ahead is None else task.sampler.skip(now.cursor, size, ahead)
     later = 0 if ahead is None else ahead
     source = lane.draws, cursor, task.sampler.count(cursor, size), now.step + later
-    if lane.probes is not None and probing is not None:
-        number = noise_samples.gradients_taken(lane.probes) + later
-        other = lane.probe_draws, Cursor(number, jnp.int32(0)), size, number
-        source = optax.tree.where(probing, other, source)
+    if lane.noise_samples is not None and for_noise is not None:
+        number = noise_samples.gradients_taken(lane.noise_samples) + later
+        other = lane.noise_draws, Cursor(number, jnp.int32(0)), size, number
+        source = optax.tree.where(for_noise, other, source)
     draws, cursor, count, number = source
     key = jax.random.key_data(jax.random.fold_in(jax.random.wrap_key_data(draws.key), number))
-    if lane.supply is not None:
-        first = (lane.gradients_taken + later - lane.supply.first) * size
+    if lane.buffer is not None:
+        first = (lane.gradients_taken + later - lane.buffer.first) * size
         places = first + jnp.minimum(jnp.arange(width, dtype=jnp.int32), count - 1)
-        # A step that is only timed, or is not wanted, may lie beyond the supply.
-        return Batch(places % count_examples(lane.supply.examples), count, key)
-    return Batch(task.sampler.indices(draws.salt, cursor, count, width, probing), count, key)
+        # A step that is only timed, or is not wanted, may lie beyond the prefetch buffer.
+        return Batch(places % count_examples(lane.buffer.examples), count, key)
+    return Batch(task.sampler.indices(draws.salt, cursor, count, width, for_noise), count, key)
 
 
 def gradient(task: Task, lane: Lane, data: PyTree, batch: Batch, width: Width) -> Gradient:
     """The loss and gradient on `batch`, at the run's present weights."""
     packing, key = task.optimizer_set.packing, jax.random.wrap_key_data(batch.key)
-    now, data = lane.training, data if lane.supply is None else lane.supply.examples
+    now, data = lane.training, data if lane.buffer is None else lane.buffer.examples
     outputs, grads = batch_gradient(
         task, packing.unpack(now.params), now.model_state, key, data, *batch[:2], width
     )
@@ -82,7 +83,7 @@ def update(
     found: Gradient,
     wanted: jax.Array | None,
     among: Sequence[int] | None = None,
-) -> Training:
+) -> TrainState:
     """The run after a step on `found`, if that is `wanted`.
 
     If the run's optimizer is known to be `among` some, they all compute their step and one is
@@ -99,7 +100,7 @@ def update(
     cursor = task.sampler.move(now.cursor, task.sampler.count(now.cursor, lane.choice.batch_size))
     step = now.step + 1
     tally, status = task.rule.count(now.tally, found.loss, step, cursor.epoch > now.cursor.epoch)
-    moved = Training([], found.model_state, [], cursor, step, status, tally, None)
+    moved = TrainState([], found.model_state, [], cursor, step, status, tally, None)
     if wanted is not None:
         moved = optax.tree.where(wanted, moved, now._replace(params=[], pool=[], trajectory=None))
     return moved._replace(params=params, pool=pool, trajectory=trajectory)
@@ -146,12 +147,12 @@ def _apply_among(
     return pool, params, observe_chosen_step(now.trajectory, grads, params, views, chosen, counts)
 
 
-def conclude_probe(task: Task, lane: Lane, loss: jax.Array) -> noise_samples.Probes:
-    """Ends the run's probe, which has all its gradients. `loss` is that of the last."""
-    now, probed = lane.training, lane.probes
+def conclude_sample(task: Task, lane: Lane, loss: jax.Array) -> NoiseSamples:
+    """Ends the run's noise sample, which has all its gradients. `loss` is that of the last."""
+    now, samples = lane.training, lane.noise_samples
     assert now.trajectory is not None
-    assert probed is not None
-    typical = noise_samples.typical_gradient(probed)
+    assert samples is not None
+    typical = noise_samples.typical_gradient(samples)
     pairs = zip(now.params, now.trajectory.start, strict=True)
     travelled = [widen(x) - first for x, first in pairs]
 
@@ -166,34 +167,36 @@ def conclude_probe(task: Task, lane: Lane, loss: jax.Array) -> noise_samples.Pro
         return View(h_squared=cast_like(squares, typical), eps=eps), trained
 
     view, trained = task.optimizer_set.read(lane.choice, preconditioner, now.pool)
-    return noise_samples.conclude(probed, travelled, view, lane.choice.batch_size, trained)
+    return noise_samples.conclude(samples, travelled, view, lane.choice.batch_size, trained)
 
 
-def next_check(lane: Lane) -> jax.Array:
-    """The step after which the run is next checked."""
-    return jnp.minimum(jnp.asarray(GRID)[lane.checks.done], lane.choice.total_steps)
+def next_evaluation(lane: Lane) -> jax.Array:
+    """The step after which the run is next evaluated."""
+    return jnp.minimum(jnp.asarray(GRID)[lane.evaluations.done], lane.choice.total_steps)
 
 
-def check_is_due(lane: Lane) -> jax.Array:
-    """Whether the run has just come to a check's step, or has just ended on a step's loss."""
+def evaluation_is_due(lane: Lane) -> jax.Array:
+    """Whether the run has just come to an evaluation's step, or has just ended on a step's loss."""
     now = lane.training
-    arrived = (now.step == next_check(lane)) | (now.status != Status.RUNNING.code)
-    return arrived & (lane.checks.last_step < now.step)
+    is_at_step = (now.step == next_evaluation(lane)) | (now.status != Status.RUNNING.code)
+    return is_at_step & (lane.evaluations.last_step < now.step)
 
 
-def check(task: Task, lane: Lane, data: Data, wanted: jax.Array) -> Lane:
-    """The run after a check of its loss, if that is `wanted`."""
+def evaluate(task: Task, lane: Lane, data: Data, wanted: jax.Array) -> Lane:
+    """The run after an evaluation of its loss, if that is `wanted`."""
     now = lane.training
 
     def run(before: Any) -> Any:
         params = task.optimizer_set.eval_params(lane.choice, now.pool, now.params)
         last = now.step >= lane.choice.total_steps
-        tally, checks, status = before
-        arguments = task.model, params, now.model_state, data, tally, checks
-        return task.rule.check(*arguments, status=status, step=now.step, last=last, wanted=wanted)
+        tally, evaluations, status = before
+        arguments = task.model, params, now.model_state, data, tally, evaluations
+        return task.rule.evaluate(
+            *arguments, status=status, step=now.step, last=last, wanted=wanted
+        )
 
-    tally, checks, status = when(wanted, run, (now.tally, lane.checks, now.status))
-    return lane._replace(training=now._replace(tally=tally, status=status), checks=checks)
+    tally, evaluations, status = when(wanted, run, (now.tally, lane.evaluations, now.status))
+    return lane._replace(training=now._replace(tally=tally, status=status), evaluations=evaluations)
 
 
 def debug_step(task: Task, lane: Lane, data: Data, optimizer: int) -> None:

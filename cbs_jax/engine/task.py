@@ -66,7 +66,8 @@ def make_task(
     if task.optimizer_set.has_eval_params and rule.name in ("epoch-mean", "both"):
         raise InputError(
             f"the stopping rule {rule.name!r} sees the loss at the training weights, but an "
-            "optimizer here is to be checked at other weights; use the rule 'full' or 'validation'"
+            "optimizer here is to be evaluated at other weights; use the rule 'full' or "
+            "'validation'"
         )
     batch = batch_shapes(problem.data, batch_size)
     key = jax.eval_shape(jax.random.key, 0)
@@ -100,7 +101,7 @@ def _check_augment(augment: Callable[..., PyTree], key: jax.Array, batch: PyTree
     )
     if before != after:
         raise InputError(
-            f"augment must keep an example's form, since checks go without it, but it turns "
+            f"augment must keep an example's form, since evaluations go without it, but it turns "
             f"{before} into {after}"
         )
 

@@ -1,6 +1,6 @@
-"""The steps at which a run is checked and probed. Nothing here needs JAX.
+"""The steps at which a run is evaluated and its gradient noise is sampled. This needs no JAX.
 
-For probes, the steps are cut into stretches, and a probe sits in the middle of each.
+The steps are cut into stretches, and a noise sample sits in the middle of each.
 """
 
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ import numpy as np
 
 from cbs_jax.core.options import MAX_STEPS
 
-# A long run takes one probe gradient for this many steps.
+# A long run takes one gradient for its noise samples in this many steps.
 STEPS_PER_GRADIENT = 24
 
 
@@ -26,7 +26,7 @@ EDGES = _edges()
 LENGTHS = np.diff(EDGES).astype(np.int32)
 MIDDLES = np.minimum((EDGES[:-1] + EDGES[1:] - 1) // 2, 2**31 - 1).astype(np.int32)
 GRADIENTS = np.maximum(LENGTHS // STEPS_PER_GRADIENT, 2)
-# The gradients of all the probes before each.
+# The gradients of all the noise samples before each.
 GRADIENTS_BEFORE = np.cumsum(GRADIENTS) - GRADIENTS
 
 
@@ -37,33 +37,35 @@ def _grid() -> np.ndarray:
     return np.array(steps, np.int32)
 
 
-# Every run is checked at these steps, at most 3% apart, and at its last.
+# Every run is evaluated at these steps, at most 3% apart, and at its last.
 GRID = _grid()
 
 
 def gradients_within(steps: int) -> int:
-    """The gradients that probes have taken by the end of so many steps."""
+    """The gradients that noise samples have taken by the end of so many steps."""
     return int(GRADIENTS[steps >= MIDDLES].sum())
 
 
-def coming_gradients(steps: int, probed: int | None, last: int) -> Iterator[tuple[bool, int]]:
-    """What a run takes up to its step `last`, in order: whether for a probe, and how many.
+def coming_gradients(
+    steps: int, noise_gradients: int | None, last: int
+) -> Iterator[tuple[bool, int]]:
+    """What a run takes up to its step `last`, in order: whether for a noise sample, and how many.
 
-    So far it has taken so many `steps`, and so many gradients for probes, if it has any.
+    So far it has taken so many `steps`, and so many gradients for noise samples, if it has any.
     """
     while steps < last:
-        if probed is None:
+        if noise_gradients is None:
             yield False, last - steps
             return
-        probe = int(np.searchsorted(GRADIENTS_BEFORE, probed, "right")) - 1
-        if ahead := min(int(MIDDLES[probe]) - 1, last) - steps:
+        sample = int(np.searchsorted(GRADIENTS_BEFORE, noise_gradients, "right")) - 1
+        if ahead := min(int(MIDDLES[sample]) - 1, last) - steps:
             yield False, ahead
             steps += ahead
         else:
-            yield True, int(GRADIENTS_BEFORE[probe + 1]) - probed
-            probed = int(GRADIENTS_BEFORE[probe + 1])
+            yield True, int(GRADIENTS_BEFORE[sample + 1]) - noise_gradients
+            noise_gradients = int(GRADIENTS_BEFORE[sample + 1])
 
 
-def probe_gradients(done: Any, taken: Any) -> Any:
-    """On the host: the gradients of so many probes that are `done`, and those `taken` since."""
+def noise_gradients_taken(done: Any, taken: Any) -> Any:
+    """On the host: the gradients of the `done` noise samples, and those `taken` since."""
     return GRADIENTS_BEFORE[done] + taken

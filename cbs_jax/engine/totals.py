@@ -1,8 +1,8 @@
-"""Lets a loss be summed over the pieces of a batch, though it divides by a count of the whole.
+"""Lets a loss be summed over micro-batches, though it divides by a count of the whole batch.
 
 A *total* is a scalar that a loss computes from its batch alone, such as the number of unmasked
-tokens. Each piece is given the whole batch's totals in place of its own, so a mean over tokens
-stays one, and does not become a mean of means.
+tokens. Each micro-batch is given the whole batch's totals in place of its own, so a mean over
+tokens stays one, and does not become a mean of means. Evaluation batches are treated alike.
 """
 
 import enum
@@ -27,18 +27,18 @@ _VARIES = "takes another course at each size of batch"
 
 
 class Accumulation(NamedTuple):
-    """How the losses of a batch's pieces make up the batch's own."""
+    """How the losses of a batch's micro-batches make up the batch's own."""
 
     # Whether they are added as they are, and not weighted by their shares of the examples.
     is_sum: bool = False
-    # Whether a piece divides by its share of a total, and not by all of it.
+    # Whether a micro-batch divides by its share of a total, and not by all of it.
     shares_divisors: bool = False
-    # Whether a layer such as BatchNorm sees each piece alone.
+    # Whether a layer such as BatchNorm sees each micro-batch alone.
     normalises: bool = False
 
 
 class Scoring(NamedTuple):
-    """How the chunks of a check make up its loss and its accuracy; None for a plain mean."""
+    """How evaluation batches make up the loss and the accuracy; None for a plain mean."""
 
     loss: Accumulation | None
     accuracy: Accumulation | None
@@ -67,7 +67,7 @@ def batch_totals(model: Model, *arguments: Any) -> list[jax.Array]:
     return totals
 
 
-def for_piece(model: Model, totals: Sequence[jax.Array], share: float | None) -> Model:
+def for_microbatch(model: Model, totals: Sequence[jax.Array], share: float | None) -> Model:
     """`model` with the whole batch's `totals`. If a `share` is given, it divides by that much."""
 
     def train(*arguments: Any) -> Any:
@@ -82,33 +82,35 @@ def for_piece(model: Model, totals: Sequence[jax.Array], share: float | None) ->
         loss, state = _visiting(model, replace, arguments, remat=True)
         if left:
             raise _refusal(_VARIES)
-        # The state counts each piece's own examples. A compiler joins what the two calls share.
+        # The state counts the micro-batch's own examples. XLA joins what the two calls share.
         return loss, model.train(*arguments)[1] if jax.tree.leaves(state) else state
 
     return model._replace(train=train) if totals else model
 
 
 def find_accumulation(
-    model: Model, params: PyTree, state: PyTree, data: PyTree, piece: int
+    model: Model, params: PyTree, state: PyTree, data: PyTree, microbatch: int
 ) -> Accumulation:
-    """How to accumulate a loss in pieces of that size. Raises if no way is exact."""
+    """How to accumulate a loss in micro-batches of that size. Raises if no way is exact."""
     key = jax.eval_shape(jax.random.key, 0)
-    piece = max(piece, 2)  # An axis of length 1 traces differently from any other.
+    microbatch = max(microbatch, 2)  # An axis of length 1 traces differently from any other.
 
     def trace(size: int, shared: bool) -> Any:
         def loss(variables: Any, totals: list[jax.Array], batch: PyTree) -> jax.Array:
-            own = for_piece(model, totals, size / (4 * piece) if shared else None)
+            own = for_microbatch(model, totals, size / (4 * microbatch) if shared else None)
             params, state, key = variables
             return own.train(params, state, batch, key, None)[0]
 
         return jax.make_jaxpr(loss)((params, state, key), totals, batch_shapes(data, size))
 
     with blaming("the loss on a part of a batch"):
-        whole = params, state, batch_shapes(data, 4 * piece), key, None
+        whole = params, state, batch_shapes(data, 4 * microbatch), key, None
         totals = jax.eval_shape(functools.partial(batch_totals, model), *whole)
         fixed = len(jax.tree.leaves((params, state, key, totals)))
         for shared in (False, True) if totals else (False,):
-            analysis = Analysis(trace(piece, shared), trace(2 * piece, shared), fixed, None)
+            analysis = Analysis(
+                trace(microbatch, shared), trace(2 * microbatch, shared), fixed, None
+            )
             if analysis.kinds[0] in (Kind.MEAN, Kind.ROWS, Kind.SUM):
                 return Accumulation(analysis.kinds[0] is Kind.SUM, shared, analysis.normalises)
     raise _refusal(
@@ -118,49 +120,55 @@ def find_accumulation(
 
 
 def find_scoring(
-    model: Model, params: PyTree, state: PyTree, data: PyTree, chunk: int
+    model: Model, params: PyTree, state: PyTree, data: PyTree, batch_size: int
 ) -> Scoring | None:
-    """How the chunks of a check add up, if its loss or accuracy has totals to share.
+    """How evaluation batches add up, if the loss or accuracy has totals to share.
 
     Raises if one has, and yet no way is exact.
     """
-    arguments = params, state, batch_shapes(data, chunk), jax.eval_shape(jax.random.key, 0), None
+    arguments = (
+        params,
+        state,
+        batch_shapes(data, batch_size),
+        jax.eval_shape(jax.random.key, 0),
+        None,
+    )
 
     def way_of(score: int) -> Accumulation | None:
-        scoring = _for_checks(model, score)
+        scoring = _for_evaluation(model, score)
         if not jax.eval_shape(functools.partial(batch_totals, scoring), *arguments):
             return None
-        return find_accumulation(scoring, params, state, data, chunk)
+        return find_accumulation(scoring, params, state, data, batch_size)
 
     found = Scoring(way_of(0), way_of(1))
     return found if any(found) else None
 
 
 def with_totals_of(whole: PyTree, model: Model, ways: Scoring, *variables: PyTree) -> Model:
-    """`model`, evaluating a chunk of `whole` so that the mean over all chunks is its score."""
+    """`model`, scoring a batch of `whole` so that the mean over all batches is the whole's."""
     key = jax.random.key(0)
     totals = [
-        way and batch_totals(_for_checks(model, score), *variables, whole, key, None)
+        way and batch_totals(_for_evaluation(model, score), *variables, whole, key, None)
         for score, way in enumerate(ways)
     ]
 
-    def evaluate(params: PyTree, state: PyTree, chunk: PyTree) -> Any:
-        share = count_examples(chunk) / count_examples(whole)
-        # A compiler joins what these calls share.
-        scores = list(model.evaluate(params, state, chunk))
+    def evaluate(params: PyTree, state: PyTree, batch: PyTree) -> Any:
+        share = count_examples(batch) / count_examples(whole)
+        # XLA joins what these calls share.
+        scores = list(model.evaluate(params, state, batch))
         for score, (way, shared) in enumerate(zip(ways, totals, strict=True)):
             if way and shared:
                 divided = share if way.shares_divisors else None
-                own = for_piece(_for_checks(model, score), shared, divided)
-                value, _ = own.train(params, state, chunk, key, None)
+                own = for_microbatch(_for_evaluation(model, score), shared, divided)
+                value, _ = own.train(params, state, batch, key, None)
                 scores[score] = value / share if way.is_sum else value
         return tuple(scores)
 
     return model._replace(evaluate=evaluate)
 
 
-def _for_checks(model: Model, score: int) -> Model:
-    """A model whose training loss is the loss (0) or the accuracy (1) of `model`'s checks."""
+def _for_evaluation(model: Model, score: int) -> Model:
+    """A model whose training loss is the loss (0) or the accuracy (1) of `model`'s evaluations."""
 
     def train(params: PyTree, state: PyTree, batch: PyTree, *_: Any) -> Any:
         return model.evaluate(params, state, batch)[score], ()
@@ -180,8 +188,9 @@ def _for_checks(model: Model, score: int) -> Model:
 
 def _refusal(fault: str) -> InputError:
     return InputError(
-        f"pieces would not add up to the batch, as far as its trace shows: the loss {fault}; drop "
-        "microbatch_size, or make the loss a mean over examples or over a mask in the data"
+        f"micro-batches would not add up to the batch, as far as its trace shows: the loss "
+        f"{fault}; drop microbatch_size, or make the loss a mean over examples or over a mask in "
+        "the data"
     )
 
 

@@ -1,4 +1,4 @@
-"""The weights at which a run's loss is checked, where they are not those that it trains."""
+"""The weights at which a run's loss is evaluated, where they are not those that it trains."""
 
 import dataclasses
 from collections.abc import Callable
@@ -31,13 +31,13 @@ _STATES = EvalParamsState | optax.contrib.ScheduleFreeState | optax.contrib.SAMS
 def with_eval_params(
     optimizer: optax.GradientTransformation, eval_params: EvalParams
 ) -> optax.GradientTransformationExtraArgs:
-    """Names the weights at which a scan checks the loss, such as an average of past weights.
+    """Names the weights at which a scan evaluates the loss, such as an average of past weights.
 
     The updates are unchanged. optax's schedule-free optimizers and SAM need no such wrapper.
 
     Args:
       optimizer: a whole optimizer, or one link of a chain.
-      eval_params: `eval_params(state, params)` gives the weights to check, from the state of
+      eval_params: `eval_params(state, params)` gives the weights to evaluate, from the state of
         `optimizer` and the weights that are being trained.
 
     Returns:
@@ -68,32 +68,32 @@ def with_eval_params(
 
 
 def has_eval_params(state: optax.OptState) -> bool:
-    """Whether the optimizer with this state is to be checked at weights of its own."""
+    """Whether the optimizer with this state is to be evaluated at weights of its own."""
     return bool(find_nodes(state, _STATES))
 
 
 def get_eval_params(state: optax.OptState, params: PyTree) -> PyTree:
-    """The weights to check: `params`, but for those that a part of the optimizer replaces."""
+    """The weights to evaluate: `params`, but for those that a part of the optimizer replaces."""
     leaves, structure = jax.tree.flatten(params)
     replaced: dict[int, jax.Array] = {}
     for node in find_nodes(state, _STATES):
-        trained, checked = _trained_and_checked(node, params)
-        if jax.tree.map(jnp.shape, checked) != jax.tree.map(jnp.shape, trained):
+        trained, evaluated = _trained_and_evaluated(node, params)
+        if jax.tree.map(jnp.shape, evaluated) != jax.tree.map(jnp.shape, trained):
             raise InputError("eval_params must return weights with the shapes of those it is given")
         positions = positions_in(params, trained)
         if replaced.keys() & positions:
             raise InputError(
-                "two parts of the optimizer name the weights to check; put one with_eval_params "
+                "two parts of the optimizer name the weights to evaluate; put one with_eval_params "
                 "around both"
             )
-        replaced |= dict(zip(positions, jax.tree.leaves(checked), strict=True))
+        replaced |= dict(zip(positions, jax.tree.leaves(evaluated), strict=True))
     return jax.tree.unflatten(
         structure, [jnp.asarray(replaced.get(i, x), x.dtype) for i, x in enumerate(leaves)]
     )
 
 
-def _trained_and_checked(node: Any, params: PyTree) -> tuple[PyTree, PyTree]:
-    """The weights that one part of the optimizer trains, and those that it wants checked."""
+def _trained_and_evaluated(node: Any, params: PyTree) -> tuple[PyTree, PyTree]:
+    """The weights that one part of the optimizer trains, and those that it wants evaluated."""
     if isinstance(node, EvalParamsState):
         own = restrict(params, node.structure.unflatten([0] * node.structure.num_leaves))
         return own, node.fun(node.inner, own)

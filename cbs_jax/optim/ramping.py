@@ -48,7 +48,9 @@ def follow_ramp(
       3.0
     """
     rate = getattr(optimizer, "learning_rate", None)
-    optimizer, piece = as_transformation(optimizer), check_count("microbatch_size", microbatch_size)
+    optimizer = as_transformation(optimizer)
+    # A closure's names are part of the digest of a user's trainer that holds it, so this one stays.
+    piece = check_count("microbatch_size", microbatch_size)
     if not (isinstance(optimizer, optax.GradientTransformation) and isinstance(ramp, Ramp)):
         raise InputError("give follow_ramp an optax transformation, and then a cbs_jax.Ramp")
     if odd := [stage.batch_size for stage in ramp.stages if stage.batch_size % piece]:

@@ -31,7 +31,7 @@ class Problem:
       eval_data: held-out data, for a fixed budget or the stopping rule `validation`.
       accuracy: `accuracy(params, batch)`, a mean or a value an example.
       tokens_per_example: if given, budgets and answers can be in tokens.
-      augment: `augment(key, example) -> example`, applied on the device, and not in checks.
+      augment: `augment(key, example) -> example`, applied on the device, in training only.
 
     Examples:
       >>> problem = cbs.Problem(
@@ -132,9 +132,9 @@ class Problem:
           loss: `loss(outputs, targets)`, whose result is averaged. The default is softmax
             cross-entropy on integer labels, and also gives the accuracy.
           eval_data: held-out `(inputs, targets)`, for a fixed budget or the rule `validation`.
-          running_averages: check the loss with BatchNorm's running averages. By default each chunk
-            of the check is normalised by its own statistics, because the averages lag and so
-            overstate the steps of short runs.
+          running_averages: evaluate with BatchNorm's running averages. By default each evaluation
+            batch is normalised by its own statistics, because the averages lag and so overstate
+            the steps of short runs.
           tokens_per_example: if given, budgets and answers can be in tokens. For the built-in
             transformer it is the length of the inputs.
           augment: `augment(key, (input, target))`, as for `Problem`.
@@ -158,8 +158,8 @@ class Problem:
     ) -> Self:
         """A problem from a function `key -> Equinox module`, with the arguments of `from_flax`.
 
-        The module is called on one example's inputs, with a `key` if it takes one. Checks put it in
-        inference mode. `loss` gets the outputs and targets of a whole batch.
+        The module is called on one example's inputs, with a `key` if it takes one. It is evaluated
+        in inference mode. `loss` gets the outputs and targets of a whole batch.
         """
         parts = _as_pairs(data, eval_data, "from_equinox")
         adapted = adapters.from_equinox(model, parts, loss)

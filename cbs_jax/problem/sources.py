@@ -21,7 +21,7 @@ from cbs_jax.problem.model import PyTree
 
 # A source is recognised by so many of its examples.
 SAMPLE_SIZE = 256
-# The seed that a stream gets for examples that are checked, and not trained on.
+# The seed that a stream gets for examples that are evaluated, and not trained on.
 SAMPLE_SEED = 2**31 - 1
 _END = object()
 _LONGEST = 2**31 - 1
@@ -65,7 +65,7 @@ class Source(abc.ABC):
         return examples
 
 
-class Dataset(Source):
+class IndexedSource(Source):
     """An object with `__len__` and `__getitem__`."""
 
     length: int
@@ -232,7 +232,7 @@ def as_data(data: Any, name: str, arrange: Callable[[PyTree], PyTree] = lambda x
     if jax.tree_util.all_leaves([data]) and not hasattr(data, "__array__"):
         if hasattr(data, "__len__") and hasattr(data, "__getitem__"):
             if not is_standard:
-                return Dataset(data, name, arrange)
+                return IndexedSource(data, name, arrange)
         elif callable(data):
             return Stream(data, name, arrange)
         elif isinstance(data, Iterable):

@@ -17,7 +17,7 @@ from jax.typing import ArrayLike
 from cbs_jax.errors import InputError, check_count
 from cbs_jax.optim.rules import PyTree, squared_modulus
 from cbs_jax.stats.averaging import Analysis, Kind, batch_axes
-from cbs_jax.stats.noise import Noise
+from cbs_jax.stats.noise import GradientNoise
 from cbs_jax.stats.view import widen
 
 _GIVE_WEIGHT = (
@@ -40,17 +40,19 @@ Loss = Callable[[PyTree, PyTree], tuple[jax.Array, PyTree]]
 class ValueAndGrad(tuple[Any, Any]):
     """Unpacks as `(value, grads)`. Pass its `noise` on to the optimizer's `update`."""
 
-    noise: Noise
+    noise: GradientNoise
 
     def tree_flatten(self) -> tuple[tuple[Any, ...], None]:
         # The noise's mean is the gradient, which a compiled function should not return twice.
-        noise = self.noise._replace(mean=None) if isinstance(self.noise, Noise) else self.noise
+        noise = (
+            self.noise._replace(mean=None) if isinstance(self.noise, GradientNoise) else self.noise
+        )
         return (*self, noise), None
 
     @classmethod
     def tree_unflatten(cls, _: None, children: Sequence[Any]) -> "ValueAndGrad":
         result, (_, grads, noise) = cls(children[:2]), children
-        result.noise = noise._replace(mean=grads) if isinstance(noise, Noise) else noise
+        result.noise = noise._replace(mean=grads) if isinstance(noise, GradientNoise) else noise
         return result
 
 
@@ -135,7 +137,7 @@ def _in_parts(
     batch: dict[int, Any],
     parts: int,
     axis_name: Hashable | None,
-) -> tuple[jax.Array, PyTree, PyTree, Noise]:
+) -> tuple[jax.Array, PyTree, PyTree, GradientNoise]:
     """The value, aux, gradient and noise of `loss` on `batch`."""
     examples = _examples_in_a_part(batch, parts)
     if axis_name is not None:
@@ -182,7 +184,7 @@ def _in_parts(
     sizes = jnp.where(is_measured, jnp.int32([total, examples]), jnp.int32([1, total * examples]))
     share = 1.0 if shares is None else shares.mean()
     aux = parted.join_aux(each_aux, lambda: loss(params, batch)[1], share)
-    noise = Noise(jax.tree.leaves(variance), sizes[0], sizes[1])
+    noise = GradientNoise(jax.tree.leaves(variance), sizes[0], sizes[1])
     return value.astype(values.dtype), aux, grads, noise
 
 

@@ -15,11 +15,20 @@ from cbs_jax.optim.trees import positions_in
 from cbs_jax.stats.history import History
 from cbs_jax.stats.view import Leaves, View, widen
 
-# The second pair is the first under H⁻¹. "doubt" bounds the variance of one estimate of ‖∇f‖².
-NOISE_COLUMNS = ("sigma2", "signal", "sigma2_h", "signal_h", "doubt", "batch_size", "step")
+# "signal" is ‖∇f‖², and the second pair is the first under H⁻¹. "signal_variance" bounds the
+# variance of one estimate of the signal.
+NOISE_COLUMNS = (
+    "sigma2",
+    "signal",
+    "sigma2_h",
+    "signal_h",
+    "signal_variance",
+    "batch_size",
+    "step",
+)
 
 
-class Noise(NamedTuple):
+class GradientNoise(NamedTuple):
     """The spread among `parts` independent gradients, each the mean over `examples` examples."""
 
     variance: Leaves  # The unbiased sample variance of each coordinate.
@@ -65,12 +74,12 @@ class Spread(NamedTuple):
             sums.append(count * (1 - own) * (squares / jnp.maximum(count - 1, 1) + own * gap**2))
         return Spread(parts, means, sums)
 
-    def noise(self, examples: jax.Array | int) -> Noise:
+    def noise(self, examples: jax.Array | int) -> GradientNoise:
         variance = [squares / jnp.maximum(self.parts - 1, 1) for squares in self.squares]
-        return Noise(variance, self.parts, jnp.asarray(examples), self.mean)
+        return GradientNoise(variance, self.parts, jnp.asarray(examples), self.mean)
 
 
-def match_noise(noise: Noise, grads: PyTree) -> Noise:
+def match_noise(noise: GradientNoise, grads: PyTree) -> GradientNoise:
     """`noise` for the arrays that `grads` has, which may have been masked, clipped or unscaled.
 
     Only loss scaling is followed, which divides all of a gradient by a power of two. Any other
@@ -97,7 +106,7 @@ def match_noise(noise: Noise, grads: PyTree) -> Noise:
 def observe_noise(
     history: History,
     step: jax.Array,
-    noise: Noise,
+    noise: GradientNoise,
     view: View,
     weight: jax.Array,
     trained: jax.Array | None = None,
@@ -117,9 +126,13 @@ def observe_noise(
     layers = layers if trained is None else jnp.where(trained[:, None], layers, 0)
     of_mean, squared = layers[:, 0].sum() / noise.parts, jnp.maximum(layers[:, 1].sum(), 0)
     # Exact for noise that lies wholly along ∇f, which is the worst case.
-    doubt = 4 * squared * of_mean + 2 * of_mean**2 * noise.parts / jnp.maximum(noise.parts - 1, 1)
+    signal_variance = 4 * squared * of_mean + 2 * of_mean**2 * noise.parts / jnp.maximum(
+        noise.parts - 1, 1
+    )
     layers *= jnp.array([noise.examples, 1, noise.examples, 1])
-    values = jnp.append(layers.sum(0), jnp.array([doubt, noise.parts * noise.examples, step]))
+    values = jnp.append(
+        layers.sum(0), jnp.array([signal_variance, noise.parts * noise.examples, step])
+    )
     weight = jnp.where(jnp.isfinite(values).all() & (noise.parts > 1), weight, 0)
     return history.add(step, values, weight), jnp.where(weight > 0, layers[:, :2], 0)
 

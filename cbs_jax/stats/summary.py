@@ -49,7 +49,7 @@ def summarise(
     params: Leaves | None,
     reference: Leaves | None,
     m: Leaves,
-    probed: GradientSums | None = None,
+    sampled: GradientSums | None = None,
     layers: dict[str, dict[str, float | None]] | None = None,
     accumulates: bool = False,
 ) -> Statistics:
@@ -98,9 +98,9 @@ def summarise(
             zip(NOISE_COLUMNS, np.asarray(noise.means, float)[shares > 0].T, strict=True)
         )
         shares = shares[shares > 0]
-        # A probe is one estimate that stands for many steps.
+        # A noise sample is one estimate that stands for many steps.
         found, noise_history = summarise_noise(
-            columns, shares, shares if probed is None else shares**0
+            columns, shares, shares if sampled is None else shares**0
         )
         fields |= found
         if name is None:
@@ -120,7 +120,7 @@ def summarise(
                 notes.append("Some arrays have no v, so the preconditioned noise is unknown.")
         if math.isnan(found["noise_scale"]):
             notes.append("The noise scale is unknown: ‖∇f‖² is within two standard errors of 0.")
-        if probed is None:
+        if sampled is None:
             frozen = [name for name, layer in (layers or {}).items() if _is_frozen(layer)]
             notes += _notes_on_loop(noise_history, frozen)
             if not accumulates and _were_changed(trajectory, noise):
@@ -133,7 +133,7 @@ def summarise(
     elif params is None:
         notes.append("Dist and D need a point θ: pass the current params to get_statistics.")
     else:
-        about = _about(trajectory, params, params if reference is None else reference, m, probed)
+        about = _about(trajectory, params, params if reference is None else reference, m, sampled)
         means["m_midpoint"] = mean["m·x"] - mean["m·u"] / 2 - about.pop("m_sum") / steps
         means["m_boundary"] = about.pop("m_last") / steps
         fields |= about
@@ -204,7 +204,7 @@ def _about(
     params: Leaves,
     reference: Leaves,
     m: Leaves,
-    probed: GradientSums | None,
+    sampled: GradientSums | None,
 ) -> dict[str, float]:
     """All that depends on θ. Arrays are widened one at a time, to spare memory."""
     shapes = [x.shape for x in trajectory.start]
@@ -224,7 +224,7 @@ def _about(
         widest = max(widest, float(farthest.max(initial=0)))
         m_sum -= _dot(trajectory.m_sum[i], start) if trajectory.m_sum else 0
         m_last += _dot(m[i], last) if m and m[i] is not None else 0
-        gradient += _dot(probed.gradient[i], start) if probed else 0
+        gradient += _dot(sampled.gradient[i], start) if sampled else 0
     initial = math.sqrt(initial)
     # Two upper bounds on Dist: the far corner of the box that holds the path, and the triangle.
     triangle = initial + math.sqrt(_named(trajectory.extremes, trajectory)["x·x"])
@@ -232,7 +232,7 @@ def _about(
         "initial_distance": initial,
         "Dist": min(math.sqrt(box), triangle),
         "D": widest,
-        "vi": (float(probed.product) + gradient) / int(trajectory.steps) if probed else math.nan,
+        "vi": (float(sampled.product) + gradient) / int(trajectory.steps) if sampled else math.nan,
         "m_sum": m_sum,
         "m_last": m_last,
     }
@@ -328,8 +328,8 @@ def summarise_noise(
     whole = {name: mean_and_error(columns[name], weights) for name in names}
     local = {name: smooth(columns[name], counts) for name in names}
     # Smoothing flattens a large gradient at the start, so a clear lone estimate may stand instead.
-    alone = zip(columns["signal"], np.sqrt(columns["doubt"] / counts), strict=True)
-    largest, doubt = max(
+    alone = zip(columns["signal"], np.sqrt(columns["signal_variance"] / counts), strict=True)
+    largest, norm_error = max(
         [
             peak(columns["signal"], local["signal"]),
             *((x, error) for x, error in alone if x > 2 * error),
@@ -347,7 +347,7 @@ def summarise_noise(
         ),
         **dict(zip(("full_grad_norm2", "full_grad_norm2_error"), whole["signal"], strict=True)),
         "G": norm,
-        "G_error": math.sqrt(norm**2 + doubt) - norm,
+        "G_error": math.sqrt(norm**2 + norm_error) - norm,
         "noise_scale": ratio(whole["sigma2"][0], *whole["signal"]),
         "noise_scale_lower_bound": least_ratio(whole["sigma2"][0], *whole["signal"]),
         "preconditioned_noise_scale": ratio(whole["sigma2_h"][0], *whole["signal_h"]),

@@ -16,7 +16,7 @@ from cbs_jax.optim.trees import find_nodes, positions_in
 from cbs_jax.stats.history import History
 from cbs_jax.stats.noise import (
     NOISE_COLUMNS,
-    Noise,
+    GradientNoise,
     NoiseScale,
     NoiseWindow,
     Spread,
@@ -118,10 +118,10 @@ def track_statistics(
         state: Any,
         params: PyTree = None,
         *,
-        noise: Noise | None = None,
+        noise: GradientNoise | None = None,
         **extra_args: Any,
     ) -> tuple[PyTree, StatisticsState | WindowedState]:
-        if not isinstance(noise, Noise | None):
+        if not isinstance(noise, GradientNoise | None):
             raise InputError("noise= takes the `noise` of a result of cbs_jax.value_and_grad")
         state, window = state if noise_window else (state, None)
         updates, inner_state = wrapped.update(grads, state.inner, params, **extra_args)

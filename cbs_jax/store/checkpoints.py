@@ -137,20 +137,20 @@ def _unreadable(save: Path, error: BaseException) -> InputError:
 
 
 def _read_once(name: str, path: Path, like: State) -> State | None:
-    state, check, together = None, np.empty(0), _has_shards(like)
+    state, checksum, together = None, np.empty(0), _has_shards(like)
     with hosts.failing_together() if together else contextlib.nullcontext():
         try:
             # A manager keeps a save's arrays in a folder of this name.
             if not (together or "default" in names_in(path)):
                 return _read_format_1(path, like)
-            state, check = _restore(path, like)
+            state, checksum = _restore(path, like)
         except Exception as error:  # Orbax reports damage in many ways.
             if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
                 raise _unreadable(path, error) from error
     if not (all(hosts.gather(bool(state))) if together else state):
         return None
     assert state
-    is_intact = np.array_equal(check, _checksum(name, state.values()))
+    is_intact = np.array_equal(checksum, _checksum(name, state.values()))
     return state if (all(hosts.gather(is_intact)) if together else is_intact) else None
 
 

@@ -188,7 +188,10 @@ def _literal(
             gain = constants(rule, unit, learning_rate=run.learning_rate, **options).C2
             found["slack"] = slack(run, terms, literal, gain, offset)
     if found.get("slack", {}).get("suprema for averages", 0) < 0:
-        notes.append("The few probes of this run understate σ² or G, so its bound may be too low.")
+        notes.append(
+            "The few gradient-noise samples of this run understate σ² or G, so its bound may be "
+            "too low."
+        )
     if epsilon is not None:
         found |= {"b_star": literal.b_star(epsilon), "b_star_floor": literal.b_star_floor(epsilon)}
         if found["b_star"] is None:

@@ -16,7 +16,7 @@ import numpy as np
 import cbs_jax as cbs
 from cbs_jax.core.run import Status
 from cbs_jax.engine import timetable
-from cbs_jax.engine.evaluation import chunk_size
+from cbs_jax.engine.evaluation import eval_batch_size
 from cbs_jax.engine.lane import Lane
 from cbs_jax.engine.timetable import GRID
 from cbs_jax.study.options import make_options
@@ -42,7 +42,7 @@ def design_of(
     problem = cbs.Problem.from_flax(cbs.make_model(model), data=data)
     options = {"batch_sizes": batch_sizes, "target": -1, "max_steps": 2**30, "learning_rates": RATE}
     # Checks are charged at the speed of small batches, so they have that size under BatchNorm too.
-    options["eval_chunk"] = chunk_size(len(data[1]), None)
+    options["eval_chunk"] = eval_batch_size(len(data[1]), None)
     return make_design(
         problem, make_options(problem.num_examples, optimizers=optimizers, **options)
     )
@@ -77,9 +77,9 @@ class Ours:
             program.put([program.start(self.design.start(self.design.runs[index]))], 0),
             None,
         )
-        while lane is None or lane.checks.done < steps:
+        while lane is None or lane.evaluations.done < steps:
             row, (lane, *_) = self._slice(group, row, 1)
-        return [float(loss) for loss in lane.checks.curve[:steps, 2]]
+        return [float(loss) for loss in lane.evaluations.curve[:steps, 2]]
 
     def train(self, batch_sizes: Sequence[int], examples: int) -> None:
         """Like a scan's workers, each core takes the next group in line."""
@@ -116,7 +116,9 @@ class Ours:
 
 def _halfway(lane: Any) -> Any:
     step = RUN_EXAMPLES // 2 // int(lane.choice.batch_size)
-    checks = lane.checks._replace(done=np.searchsorted(GRID, step, "right"), last_step=step)
-    far_off = lane.probes._replace(done=np.searchsorted(timetable.MIDDLES, 2**29))
-    moved = lane._replace(training=lane.training._replace(step=step), checks=checks, probes=far_off)
+    checks = lane.evaluations._replace(done=np.searchsorted(GRID, step, "right"), last_step=step)
+    far_off = lane.noise_samples._replace(done=np.searchsorted(timetable.MIDDLES, 2**29))
+    moved = lane._replace(
+        training=lane.training._replace(step=step), evaluations=checks, noise_samples=far_off
+    )
     return jax.tree.map(lambda new, old: np.asarray(new, old.dtype), moved, lane)

@@ -20,7 +20,7 @@ import numpy as np
 import optax
 
 import cbs_jax as cbs
-from cbs_jax.engine.evaluation import chunk_size
+from cbs_jax.engine.evaluation import eval_batch_size
 from cbs_jax.engine.gradient import Width
 from cbs_jax.engine.task import data_of
 from cbs_jax.problem.sources import count_examples
@@ -29,7 +29,7 @@ from cbs_jax.trainers.compiled.block_program import BlockProgram
 from cbs_jax.trainers.compiled.design import Design, make_design
 from cbs_jax.trainers.compiled.memory import Planner, task_on_gpu
 from cbs_jax.trainers.compiled.placement import Rows
-from cbs_jax.trainers.compiled.plan import Shape
+from cbs_jax.trainers.compiled.plan import ProgramShape
 from experiments.benchmark.workloads import stand_in
 from experiments.gpu_program.compiler import compile_to_dump, h100
 from experiments.markdown import table
@@ -50,7 +50,7 @@ COLUMNS = {
 
 def design_of(problem: cbs.Problem) -> Design:
     options = {"batch_sizes": [BATCH_SIZE], "target": -1, "max_steps": STEPS, "cache": False}
-    options["eval_chunk"] = chunk_size(count_examples(problem.data), None)
+    options["eval_chunk"] = eval_batch_size(count_examples(problem.data), None)
     return make_design(
         problem, make_options(problem.num_examples, optimizers=OPTIMIZERS, **options)
     )
@@ -65,7 +65,7 @@ def calls_in_a_run() -> collections.Counter[str]:
     )
     design, width, made = design_of(problem), Width(BATCH_SIZE, False), collections.Counter[str]()
     planner = Planner(design, H100_BYTES)
-    program = planner.program(Shape((width,), 1))
+    program = planner.program(ProgramShape((width,), 1))
     assert isinstance(program, BlockProgram)
 
     def counting(path: Any, call: Any) -> Any:
@@ -110,21 +110,21 @@ def count_case(
     design: Design, lanes: int, made: collections.Counter[str], device: Any
 ) -> dict[str, float]:
     """Vmapped lanes have other batch sizes beside them, so their width is padded."""
-    shape, place = Shape((Width(BATCH_SIZE, padded=lanes > 1),), lanes), Rows([device])
+    shape, place = ProgramShape((Width(BATCH_SIZE, padded=lanes > 1),), lanes), Rows([device])
     task = task_on_gpu(design, lanes, H100_BYTES)
     program = BlockProgram(task, shape, place, data_of(design.problem, task.rule))
     calls = {path[0].name: x.lower() for path, x in jax.tree.leaves_with_path(program.trace(place))}
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         dumps = dict(zip(calls, pool.map(compile_to_dump, calls.values()), strict=True))
-    check, counts = dumps.pop("check"), {name: x.counts() for name, x in dumps.items()}
+    check, counts = dumps.pop("evaluate"), {name: x.counts() for name, x in dumps.items()}
     # The host itself reads each plan's agenda, and the lanes at the end of each slice.
     reads = made["plan"] + made["end"] + sum(made[name] * x.reads for name, x in counts.items())
     n = design.task.sampler.n
-    groups = math.ceil(n // chunk_size(n, task.rule.eval_chunk) / task.rule.chunks_at_once)
+    groups = math.ceil(n // eval_batch_size(n, task.rule.eval_chunk) / task.rule.batches_at_once)
     return {
         "host_reads_per_step": reads / STEPS,
         "kernels_per_step": sum(made[name] * x.kernels for name, x in counts.items()) / STEPS,
-        "checks": made["check"],
+        "checks": made["evaluate"],
         "reads_per_short_check": check.counts([1, 1]).reads,
         "reads_per_full_check": check.counts([1, groups]).reads,
     }

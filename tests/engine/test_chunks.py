@@ -10,7 +10,7 @@ import pytest
 from flax import nnx
 
 import cbs_jax as cbs
-from cbs_jax.engine.evaluation import normalised_chunk
+from cbs_jax.engine.evaluation import normalised_batch_size
 from cbs_jax.engine.task import parameter_shapes
 from cbs_jax.models.resnet import ResNet
 from cbs_jax.problem.problem import model_of
@@ -47,7 +47,7 @@ def normalised(n=600):
 
 def chunk_of(problem, eval_examples=None, microbatch_size=None):
     model, variables = model_of(problem), parameter_shapes(problem)
-    return normalised_chunk(model, variables, problem.data, eval_examples, microbatch_size)
+    return normalised_batch_size(model, variables, problem.data, eval_examples, microbatch_size)
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from cbs_jax.trainers.compiled.block_program import BlockProgram
 from cbs_jax.trainers.compiled.design import make_design
 from cbs_jax.trainers.compiled.memory import Planner
 from cbs_jax.trainers.compiled.placement import Rows
-from cbs_jax.trainers.compiled.plan import Shape
+from cbs_jax.trainers.compiled.plan import ProgramShape
 from cbs_jax.trainers.compiled.program import LoopProgram
 from tests.problems import images, regression, regression_data
 
@@ -38,7 +38,7 @@ def test_the_program_lowers(platform, precision, operands, monkeypatch):
         48, optimizers="sgd,adam", batch_sizes=[4, 8], target=0.1, precision=precision
     )
     task = dataclasses.replace(make_design(problem, options).task, statistics=precision is None)
-    shape = Shape((Width(8, padded=True),), lanes=4)
+    shape = ProgramShape((Width(8, padded=True),), lanes=4)
     parts = task, shape, Rows(jax.devices()), data_of(problem, task.rule)
     if platform == "tpu":
         traced = LoopProgram(*parts).trace()

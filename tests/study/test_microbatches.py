@@ -101,7 +101,7 @@ def test_a_loss_over_masked_tokens_equals_the_whole_batchs(reduce, piece):
     ],
 )
 def test_a_loss_that_pieces_would_change_is_refused(reduce):
-    with pytest.raises(cbs.InputError, match="pieces would not add up"):
+    with pytest.raises(cbs.InputError, match="micro-batches would not add up"):
         design(on_tokens(reduce), 4)
     assert design(on_tokens(reduce), N).options.microbatch_size == N
 

@@ -51,7 +51,7 @@ def from_flax(
     if not isinstance(module, Classifier) or loss is not None:
         return model
     name = module.description + (" with running averages" if running_averages else "")
-    # Running averages would be updated once for each piece.
+    # Running averages would be updated once for each micro-batch.
     multiple = 0 if running_averages else module.microbatch_multiple
     return model._replace(paddable=True, microbatch_multiple=multiple, name=name)
 
@@ -65,7 +65,11 @@ def from_equinox(make: Callable[[jax.Array], Any], data: list[PyTree], loss: Los
 def _scored(
     init: Init, apply: Apply, data: list[PyTree], loss: Loss | None, checking: Mode
 ) -> Model:
-    """A module with its loss, as a model that cannot be padded."""
+    """A module with its loss, as a model that cannot be padded.
+
+    `checking` is the mode of evaluation. A closure's names are part of the digest of a user's
+    trainer that holds it, so that one stays.
+    """
     score = CrossEntropy(data) if loss is None else functools.partial(_custom_loss, loss)
 
     def train(

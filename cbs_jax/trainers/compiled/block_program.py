@@ -20,7 +20,7 @@ from cbs_jax.engine.blocks import PLANNED_GRADIENTS
 from cbs_jax.engine.control import unchecked
 from cbs_jax.engine.evaluation import Data
 from cbs_jax.engine.gradient import Width, matmul_precision
-from cbs_jax.engine.lane import Lane, Task, Training
+from cbs_jax.engine.lane import Lane, Task, TrainState
 from cbs_jax.engine.loop import Slice
 from cbs_jax.problem.model import PyTree, same_structure
 from cbs_jax.stats.view import Leaves
@@ -34,7 +34,7 @@ from cbs_jax.trainers.compiled.program import (
     without_keys,
 )
 
-# The steps of a block. What is left before a check or a probe goes one step at a time.
+# The steps of a block. What is left before an evaluation or a noise sample goes one step at a time.
 BLOCK_STEPS = 8
 _JOINED_TYPES = (bool, np.int32, np.uint32, np.float32)
 
@@ -44,18 +44,18 @@ class Calls(NamedTuple):
 
     begin: Any
     end: Any
-    check: Any
+    evaluate: Any
     plan: dict[Width, Any]
     single: dict[Width, Any]
     block: dict[Width, Any]
-    add_to_probe: Any = None
-    conclude_probe: Any = None
+    add_to_sample: Any = None
+    conclude_sample: Any = None
 
 
 class StateLayout:
-    """Parts a `Training` into its small arrays, which are to be joined, and the others."""
+    """Parts a `TrainState` into its small arrays, which are to be joined, and the others."""
 
-    def __init__(self, one_lane: Training) -> None:
+    def __init__(self, one_lane: TrainState) -> None:
         leaves, self._structure = jax.tree.flatten(one_lane)
         self._is_small = [x.size <= JOINED_SIZE and x.dtype in _JOINED_TYPES for x in leaves]
         self._small = self.split(one_lane)[0]
@@ -72,13 +72,13 @@ class StateLayout:
             for part, like in zip(parts, self._small, strict=True)
         ]
 
-    def split(self, training: Training) -> tuple[Leaves, Leaves]:
+    def split(self, training: TrainState) -> tuple[Leaves, Leaves]:
         pairs = list(zip(jax.tree.leaves(training), self._is_small, strict=True))
         return [x for x, small in pairs if small], [x for x, small in pairs if not small]
 
-    def merge(self, small: Leaves, large: Leaves) -> Training:
+    def merge(self, small: Leaves, large: Leaves) -> TrainState:
         sources = {True: iter(small), False: iter(large)}
-        training: Training = jax.tree.unflatten(
+        training: TrainState = jax.tree.unflatten(
             self._structure, [next(sources[x]) for x in self._is_small]
         )
         return training
@@ -162,28 +162,30 @@ class BlockProgram(Program):
         state = joined, large
         while True:
             planned, agendas = calls.plan[width](None, state, rest, work)
-            counts, probing, checking = np.asarray(agendas).T
-            if not (counts.any() or checking.any()):
+            counts, for_noise, evaluating = np.asarray(agendas).T
+            if not (counts.any() or evaluating.any()):
                 return rest._replace(
                     training=self._layout.merge(calls.end(None, state[0]), state[1])
                 )
-            number, for_probes, most = 0, (counts * probing).max(), counts.max()
+            number, noise_gradients, most = 0, (counts * for_noise).max(), counts.max()
             while number < most:
                 arguments = (data.train, numbers[number]), state, rest, planned
-                if for_probes <= number <= most - BLOCK_STEPS:
+                if noise_gradients <= number <= most - BLOCK_STEPS:
                     state, number = calls.block[width](*arguments), number + BLOCK_STEPS
                     continue
                 state, found = calls.single[width](*arguments)
-                if number < for_probes:
-                    probed = calls.add_to_probe(numbers[number], rest.probes, planned.agenda, found)
-                    if number == for_probes - 1:
-                        others = state, without(rest, "probes"), found.loss
-                        probed = calls.conclude_probe(None, probed, *others)
-                    rest = rest._replace(probes=probed)
+                if number < noise_gradients:
+                    samples = calls.add_to_sample(
+                        numbers[number], rest.noise_samples, planned.agenda, found
+                    )
+                    if number == noise_gradients - 1:
+                        others = state, without(rest, "noise_samples"), found.loss
+                        samples = calls.conclude_sample(None, samples, *others)
+                    rest = rest._replace(noise_samples=samples)
                 number += 1
-            if checking.any():
-                state, checks = calls.check(data, state, rest)
-                rest = rest._replace(checks=checks)
+            if evaluating.any():
+                state, evaluations = calls.evaluate(data, state, rest)
+                rest = rest._replace(evaluations=evaluations)
 
 
 class _Functions:
@@ -219,23 +221,23 @@ class _Functions:
 
         return lax.fori_loop(np.int32(0), np.int32(BLOCK_STEPS), one, state)
 
-    def add_to_probe(self, number: jax.Array, probed: Any, agenda: Any, found: Any) -> Any:
-        return blocks.add_to_probe(probed, agenda, number, found)
+    def add_to_sample(self, number: jax.Array, samples: Any, agenda: Any, found: Any) -> Any:
+        return blocks.add_to_sample(samples, agenda, number, found)
 
-    def conclude_probe(self, _: None, probed: Any, state: PyTree, rest: Lane, loss: Any) -> Any:
-        lane = self._lane(state, rest._replace(probes=probed))
-        return blocks.conclude_probe(self._task, lane, loss).probes
+    def conclude_sample(self, _: None, samples: Any, state: PyTree, rest: Lane, loss: Any) -> Any:
+        lane = self._lane(state, rest._replace(noise_samples=samples))
+        return blocks.conclude_sample(self._task, lane, loss).noise_samples
 
-    def check(self, data: Data, state: PyTree, rest: Lane) -> Any:
+    def evaluate(self, data: Data, state: PyTree, rest: Lane) -> Any:
         lane = self._lane(state, rest)
-        lane = step.check(self._task, lane, data, step.check_is_due(lane))
-        return self._state(lane.training), lane.checks
+        lane = step.evaluate(self._task, lane, data, step.evaluation_is_due(lane))
+        return self._state(lane.training), lane.evaluations
 
     def _lane(self, state: PyTree, rest: Lane) -> Lane:
         training = self._layout.merge(self._layout.unjoin(state[0]), state[1])
         return with_keys(rest._replace(training=training), self._types)
 
-    def _state(self, training: Training) -> PyTree:
+    def _state(self, training: TrainState) -> PyTree:
         small, large = self._layout.split(without_keys(training))
         return self._layout.join(small), large
 
@@ -275,8 +277,8 @@ def trace_calls(
     begin = trace(own.begin, (number, number), small, large, rest)
     joined, work = begin.out_info
     state = joined, large
-    check = trace(own.check, data, state, rest, donate=True)
-    calls = Calls(begin, trace(own.end, None, joined), check, {}, {}, {})
+    evaluate = trace(own.evaluate, data, state, rest, donate=True)
+    calls = Calls(begin, trace(own.end, None, joined), evaluate, {}, {}, {})
     for width in widths:
         calls.plan[width] = trace(own.plan, None, state, rest, work, width=width)
         planned, _ = calls.plan[width].out_info
@@ -285,11 +287,11 @@ def trace_calls(
         calls.block[width] = trace(own.block, *arguments, width=width, donate=True)
     if not task.statistics:
         return calls
-    (_, found), probed = calls.single[width].out_info, lanes.probes
-    others = state, without(rest, "probes"), found.loss
+    (_, found), samples = calls.single[width].out_info, lanes.noise_samples
+    others = state, without(rest, "noise_samples"), found.loss
     return calls._replace(
-        add_to_probe=trace(own.add_to_probe, number, probed, planned.agenda, found, donate=True),
-        conclude_probe=trace(own.conclude_probe, None, probed, *others, donate=True),
+        add_to_sample=trace(own.add_to_sample, number, samples, planned.agenda, found, donate=True),
+        conclude_sample=trace(own.conclude_sample, None, samples, *others, donate=True),
     )
 
 

@@ -14,7 +14,7 @@ from cbs_jax.core.options import MAX_STEPS, Options
 from cbs_jax.core.run import Run, Status, plain
 from cbs_jax.core.statistics import Statistics
 from cbs_jax.engine import noise_samples
-from cbs_jax.engine.evaluation import CURVE, Data, StoppingRule, measured_indices, with_chunks
+from cbs_jax.engine.evaluation import CURVE, Data, StoppingRule, measured_indices, with_eval_batches
 from cbs_jax.engine.gradient import default_precision
 from cbs_jax.engine.lane import TRAINING, TWIN, Lane, Task
 from cbs_jax.engine.optimizer_set import Choice
@@ -28,7 +28,7 @@ from cbs_jax.optim.schedules import StagePosition
 from cbs_jax.problem.meshes import mesh_of
 from cbs_jax.problem.model import Model, PyTree
 from cbs_jax.problem.problem import Problem
-from cbs_jax.problem.sources import Dataset, Source, Stream, example_bytes
+from cbs_jax.problem.sources import IndexedSource, Source, Stream, example_bytes
 from cbs_jax.stats.summary import summarise
 from cbs_jax.stats.view import Leaves, find_moment
 from cbs_jax.text import in_bytes
@@ -36,7 +36,7 @@ from cbs_jax.trainers.compiled.optimizers import OptimizerSpec, arguments_of, sp
 from cbs_jax.trainers.compiled.program import Start
 from cbs_jax.trainers.runs import lay_out, stages_of
 
-# Unless `eval_examples` is given: the size of a sample, and the longest data set to check whole.
+# Unless `eval_examples` is given: the size of a sample, and the longest data set to evaluate whole.
 SAMPLED, LONGEST = 4096, 2**20
 MOST_BYTES = 2**32
 
@@ -49,7 +49,7 @@ class Design:
     options: Options
     task: Task
     params: PyTree  # Their shapes alone.
-    data: Data  # The problem's arrays, or the examples of its sources that checks use.
+    data: Data  # The problem's arrays, or the examples of its sources that evaluations use.
     # The runs of a plain scan, or a run of each kind that a strategy may ask for.
     runs: tuple[Run, ...]
     optimizers: tuple[OptimizerSpec, ...]
@@ -108,9 +108,9 @@ class Design:
     def statistics(self, run: Run, lane: Lane, twin: Leaves | None) -> Statistics | None:
         """The statistics of a run that has ended, from its whole lane on the host."""
         now = lane.training
-        if now.trajectory is None or lane.probes is None:
+        if now.trajectory is None or lane.noise_samples is None:
             return None
-        noise, sums = noise_samples.ended_at(lane.probes, int(now.step))
+        noise, sums = noise_samples.ended_at(lane.noise_samples, int(now.step))
         reference = None if isinstance(self.reference, str) else self.reference
         state = self.task.optimizer_set.state(int(lane.choice.optimizer), now.pool)
         with np.errstate(all="ignore"):  # A run may have diverged.
@@ -122,25 +122,25 @@ class Design:
                 params=now.params,
                 reference=twin or reference,
                 m=find_moment(state, now.params, ("m",)) or [],
-                probed=sums,
+                sampled=sums,
             )
         varying = run.ramp and (run.scaled_hyperparameters or {}).keys() & {"b1", "b2", "eps"}
         return dataclasses.replace(found, **dict.fromkeys(varying or ()))  # type: ignore[arg-type]
 
     def record(self, run: Run, lane: Lane, step_seconds: dict[int, float] | None) -> Run:
         """The record of a run, from its lane on the host and its stages' seconds by first step."""
-        now, checks = lane.training, lane.checks
+        now, evaluations = lane.training, lane.evaluations
         steps, status = int(now.step), list(Status)[int(now.status)]
-        if status == Status.RUNNING and checks.last_step >= lane.limit:
+        if status == Status.RUNNING and evaluations.last_step >= lane.limit:
             status = Status.STOPPED
-        rows = np.asarray(checks.curve[: int(checks.done)], float)
+        rows = np.asarray(evaluations.curve[: int(evaluations.done)], float)
         measured = {
-            "final_loss": self.task.rule.final_loss(now.tally, checks),
-            "train_loss": checks.train.loss,
-            "train_accuracy": checks.train.accuracy,
-            "validation_accuracy": checks.validation.accuracy,
+            "final_loss": self.task.rule.final_loss(now.tally, evaluations),
+            "train_loss": evaluations.train.loss,
+            "train_accuracy": evaluations.train.accuracy,
+            "validation_accuracy": evaluations.validation.accuracy,
         }
-        # Only a run's last check is a complete pass.
+        # Only a run's last evaluation is a complete pass.
         known = status in (Status.REACHED, Status.EXHAUSTED, Status.COMPLETED)
         ends: dict[str, Any] = {
             name: plain(float(x)) if known else None for name, x in measured.items()
@@ -153,7 +153,7 @@ class Design:
             seconds=_seconds(step_seconds, steps) if step_seconds else None,
             epoch_mean_steps=int(now.tally.epoch_mean_steps) or None,
             full_loss_steps=int(now.tally.full_loss_steps) or None,
-            examples_checked=int(checks.examples),
+            examples_checked=int(evaluations.examples),
             curve={
                 "steps": np.minimum(GRID[: len(rows)], steps),
                 **dict(zip(CURVE, rows.T, strict=True)),
@@ -199,11 +199,11 @@ def make_design(problem: Problem, options: Options, *, any_ramp: bool = False) -
         precision=options.precision,
         has_ramps=any_ramp or bool(options.ramps),
     )
-    if (piece := options.microbatch_size) and piece < options.all_sizes[-1]:
-        how = _accumulation(task.model, params, state, problem.data, piece)
+    if (microbatch := options.microbatch_size) and microbatch < options.all_sizes[-1]:
+        how = _accumulation(task.model, params, state, problem.data, microbatch)
         task = dataclasses.replace(task, accumulation=how)
-    data = checked_examples(problem, rule)
-    rule = with_chunks(rule, task.model, (params, state), data, options.microbatch_size)
+    data = evaluation_data(problem, rule)
+    rule = with_eval_batches(rule, task.model, (params, state), data, options.microbatch_size)
     options = msgspec.structs.replace(options, eval_chunk=rule.eval_chunk)
     task = dataclasses.replace(task, rule=rule)
     return Design(
@@ -230,11 +230,11 @@ def _seconds(step_seconds: dict[int, float], steps: int) -> float:
 
 
 def _accumulation(
-    model: Model, params: PyTree, state: PyTree, data: PyTree, piece: int
+    model: Model, params: PyTree, state: PyTree, data: PyTree, microbatch: int
 ) -> Accumulation:
     if not model.paddable:
-        return find_accumulation(model, params, state, data, piece)
-    if (multiple := model.microbatch_multiple) and piece % multiple:
+        return find_accumulation(model, params, state, data, microbatch)
+    if (multiple := model.microbatch_multiple) and microbatch % multiple:
         raise InputError(f"microbatch_size must be a multiple of the ghost size, {multiple}")
     return Accumulation(normalises=not multiple)
 
@@ -267,7 +267,7 @@ def _partly_fixed(spec: OptimizerSpec, last: tuple[Any, ...], *traced: Any, **st
     return spec.build(*traced[: len(traced) - len(last)], *last, **stage)
 
 
-def checked_examples(problem: Problem, rule: StoppingRule) -> Data:
+def evaluation_data(problem: Problem, rule: StoppingRule) -> Data:
     """The data that `rule` needs, as arrays."""
     train, validation = data_of(problem, rule)
     if rule.name != "validation":
@@ -280,13 +280,13 @@ def checked_examples(problem: Problem, rule: StoppingRule) -> Data:
 
 
 def _read(data: PyTree, asked: int | None) -> PyTree:
-    if not isinstance(data, Dataset | Stream):
+    if not isinstance(data, IndexedSource | Stream):
         return data
     count = min(asked or data.length, data.length) if data.length else asked or SAMPLED
     most = MOST_BYTES // example_bytes(data)
     if count > (most if asked else min(most, LONGEST)):
         raise InputError(
-            f"checks would hold {count:,} examples of {data.name} in memory "
+            f"evaluations would hold {count:,} examples of {data.name} in memory "
             f"({in_bytes(count * example_bytes(data))}); give an eval_examples of at most {most:,}"
         )
     if isinstance(data, Stream):

@@ -12,7 +12,7 @@ import numpy as np
 from cbs_jax.core.run import Run
 from cbs_jax.engine import loop, step
 from cbs_jax.engine.control import unchecked
-from cbs_jax.engine.evaluation import CHUNK, chunk_size
+from cbs_jax.engine.evaluation import EVAL_BATCH_SIZE, eval_batch_size
 from cbs_jax.engine.gradient import loss_and_gradient
 from cbs_jax.errors import InputError
 from cbs_jax.problem.model import PyTree
@@ -31,7 +31,7 @@ _SMALL_BATCHES = 256
 def check_data(design: Design) -> None:
     """Refuses data with a NaN or an infinity that reaches the loss. A loss may well mask them."""
     for name, data in _data_sets(design):
-        size = _chunk_size(design, data)
+        size = _trial_size(design, data)
         for path, leaf in jax.tree.leaves_with_path(data):
             if not len(bad := _rows_not_finite(leaf)):
                 continue
@@ -52,23 +52,25 @@ def check_initial_loss(design: Design) -> None:
     advice = "before any update, so the learning rate is not the cause; check the data and the loss"
     is_finite = _finite_at_start(design, gradient=False)
     for name, data in _data_sets(design):
-        n, chunk, least = (
+        n, batch_size, least = (
             count_examples(data),
-            _chunk_size(design, data),
+            _trial_size(design, data),
             design.options.all_sizes[0],
         )
         # A mean over unmasked examples can be 0/0 in a small batch, and in no larger one.
         small = (
             range(0, min(n - least + 1, _SMALL_BATCHES * least), least) if name == "data" else ()
         )
-        spans = [(first, chunk) for first in (*range(0, n - chunk, chunk), n - chunk)]
+        spans = [
+            (first, batch_size) for first in (*range(0, n - batch_size, batch_size), n - batch_size)
+        ]
         for first, size in (*spans, *((first, least) for first in small)):
             if not is_finite(data, np.arange(first, first + size)):
                 is_sample = isinstance(getattr(design.problem, name), Source)
                 which = "some examples" if is_sample else f"examples {first} to {first + size - 1}"
                 raise InputError(f"the loss on {which} of {name} is not finite {advice}")
     data = design.data.train
-    if not _finite_at_start(design, gradient=True)(data, np.arange(_chunk_size(design, data))):
+    if not _finite_at_start(design, gradient=True)(data, np.arange(_trial_size(design, data))):
         raise InputError(f"the gradient of the loss is not finite {advice}")
 
 
@@ -85,8 +87,11 @@ def raise_at_source(design: Design, run: Run, *, nans: bool, infs: bool) -> NoRe
     if isinstance(design.problem.data, Source) or run.ramp:
         raise found
     data = jax.tree.map(jnp.asarray, design.data)
-    padded, piece = design.options.sampling == "epochs", design.options.microbatch_size or math.inf
-    width = make_width(run.batch_size, padded, piece, task.model.paddable)
+    padded, microbatch = (
+        design.options.sampling == "epochs",
+        design.options.microbatch_size or math.inf,
+    )
+    width = make_width(run.batch_size, padded, microbatch, task.model.paddable)
     choice = jax.tree.map(jnp.asarray, start.choice)
     with jax.set_mesh(design.mesh):
         advance = jax.jit(
@@ -107,10 +112,10 @@ def _data_sets(design: Design) -> Iterator[tuple[str, PyTree]]:
     return ((name, data) for name, data in sets if data is not None)
 
 
-def _chunk_size(design: Design, data: PyTree) -> int:
-    """It is never a large chunk, since gradients are taken too."""
+def _trial_size(design: Design, data: PyTree) -> int:
+    """The examples to try at a time: few, since gradients are taken too."""
     asked = design.options.eval_chunk
-    return chunk_size(count_examples(data), asked and min(asked, CHUNK))
+    return eval_batch_size(count_examples(data), asked and min(asked, EVAL_BATCH_SIZE))
 
 
 def _rows_not_finite(array: Any) -> np.ndarray:

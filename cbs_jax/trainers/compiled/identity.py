@@ -19,13 +19,13 @@ import numpy as np
 
 from cbs_jax.core.options import OPTIONS, Options
 from cbs_jax.core.run import Run, describe, digest, listing, plain
-from cbs_jax.engine.evaluation import chunk_size
+from cbs_jax.engine.evaluation import eval_batch_size
 from cbs_jax.engine.gradient import loss_and_gradient
 from cbs_jax.engine.task import data_of, parameter_shapes
 from cbs_jax.optim.eval_params import has_eval_params
 from cbs_jax.problem.model import PyTree
 from cbs_jax.problem.problem import Problem, model_of, with_model
-from cbs_jax.problem.sources import Dataset, Source, Stream, batch_shapes, count_examples
+from cbs_jax.problem.sources import IndexedSource, Source, Stream, batch_shapes, count_examples
 from cbs_jax.stats.jaxprs import equations
 from cbs_jax.store.fingerprints import code_digest, data_digest, trace_digest
 from cbs_jax.store.resuming import TRACERS
@@ -46,7 +46,7 @@ _JAX_SETTINGS = (
 _TOLERANCE = 2e-4
 # How far rounding grows is seen from initial weights that are off by this share, times a margin.
 _NUDGE, _MARGIN = 1e-5, 10
-# A check that gave up early has an error, of which so many are allowed.
+# An evaluation that gave up early has an error, of which so many are allowed.
 _ERRORS = 4
 # A changed loss shows at once, so these few steps come first.
 _FIRST_STEPS = 8
@@ -110,7 +110,7 @@ def _problem_digests(design: Design) -> dict[str, Any]:
         "code": traced and trace_digest(traced),
         "calls_back": bool(traced)
         and any(x.primitive.name in _CALLBACKS for x in equations(traced)),
-        "checked": _checked_digest(design),
+        "checked": _evaluated_digest(design),
         "gradient": None if built_in else _gradient_digest(design),
         "data": _data_digest(problem.data),
         "eval_data": _data_digest(problem.eval_data) if validated else None,
@@ -128,8 +128,8 @@ def _data_digest(data: PyTree) -> str:
     )
 
 
-def _checked_digest(design: Design) -> str | None:
-    """Of what checks have read of any source, which is far more than its sample."""
+def _evaluated_digest(design: Design) -> str | None:
+    """Of what evaluations have read of any source, which is far more than its sample."""
     parts = zip(data_of(design.problem, design.task.rule), design.data, strict=True)
     leaves = [
         leaf
@@ -145,7 +145,7 @@ def _remarks(design: Design) -> dict[str, Any]:
     """What a reader of the results may have to be told of the problem."""
     data, (_, state) = design.problem.data, parameter_shapes(design.problem)
     sources = [x for x in data_of(design.problem, design.task.rule) if isinstance(x, Source)]
-    options, checked = (
+    options, evaluated = (
         design.options,
         design.problem.eval_data if design.data.validation is not None else data,
     )
@@ -154,11 +154,11 @@ def _remarks(design: Design) -> dict[str, Any]:
     found: dict[str, Any] = {
         "random_fields": [name for x in sources for name in x.random_fields.values()],
         "ignores_seed": isinstance(data, Stream) and data.ignores_seed,
-        "stream_sample": isinstance(checked, Stream)
-        and count_examples(design.data.train if checked is data else design.data.validation),
+        "stream_sample": isinstance(evaluated, Stream)
+        and count_examples(design.data.train if evaluated is data else design.data.validation),
         "normalises_pieces": design.task.accumulation.normalises,
         "weighted": bool(scoring and (scoring.accuracy or options.target is not None)),
-        "varies_by_epoch": isinstance(data, Dataset) and data.varies_by_epoch,
+        "varies_by_epoch": isinstance(data, IndexedSource) and data.varies_by_epoch,
         "state_by_piece": accumulates and bool(jax.tree.leaves(state)),
     }
     if (partitioning := design.task.model.partitioning) and partitioning.split_axes:
@@ -191,7 +191,7 @@ def _gradient_digest(design: Design) -> str:
 
 
 def _key_and_batch(design: Design) -> tuple[Any, PyTree]:
-    size = chunk_size(design.task.sampler.n, design.options.eval_chunk)
+    size = eval_batch_size(design.task.sampler.n, design.options.eval_chunk)
     return jax.eval_shape(jax.random.key, 0), batch_shapes(design.problem.data, size)
 
 
@@ -294,7 +294,7 @@ def _agree(earlier: Run, again: Run, nudged: Run | None) -> bool:
     curves = [run.curve for run in (earlier, again, nudged or again)]
     rows = min(len(curve["steps"]) for curve in curves)
     before, now, other = ({name: x[:rows] for name, x in curve.items()} for curve in curves)
-    # A run's last check may fall between the usual ones.
+    # A run's last evaluation may fall between the usual ones.
     is_shared = before["steps"] == now["steps"]
     errors = _ERRORS * np.nan_to_num(before["error"] + now["error"])
     drift = np.fmax.accumulate(np.abs(other["batch_loss"] - now["batch_loss"]))

@@ -18,7 +18,7 @@ import psutil
 
 from cbs_jax import hosts
 from cbs_jax.engine.control import on_gpu
-from cbs_jax.engine.evaluation import CHUNK, Data, chunk_size
+from cbs_jax.engine.evaluation import EVAL_BATCH_SIZE, Data, eval_batch_size
 from cbs_jax.engine.lane import Task
 from cbs_jax.engine.task import parameter_shapes
 from cbs_jax.errors import InputError
@@ -30,8 +30,8 @@ from cbs_jax.trainers.compiled import caches
 from cbs_jax.trainers.compiled.block_program import BlockProgram
 from cbs_jax.trainers.compiled.design import Design
 from cbs_jax.trainers.compiled.placement import MeshRow, Rows, SharedRow, put_everywhere
-from cbs_jax.trainers.compiled.plan import Costs, MemoryLimits, Plan, Shape, make_plan
-from cbs_jax.trainers.compiled.prefetch import supply_shapes
+from cbs_jax.trainers.compiled.plan import Costs, MemoryLimits, Plan, ProgramShape, make_plan
+from cbs_jax.trainers.compiled.prefetch import buffer_shapes
 from cbs_jax.trainers.compiled.program import LoopProgram, Program
 from cbs_jax.trainers.compiled.reading import Reader, reader_for
 
@@ -39,8 +39,9 @@ from cbs_jax.trainers.compiled.reading import Reader, reader_for
 HOST_SHARE = 0.6
 # A CPU reads a larger mapped file where it lies, since its device would only hold a copy.
 MAPPED_BYTES = 2**28
-# One turn of a GPU's check has at most so many chunks, whose arrays add up to so many bytes.
-CHECK_CHUNKS, CHECK_BYTES = 64, 2**33
+# A GPU scores at most this many evaluation batches at once, whose arrays take at most these bytes.
+EVAL_BATCHES_AT_ONCE = 64
+EVAL_BYTES_AT_ONCE = 2**33
 # Calls a slow function and returns its result. It may use another thread, and give up waiting.
 Waiter = Callable[[Callable[[], Any]], Any]
 
@@ -66,13 +67,13 @@ def check_weights_fit(problem: Problem, limit: int | None) -> None:
 
 
 def task_on_gpu(design: Design, lanes: int, limit: int) -> Task:
-    """The design's task, with checks that score enough chunks at once to keep a GPU busy."""
+    """The design's task, with evaluations that score enough batches at once to keep a GPU busy."""
     task = design.task
     if design.mesh is not None:
         return task
     data = design.data.validation if task.rule.name == "validation" else design.data.train
     n = count_examples(data)
-    size = chunk_size(min(task.rule.eval_examples or n, n), task.rule.eval_chunk)
+    size = eval_batch_size(min(task.rule.eval_examples or n, n), task.rule.eval_chunk)
     shapes = *parameter_shapes(design.problem), batch_shapes(data, size)
     traced = jax.make_jaxpr(task.model.evaluate)(*shapes)
     stacked = jax.tree.map(lambda x: x.update(shape=(2, *x.shape)), shapes[2])
@@ -81,8 +82,10 @@ def task_on_gpu(design: Design, lanes: int, limit: int) -> Task:
     except (NotImplementedError, ValueError):  # A callback, for one, may have no rule for vmap.
         return task
     written = sum(4 * getattr(x.aval, "size", 0) for eqn in equations(traced) for x in eqn.outvars)
-    chunks = min(CHECK_BYTES, limit // 8) // max(lanes * written, 1)
-    rule = dataclasses.replace(task.rule, chunks_at_once=max(min(chunks, CHECK_CHUNKS), 1))
+    batches = min(EVAL_BYTES_AT_ONCE, limit // 8) // max(lanes * written, 1)
+    rule = dataclasses.replace(
+        task.rule, batches_at_once=max(min(batches, EVAL_BATCHES_AT_ONCE), 1)
+    )
     return dataclasses.replace(task, rule=rule)
 
 
@@ -100,11 +103,11 @@ class Planner:
         if self.data_bytes > min(limit / 2, most):
             self._data = Data(*(part if part is None else HostData(part) for part in self._data))
             self.data_bytes = 0
-        self.has_supplies = isinstance(design.problem.data, Source) or isinstance(
+        self.has_buffers = isinstance(design.problem.data, Source) or isinstance(
             self._data.train, HostData
         )
-        self._programs: dict[Shape, Program] = {}
-        self._too_large: set[Shape] = set()
+        self._programs: dict[ProgramShape, Program] = {}
+        self._too_large: set[ProgramShape] = set()
         self._placed: dict[Any, Data] = {}
         self._limits = MemoryLimits()
 
@@ -132,10 +135,10 @@ class Planner:
             else:
                 return plan
 
-    def fits(self, shape: Shape) -> bool:
+    def fits(self, shape: ProgramShape) -> bool:
         return self._needs(shape) <= self.limit
 
-    def program(self, shape: Shape) -> Program:
+    def program(self, shape: ProgramShape) -> Program:
         """The program for that shape. It is compiled, unless the compiler ran out of memory."""
         if shape not in self._programs:
             with jax.set_mesh(self._design.mesh):
@@ -170,14 +173,14 @@ class Planner:
         design = self._design
         return reader_for(design.problem.data, self._data.train, design.task.sampler, runs)
 
-    def _new_program(self, shape: Shape) -> Program:
+    def _new_program(self, shape: ProgramShape) -> Program:
         widest = max(width.size for width in shape.widths)
-        supply = (
-            supply_shapes(self._design.problem.data, widest, self.limit)
-            if self.has_supplies
+        buffer = (
+            buffer_shapes(self._design.problem.data, widest, self.limit)
+            if self.has_buffers
             else None
         )
-        rest = shape, self._place(shape), self._data, supply
+        rest = shape, self._place(shape), self._data, buffer
         if on_gpu():
             return BlockProgram(task_on_gpu(self._design, shape.lanes, self.limit), *rest)
         return LoopProgram(self._design.task, *rest)
@@ -189,14 +192,14 @@ class Planner:
         else:
             self._wait_for(compile)
 
-    def _place(self, shape: Shape) -> Rows:
+    def _place(self, shape: ProgramShape) -> Rows:
         if partitioning := self._design.task.model.partitioning:
             return MeshRow(partitioning, *parameter_shapes(self._design.problem))
         if shape.split:
             return SharedRow(jax.devices(), model=shape.split == "model")
         return Rows(jax.local_devices())
 
-    def _needs(self, shape: Shape) -> float:
+    def _needs(self, shape: ProgramShape) -> float:
         """The same in every process, since all must come to the same plan."""
         program = self.program(shape)
         return max(hosts.gather(math.inf if shape in self._too_large else program.bytes_needed))
@@ -216,13 +219,14 @@ class Planner:
 
         # Beyond the lane's own state, memory is taken to grow in step with the batch.
         state = program.lane_bytes
-        widest = max(width.piece for width in shape.widths)
+        widest = max(width.microbatch for width in shape.widths)
         fitting = max(int(widest * (room - state) / max(needed - state, 1)), 0)
         fitting = min(fitting, widest - 1)
         if microbatch_multiple and microbatch_multiple <= fitting:
             return dataclasses.replace(
                 now,
-                piece=microbatch_multiple << ((fitting // microbatch_multiple).bit_length() - 1),
+                microbatch=microbatch_multiple
+                << ((fitting // microbatch_multiple).bit_length() - 1),
             )
         if jax.device_count() > 1 and not shape.split:
             return dataclasses.replace(now, alone=fitting, model=now.model or 2 * state > room)
@@ -237,7 +241,7 @@ class Planner:
         )
         if fitting and not self._design.task.model.microbatch_multiple:
             ways.append(f"accumulate with a microbatch_size of up to about {fitting}")
-        if fitting < (self._design.options.eval_chunk or CHUNK):
+        if fitting < (self._design.options.eval_chunk or EVAL_BATCH_SIZE):
             ways.append("lower eval_chunk")
         ways += ["switch statistics off"] * self._design.options.statistics
         amount = in_bytes(int(needed)) if needed < math.inf else "more than the compiler could get"

@@ -57,7 +57,7 @@ class OptimizerSpec(OptimizerSettings):
         return self.scale(rate, batch_size, steps) if self.scale else None
 
     def first_step(self, params: PyTree, *arguments: Any, with_eval_params: bool = True) -> Any:
-        """One update from a fresh state, and any weights to check. It is only ever traced."""
+        """One update from a fresh state, and any weights to evaluate. It is only ever traced."""
         optimizer = self.build(*arguments)
         if not isinstance(optimizer, optax.GradientTransformation):
             raise InputError(f"the factory {self.name!r} must return an optax transformation")

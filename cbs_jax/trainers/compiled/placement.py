@@ -15,7 +15,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from cbs_jax.engine.lane import Training
+from cbs_jax.engine.lane import TrainState
 from cbs_jax.hosts import is_sharded
 from cbs_jax.problem.model import Partitioning, PyTree
 
@@ -129,9 +129,9 @@ class MeshRow(SharedRow):
 
     def shardings(self, rows: PyTree) -> PyTree:
         def of(node: Any) -> Any:
-            if isinstance(node, Training):
+            if isinstance(node, TrainState):
                 others = self.shardings(tuple(node._replace(model_state=None)))
-                return Training(*others)._replace(model_state=self._state)
+                return TrainState(*others)._replace(model_state=self._state)
             if not isinstance(node, list):
                 return self.everywhere
             # A list holds one or more copies of the weights, each in their order.
@@ -141,7 +141,7 @@ class MeshRow(SharedRow):
                 node,
             )
 
-        return jax.tree.map(of, rows, is_leaf=lambda node: isinstance(node, Training | list))
+        return jax.tree.map(of, rows, is_leaf=lambda node: isinstance(node, TrainState | list))
 
     def get(self, array: jax.Array) -> Any:
         return array if is_sharded(array) else super().get(array)

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from cbs_jax.engine.gradient import Width
-from cbs_jax.engine.loop import CHECK_COST
+from cbs_jax.engine.loop import EVAL_COST
 
 # How many lanes a vmapped layout has where nothing was timed.
 UNTIMED_LANES = 4
@@ -23,7 +23,7 @@ MAX_WIDTHS = 16
 MARGIN = 1.05
 
 
-class Shape(NamedTuple):
+class ProgramShape(NamedTuple):
     """What one program is compiled for."""
 
     widths: tuple[Width, ...]
@@ -37,7 +37,7 @@ class MemoryLimits:
     """What a plan gives up to fit in memory."""
 
     lanes: float = math.inf  # The most lanes in a row.
-    piece: float = math.inf  # The most examples in a gradient; larger batches are accumulated.
+    microbatch: float = math.inf  # The most examples in a gradient; larger batches are accumulated.
     alone: float = math.inf  # The largest batch on one device; larger ones are split over all.
     model: bool = False  # Whether a split batch has its parameters and state split too.
 
@@ -45,7 +45,7 @@ class MemoryLimits:
 class Group(NamedTuple):
     """Runs, by index, that advance in step as the lanes of one call."""
 
-    shape: Shape
+    shape: ProgramShape
     width: Width
     runs: tuple[int, ...]
 
@@ -57,7 +57,7 @@ class Plan:
     groups: tuple[Group, ...]
 
     @property
-    def shapes(self) -> list[Shape]:
+    def shapes(self) -> list[ProgramShape]:
         return list(dict.fromkeys(group.shape for group in self.groups))
 
     def __str__(self) -> str:
@@ -66,8 +66,10 @@ class Plan:
             "one compiled program" if programs == 1 else f"{programs} programs",
             "one run a call" if lanes == 1 else f"up to {lanes} vmapped runs a call",
         ]
-        if cut := [group.width for group in self.groups if group.width.piece < group.width.size]:
-            parts.append(f"gradients accumulated {max(w.piece for w in cut)} at a time")
+        if cut := [
+            group.width for group in self.groups if group.width.microbatch < group.width.size
+        ]:
+            parts.append(f"gradients accumulated {max(w.microbatch for w in cut)} at a time")
         if self.groups[0].shape.split == "mesh":
             parts.append("on all the devices of your mesh")
         elif split := [group for group in self.groups if group.shape.split]:
@@ -99,15 +101,15 @@ class Costs(NamedTuple):
         added = max(shared - fixed, 0) * (lanes - 1) / (self.lanes - 1)
         return min(fixed, shared) + added + all_lanes / self.lanes * lanes * width
 
-    def check_seconds(self, lanes: int) -> float:
-        """What one run's checks add for each example that it trains on.
+    def eval_seconds(self, lanes: int) -> float:
+        """What one run's evaluations add for each example that it trains on.
 
         They score about as many examples as the run trains on: some ten passes in as many epochs.
-        They come in large chunks, so they have no fixed cost. All of a row's lanes take part.
+        They come in large batches, so they have no fixed cost. All of a row's lanes take part.
         """
         if lanes == 1:
-            return CHECK_COST * self._line(self.alone)[1]
-        return CHECK_COST * self._line(self.together)[1] * lanes / self.lanes
+            return EVAL_COST * self._line(self.alone)[1]
+        return EVAL_COST * self._line(self.together)[1] * lanes / self.lanes
 
     def _line(self, seconds: Sequence[float]) -> tuple[float, float]:
         narrow, wide = self.widths
@@ -150,8 +152,8 @@ def make_plan(
     split = "model" if limits.model else "batch"
     members: dict[tuple[Width, int, str], list[int]] = {}
     for sizes, count in buckets:
-        piece = min(limits.piece, microbatch_size or math.inf)
-        width = make_width(sizes[-1], short_batches or len(sizes) > 1, piece, paddable)
+        microbatch = min(limits.microbatch, microbatch_size or math.inf)
+        width = make_width(sizes[-1], short_batches or len(sizes) > 1, microbatch, paddable)
         kind = (1, split) if sizes[-1] > limits.alone else (count, "")
         kind = (1, "mesh") if on_mesh else kind
         runs = [run for run, size in enumerate(batch_sizes) if size in sizes]
@@ -161,7 +163,7 @@ def make_plan(
     groups = []
     for (width, count, shared), runs in members.items():
         fellows = [other[0] for other in members if other[1:] == (count, shared)]
-        shape = Shape((width,) if layout == "split" else tuple(fellows), count, shared)
+        shape = ProgramShape((width,) if layout == "split" else tuple(fellows), count, shared)
         for first in range(0, len(runs), count):
             groups.append(Group(shape, width, tuple(runs[first : first + count])))
     shapes = {group.shape for group in groups}
@@ -176,14 +178,14 @@ def make_plan(
     return Plan(layout, reason, tuple(groups))
 
 
-def make_width(size: int, padded: bool, piece: float, paddable: bool) -> Width:
-    """The width for batches up to `size`, with at most `piece` examples in a gradient."""
-    if size <= piece:
+def make_width(size: int, padded: bool, microbatch: float, paddable: bool) -> Width:
+    """The width for batches up to `size`, with at most `microbatch` examples in a gradient."""
+    if size <= microbatch:
         return Width(size, padded)
     if not paddable:
-        return Width(size, False, *divmod(size, int(piece)))
-    pieces = math.ceil(size / piece)
-    return Width(pieces * int(piece), padded or size % piece > 0, pieces)
+        return Width(size, False, *divmod(size, int(microbatch)))
+    count = math.ceil(size / microbatch)
+    return Width(count * int(microbatch), padded or size % microbatch > 0, count)
 
 
 def by_ratio(sizes: Sequence[int], paddable: bool, *, vmapped: bool) -> list[tuple[int, ...]]:
@@ -221,9 +223,9 @@ def by_cost(
         # A group lasts as long as its smallest batch needs steps.
         members = [size for size in bucket.sizes for _ in range(runs[size])]
         steps = sum(1 / size for size in members[:: bucket.lanes * rows])
-        # Runs come to their long checks, near the target, each at its own time.
-        checks = len(members) / rows * costs.check_seconds(bucket.lanes)
-        return steps * costs.seconds(bucket.sizes[-1], bucket.lanes) + checks
+        # Runs come to their long evaluations, near the target, each at its own time.
+        evaluations = len(members) / rows * costs.eval_seconds(bucket.lanes)
+        return steps * costs.seconds(bucket.sizes[-1], bucket.lanes) + evaluations
 
     def cheapest(menu: Sequence[int]) -> tuple[float, list[Bucket]]:
         best: list[tuple[float, list[Bucket]]] = [(0.0, [])]

@@ -15,9 +15,9 @@ import jax
 import numpy as np
 
 from cbs_jax import hosts
-from cbs_jax.engine.lane import Lane, Supply
+from cbs_jax.engine.lane import Lane, PrefetchBuffer
 from cbs_jax.engine.sampling import Sampler
-from cbs_jax.engine.timetable import GRID, coming_gradients, probe_gradients
+from cbs_jax.engine.timetable import GRID, coming_gradients, noise_gradients_taken
 from cbs_jax.errors import SourceError
 from cbs_jax.problem.model import PyTree
 from cbs_jax.problem.sources import batch_shapes, count_examples, example_bytes
@@ -26,50 +26,50 @@ from cbs_jax.trainers.compiled.reading import Order, Reader
 from cbs_jax.trainers.compiled.threads import POLL_SECONDS, in_thread
 from cbs_jax.trainers.protocol import Stop
 
-# The room in one run's supply, unless a single batch needs more.
+# The room in one run's prefetch buffer, unless a single batch needs more.
 CPU_BYTES, ACCELERATOR_BYTES, MOST_EXAMPLES = 2**23, 2**26, 2**18
-# A run may end soon, so its first supply has only so many examples, and each next one twice that.
+# A run may end soon, so its first buffer has only so many examples, and each next one twice that.
 FIRST_EXAMPLES = 1024
 # How long a scan that has ended waits for a source that is still being read.
 _CLOSING_SECONDS = 2
 
 
 class Delivery(NamedTuple):
-    """A supply for each lane of a row, with no spare room. `errors` has what cut any short."""
+    """A buffer for each lane of a row, with no spare room. `errors` has what cut any short."""
 
-    supply: Supply
+    buffer: PrefetchBuffer
     errors: dict[int, SourceError]
 
 
-def supply_shapes(data: PyTree, width: int, memory: int) -> Supply:
-    """The shapes of a run's supply of `data`, for batches up to `width` and so much `memory`."""
+def buffer_shapes(data: PyTree, width: int, memory: int) -> PrefetchBuffer:
+    """The shapes of one run's buffer, for batches of `data` up to `width` and that `memory`."""
     room = min(CPU_BYTES if jax.default_backend() == "cpu" else ACCELERATOR_BYTES, memory // 32)
     examples = max(min(room // example_bytes(data), MOST_EXAMPLES), width)
     number = jax.ShapeDtypeStruct((), np.int32)
-    return Supply(batch_shapes(data, examples), number, number)
+    return PrefetchBuffer(batch_shapes(data, examples), number, number)
 
 
 @dataclasses.dataclass(eq=False)
-class _Progress:
+class _ReadPosition:
     """How far the reading has come for one run."""
 
     order: Order
     batch_size: int
     position: int  # In the run's order of examples.
     steps: int
-    probed: int | None  # The gradients for probes, if it has any.
+    noise_gradients: int | None  # The gradients for noise samples, if it has any.
     last_step: int
 
     @classmethod
-    def of(cls, lane: Lane, seed: int, is_twin: bool, sampler: Sampler) -> "_Progress":
-        now, probes = lane.training, lane.probes
+    def of(cls, lane: Lane, seed: int, is_twin: bool, sampler: Sampler) -> "_ReadPosition":
+        now, samples = lane.training, lane.noise_samples
         pause = GRID[np.searchsorted(GRID, lane.limit)]
         return cls(
-            Order(seed, is_twin, int(lane.draws.salt), int(lane.probe_draws.salt)),
+            Order(seed, is_twin, int(lane.draws.salt), int(lane.noise_draws.salt)),
             int(lane.choice.batch_size),
             int(now.cursor.epoch) * sampler.n + int(now.cursor.offset),
             int(now.step),
-            probes and int(probe_gradients(probes.done, probes.taken)),
+            samples and int(noise_gradients_taken(samples.done, samples.taken)),
             int(min(lane.choice.total_steps, pause, int(now.step) + int(lane.steps_in_stage))),
         )
 
@@ -81,14 +81,14 @@ class Prefetcher:
         self,
         reader: Reader,
         sampler: Sampler,
-        shapes: Supply,
+        shapes: PrefetchBuffer,
         runs: Mapping[int, tuple[Lane, int]],
         *,
         is_twin: bool,
     ) -> None:
-        """`shapes` are those of the row's supply, and `runs` has each lane's state and seed."""
+        """`shapes` are those of the row's buffers, and `runs` has each lane's state and seed."""
         self._reader, self._sampler, self._shapes = reader, sampler, shapes
-        self._runs = {i: _Progress.of(*run, is_twin, sampler) for i, run in runs.items()}
+        self._runs = {i: _ReadPosition.of(*run, is_twin, sampler) for i, run in runs.items()}
         self._widest = widest = max(run.batch_size for run in self._runs.values())
         self._most = jax.tree.leaves(shapes.examples)[0].shape[1] // widest
         self._gradients = min(max(FIRST_EXAMPLES // widest, 1), self._most)
@@ -117,15 +117,15 @@ class Prefetcher:
 
     def _read(self) -> Delivery:
         room = self._gradients * self._widest
-        supply = jax.tree.map(
+        buffer = jax.tree.map(
             lambda x: np.zeros(
                 (x.shape[0], room, *x.shape[2:]) if x.shape[1:] else x.shape, x.dtype
             ),
             self._shapes,
         )
-        arrays, errors = jax.tree.leaves(supply.examples), {}
+        arrays, errors = jax.tree.leaves(buffer.examples), {}
         for lane, run in list(self._runs.items()):
-            supply.first[lane], filled = run.steps + (run.probed or 0), 0
+            buffer.first[lane], filled = run.steps + (run.noise_gradients or 0), 0
             try:
                 for part in self._examples(run):
                     if lane not in self._runs:
@@ -136,24 +136,27 @@ class Prefetcher:
             except SourceError as error:
                 errors[lane] = error
                 self._runs.pop(lane, None)
-            supply.end[lane] = supply.first[lane] + filled // run.batch_size
-        return Delivery(supply, errors)
+            buffer.end[lane] = buffer.first[lane] + filled // run.batch_size
+        return Delivery(buffer, errors)
 
-    def _examples(self, run: _Progress) -> Iterator[PyTree]:
+    def _examples(self, run: _ReadPosition) -> Iterator[PyTree]:
         """The batches of the run's next gradients, end to end."""
         left = self._gradients
-        for probing, coming in coming_gradients(run.steps, run.probed, run.last_step):
+        for for_noise, coming in coming_gradients(run.steps, run.noise_gradients, run.last_step):
             count = min(coming, left)
-            if probing and run.probed is not None:
-                numbers, run.probed = range(run.probed, run.probed + count), run.probed + count
-                yield from self._reader.for_probes(run.order, numbers, run.batch_size)
+            if for_noise and run.noise_gradients is not None:
+                numbers, run.noise_gradients = (
+                    range(run.noise_gradients, run.noise_gradients + count),
+                    run.noise_gradients + count,
+                )
+                yield from self._reader.for_noise_samples(run.order, numbers, run.batch_size)
             else:
                 run.steps += count
                 yield from self._steps(run, count)
             if not (left := left - count):
                 return
 
-    def _steps(self, run: _Progress, steps: int) -> Iterator[PyTree]:
+    def _steps(self, run: _ReadPosition, steps: int) -> Iterator[PyTree]:
         n, size = self._sampler.n, run.batch_size
         while steps:
             start, count = run.position, steps * size
@@ -174,7 +177,7 @@ class Feeder:
         self._program, self._row, self._prefetcher, self._stop = program, row, prefetcher, stop
         self._errors: dict[int, SourceError] = {}
 
-    def resupply(self, lanes: Lane, running: Collection[int]) -> tuple[Lane, int]:
+    def refill(self, lanes: Lane, running: Collection[int]) -> tuple[Lane, int]:
         """The row, with new examples if it needs them, and how many gradients it has examples for.
 
         Raises if one of the `running` lanes has come to a fault in the source.
@@ -189,8 +192,8 @@ class Feeder:
         delivery = hosts.decide(self._receive) if self._program.shape.split else self._receive()
         if delivery:
             self._errors |= delivery.errors
-            supply = jax.tree.map(_padded, delivery.supply, self._program.supply)
-            lanes = lanes._replace(supply=self._program.place.put(supply, self._row))
+            buffer = jax.tree.map(_padded, delivery.buffer, self._program.buffer)
+            lanes = lanes._replace(buffer=self._program.place.put(buffer, self._row))
         return lanes, self._gradients_left(lanes, running)
 
     def close(self) -> None:
@@ -206,11 +209,13 @@ class Feeder:
         return self._prefetcher.take()
 
     def _gradients_left(self, lanes: Lane, running: Collection[int]) -> int:
-        assert lanes.supply
+        assert lanes.buffer
         get = self._program.place.get
-        left = get(lanes.supply.end) - get(lanes.training.step)
-        if lanes.probes:
-            left -= probe_gradients(get(lanes.probes.done), get(lanes.probes.taken))
+        left = get(lanes.buffer.end) - get(lanes.training.step)
+        if lanes.noise_samples:
+            left -= noise_gradients_taken(
+                get(lanes.noise_samples.done), get(lanes.noise_samples.taken)
+            )
         return max(0, *(int(left[lane]) for lane in running))
 
 

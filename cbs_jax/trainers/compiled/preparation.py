@@ -21,7 +21,7 @@ from cbs_jax.trainers.compiled import caches
 from cbs_jax.trainers.compiled.design import Design
 from cbs_jax.trainers.compiled.identity import speed_digest
 from cbs_jax.trainers.compiled.memory import Planner, Waiter, device_memory
-from cbs_jax.trainers.compiled.plan import Costs, Plan, Shape
+from cbs_jax.trainers.compiled.plan import Costs, Plan, ProgramShape
 from cbs_jax.trainers.compiled.program import Start
 from cbs_jax.trainers.compiled.worker import LONGEST_SLICE, SLICE_STEPS
 from cbs_jax.trainers.progress import Watcher
@@ -43,7 +43,7 @@ class Prepared:
     paces: dict[int, float]
     description: dict[str, Any]
 
-    def workers(self, shape: Shape) -> int:
+    def workers(self, shape: ProgramShape) -> int:
         """How many calls to make at once. A lone CPU device takes one a core, memory allowing."""
         if jax.default_backend() != "cpu" or jax.device_count() > 1:
             return 1
@@ -79,7 +79,7 @@ def prepare(
         costs = device_costs(design, planner) if timed else None
     whole = planner.plan(costs)
     needed = max(planner.program(shape).bytes_needed for shape in whole.shapes)
-    summary = str(whole) + (", with the data fed from the host" if planner.has_supplies else "")
+    summary = str(whole) + (", with the data fed from the host" if planner.has_buffers else "")
     memory = f"{in_bytes(needed)} of {in_bytes(limit)} a device"
     stated = jax.default_backend() != "cpu" or design.options.precision == "bfloat16"
     watcher.say(f"layout {summary}; {memory}" + f"; {design.options.precision} products" * stated)
@@ -124,7 +124,7 @@ def _worst_case(design: Design, plan: Plan, runs: Sequence[Run], paces: dict[int
 
 
 def time_steps(design: Design, plan: Plan, planner: Planner) -> dict[int, float]:
-    """For each run of `plan`: the seconds of a step of its group, with no checks and no probes."""
+    """For each run of `plan`: the seconds of a step of its group, doing nothing but steps."""
     measured: dict[object, float] = {}
     seconds: dict[int, float] = {}
     for shape, width, runs in plan.groups:
@@ -152,7 +152,7 @@ def device_costs(design: Design, planner: Planner) -> Costs | None:
         return Costs(*known)
 
     arrays = [Width(size, design.task.model.paddable) for size in widths]
-    while lanes > 1 and not planner.fits(Shape(tuple(dict.fromkeys(arrays)), lanes)):
+    while lanes > 1 and not planner.fits(ProgramShape(tuple(dict.fromkeys(arrays)), lanes)):
         lanes //= 2
     if lanes == 1:
         return None
@@ -163,7 +163,7 @@ def device_costs(design: Design, planner: Planner) -> Costs | None:
         return [
             _seconds_a_step(
                 planner,
-                Shape(tuple(dict.fromkeys(arrays)), count),
+                ProgramShape(tuple(dict.fromkeys(arrays)), count),
                 width,
                 [x._replace(choice=x.choice._replace(batch_size=width.size)) for x in starts],
             )
@@ -176,7 +176,9 @@ def device_costs(design: Design, planner: Planner) -> Costs | None:
     return costs
 
 
-def _seconds_a_step(planner: Planner, shape: Shape, width: Width, starts: Sequence[Start]) -> float:
+def _seconds_a_step(
+    planner: Planner, shape: ProgramShape, width: Width, starts: Sequence[Start]
+) -> float:
     program = planner.program(shape)
     lanes = list(map(program.start, starts))
     rows = [program.put(lanes, row) for row in range(program.place.count)]

@@ -19,13 +19,13 @@ from cbs_jax.engine import loop
 from cbs_jax.engine.cpu import compile_tuned
 from cbs_jax.engine.evaluation import Data
 from cbs_jax.engine.gradient import Width
-from cbs_jax.engine.lane import TRAINING, Lane, Supply, Task
+from cbs_jax.engine.lane import TRAINING, Lane, PrefetchBuffer, Task
 from cbs_jax.engine.optimizer_set import Choice
 from cbs_jax.hosts import is_sharded
 from cbs_jax.optim.schedules import StagePosition
 from cbs_jax.problem.model import PyTree
 from cbs_jax.trainers.compiled.placement import Rows
-from cbs_jax.trainers.compiled.plan import Shape
+from cbs_jax.trainers.compiled.plan import ProgramShape
 
 SMALL_MODEL = 2**16
 
@@ -47,12 +47,17 @@ class Program(abc.ABC):
     _starter: jax.stages.Compiled
 
     def __init__(
-        self, task: Task, shape: Shape, place: Rows, data: Data, supply: Supply | None = None
+        self,
+        task: Task,
+        shape: ProgramShape,
+        place: Rows,
+        data: Data,
+        buffer: PrefetchBuffer | None = None,
     ) -> None:
-        """`data` may be shapes alone. `supply` has those of a run's, if the host reads for it."""
+        """`data` may be shapes alone. `buffer` has those of a run's, if the host reads for it."""
         self.shape, self.place = shape, place
-        self.supply: Supply | None = jax.tree.map(
-            lambda x: x.update(shape=(shape.lanes, *x.shape)), supply
+        self.buffer: PrefetchBuffer | None = jax.tree.map(
+            lambda x: x.update(shape=(shape.lanes, *x.shape)), buffer
         )
         self._task = task = dataclasses.replace(task, batch_sharding=place.batch_sharding)
         self._data = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, jnp.result_type(x)), data)
@@ -65,7 +70,7 @@ class Program(abc.ABC):
 
         starter, arguments = jax.jit(over_lanes(start, 1)), self._as_arrays(_FILLER)
         self._start = starter.trace(*arguments)
-        shapes = self._lane_shapes(place)._replace(supply=None)
+        shapes = self._lane_shapes(place)._replace(buffer=None)
         if shape.split:
             shardings = jax.tree.map(lambda x: x.sharding, shapes)
             self._start = jax.jit(starter, out_shardings=shardings).trace(*arguments)
@@ -107,13 +112,13 @@ class Program(abc.ABC):
         """A row on its device. Spare lanes get fillers."""
         lanes = [*lanes, *([self.start()] if len(lanes) < self.shape.lanes else [])]
         lanes += lanes[-1:] * (self.shape.lanes - len(lanes))
-        empty = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), self.supply)
-        result: Lane = self.place.put(jax.tree.map(_stack, *lanes)._replace(supply=empty), row)
+        empty = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), self.buffer)
+        result: Lane = self.place.put(jax.tree.map(_stack, *lanes)._replace(buffer=empty), row)
         return result
 
     def get(self, row: Lane) -> list[Lane]:
         """A row's lanes, copied to the host, but for any shards that stay on their devices."""
-        row = row._replace(supply=None)
+        row = row._replace(buffer=None)
         # One wait for the device, not one for each array.
         jax.copy_to_host_async([x for x in jax.tree.leaves(row) if not is_sharded(x)])
         leaves, structure = jax.tree.flatten(jax.tree.map(self.place.get, row))
@@ -139,7 +144,7 @@ class Program(abc.ABC):
             sizes = (place.count * self.shape.lanes, *row.shape[1:])
             return jax.ShapeDtypeStruct(sizes, row.dtype, sharding=sharding)
 
-        rows = self._start.out_info._replace(supply=self.supply)
+        rows = self._start.out_info._replace(buffer=self.buffer)
         lanes: Lane = jax.tree.map(joined, rows, place.shardings(rows))
         return lanes
 
@@ -223,8 +228,8 @@ def with_keys(lane: Lane, types: Lane) -> Lane:
     def wrap(x: jax.Array, like: Any) -> jax.Array:
         return jax.random.wrap_key_data(x, dtype=like.dtype) if _is_key(like) else x
 
-    result: Lane = jax.tree.map(wrap, lane._replace(supply=None), types)
-    return result._replace(supply=lane.supply)
+    result: Lane = jax.tree.map(wrap, lane._replace(buffer=None), types)
+    return result._replace(buffer=lane.buffer)
 
 
 def device_bytes(shapes: PyTree) -> int:

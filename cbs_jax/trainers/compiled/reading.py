@@ -18,8 +18,8 @@ from cbs_jax.engine.sampling import Sampler
 from cbs_jax.errors import SourceError
 from cbs_jax.problem.model import PyTree
 from cbs_jax.problem.sources import (
-    Dataset,
     HostData,
+    IndexedSource,
     Stream,
     batch_shapes,
     concatenate,
@@ -31,16 +31,16 @@ SEGMENT_EXAMPLES, SEGMENT_BYTES, KEPT_BYTES = 1024, 2**20, 2**26
 # So many iterators of a stream stay open for paused runs, beside two for each run in training.
 SPARE_ITERATORS = 16
 # A stream gets the run's seed for its steps, and that with these bits flipped for other uses.
-_PROBING, _TWIN = 0x6A09E667, 0x3C6EF372
+_NOISE_SAMPLING, _TWIN = 0x6A09E667, 0x3C6EF372
 
 
 class Order(NamedTuple):
-    """What decides the examples of a run: its seed, and the salts of its steps and its probes."""
+    """What decides the examples of a run: its seed, and salts for steps and noise samples."""
 
     seed: int
     is_twin: bool
     salt: int
-    probe_salt: int
+    noise_salt: int
 
 
 class _Segment(NamedTuple):
@@ -67,8 +67,8 @@ class Reader(abc.ABC):
         """The examples at the positions from `start` to `stop`."""
 
     @abc.abstractmethod
-    def for_probes(self, order: Order, numbers: range, batch_size: int) -> Iterator[PyTree]:
-        """The batches of the probes' gradients of those `numbers`."""
+    def for_noise_samples(self, order: Order, numbers: range, batch_size: int) -> Iterator[PyTree]:
+        """The batches of the noise samples' gradients of those `numbers`."""
 
     @abc.abstractmethod
     def _read(self, key: Any, number: int) -> _Segment | None:
@@ -98,16 +98,16 @@ class Reader(abc.ABC):
 class IndexReader(Reader):
     """Reads the very examples that `sampler` would choose from arrays on the device."""
 
-    def __init__(self, data: Dataset | HostData, sampler: Sampler) -> None:
+    def __init__(self, data: IndexedSource | HostData, sampler: Sampler) -> None:
         super().__init__(data.arrays if isinstance(data, HostData) else data)
         self._data, self._sampler = data, sampler
 
     def for_steps(self, order: Order, start: int, stop: int) -> Iterator[PyTree]:
         return self._span(order.salt, start, stop)
 
-    def for_probes(self, order: Order, numbers: range, batch_size: int) -> Iterator[PyTree]:
+    def for_noise_samples(self, order: Order, numbers: range, batch_size: int) -> Iterator[PyTree]:
         for first in (number * self._sampler.n for number in numbers):
-            indices = self._sampler.indices_on_host(order.probe_salt, first, batch_size, True)
+            indices = self._sampler.indices_on_host(order.noise_salt, first, batch_size, True)
             with self._lock:
                 batch = self._examples(indices, first)
             yield batch
@@ -118,7 +118,7 @@ class IndexReader(Reader):
 
     def _examples(self, indices: np.ndarray, first: int) -> PyTree:
         """Those at `indices`, which follow so many others."""
-        if isinstance(self._data, Dataset) and self._data.varies_by_epoch:
+        if isinstance(self._data, IndexedSource) and self._data.varies_by_epoch:
             return self._data.read(indices, (first + np.arange(len(indices))) // self._sampler.n)
         return self._data.read(indices)
 
@@ -145,8 +145,8 @@ class StreamReader(Reader):
     def for_steps(self, order: Order, start: int, stop: int) -> Iterator[PyTree]:
         return self._span((order.seed ^ (_TWIN * order.is_twin), False), start, stop)
 
-    def for_probes(self, order: Order, numbers: range, batch_size: int) -> Iterator[PyTree]:
-        key = order.seed ^ _PROBING, True
+    def for_noise_samples(self, order: Order, numbers: range, batch_size: int) -> Iterator[PyTree]:
+        key = order.seed ^ _NOISE_SAMPLING, True
         return self._span(key, numbers.start * batch_size, numbers.stop * batch_size)
 
     def _read(self, key: tuple[int, bool], number: int) -> _Segment | None:
@@ -187,7 +187,7 @@ def reader_for(given: PyTree, held: PyTree, sampler: Sampler, runs: int) -> Read
     """
     if isinstance(given, Stream):
         return StreamReader(given, runs)
-    if isinstance(given, Dataset):
+    if isinstance(given, IndexedSource):
         return IndexReader(given, sampler)
     return IndexReader(held, sampler) if isinstance(held, HostData) else None
 

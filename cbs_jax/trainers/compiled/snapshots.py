@@ -32,7 +32,7 @@ def restore(optimizers: OptimizerSet, fresh: Lane, state: State) -> Lane:
     now = parts.training
     pool = optimizers.store(int(fresh.choice.optimizer), now.pool, fresh.training.pool)
     lane = fresh._replace(
-        training=now._replace(pool=pool), probes=parts.probes, checks=parts.checks
+        training=now._replace(pool=pool), noise_samples=parts.probes, evaluations=parts.checks
     )
     raised = now.status == Status.EXHAUSTED.code and now.step < fresh.choice.total_steps
     return _reopen(lane) if raised else lane
@@ -51,35 +51,37 @@ def branch_from(optimizers: OptimizerSet, fresh: Lane, state: State, speed: floa
         found = find_moment(own, now.params, names) or find_moment(own, tree, names)
         squares.update(map(id, jax.tree.leaves(found)))
     pool = [(x / speed**2).astype(x.dtype) if id(x) in squares else x for x in now.pool]
-    checks = lane.checks._replace(examples=fresh.checks.examples)
-    return lane._replace(training=now._replace(pool=pool), checks=checks)
+    evaluations = lane.evaluations._replace(examples=fresh.evaluations.examples)
+    return lane._replace(training=now._replace(pool=pool), evaluations=evaluations)
 
 
 def without_weights(lane: Lane) -> Lane:
     """What a run's record is made from."""
     now = lane.training._replace(params=[], model_state=(), pool=[], trajectory=None)
-    return lane._replace(training=now, probes=None)
+    return lane._replace(training=now, noise_samples=None)
 
 
 class _OwnParts(NamedTuple):
+    """These fields name the arrays of every checkpoint on disk, so they cannot be renamed."""
+
     training: Any
-    probes: Any
-    checks: Any
+    probes: Any  # The lane's `noise_samples`.
+    checks: Any  # Its `evaluations`.
 
 
 def _own_parts(optimizers: OptimizerSet, lane: Lane) -> _OwnParts:
     state = optimizers.state(int(lane.choice.optimizer), lane.training.pool)
-    return _OwnParts(lane.training._replace(pool=state), lane.probes, lane.checks)
+    return _OwnParts(lane.training._replace(pool=state), lane.noise_samples, lane.evaluations)
 
 
 def _reopen(lane: Lane) -> Lane:
-    """Lets a run go on, as if its old budget had never called for a check."""
+    """Lets a run go on, as if its old budget had never called for an evaluation."""
     now: Any = lane.training._replace(status=np.int32(Status.RUNNING.code))  # type: ignore[arg-type]
-    checks: Any = lane.checks
-    last = int(checks.done) - 1
+    evaluations: Any = lane.evaluations
+    last = int(evaluations.done) - 1
     if now.step < GRID[last]:
         before = GRID[last - 1]
-        total = (checks.curve[last, 2] * (now.step - before)).astype(checks.curve.dtype)
+        total = (evaluations.curve[last, 2] * (now.step - before)).astype(evaluations.curve.dtype)
         now = now._replace(tally=now.tally._replace(since_check=total))
-        checks = checks._replace(done=np.int32(last), last_step=before)
-    return lane._replace(training=now, checks=checks)
+        evaluations = evaluations._replace(done=np.int32(last), last_step=before)
+    return lane._replace(training=now, evaluations=evaluations)

@@ -28,7 +28,7 @@ from cbs_jax.trainers.compiled import diagnosis, identity
 from cbs_jax.trainers.compiled.design import make_design
 from cbs_jax.trainers.compiled.memory import check_weights_fit
 from cbs_jax.trainers.compiled.optimizers import arguments_of
-from cbs_jax.trainers.compiled.plan import Shape
+from cbs_jax.trainers.compiled.plan import ProgramShape
 from cbs_jax.trainers.compiled.preparation import prepare
 from cbs_jax.trainers.compiled.threads import POLL_SECONDS, in_thread
 from cbs_jax.trainers.compiled.worker import Assignment, Shared, Worker, mark_name
@@ -281,7 +281,7 @@ class CompiledTrainer:
                 if len(marks) > KEPT_MARKS:
                     store.states.drop(marks.pop(0))
 
-    def _assign(self, jobs: Sequence[Job]) -> dict[Shape, list[Assignment]]:
+    def _assign(self, jobs: Sequence[Job]) -> dict[ProgramShape, list[Assignment]]:
         """The rows that each program has to train."""
         prepared = self._prepared
         placed = [(self._places[self._kind(job.run, job.step)], job) for job in jobs]
@@ -300,7 +300,7 @@ class CompiledTrainer:
                 for home, members in alike.items()
                 for first in range(0, len(members), home.shape.lanes)
             ]
-        assignments: dict[Shape, list[Assignment]] = {}
+        assignments: dict[ProgramShape, list[Assignment]] = {}
         for group, members in rows:
             alone = [job and self._seconds_alone(job.run) for _, job in members]
             pace = prepared.paces.get(members[0][0])
@@ -309,7 +309,7 @@ class CompiledTrainer:
         return assignments
 
     def _start_workers(
-        self, shape: Shape, assignments: Sequence[Assignment]
+        self, shape: ProgramShape, assignments: Sequence[Assignment]
     ) -> list[futures.Future[None]]:
         program = self._prepared.planner.program(shape)
         data = self._prepared.planner.data(program)

@@ -171,9 +171,9 @@ class Worker:
         if row not in self._own:
             return
         self._rows[row] = self._program.put(lanes, row - self._own.start)
-        if self._reader and self._program.supply:
+        if self._reader and self._program.buffer:
             runs = {place: (lanes[place], job.run.seed) for place, job in slot.running.items()}
-            parts = self._reader, self._design.task.sampler, self._program.supply, runs
+            parts = self._reader, self._design.task.sampler, self._program.buffer, runs
             reads = hosts.is_leader() or not self._program.shape.split
             prefetcher = Prefetcher(*parts, is_twin=slot.twin) if reads else None
             slot.feeder = Feeder(self._program, row - self._own.start, prefetcher, self._stop)
@@ -183,7 +183,7 @@ class Worker:
         if not slot.feeder:
             return MAX_STEPS
         try:
-            self._rows[row], left = slot.feeder.resupply(self._rows[row], slot.running)
+            self._rows[row], left = slot.feeder.refill(self._rows[row], slot.running)
         except SourceError as error:
             self._error, left = error, 0  # It is raised once the runs are saved.
         return left
@@ -270,5 +270,5 @@ class Worker:
 
 def _has_ended(lane: Lane) -> bool:
     """Whether the run has ended, or has come to a pause or to the end of a stage."""
-    pauses = lane.checks.last_step >= lane.limit or not lane.steps_in_stage
+    pauses = lane.evaluations.last_step >= lane.limit or not lane.steps_in_stage
     return bool(lane.training.status != Status.RUNNING.code or pauses)

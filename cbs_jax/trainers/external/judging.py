@@ -19,7 +19,7 @@ from cbs_jax.trainers.external.interface import Failure
 _SPACING = 0.01
 # A noisy final loss is read from this last share of the run.
 _FINAL_SHARE = 0.1
-# A noisy run's arrival is confirmed over this last share of it.
+# That a noisy run has reached the target is confirmed over this last share of it.
 _LONG_SHARE = 0.7
 # A fall of this many times the recent ones may be a glitch, and the next report has to confirm it.
 _SUDDEN = 6
@@ -38,7 +38,7 @@ _SHARES = 0.2, 0.4, 0.6, 0.8
 _PRECISION = 0.03
 _FEWEST = 8
 _MOST_SHARED = 0.99
-# The chance, at one look, that noise alone passes for an arrival.
+# The chance, at one look, that noise alone passes for reaching the target.
 _FALSE_ALARM = 0.005
 
 
@@ -52,7 +52,7 @@ class Trend(NamedTuple):
     error: float
     degrees: int
 
-    def arrival(self, target: float, *, needs_proof: bool) -> int | None:
+    def step_reached(self, target: float, *, needs_proof: bool) -> int | None:
         """The step at which it met the target, if it has. For proof, it must be clearly past it."""
         margin = special.stdtrit(self.degrees, 1 - _FALSE_ALARM) * self.error if needs_proof else 0
         if self.loss + margin > target:
@@ -76,7 +76,7 @@ class Judge:
         self._kept: list[int] = []  # The places of the curve's reports.
         self._is_restated = False
         # The step at which the target was met, which later reports may have had to confirm.
-        self._arrival: int | None = None
+        self._reached_at: int | None = None
         self._claimed: int | None = None  # Where a noisy loss's trend met it.
         self._next_look = 0.0
 
@@ -125,15 +125,15 @@ class Judge:
     def record(self) -> Run:
         """The run as it stands."""
         places = sorted({*self._kept, len(self._steps) - 1} - {-1})
-        if self._arrival is not None and self._claimed is None:
+        if self._reached_at is not None and self._claimed is None:
             # The curve ends with the report that met the target, without those that confirmed it.
-            last = self._steps.index(self._arrival)
+            last = self._steps.index(self._reached_at)
             places = [*(place for place in places if place < last), last]
         steps = np.array([self._steps[place] for place in places], int)
         losses = np.array([self._losses[place] for place in places], float)
         # A curve whose errors are unknown is smoothed wherever it is read.
         errors = np.full(len(losses), math.nan if is_noisy(losses) else 0.0)
-        counted = self._arrival or self.step
+        counted = self._reached_at or self.step
         size = self._run.batch_size
         return dataclasses.replace(
             self._run,
@@ -192,20 +192,20 @@ class Judge:
     def _look(self, target: float, *, is_last: bool) -> None:
         """Sets the status, if the run has met the target or this is its last report."""
         if self._losses[-1] <= target or is_last:
-            self._arrival = self._find_arrival(target, is_last)
-        if self._arrival is not None:
+            self._reached_at = self._step_reached(target, is_last)
+        if self._reached_at is not None:
             self.status = Status.REACHED
         elif is_last:
             self.status = Status.EXHAUSTED
 
-    def _find_arrival(self, target: float, is_last: bool) -> int | None:
+    def _step_reached(self, target: float, is_last: bool) -> int | None:
         """Noise dips to the target early, and most of all in small batches. Its trend does not."""
         # A smoothed loss can fall steadily for a while, so a longer stretch is looked at too.
         if any(is_noisy(np.array(self._losses[-count * _RECENT :])) for count in (4, 32)):
             if self.step < self._next_look and not is_last:
                 return None
             self._next_look = (1 + _SPACING) * self.step
-            return self._arrival_of_trend(target, is_last)
+            return self._step_reached_by_trend(target, is_last)
         self._claimed = None
         if self._losses[-1] > target:
             return None
@@ -221,15 +221,15 @@ class Judge:
             return first_below
         changes = np.abs(np.diff(self._losses[-_RECENT:]))
         # A few reports cannot show whether the loss is noisy.
-        is_doubtful = len(changes) <= 3 or changes[-1] > _SUDDEN * changes[:-1].max()
-        return None if is_doubtful and not is_last else self.step
+        is_uncertain = len(changes) <= 3 or changes[-1] > _SUDDEN * changes[:-1].max()
+        return None if is_uncertain and not is_last else self.step
 
-    def _arrival_of_trend(self, target: float, is_last: bool) -> int | None:
+    def _step_reached_by_trend(self, target: float, is_last: bool) -> int | None:
         """A short line says when. A long one has to agree, since heavy noise can fool the short."""
         short, long = self._trend(), self._trend(_LONG_SHARE)
         if short.loss > target:
             self._claimed = None
-        self._claimed = self._claimed or short.arrival(target, needs_proof=not is_last)
+        self._claimed = self._claimed or short.step_reached(target, needs_proof=not is_last)
         is_confirmed = len(self._steps) >= _RECENT and long.loss + long.error <= target
         return self._claimed if is_last or is_confirmed else None
 
