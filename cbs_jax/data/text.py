@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from cbs_jax.data.dataset import Array, Dataset
-from cbs_jax.errors import InputError, check_choice, check_count, check_local
+from cbs_jax.errors import InputError, check_choice, check_count, check_local, option
 
 DTYPES = ("uint8", "uint16", "uint32", "int16", "int32", "int64")
 # The last tenth is held out, but no more tokens than this, since every run is scored on all of it.
@@ -51,7 +51,8 @@ def load_text(
       >>> text.train[0].shape[1], text.num_classes
       (32, 256)
     """
-    file, context = check_local(path), check_count("context", context)
+    file = check_local(path)
+    context = check_count(option("context"), context)
     try:
         _check_unpacked(file, dtype)
         tokens = _map(file, dtype)
@@ -63,7 +64,7 @@ def load_text(
     if (examples := (len(tokens) - 1) // context) < 2:
         raise InputError(
             f"{file} has {len(tokens):,} tokens, too few for two examples of {context:,}; "
-            "give a longer file or a shorter context"
+            f"give a longer file or a shorter {option('context')}"
         )
     is_text = dtype is None and file.suffix.lower() != ".npy"
     vocabulary = 256 if is_text else _vocabulary(tokens, file)
@@ -101,7 +102,9 @@ def _map(file: Path, dtype: str | None) -> Array:
             raise InputError(f"{file} says that it holds {tokens.dtype}; leave the type out")
         return tokens
     if dtype is None and suffix == ".bin":
-        raise InputError(f"name the type of the token IDs in {file}, as in --token-dtype uint16")
+        raise InputError(
+            f"name the type of the token IDs in {file} with {option('dtype')}, such as uint16"
+        )
     check_choice("type of token", dtype or "uint8", DTYPES)
     return np.memmap(file, dtype or "uint8", mode="r")
 

@@ -15,7 +15,7 @@ from cbs_jax.engine.gradient import loss_and_gradient
 from cbs_jax.engine.lane import Task
 from cbs_jax.engine.optimizer_set import OptimizerSet
 from cbs_jax.engine.sampling import Sampler
-from cbs_jax.errors import InputError, blaming, check_choice, check_number
+from cbs_jax.errors import InputError, blaming, check_choice, check_number, option
 from cbs_jax.problem.model import PyTree
 from cbs_jax.problem.problem import Problem, model_of
 from cbs_jax.problem.sources import batch_shapes
@@ -53,11 +53,11 @@ def make_task(
     check_choice("metric", rule.metric, METRICS)
     check_choice("sampling", sampling, SAMPLINGS)
     if not (rule.only_at_end or isinstance(rule.target, jax.core.Tracer)):
-        check_number("target", rule.target)
+        check_number(option("target"), rule.target)
     if rule.name == "validation" and problem.eval_data is None:
         raise InputError("the stopping rule 'validation' needs a problem with eval_data")
     if sampling == "epochs" and not model.paddable:
-        raise InputError(f"sampling 'epochs' ends on a short batch, so {NEEDS_PADDING}")
+        raise InputError(f"{option('sampling')} 'epochs' ends on a short batch, so {NEEDS_PADDING}")
 
     params, state = parameter_shapes(problem)
     sampler = Sampler(problem.num_examples or _STREAM_EPOCH, sampling)

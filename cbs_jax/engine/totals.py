@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jax.extend import core
 from jax.interpreters import partial_eval
 
-from cbs_jax.errors import InputError, blaming
+from cbs_jax.errors import InputError, blaming, option
 from cbs_jax.problem.model import Model, PyTree
 from cbs_jax.problem.sources import batch_shapes, count_examples
 from cbs_jax.stats.averaging import Analysis, Kind
@@ -189,8 +189,8 @@ def _for_evaluation(model: Model, score: int) -> Model:
 def _refusal(fault: str) -> InputError:
     return InputError(
         f"micro-batches would not add up to the batch, as far as its trace shows: the loss "
-        f"{fault}; drop microbatch_size, or make the loss a mean over examples or over a mask in "
-        "the data"
+        f"{fault}; drop {option('microbatch_size')}, or make the loss a mean over examples or over "
+        "a mask in the data"
     )
 
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from cbs_jax.errors import InputError, check_choice, check_count, unknown_name
+from cbs_jax.errors import InputError, check_choice, check_count, option, unknown_name
 from cbs_jax.models.base import Classifier
 from cbs_jax.models.plain import CNN, MLP
 from cbs_jax.models.resnet import NORMS, ResNet, Stem
@@ -53,31 +53,42 @@ def make_model(
       (32, 16)
     """
     if ghost_size is not None and (norm != "ghost" or ghost_size < 2):
-        raise InputError("ghost_size needs the norm 'ghost', and must be at least 2")
+        raise InputError(
+            f"{option('ghost_size')} needs {option('norm')} 'ghost', and must be at least 2"
+        )
     if name == "transformer":
         if (hidden, norm) != (None, None):
-            raise InputError("a transformer has a width and a depth; leave hidden and norm out")
-        width = check_count("width", 64 if width is None else width)
+            raise InputError(
+                f"a transformer has a width and a depth; leave {option('hidden')} and "
+                f"{option('norm')} out"
+            )
+        width = check_count(option("width"), 64 if width is None else width)
         if width > HEAD_SIZE and width % HEAD_SIZE:
             raise InputError(f"a width above {HEAD_SIZE} must be a multiple of it, not {width}")
-        depth = check_count("depth", 2 if depth is None else depth, MAX_DEPTH)
+        depth = check_count(option("depth"), 2 if depth is None else depth, MAX_DEPTH)
         return Transformer(256 if num_classes is None else num_classes, width, depth)
+
     if (width, depth) != (None, None):
-        raise InputError("width and depth belong to the model transformer; leave them out")
+        raise InputError(
+            f"{option('width')} and {option('depth')} belong to the model transformer; leave "
+            "them out"
+        )
     num_classes = 10 if num_classes is None else num_classes
     if name in ("mlp", "cnn"):
         if norm is not None:
-            raise InputError(f"{name} has no normalisation; leave norm out, or choose a ResNet")
+            raise InputError(
+                f"{name} has no normalisation; leave {option('norm')} out, or choose a ResNet"
+            )
         widths = (64,) if hidden is None else tuple(hidden)
         if len(widths) > MAX_DEPTH:
             raise InputError(f"a model can have at most {MAX_DEPTH} layers, not {len(widths)}")
         if any(width < 1 for width in widths):
-            raise InputError(f"hidden widths must be at least 1, not {list(widths)}")
+            raise InputError(f"{option('hidden')} widths must be at least 1, not {list(widths)}")
         return MLP(num_classes, widths) if name == "mlp" else CNN(num_classes, hidden=widths)
 
     shape = _RESNETS.get(name) or {"blocks": _blocks_per_stage(name)}
     if hidden is not None:
-        raise InputError(f"{name} has no hidden dense layers; leave hidden out")
+        raise InputError(f"{name} has no hidden dense layers; leave {option('hidden')} out")
     check_choice("norm", norm or "batch", NORMS)
     return ResNet(num_classes, norm=norm or "batch", ghost_size=ghost_size or 32, **shape)
 

@@ -9,7 +9,7 @@ from typing import Any
 import optax
 
 from cbs_jax.core.option_types import parse_value, split_list
-from cbs_jax.errors import InputError, check_choice, unknown_name
+from cbs_jax.errors import InputError, check_choice, option, unknown_name
 from cbs_jax.optim import rules, schedules
 
 Factory = Callable[..., optax.GradientTransformation]
@@ -86,7 +86,9 @@ def named_factory(
     if stages is not None and not (isinstance(stages, int) and stages >= 1):
         raise InputError(f"stages must be a whole number from 1, not {stages!r}")
     if not (isinstance(warmup_examples, int | float) and 0 <= warmup_examples < float("inf")):
-        raise InputError(f"warmup_examples must be a number ≥ 0, not {warmup_examples!r}")
+        raise InputError(
+            f"{option('warmup_examples')} must be a number ≥ 0, not {warmup_examples!r}"
+        )
 
     def scheduled(rate: Any, batch_size: Any, total_steps: Any) -> Any:
         if schedule == "inverse-sqrt":

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from cbs_jax import hosts
-from cbs_jax.errors import InputError
+from cbs_jax.errors import InputError, option
 from cbs_jax.hosts import is_sharded
 from cbs_jax.store.folder import names_in
 
@@ -82,7 +82,8 @@ class Checkpoints:
         if not all(seen):
             raise InputError(
                 f"each host saves its own shards of the model, but process {seen.index(False)} "
-                f"cannot see {self._path.parent}; put out on a file system that all of them share"
+                f"cannot see {self._path.parent}; put {option('out')} on a file system that all "
+                "of them share"
             )
 
     def has(self, name: str) -> bool:

@@ -21,7 +21,7 @@ from cbs_jax.engine.optimizer_set import Choice
 from cbs_jax.engine.task import data_of, make_task, parameter_shapes
 from cbs_jax.engine.timetable import GRID
 from cbs_jax.engine.totals import Accumulation, find_accumulation
-from cbs_jax.errors import InputError, blaming, check_choice
+from cbs_jax.errors import InputError, blaming, check_choice, option
 from cbs_jax.optim.catalog import Factory
 from cbs_jax.optim.ramping import check_can_ramp
 from cbs_jax.optim.schedules import StagePosition
@@ -235,7 +235,9 @@ def _accumulation(
     if not model.paddable:
         return find_accumulation(model, params, state, data, microbatch)
     if (multiple := model.microbatch_multiple) and microbatch % multiple:
-        raise InputError(f"microbatch_size must be a multiple of the ghost size, {multiple}")
+        raise InputError(
+            f"{option('microbatch_size')} must be a multiple of the ghost size, {multiple}"
+        )
     return Accumulation(normalises=not multiple)
 
 
@@ -248,7 +250,9 @@ def _reference(reference: Any, params: PyTree, task: Task) -> str | Leaves:
     leaves = [np.asarray(leaf) for leaf in jax.tree.leaves(reference)]
     shapes = [leaf.shape for leaf in jax.tree.leaves(params)]
     if [leaf.shape for leaf in leaves] != shapes or not all(np.isfinite(x).all() for x in leaves):
-        raise InputError(f"reference must be finite parameters with the shapes {shapes}")
+        raise InputError(
+            f"{option('reference')} must be finite parameters with the shapes {shapes}"
+        )
     return task.optimizer_set.packing.pack(leaves)
 
 
@@ -287,7 +291,8 @@ def _read(data: PyTree, asked: int | None) -> PyTree:
     if count > (most if asked else min(most, LONGEST)):
         raise InputError(
             f"evaluations would hold {count:,} examples of {data.name} in memory "
-            f"({in_bytes(count * example_bytes(data))}); give an eval_examples of at most {most:,}"
+            f"({in_bytes(count * example_bytes(data))}); give an {option('eval_examples')} of "
+            f"at most {most:,}"
         )
     if isinstance(data, Stream):
         return data.head(count)

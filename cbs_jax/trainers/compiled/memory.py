@@ -7,7 +7,7 @@ import functools
 import math
 import operator
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from cbs_jax.engine.control import on_gpu
 from cbs_jax.engine.evaluation import EVAL_BATCH_SIZE, Data, eval_batch_size
 from cbs_jax.engine.lane import Task
 from cbs_jax.engine.task import parameter_shapes
-from cbs_jax.errors import InputError
+from cbs_jax.errors import InputError, option
 from cbs_jax.problem.problem import Problem
 from cbs_jax.problem.sources import HostData, Source, batch_shapes, count_examples
 from cbs_jax.stats.jaxprs import equations
@@ -235,18 +235,20 @@ class Planner:
         raise InputError(self._refusal(total, fitting))
 
     def _refusal(self, needed: float, fitting: int) -> str:
-        sizes: Sequence[int] = self._design.options.all_sizes
-        ways = (
-            [f"keep to batch sizes up to about {fitting}"] if fitting else ["use a smaller model"]
-        )
+        options = self._design.options
+        if fitting:
+            ways = [f"keep to batch sizes up to about {fitting}"]
+        else:
+            ways = ["use a smaller model"]
         if fitting and not self._design.task.model.microbatch_multiple:
-            ways.append(f"accumulate with a microbatch_size of up to about {fitting}")
-        if fitting < (self._design.options.eval_chunk or EVAL_BATCH_SIZE):
-            ways.append("lower eval_chunk")
-        ways += ["switch statistics off"] * self._design.options.statistics
+            ways.append(f"accumulate with a {option('microbatch_size')} of up to about {fitting}")
+        if fitting < (options.eval_chunk or EVAL_BATCH_SIZE):
+            ways.append(f"lower {option('eval_chunk')}")
+        if options.statistics:
+            ways.append("switch statistics off")
         amount = in_bytes(int(needed)) if needed < math.inf else "more than the compiler could get"
         return (
-            f"batch size {sizes[-1]} needs {amount} on a device, and the "
+            f"batch size {options.all_sizes[-1]} needs {amount} on a device, and the "
             f"limit is {in_bytes(self.limit)}; {', '.join(ways)}, or give it more memory or devices"
         )
 

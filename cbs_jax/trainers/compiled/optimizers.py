@@ -22,7 +22,7 @@ from cbs_jax.core.option_types import as_list, check_run_count, split_list
 from cbs_jax.core.options import SPANNING_SCHEDULES, Options
 from cbs_jax.core.run import Run
 from cbs_jax.core.scaling import rescaled
-from cbs_jax.errors import InputError, blaming, check_number, unknown_name
+from cbs_jax.errors import InputError, blaming, check_number, option, unknown_name
 from cbs_jax.optim import catalog
 from cbs_jax.optim.eval_params import get_eval_params, has_eval_params
 from cbs_jax.optim.inspection import gradients_per_update
@@ -149,8 +149,8 @@ def make_specs(
     labelled = _labelled(optimizers)
     if rates and all(isinstance(x, optax.GradientTransformation) for _, x in labelled):
         raise InputError(
-            "a finished transformation hides its rate; to use learning_rates=, pass a factory "
-            "such as {'adamw': optax.adamw}"
+            f"a finished transformation hides its rate; to use {option('learning_rates')}, pass a "
+            "factory such as {'adamw': optax.adamw}"
         )
     for label, optimizer in labelled:
         accepted = _accepted(optimizer)
@@ -167,7 +167,8 @@ def make_specs(
             raise InputError(
                 f"no optimizer takes the hyperparameter {key!r}; give a factory that does"
             )
-        raise InputError(f"in hyper: {unknown_name('hyperparameter', key, sorted(known))}")
+        fault = unknown_name("hyperparameter", key, sorted(known))
+        raise InputError(f"in {option('hyperparameters')}: {fault}")
     return specs
 
 
@@ -236,11 +237,14 @@ def _spec(
         names["learning_rate"] = first.name
     if "learning_rate" in names and usual_rate:
         rates = rates or (usual_rate,)
-    if ("learning_rate" in names) != (rates is not None):
+    if rates and "learning_rate" not in names:
         raise InputError(
-            f"the factory {label!r} takes no learning_rate; add it, or drop learning_rates="
-            if rates
-            else f"the factory {label!r} takes a learning rate, so give learning_rates="
+            f"the factory {label!r} takes no learning_rate; add it, or drop "
+            f"{option('learning_rates')}"
+        )
+    if not rates and "learning_rate" in names:
+        raise InputError(
+            f"the factory {label!r} takes a learning rate, so give {option('learning_rates')}"
         )
 
     def build(*values: Any, stage: Any = None, **changed: Any) -> optax.GradientTransformation:
@@ -327,11 +331,13 @@ def _check_ramp_rates(spec: OptimizerSpec, options: Options) -> None:
     """A ramp's factors were found with one rate, and mean nothing at another."""
     for rate in (ramp.learning_rate for ramp in options.ramps if ramp.learning_rate):
         if options.lr_scaling != "none":
-            raise InputError("the ramp's factors already scale its rate; drop lr_scaling")
+            raise InputError(
+                f"the ramp's factors already scale its rate; drop {option('lr_scaling')}"
+            )
         if not any(own is None or math.isclose(own, rate) for own in spec.rates):
             raise InputError(
                 f"the ramp goes with the learning rate {rate:g}, but {spec.name!r} has "
-                f"{spec.rates[0]:g}; drop that rate, or give --lr {rate:g}"
+                f"{spec.rates[0]:g}; drop that rate, or give {option('learning_rates')} {rate:g}"
             )
 
 
@@ -369,5 +375,5 @@ def _check_sde(given: dict[str, Any], largest: int, reference: int) -> None:
     if largest / reference * (1 - given[name]) >= 1 - 1e-9:
         raise InputError(
             f"under the rule sde, {name} falls to 0 at b = {reference / (1 - given[name]):.0f}; "
-            "keep to smaller batch sizes, or give settings for a larger lr_batch"
+            f"keep to smaller batch sizes, or give settings for a larger {option('lr_batch')}"
         )

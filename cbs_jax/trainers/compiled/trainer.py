@@ -17,11 +17,11 @@ from cbs_jax import hosts
 from cbs_jax.core.options import MAX_STEPS, Options
 from cbs_jax.core.run import Run, Status
 from cbs_jax.engine.control import unchecked
-from cbs_jax.errors import InputError
+from cbs_jax.errors import InputError, option
 from cbs_jax.optim.inspection import schedule_end
 from cbs_jax.problem.problem import Problem
 from cbs_jax.stats.jaxprs import jaxpr_text
-from cbs_jax.store.resuming import IF_UNCHANGED, Doubt
+from cbs_jax.store.resuming import Doubt
 from cbs_jax.store.run_store import RunStore
 from cbs_jax.trainers import COMPILER
 from cbs_jax.trainers.compiled import diagnosis, identity
@@ -207,7 +207,7 @@ class CompiledTrainer:
         if not usable:
             raise InputError(
                 f"only training a run of {where} again can show that the loss is still the same; "
-                f"add {runs[0].label} to this study. {IF_UNCHANGED}"
+                f"add {runs[0].label} to this study. {_if_unchanged()}"
             )
         run = max(usable, key=lambda x: (x.status != Status.DIVERGED, x.steps))
         watcher.say(f"training {run.label} at b = {run.batch_size} again, to compare the code")
@@ -215,7 +215,7 @@ class CompiledTrainer:
             raise InputError(
                 f"{where} holds a different scan: trained again, {run.label} at b = "
                 f"{run.batch_size} has another loss, so the model, loss or optimizer computes "
-                f"something else; name another folder. {IF_UNCHANGED}"
+                f"something else; name another folder. {_if_unchanged()}"
             )
 
     def _kind(self, run: Run, step: int) -> Any:
@@ -341,6 +341,10 @@ def _train_alone(problem: Problem, options: Options, run: Run, limit: int) -> Ru
     finally:
         stop.set()  # No worker outlives a Ctrl-C.
     return trained
+
+
+def _if_unchanged() -> str:
+    return f"If the change cannot alter any run, say so with {option('assume_unchanged')}"
 
 
 def _part_of(run: Run, first: int, stage: Run) -> Run:

@@ -17,7 +17,7 @@ from typing import Any, TextIO
 
 from cbs_jax import redaction
 from cbs_jax.core.run import digest
-from cbs_jax.errors import InputError
+from cbs_jax.errors import InputError, option
 from cbs_jax.store.migration import command_identity
 from cbs_jax.text import counted
 from cbs_jax.trainers.external import processes, project
@@ -217,7 +217,8 @@ def check_jobs(words: Sequence[str], scripts: Iterable[Path], jobs: int) -> None
     for name, devices in places:
         if devices is not None and len(devices) < jobs:
             raise InputError(
-                f"{name} allots {counted(len(devices), 'device')}; lower --jobs from {jobs}"
+                f"{name} allots {counted(len(devices), 'device')}; lower {option('jobs')} "
+                f"from {jobs}"
             )
     text = " ".join(words)
     if jobs > 1 and _FIXED_PORT.search(text):

@@ -17,9 +17,8 @@ from typing import Any
 import msgspec
 
 from cbs_jax.core.run import Status
-from cbs_jax.errors import InputError
+from cbs_jax.errors import InputError, option
 from cbs_jax.store.folder import OPENED, writing
-from cbs_jax.store.resuming import IF_UNCHANGED
 from cbs_jax.store.run_store import RunStore
 from cbs_jax.trainers.external import project
 from cbs_jax.trainers.external.hook import sitecustomize as hook
@@ -278,7 +277,7 @@ def recognised(
             if changes and not assume_unchanged:
                 raise InputError(
                     f"{store.folder.path} holds a different scan: its trainer has changed "
-                    f"since, in {listed(changes)}; name another folder. {IF_UNCHANGED}"
+                    f"since, in {listed(changes)}; name another folder. {if_unchanged()}"
                 )
             store.note_assumption(listed(changes))
         store.settings["problem"]["trainer"].pop("code", None)
@@ -292,6 +291,10 @@ def recognised(
             inputs.end()
             store.keep_inputs(inputs.to_dict())
             notes.unlink()
+
+
+def if_unchanged() -> str:
+    return f"If the change cannot alter any run, say so with {option('assume_unchanged')}"
 
 
 def listed(changes: list[str]) -> str:

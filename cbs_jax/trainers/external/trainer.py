@@ -21,11 +21,10 @@ from typing import Any, TextIO
 from cbs_jax.core.option_types import as_list, check_run_count
 from cbs_jax.core.options import OPTIONS, Options
 from cbs_jax.core.run import Run, Status, describe, place_of, plain
-from cbs_jax.errors import InputError
+from cbs_jax.errors import InputError, option
 from cbs_jax.store.folder import writing
-from cbs_jax.store.resuming import IF_UNCHANGED
 from cbs_jax.store.run_store import RunStore
-from cbs_jax.trainers.external.inputs import listed, recognised
+from cbs_jax.trainers.external.inputs import if_unchanged, listed, recognised
 from cbs_jax.trainers.external.interface import (
     GRACE_SECONDS,
     START,
@@ -98,7 +97,10 @@ class LiveRun:
             if not (self.is_paused or self.is_ended) and time.monotonic() > self._heard + limit:
                 if self._judge.has_final_loss:
                     self._judge.finish()
-                self._fail(f"reported no step and loss for {limit:g} seconds, the silence_limit")
+                self._fail(
+                    f"reported no step and loss for {limit:g} seconds, the "
+                    f"{option('silence_limit')}"
+                )
                 self.end(min(limit, GRACE_SECONDS))
 
     def record(self) -> Run:
@@ -340,7 +342,7 @@ class ExternalTrainer:
         if edited and not self._live:
             raise InputError(
                 f"the trainer has changed during the study, in {listed(edited)}; its finished runs "
-                f"stand, so undo that and repeat the command. {IF_UNCHANGED}"
+                f"stand, so undo that and repeat the command. {if_unchanged()}"
             )
         if not self._live:
             self._inputs.before_runs()
