@@ -12,6 +12,7 @@ def decoded(data: bytes, file: Path) -> str:
     from charset_normalizer import from_bytes  # Slow to import.
 
     match = from_bytes(data, cp_isolation=_ENCODINGS, threshold=1).best()
-    if match is None or "\0" in (text := str(match)):
+    text = None if match is None else str(match)
+    if text is None or "\0" in text:
         raise InputError(f"{file} is not text, or has NUL bytes in it; save it in UTF-8")
     return text

@@ -131,7 +131,8 @@ def _as_labels(where: str, labels: Array) -> Array:
 
 
 def _count_classes(name: str, labels: Array) -> int:
-    count, used = int(labels.max()) + 1, len(np.unique(labels))
+    count = int(labels.max()) + 1
+    used = len(np.unique(labels))
     if used == 1:
         raise InputError(f"{name}: every label is {count - 1}; give at least two classes")
     # A stray 255 or a column of ids would otherwise size the model's last layer.

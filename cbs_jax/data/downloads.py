@@ -38,6 +38,7 @@ URLS = {
     "cifar10": ["https://www.cs.toronto.edu/~kriz/cifar-10-binary.tar.gz"],
 }
 
+# How long a silent server is waited for.
 _TIMEOUT_SECONDS = 15
 
 
@@ -61,7 +62,8 @@ def read_named(name: str, cache_dir: Path) -> RawData:
                 Path(manager.download(url)).rename(scratch / url.rpartition("/")[2])
             raw = formats.read_path(scratch)
             assert raw.test is not None, "every set in URLS has a test split"
-            (x, y), (x_test, y_test) = raw.train, raw.test
+            (x, y) = raw.train
+            (x_test, y_test) = raw.test
             np.savez(scratch / cached.name, x=x, y=y, x_test=x_test, y_test=y_test)
             (scratch / cached.name).replace(cached)
     return formats.read_npz(cached)
@@ -171,7 +173,8 @@ def _read_split(source: str, builder: Any, split: str, keys: tuple[str, str]) ->
                 f"{source} has examples of shapes {first.shape} and {np.shape(example[inputs])}; "
                 "resize them to one shape and save them as an .npz"
             )
-        features[index], labels[index] = example[inputs], example[label]
+        features[index] = example[inputs]
+        labels[index] = example[label]
     return features, labels
 
 

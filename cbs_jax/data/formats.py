@@ -101,7 +101,8 @@ def read_npz(path: Path) -> RawData:
                 "name them x and y, x_train and y_train, or images and labels"
             )
         test = _find_npz_pair(members, _NPZ_TEST)
-        if not test and (lone := _find_npz_test_array(members)):
+        lone = None if test else _find_npz_test_array(members)
+        if lone:
             raise InputError(f"{path} holds {lone} without its partner; add that, or remove it")
 
         try:
@@ -186,7 +187,8 @@ def _read_idx_array(path: Path) -> Array:
         if len(sizes) < 4 * rank:
             raise files.damaged(path, "it ends inside the header")
 
-        shape, dtype = struct.unpack(f">{rank}I", sizes), np.dtype(_IDX_DTYPES[type_code])
+        shape = struct.unpack(f">{rank}I", sizes)
+        dtype = np.dtype(_IDX_DTYPES[type_code])
         expected = math.prod(shape) * dtype.itemsize
         files.check_fits(path, expected)
         content = np.empty(expected, np.uint8)
@@ -250,7 +252,9 @@ def _read_cifar_archive(path: Path) -> RawData:
         for member in archive:
             name = PurePosixPath(member.name).name
             names.append(name)
-            if name in _CIFAR_FILES and member.isfile() and (file := archive.extractfile(member)):
+            is_batch = name in _CIFAR_FILES and member.isfile()
+            file = archive.extractfile(member) if is_batch else None
+            if file:
                 files.check_fits(path, member.size)
                 batches[name] = _parse_cifar(f"{name} in {path}", file.read())
         # tarfile stops short of the end, which is where gzip and xz verify their checksums.
@@ -284,7 +288,8 @@ def _parse_cifar(source: object, content: bytes | bytearray) -> Array:
         cause = f"{len(content):,} bytes, where a CIFAR-10 record has {_CIFAR_RECORD.itemsize:,}"
         raise files.damaged(source, cause)
     records = np.frombuffer(content, _CIFAR_RECORD)
-    if (label := records["label"].max()) >= _CIFAR_CLASSES:
+    label = records["label"].max()
+    if label >= _CIFAR_CLASSES:
         raise files.damaged(source, f"label {label} is out of range for CIFAR-10")
     return records
 

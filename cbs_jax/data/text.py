@@ -14,7 +14,8 @@ DTYPES = ("uint8", "uint16", "uint32", "int16", "int32", "int64")
 # The last tenth is held out, but no more tokens than this, since every run is scored on all of it.
 HELD_OUT_TOKENS = 2**18
 MAX_VOCABULARY = 2**21
-_HEAD_BYTES, _FEWEST_BYTES = 2**16, 2**10
+_HEAD_BYTES = 2**16
+_FEWEST_BYTES = 2**10
 # How each kind of file begins.
 _PACKED = {
     "gzip-compressed": rb"\x1f\x8b\x08",
@@ -61,7 +62,8 @@ def load_text(
     except (OSError, ValueError, EOFError) as error:
         cause = getattr(error, "strerror", None) or error
         raise InputError(f"cannot read tokens from {file}: {cause}") from None
-    if (examples := (len(tokens) - 1) // context) < 2:
+    examples = (len(tokens) - 1) // context
+    if examples < 2:
         raise InputError(
             f"{file} has {len(tokens):,} tokens, too few for two examples of {context:,}; "
             f"give a longer file or a shorter {option('context')}"
@@ -70,7 +72,8 @@ def load_text(
     vocabulary = 256 if is_text else _vocabulary(tokens, file)
     inputs, labels = (tokens[i : i + examples * context].reshape(-1, context) for i in (0, 1))
     kept = examples - max(min(examples // 10, HELD_OUT_TOKENS // context), 1)
-    train, test = (inputs[:kept], labels[:kept]), (inputs[kept:], labels[kept:])
+    train = (inputs[:kept], labels[:kept])
+    test = (inputs[kept:], labels[kept:])
     return Dataset(os.fspath(path), train, test, vocabulary)
 
 

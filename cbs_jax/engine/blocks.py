@@ -23,7 +23,8 @@ from cbs_jax.engine.timetable import GRADIENTS, MIDDLES
 from cbs_jax.problem.model import PyTree
 
 # A plan has the batches of at most so many gradients, and so many examples if it can.
-PLANNED_GRADIENTS, PLANNED_EXAMPLES = 128, 2**18
+PLANNED_GRADIENTS = 128
+PLANNED_EXAMPLES = 2**18
 
 
 class Agenda(NamedTuple):
@@ -46,7 +47,8 @@ def plan(task: Task, lane: Lane, work: Slice, width: int) -> PlannedBatches:
     """What the run does next, within the slice `work`."""
     now, samples = lane.training, lane.noise_samples
     to_evaluation = step.next_evaluation(lane) - now.step
-    gradients, for_noise = to_evaluation, jnp.zeros((), bool)
+    gradients = to_evaluation
+    for_noise = jnp.zeros((), bool)
     if samples is not None:
         to_sample = jnp.asarray(MIDDLES)[samples.done] - 1 - now.step
         for_noise = noise_samples.is_due(samples, now.step) & ~work.steps_only

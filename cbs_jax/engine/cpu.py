@@ -33,7 +33,7 @@ _COMPILER_OPTIONS: dict[str, str | bool] = {
     "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
 }
 
-# The result holds a piece of code for each tap.
+# A pooling gradient compiles code for each tap of its window, so larger windows are left to XLA.
 MAX_TAPS = 25
 
 
@@ -86,7 +86,8 @@ def over_one_axis(
 ) -> jax.Array:
     """Such a product, with those axes joined."""
     count = len(dimension_numbers[0][0])
-    rows, shapes = math.prod(lhs.shape[:count]), (lhs.shape[count:], rhs.shape[count:])
+    rows = math.prod(lhs.shape[:count])
+    shapes = (lhs.shape[count:], rhs.shape[count:])
     a, b = (x.reshape(rows, math.prod(shape)) for x, shape in zip((lhs, rhs), shapes, strict=True))
     return lax.dot_general(a, b, (((0,), (0,)), ((), ())), precision).reshape(
         *shapes[0], *shapes[1]
@@ -102,7 +103,8 @@ def pool_gradient(source: jax.Array, operand: jax.Array, **params: Any) -> jax.A
         return lax.select_and_scatter_add_p.bind(source, operand, **params)  # type: ignore[no-any-return]
     keeps = params["select_prim"].bind
     worst = -np.inf if params["select_prim"] is lax.ge_p else np.inf
-    taps, lows = list(itertools.product(*map(range, window))), [low for low, _ in padding]
+    taps = list(itertools.product(*map(range, window)))
+    lows = [low for low, _ in padding]
 
     def seen_by(tap: Sequence[int]) -> jax.Array:
         """Cut first and padded after, which spares a padded copy of the whole operand."""
@@ -116,14 +118,17 @@ def pool_gradient(source: jax.Array, operand: jax.Array, **params: Any) -> jax.A
         sides = np.stack([before, source.shape - before - count], 1)
         return jnp.pad(seen, sides, constant_values=worst)
 
-    best, winner = seen_by(taps[0]), jnp.zeros(source.shape, jnp.int32)
+    best = seen_by(taps[0])
+    winner = jnp.zeros(source.shape, jnp.int32)
     for index, tap in enumerate(taps[1:], 1):
-        kept = keeps(best, seen := seen_by(tap))
+        seen = seen_by(tap)
+        kept = keeps(best, seen)
         best, winner = jnp.where(kept, best, seen), jnp.where(kept, winner, index)
 
     # Cut into blocks one stride long, the result is a few shifted maps, each spread over a block.
     padded = np.add(operand.shape, np.sum(padding, 1))
-    coarse, reach = -(-padded // strides), -(-np.array(window) // strides)
+    coarse = -(-padded // strides)
+    reach = -(-np.array(window) // strides)
     numbers = np.full(reach * strides, -1)
     numbers[tuple(map(slice, window))] = np.arange(len(taps)).reshape(window)
     outer, inner = range(0, 2 * operand.ndim, 2), range(1, 2 * operand.ndim, 2)

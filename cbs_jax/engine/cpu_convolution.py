@@ -25,9 +25,10 @@ MAX_SLICES = 8
 COPY = 20
 # XLA's kernel runs at a third of its speed on fewer input channels than this.
 THIN = 8
-# A weight gradient spreads this many values at a time, which stay in the cache, but its sums are
-# never shorter than the second figure.
-CACHED, LEAST_SUM = 2**19, 1024
+# A weight gradient spreads this many values at a time, so that they stay in the cache.
+CACHED = 2**19
+# Even so, its sums are never shorter than this.
+LEAST_SUM = 1024
 
 INPUT, TAP, OUTPUT = INDICES = ("input", "tap", "output")
 BATCH, DEPTH, FEATURE = "batch", "depth", "feature"  # Depth is the channel that is summed over.
@@ -110,12 +111,13 @@ class _Convolution:
         axes = "".join(map(str, range(len(image))))
         options = dict(self.params)
         options["dimension_numbers"] = f"N{axes}C", f"{axes}IO", f"N{axes}C"
-        x, w = lhs.transpose(n, *image, c), rhs.transpose(*kernel, i, o)
+        x = lhs.transpose(n, *image, c)
+        w = rhs.transpose(*kernel, i, o)
         y = lax.conv_general_dilated(x, w, **options)
         return y.transpose(np.argsort([out_n, *out, out_c]))
 
     def _axis(self, number: int, x: Labelled, w: Labelled, y: Labelled) -> Axis:
-        """It has no meetings if there are too many to unroll."""
+        """That spatial axis, with no meetings if there are too many to unroll."""
         sizes = {i: array.size((i, number)) for i, array in zip(INDICES, (x, w, y), strict=True)}
         stride, (low, _), gap, reach = (
             self.params[name][number]
@@ -159,7 +161,8 @@ def _labels(spec: Sequence[int], first: str, second: str, index: str) -> list[La
 
 def _live(used: Sequence[int], size: int) -> range:
     """The tightest range around `used`, if it saves enough to pay for cutting it out."""
-    first, last = min(used, default=0), max(used, default=0)
+    first = min(used, default=0)
+    last = max(used, default=0)
     tight = range(first, last + 1, math.gcd(*(value - first for value in used)) or 1)
     return tight if len(tight) <= 0.8 * size else range(size)
 

@@ -98,11 +98,9 @@ class StoppingRule:
     batches_at_once: int = 1
 
     def start(self) -> tuple[Tally, Evaluations]:
-        none, zero, nan = (
-            jnp.zeros((), jnp.int32),
-            jnp.zeros((), float),
-            jnp.full((), np.nan, float),
-        )
+        none = jnp.zeros((), jnp.int32)
+        zero = jnp.zeros((), float)
+        nan = jnp.full((), np.nan, float)
         unknown = Measurement(nan, nan, nan, jnp.zeros((), bool), none)
         curve = jnp.full((len(GRID), len(CURVE)), np.nan, float)
         tally = Tally(zero, zero, none, nan, none, none)
@@ -147,7 +145,8 @@ class StoppingRule:
         def over(
             part: PyTree, complete: jax.Array | bool, needed: jax.Array, by_accuracy: bool = False
         ) -> Measurement:
-            n, own = count_examples(part), model
+            n = count_examples(part)
+            own = model
             examples = min(self.eval_examples or n, n)
             if self.scoring is not None:
                 whole = measured_examples(part, examples)
@@ -165,14 +164,19 @@ class StoppingRule:
                 wanted=wanted & needed,
             )
 
-        diverged, reached = status == Status.DIVERGED.code, status == Status.REACHED.code
+        diverged = status == Status.DIVERGED.code
+        reached = status == Status.REACHED.code
         train, validation = evaluations.train, evaluations.validation
-        value, error, examples = tally.epoch_mean, jnp.full((), np.nan), jnp.int32(0)
+        value = tally.epoch_mean
+        error = jnp.full((), np.nan)
+        examples = jnp.int32(0)
         part = data.validation if self.name == "validation" else data.train
         if self.only_at_end:
             ends = last & ~diverged
             found = when(ends, lambda _: over(part, True, ends), train)
-            value, error, examples = found.loss, found.error, found.examples
+            value = found.loss
+            error = found.error
+            examples = found.examples
             diverged |= ends & ~jnp.isfinite(found.loss)
             train, validation = (found, validation) if self.name == "full" else (train, found)
         elif self.name == "both":
@@ -186,8 +190,11 @@ class StoppingRule:
             reached |= train.passed & (tally.epoch_mean_steps > 0)
         elif self.name != "epoch-mean":
             found = over(part, last & ~diverged, wanted, self.metric == "accuracy")
-            value, error, examples = getattr(found, self.metric), found.error, found.examples
-            diverged, reached = diverged | ~jnp.isfinite(found.loss), found.passed
+            value = getattr(found, self.metric)
+            error = found.error
+            examples = found.examples
+            diverged = diverged | ~jnp.isfinite(found.loss)
+            reached = found.passed
             train, validation = (found, validation) if self.name == "full" else (train, found)
         if self.name in ("full", "both"):
             first = _first(tally.full_loss_steps, train.passed & ~diverged, step)
@@ -249,7 +256,8 @@ def measured_indices(examples: int, n: int) -> np.ndarray:
 
     They are in such an order that measuring those examples alone gives the same batches.
     """
-    places, indices = np.arange(examples), np.empty(examples, np.int32)
+    places = np.arange(examples)
+    indices = np.empty(examples, np.int32)
     indices[permute_on_host(places, examples, _ORDER)] = permute_on_host(places, n, _ORDER)
     return indices
 
@@ -279,7 +287,8 @@ def measure(
     mislead every evaluation. Scoring several batches `at_once` gives the same result in fewer
     turns of the loop: those after the deciding one are dropped.
     """
-    n, size = count_examples(data), eval_batch_size(examples, batch_size)
+    n = count_examples(data)
+    size = eval_batch_size(examples, batch_size)
     # A remainder joins the last batch, since BatchNorm means little on a handful of examples.
     batches = examples // size - bool(examples % size)
     sign = -1 if by_accuracy else 1
@@ -338,7 +347,8 @@ def measure(
         sums = when(undecided(sums), lambda s: join(s, summed(batches * size, rest)), sums)
     # Totals, not means: 950 of 1000 must pass a target of 0.95 whatever division rounds to.
     passed = (sums.examples == examples) & (sign * watched(sums) <= sign * target * examples)
-    loss, accuracy = sums.loss / sums.examples, sums.accuracy / sums.examples
+    loss = sums.loss / sums.examples
+    accuracy = sums.accuracy / sums.examples
     return Measurement(loss, accuracy, error(sums), passed, sums.examples)
 
 

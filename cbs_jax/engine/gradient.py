@@ -25,7 +25,8 @@ from cbs_jax.stats.view import widen
 
 ValueAndGrad = tuple[tuple[jax.Array, PyTree], PyTree]  # (loss, new state), gradient
 # Far from anything that a model would fold into its key.
-_AUGMENTING, _MICROBATCHES = np.uint32(0xE0000003), np.uint32(0xE0000004)
+_AUGMENTING = np.uint32(0xE0000003)
+_MICROBATCHES = np.uint32(0xE0000004)
 
 T = TypeVar("T")
 
@@ -74,7 +75,8 @@ def training_examples(
     if model.augment is None:
         return batch
     # A key by place, so that neither padding nor micro-batches change an example's.
-    places, key = first + jnp.arange(len(indices)), jax.random.fold_in(key, _AUGMENTING)
+    places = first + jnp.arange(len(indices))
+    key = jax.random.fold_in(key, _AUGMENTING)
     return jax.vmap(model.augment)(jax.vmap(jax.random.fold_in, (None, 0))(key, places), batch)
 
 
@@ -102,7 +104,8 @@ def batch_gradient(
 
     if width.microbatch == width.size:
         return over(task.model, 0, width.size, state, key)
-    how, totals = task.accumulation, []
+    how = task.accumulation
+    totals = []
     if not task.model.paddable:
         whole = training_examples(task.model, data, indices, key)
         totals = batch_totals(task.model, params, state, whole, key, None)

@@ -21,8 +21,10 @@ from cbs_jax.problem.model import Model, PyTree
 from cbs_jax.stats.trajectory import Trajectory
 from cbs_jax.stats.view import Leaves
 
-# `init` gets the run's key itself. These tags are far from anything that it would fold in.
-TRAINING, NOISE_SAMPLING, TWIN = np.uint32(0xE0000000), np.uint32(0xE0000001), np.uint32(0xE0000002)
+# Tags for a run's random streams. `init` gets the run's key itself, and would never fold these in.
+TRAINING = np.uint32(0xE0000000)
+NOISE_SAMPLING = np.uint32(0xE0000001)
+TWIN = np.uint32(0xE0000002)
 
 
 class Draws(NamedTuple):
@@ -78,15 +80,15 @@ class Lane(NamedTuple):
     @property
     def gradients_taken(self) -> jax.Array:
         """For steps and for noise samples."""
-        samples = (
-            0 if self.noise_samples is None else noise_samples.gradients_taken(self.noise_samples)
-        )
-        return self.training.step + samples
+        samples = self.noise_samples
+        for_noise = 0 if samples is None else noise_samples.gradients_taken(samples)
+        return self.training.step + for_noise
 
     @property
     def steps_in_stage(self) -> Any:
         """The steps that are left at this batch size; 0 if the run is in another stage."""
-        stage, step = self.choice.stage, self.training.step
+        stage = self.choice.stage
+        step = self.training.step
         if stage is None:
             return MAX_STEPS
         return (stage.end_step - step) * ((stage.first_step <= step) & (step < stage.end_step))
@@ -118,9 +120,10 @@ class Task:
         trajectory, samples = (
             noise_samples.start_statistics(params) if self.statistics else (None, None)
         )
-        pool, cursor = self.optimizer_set.init(choice, params), Cursor(zero, zero)
+        pool = self.optimizer_set.init(choice, params)
+        cursor = Cursor(zero, zero)
         training = TrainState(params, model_state, pool, cursor, zero, status, tally, trajectory)
-        draws = (draws_of(key, tag, choice.batch_size) for tag in (stream, NOISE_SAMPLING))
-        return Lane(
-            choice, next(draws), next(draws), training, samples, evaluations, zero + MAX_STEPS
-        )
+        draws = draws_of(key, stream, choice.batch_size)
+        noise_draws = draws_of(key, NOISE_SAMPLING, choice.batch_size)
+        limit = zero + MAX_STEPS
+        return Lane(choice, draws, noise_draws, training, samples, evaluations, limit)

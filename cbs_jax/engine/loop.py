@@ -64,7 +64,8 @@ def advance(
     steps_only: jax.Array | bool = False,
 ) -> Lane:
     """Takes up to so many `gradients` at `widths[which]`, with the evaluations that fall due."""
-    work, buffer = Slice.begin(lane, gradients, steps_only), lane.buffer
+    work = Slice.begin(lane, gradients, steps_only)
+    buffer = lane.buffer
 
     # The prefetch buffer stays out of the loops' carries, which vmap would copy at each turn.
     def has_work(lane: Lane) -> jax.Array:

@@ -28,8 +28,11 @@ class NoiseSamples(NamedTuple):
 
 
 def start_statistics(params: Leaves) -> tuple[Trajectory, NoiseSamples]:
-    spread, none, zero = Spread.empty(params), jnp.zeros((), jnp.int32), jnp.zeros((), float)
-    noise, sums = History.empty(len(NOISE_COLUMNS)), GradientSums(spread.mean, zero)
+    spread = Spread.empty(params)
+    none = jnp.zeros((), jnp.int32)
+    zero = jnp.zeros((), float)
+    noise = History.empty(len(NOISE_COLUMNS))
+    sums = GradientSums(spread.mean, zero)
     return start_trajectory(params, with_m=True), NoiseSamples(
         none, none, spread, noise, sums, zero
     )
@@ -68,8 +71,11 @@ def conclude(
     trained: Leaves | None,
 ) -> NoiseSamples:
     """Ends a complete sample, taken at θ_1 + `travelled`. Only the `trained` weights count."""
-    step, length = jnp.asarray(MIDDLES)[samples.done], jnp.asarray(LENGTHS)[samples.done]
-    mean, found, weight = samples.spread.mean, samples.spread.noise(batch_size), length
+    step = jnp.asarray(MIDDLES)[samples.done]
+    length = jnp.asarray(LENGTHS)[samples.done]
+    mean = samples.spread.mean
+    found = samples.spread.noise(batch_size)
+    weight = length
     if trained is not None:
         variance, kept = (list(map(jnp.multiply, trained, x)) for x in (found.variance, mean))
         found = found._replace(variance=variance, mean=kept)
@@ -81,7 +87,8 @@ def conclude(
         [total + length * g for total, g in zip(samples.sums.gradient, mean, strict=True)],
         samples.sums.product + length * product,
     )
-    done, taken = samples.done + 1, jnp.zeros_like(samples.taken)
+    done = samples.done + 1
+    taken = jnp.zeros_like(samples.taken)
     return NoiseSamples(done, taken, samples.spread, noise, sums, jnp.asarray(product))
 
 

@@ -27,7 +27,8 @@ T = TypeVar("T")
 Pool = list[jax.Array]
 
 # Copying costs more than it saves for an array above this size, or this share of the model.
-SMALL, SMALL_SHARE = 2**16, 1 / 16
+SMALL = 2**16
+SMALL_SHARE = 1 / 16
 
 
 class Choice(NamedTuple):
@@ -48,7 +49,10 @@ _COSTLY = {"dot_general", "cholesky", "eigh", "lu", "qr", "svd", "sort"}
 
 
 class Packing:
-    """Converts between trees shaped like `params` and a short list of arrays."""
+    """Converts between trees shaped like `params` and a short list of arrays.
+
+    Small arrays are joined, since each one costs every kernel a launch and a compilation.
+    """
 
     def __init__(self, params: PyTree, specs: PyTree = None) -> None:
         """An array that `specs` split over devices stays apart, as do others of its shape."""
@@ -65,16 +69,19 @@ class Packing:
     def pack(self, tree: PyTree) -> Leaves:
         leaves = jax.tree.leaves(tree)
         join: Any = jnp if any(isinstance(leaf, jax.Array) for leaf in leaves) else np
-        return [
-            join.concatenate([leaves[i].ravel() for i in group]) if group[1:] else leaves[group[0]]
-            for group in self._groups
-        ]
+        packed = []
+        for group in self._groups:
+            if len(group) > 1:
+                packed.append(join.concatenate([leaves[i].ravel() for i in group]))
+            else:
+                packed.append(leaves[group[0]])
+        return packed
 
     def unpack(self, packed: Leaves) -> PyTree:
         leaves = {}
         for group, array in zip(self._groups, packed, strict=True):
             ends = np.cumsum([self._leaves[i].size for i in group])
-            parts = jnp.split(array, ends[:-1]) if group[1:] else [array]
+            parts = jnp.split(array, ends[:-1]) if len(group) > 1 else [array]
             for index, part in zip(group, parts, strict=True):
                 leaves[index] = part.reshape(self._leaves[index].shape)
         return jax.tree.unflatten(self._structure, [leaves[index] for index in sorted(leaves)])
@@ -86,11 +93,12 @@ class PackedOptimizer:
     def __init__(
         self, transformation: optax.GradientTransformation, packing: Packing, factor: Any = None
     ) -> None:
-        self.transformation, self._factor = transformation, factor
+        self.transformation = transformation
+        self._factor = factor
         # The paper's rules treat each coordinate alone. Any other may need the tree.
-        self.is_rule = elementwise = isinstance(transformation, RuleTransformation)
-        self._unpack: Callable[[Leaves], PyTree] = list if elementwise else packing.unpack
-        self._pack: Callable[[PyTree], Leaves] = list if elementwise else packing.pack
+        self.is_rule = isinstance(transformation, RuleTransformation)
+        self._unpack: Callable[[Leaves], PyTree] = list if self.is_rule else packing.unpack
+        self._pack: Callable[[PyTree], Leaves] = list if self.is_rule else packing.pack
 
     def init(self, params: Leaves) -> optax.OptState:
         state = self.transformation.init(self._unpack(params))
@@ -137,7 +145,8 @@ class OptimizerSet:
         params: PyTree,
         specs: PyTree = None,
     ) -> None:
-        self.packing, self._factories = Packing(params, specs), factories
+        self.packing = Packing(params, specs)
+        self._factories = factories
         self._layouts: list[tuple[Any, list[int]]] = []
         # Whether any optimizer has weights of its own to evaluate, or might leave some frozen.
         self.has_eval_params = self.may_freeze = False
@@ -209,7 +218,9 @@ class OptimizerSet:
             )
 
         indices = range(len(self._factories))
-        return None if indices[1:] and any(map(is_costly, indices)) else indices
+        if len(indices) > 1 and any(map(is_costly, indices)):
+            return None
+        return indices
 
     def read(
         self, choice: Choice, fun: Callable[[PackedOptimizer, optax.OptState], T], pool: Pool

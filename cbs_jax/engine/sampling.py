@@ -12,7 +12,8 @@ from cbs_jax.engine.control import on_gpu
 
 Array = TypeVar("Array", jax.Array, np.ndarray)
 _ROUNDS = 6
-# Each turn of the walk brings over half of the indices into range, so these seldom leave one.
+# A GPU takes this many turns of the cycle walk without testing whether it is done. Each turn brings
+# over half of the indices into range, so more are seldom needed.
 _BLIND_TURNS = 32
 
 
@@ -110,16 +111,20 @@ def permute(index: jax.Array, n: int, salt: jax.Array) -> jax.Array:
 
 def permute_on_host(index: np.ndarray, n: int, salt: Any) -> np.ndarray:
     """`permute` in NumPy, which does not wait for a device that is training."""
-    x, salts = _network(index.astype(np.uint32), n, salt), np.broadcast_to(salt, index.shape)
-    while (outside := np.flatnonzero(x >= n)).size:
+    x = _network(index.astype(np.uint32), n, salt)
+    salts = np.broadcast_to(salt, index.shape)
+    outside = np.flatnonzero(x >= n)
+    while outside.size:
         x[outside] = _network(x[outside], n, salts[outside])
+        outside = np.flatnonzero(x >= n)
     return np.asarray(x, np.int32)
 
 
 def _network(x: Any, n: int, salt: Any) -> Any:
     bits = max((n - 1).bit_length(), 6)
     low_bits = bits // 2
-    high, low = x >> low_bits, x & (2**low_bits - 1)
+    high = x >> low_bits
+    low = x & (2**low_bits - 1)
     for turn in range(0, _ROUNDS, 2):
         high = (high + _mix(salt ^ (low * _ROUNDS + turn))) & (2 ** (bits - low_bits) - 1)
         low = (low + _mix(salt ^ (high * _ROUNDS + turn + 1))) & (2**low_bits - 1)

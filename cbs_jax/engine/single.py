@@ -118,7 +118,8 @@ def _train(
     key: jax.Array,
     max_steps: ArrayLike,
 ) -> TrainedRun:
-    n, rule = task.sampler.n, task.rule
+    n = task.sampler.n
+    rule = task.rule
     batch_size = jnp.asarray(batch_size, jnp.int32)
     valid = (batch_size >= 1) & (batch_size <= width.size)
     budget = jnp.where(valid, jnp.asarray(max_steps, jnp.int32), 0)

@@ -49,14 +49,16 @@ def choose_batch(
     task: Task, lane: Lane, width: int, for_noise: jax.Array | None, ahead: jax.Array | None = None
 ) -> Batch:
     """The run's next batch, for a step or else `for_noise`; or the one `ahead` batches later."""
-    now, size = lane.training, lane.choice.batch_size
+    now = lane.training
+    size = lane.choice.batch_size
     cursor = now.cursor if ahead is None else task.sampler.skip(now.cursor, size, ahead)
     later = 0 if ahead is None else ahead
+    # Where the batch comes from: its draws, cursor, size, and the number that makes its key.
     source = lane.draws, cursor, task.sampler.count(cursor, size), now.step + later
     if lane.noise_samples is not None and for_noise is not None:
         number = noise_samples.gradients_taken(lane.noise_samples) + later
-        other = lane.noise_draws, Cursor(number, jnp.int32(0)), size, number
-        source = optax.tree.where(for_noise, other, source)
+        noise_source = lane.noise_draws, Cursor(number, jnp.int32(0)), size, number
+        source = optax.tree.where(for_noise, noise_source, source)
     draws, cursor, count, number = source
     key = jax.random.key_data(jax.random.fold_in(jax.random.wrap_key_data(draws.key), number))
     if lane.buffer is not None:
@@ -69,10 +71,19 @@ def choose_batch(
 
 def gradient(task: Task, lane: Lane, data: PyTree, batch: Batch, width: Width) -> Gradient:
     """The loss and gradient on `batch`, at the run's present weights."""
-    packing, key = task.optimizer_set.packing, jax.random.wrap_key_data(batch.key)
-    now, data = lane.training, data if lane.buffer is None else lane.buffer.examples
+    packing = task.optimizer_set.packing
+    key = jax.random.wrap_key_data(batch.key)
+    now = lane.training
+    data = data if lane.buffer is None else lane.buffer.examples
     outputs, grads = batch_gradient(
-        task, packing.unpack(now.params), now.model_state, key, data, *batch[:2], width
+        task,
+        packing.unpack(now.params),
+        now.model_state,
+        key,
+        data,
+        batch.indices,
+        batch.size,
+        width,
     )
     return Gradient(*outputs, packing.pack(grads))
 
@@ -100,6 +111,7 @@ def update(
     cursor = task.sampler.move(now.cursor, task.sampler.count(now.cursor, lane.choice.batch_size))
     step = now.step + 1
     tally, status = task.rule.count(now.tally, found.loss, step, cursor.epoch > now.cursor.epoch)
+    # The optimizer has already left the large arrays alone if no step is wanted.
     moved = TrainState([], found.model_state, [], cursor, step, status, tally, None)
     if wanted is not None:
         moved = optax.tree.where(wanted, moved, now._replace(params=[], pool=[], trajectory=None))
@@ -112,7 +124,8 @@ def _apply(
     state: optax.OptState,
     carry: tuple[Leaves, Trajectory | None],
 ) -> tuple[optax.OptState, tuple[Leaves, Trajectory | None]]:
-    (params, trajectory), grads = carry, found.grads
+    (params, trajectory) = carry
+    grads = found.grads
     updates, state = optimizer.update(grads, state, params, found.loss)
     params = optax.apply_updates(params, updates)
     if trajectory is not None:
@@ -126,7 +139,9 @@ def _apply(
 def _apply_among(
     task: Task, lane: Lane, found: Gradient, wanted: jax.Array | None, among: Sequence[int]
 ) -> tuple[Pool, Leaves, Trajectory | None]:
-    now, optimizers, grads = lane.training, task.optimizer_set, found.grads
+    now = lane.training
+    optimizers = task.optimizer_set
+    grads = found.grads
     counts = jnp.bool(True) if wanted is None else wanted
     members = {index: optimizers.optimizer(index, lane.choice) for index in among}
     chosen = [lane.choice.optimizer == index for index in among]
@@ -201,10 +216,12 @@ def evaluate(task: Task, lane: Lane, data: Data, wanted: jax.Array) -> Lane:
 
 def debug_step(task: Task, lane: Lane, data: Data, optimizer: int) -> None:
     """Runs the user's code of a lane's next step outside any loop, where JAX can check it."""
-    now, optimizers = lane.training, task.optimizer_set
+    now = lane.training
+    optimizers = task.optimizer_set
     count = int(task.sampler.count(now.cursor, lane.choice.batch_size))
     indices, _, key = choose_batch(task, lane, count, None)
-    key, params = jax.random.wrap_key_data(key), optimizers.packing.unpack(now.params)
+    key = jax.random.wrap_key_data(key)
+    params = optimizers.packing.unpack(now.params)
     batch = training_examples(task.model, data.train, indices, key)
     (loss, state), grads = loss_and_gradient(task.model, params, now.model_state, batch, key, None)
     updates, _ = optimizers.optimizer(optimizer, lane.choice).update(

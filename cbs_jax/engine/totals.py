@@ -220,14 +220,16 @@ def _evaluate(traced: Any, inputs: Sequence[_Known], visit: Visit, remat: bool) 
         return (x.val, _Origin.CONSTANTS) if isinstance(x, core.Literal) else known[x]
 
     for eqn in jaxpr.eqns:
-        operands, name = list(map(read, eqn.invars)), eqn.primitive.name
+        operands = list(map(read, eqn.invars))
+        name = eqn.primitive.name
         origins = {origin for _, origin in operands}
         if name == "remat2" and remat and _Origin.BATCH in origins:
             results = _rematerialised(eqn, operands, visit)
         elif name in ("jit", "remat2") and _Origin.BATCH in origins:
             results = _evaluate(eqn.params["jaxpr"], operands, visit, remat)
         else:
-            origin, values = max(origins, default=_Origin.CONSTANTS), [x for x, _ in operands]
+            origin = max(origins, default=_Origin.CONSTANTS)
+            values = [x for x, _ in operands]
             # What a scalar of the batch goes into may be a total itself.
             if origin is _Origin.MODEL or any(x.aval.shape for x in eqn.outvars):
                 for place, (value, own) in enumerate(operands):

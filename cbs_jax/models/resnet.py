@@ -121,7 +121,8 @@ def _normalise(
     size: int,
 ) -> tuple[jax.Array, list[jax.Array]]:
     """Normalises each `size` examples, and moves the `running` mean and variance, if given."""
-    examples, features = x.shape[0], x.shape[-1]
+    examples = x.shape[0]
+    features = x.shape[-1]
     spare = -examples % size
     kept = jnp.ones(examples, x.dtype) if mask is None else mask.astype(x.dtype)
     kept = jnp.pad(kept, (0, spare)).reshape(-1, size, 1, 1)

@@ -24,7 +24,8 @@ class Transformer(Classifier):
             raise InputError(
                 f"a transformer needs rows of token IDs, not {x.dtype} of shape {x.shape[1:]}"
             )
-        dtype, small = jnp.result_type(float), nn.initializers.normal(0.02)
+        dtype = jnp.result_type(float)
+        small = nn.initializers.normal(0.02)
 
         def dense(x: jax.Array, features: int) -> jax.Array:
             return nn.Dense(features, use_bias=False, param_dtype=dtype)(x)

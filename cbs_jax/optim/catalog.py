@@ -115,8 +115,10 @@ def named_factory(
     ) -> Any:
         if stage is None:
             rate = scheduled(learning_rate, batch_size, total_steps)
-        elif callable(rate := scheduled(learning_rate, stage.first_size, stage.length)):
-            rate = schedules.by_examples(rate, stage, batch_size)
+        else:
+            rate = scheduled(learning_rate, stage.first_size, stage.length)
+            if callable(rate):
+                rate = schedules.by_examples(rate, stage, batch_size)
         return _constructor(name)(rate, **hyperparameters | changed)
 
     return factory

@@ -14,20 +14,21 @@ from cbs_jax.errors import InputError
 from cbs_jax.optim.rules import PyTree
 from cbs_jax.optim.trees import find_nodes
 
-_STATES = optax.MultiStepsState | optax.ApplyEvery
+_ACCUMULATING_STATES = optax.MultiStepsState | optax.ApplyEvery
 
 # A schedule has ended where it stays level at no more than this share of its peak.
 _FLOOR = 0.1001
 # Below this share it need not be level.
 _NOTHING = 1e-3
+# A schedule is tried at this many steps.
 _SAMPLES = 256
 
 
 def gradients_per_update(
     optimizer: optax.GradientTransformation, params: PyTree, total_steps: int
 ) -> int:
-    """1 unless `optimizer` accumulates. `params` may be shapes alone."""
-    if not find_nodes(jax.eval_shape(optimizer.init, params), _STATES):
+    """1 unless `optimizer` accumulates, as `optax.MultiSteps` does. `params` may be shapes."""
+    if not find_nodes(jax.eval_shape(optimizer.init, params), _ACCUMULATING_STATES):
         return 1
 
     @jax.jit
@@ -39,9 +40,8 @@ def gradients_per_update(
         updates, _ = update(ones, state, ones, value=jnp.zeros(()))
         # No rule for skipping large gradients can refuse zeros.
         idle, state = update(optax.tree.zeros_like(ones), state, ones, value=jnp.zeros(()))
-        return [node[0] + 1 for node in _accumulators(state)], optax.tree.norm(
-            optax.tree.sub(updates, idle)
-        ) > 0
+        periods = [node[0] + 1 for node in _accumulators(state)]
+        return periods, optax.tree.norm(optax.tree.sub(updates, idle)) > 0
 
     first, moves_anyway = periods_after(0)
     if moves_anyway:  # Some weights are updated by every gradient.
@@ -58,7 +58,7 @@ def gradients_per_update(
 
 def _accumulators(state: optax.OptState) -> list[Any]:
     """Every accumulating state, nested ones too. The first field of each is its counter."""
-    outer = find_nodes(state, _STATES)
+    outer = find_nodes(state, _ACCUMULATING_STATES)
     return outer + [inner for node in outer for inner in _accumulators(tuple(node))]
 
 
@@ -67,15 +67,20 @@ def _wound_back(state: optax.OptState, updates_made: int) -> optax.OptState:
         if isinstance(node, optax.MultiStepsState):
             done = node.gradient_step + updates_made
             return node._replace(mini_step=node.mini_step - 2, gradient_step=done)
-        return node._replace(count=node.count - 2) if isinstance(node, _STATES) else node
+        return (
+            node._replace(count=node.count - 2) if isinstance(node, _ACCUMULATING_STATES) else node
+        )
 
-    return jax.tree.map(wind_back, state, is_leaf=lambda node: isinstance(node, _STATES))
+    return jax.tree.map(
+        wind_back, state, is_leaf=lambda node: isinstance(node, _ACCUMULATING_STATES)
+    )
 
 
 def schedule_end(optimizer: optax.GradientTransformation, params: PyTree, steps: int) -> int | None:
-    """In updates, if that is within so many `steps`. `params` may be shapes alone.
+    """The update at which the optimizer's schedule has decayed for good, if within `steps`.
 
     Only the schedules' counters are moved on, so the update of a fresh state follows the rate.
+    `params` may be shapes alone.
     """
     counts = np.unique(np.geomspace(1, steps + 1, _SAMPLES).astype(np.int32)) - 1
     if not any(map(_is_counter, _nodes(jax.eval_shape(optimizer.init, params)))):

@@ -324,7 +324,8 @@ def _transformation(rule: Rule, learning_rate: optax.ScalarOrSchedule) -> RuleTr
         return optax.tree.cast_like(updates, grads), (moments, scale_state)
 
     transformation = RuleTransformation(init, update)
-    transformation.rule, transformation.learning_rate = rule, learning_rate
+    transformation.rule = rule
+    transformation.learning_rate = learning_rate
     return transformation
 
 

@@ -22,15 +22,16 @@ def as_arrays(data: PyTree, name: str) -> PyTree:
     data = jax.tree.map(
         lambda x: x if isinstance(x, jax.Array | np.ndarray) else np.asarray(x),
         data,
-        is_leaf=is_list_of_numbers,
+        is_leaf=_is_list_of_numbers,
     )
     leaves = {
         name + jax.tree_util.keystr(path): leaf for path, leaf in jax.tree.leaves_with_path(data)
     }
     for path, leaf in leaves.items():
-        if leaf.ndim == 0 or not holds_numbers(leaf):
+        if leaf.ndim == 0 or not _holds_numbers(leaf):
             raise InputError(f"{path} must be an array of numbers with the examples along axis 0")
-        if not fits(leaf, narrow := jnp.result_type(leaf)):
+        narrow = jnp.result_type(leaf)
+        if not _fits(leaf, narrow):
             raise InputError(f"{path} does not fit in {narrow}; rescale it, or set jax_enable_x64")
     lengths = {len(leaf) for leaf in leaves.values()}
     if len(lengths) > 1:
@@ -41,15 +42,15 @@ def as_arrays(data: PyTree, name: str) -> PyTree:
     return data
 
 
-def is_list_of_numbers(node: Any) -> bool:
+def _is_list_of_numbers(node: Any) -> bool:
     return isinstance(node, list) and bool(node) and np.isscalar(jax.tree.leaves(node[0])[0])
 
 
-def holds_numbers(array: Any) -> bool:
+def _holds_numbers(array: Any) -> bool:
     return bool(array.dtype == bool or jnp.issubdtype(array.dtype, jnp.number))
 
 
-def fits(array: Any, dtype: Any) -> bool:
+def _fits(array: Any, dtype: Any) -> bool:
     """Without x64, JAX narrows 64-bit integers, and wraps those that are too large in silence."""
     if np.dtype(dtype).kind not in "iu" or dtype == array.dtype or not array.size:
         return True
@@ -67,9 +68,10 @@ class Fields:
         root = _plain(first)
         self._structure: Any
         found, self._structure = jax.tree.flatten_with_path(
-            root, lambda x: isinstance(x, list) and (x is not root or is_list_of_numbers(x))
+            root, lambda x: isinstance(x, list) and (x is not root or _is_list_of_numbers(x))
         )
-        self._name, self._is_chunk = name, is_chunk
+        self._name = name
+        self._is_chunk = is_chunk
         # By the place of each field that is kept: its name, and one example's shape and dtype.
         self._kept: dict[int, tuple[str, tuple[int, ...], np.dtype[Any]]] = {}
         for place, (path, leaf) in enumerate(found):
@@ -77,7 +79,7 @@ class Fields:
             array = _copy(leaf, field)
             if array.size and isinstance(array.flat[0], str | bytes):
                 continue
-            if not holds_numbers(array):
+            if not _holds_numbers(array):
                 raise SourceError(f"{field} must be numbers, not a {type(leaf).__name__}")
             if is_chunk and not array.ndim:
                 raise SourceError(
@@ -98,7 +100,8 @@ class Fields:
             raise SourceError(f"{where} of {self._name} {fault}") from error
         arrays = []
         for place, (field, shape, _) in self._kept.items():
-            arrays.append(array := _copy(leaves[place], field))
+            array = _copy(leaves[place], field)
+            arrays.append(array)
             if array.ndim != len(shape) + self._is_chunk or array.shape[self._is_chunk :] != shape:
                 raise SourceError(
                     f"{field} has the shape {array.shape[self._is_chunk :]} in {where}, and "
@@ -112,13 +115,14 @@ class Fields:
         for array, (place, (field, _, dtype)) in zip(arrays, self._kept.items(), strict=True):
             if len(array) != len(arrays[0]):
                 raise SourceError(f"the arrays of {self._name} differ in length at {where(0)}")
-            if not (np.can_cast(array.dtype, dtype, "same_kind") and fits(array, dtype)):
+            if not (np.can_cast(array.dtype, dtype, "same_kind") and _fits(array, dtype)):
                 raise SourceError(f"{field} does not fit in its {dtype} at or after {where(0)}")
             with np.errstate(over="ignore"):
                 leaves[place] = array = array.astype(dtype, copy=False)
-            if jnp.issubdtype(dtype, jnp.inexact) and not (finite := np.isfinite(array)).all():
+            if jnp.issubdtype(dtype, jnp.inexact) and not np.isfinite(array).all():
+                row = np.argwhere(~np.isfinite(array))[0, 0]
                 raise SourceError(
-                    f"{field} has a NaN or an infinity in {where(np.argwhere(~finite)[0, 0])}; "
+                    f"{field} has a NaN or an infinity in {where(row)}; "
                     "put a number there, and mask it if need be"
                 )
         return self._structure.unflatten(leaves)

@@ -20,7 +20,8 @@ def on_mesh(problem: Problem, asked: Any, batch_size: int) -> Problem:
 
     That is the one `asked` for, or else the current one if the model uses it, or else its own.
     """
-    model, batch = model_of(problem), batch_shapes(problem.data, batch_size)
+    model = model_of(problem)
+    batch = batch_shapes(problem.data, batch_size)
     if not isinstance(asked, Mesh | None):
         raise InputError(f"mesh must be a jax.sharding.Mesh, not a {type(asked).__name__}")
     current = jax.sharding.get_mesh()
@@ -32,10 +33,12 @@ def on_mesh(problem: Problem, asked: Any, batch_size: int) -> Problem:
     automatic = Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * len(mesh.axis_names))
     try:
         with jax.set_mesh(automatic):
-            placings, explicit = _placings(model, batch), False
+            placings = _placings(model, batch)
+            explicit = False
     except InputError:
-        if not (explicit := bool(mesh.explicit_axes)):
+        if not mesh.explicit_axes:
             raise
+        explicit = True
         with jax.set_mesh(mesh):
             placings = _placings(model, batch)
     if asked is None and not placings:

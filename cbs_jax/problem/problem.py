@@ -218,7 +218,8 @@ def _check_alike(data: PyTree, eval_data: PyTree, tokens: int | None) -> None:
         )
     if eval_data is None:
         return
-    if (held_out := shapes(eval_data)).keys() != own.keys():
+    held_out = shapes(eval_data)
+    if held_out.keys() != own.keys():
         raise InputError(f"eval_data must have the same structure as data: {own}, not {held_out}")
     is_read = isinstance(data, Source) or isinstance(eval_data, Source)
     if is_read and any(len(own[path]) != len(held_out[path]) for path in own):

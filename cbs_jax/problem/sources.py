@@ -37,7 +37,8 @@ class Source(abc.ABC):
 
     def __init__(self, name: str, arrange: Callable[[PyTree], PyTree]) -> None:
         """`name` is what errors call the source, and `arrange` is applied to all that it gives."""
-        self.name, self._arrange = name, arrange
+        self.name = name
+        self._arrange = arrange
         # Whoever knows what the examples must hold can have this raise `SourceError`.
         self.check: Callable[[PyTree, Where], None] = lambda examples, where: None
         self.sample = self._read_sample()
@@ -72,7 +73,8 @@ class IndexedSource(Source):
 
     def __init__(self, items: Any, name: str, arrange: Callable[[PyTree], PyTree]) -> None:
         with blaming(f"reading {name}", SourceError):
-            self._items, self.length = items, len(items)
+            self._items = items
+            self.length = len(items)
             if not 0 < self.length <= _LONGEST:
                 raise InputError(
                     f"{name} must hold from 1 to {_LONGEST:,} examples, not {self.length:,}; if it "
@@ -105,9 +107,11 @@ class IndexedSource(Source):
 
     def _gather(self, indices: list[int], epoch: int) -> PyTree:
         with blaming(f"reading {self.name}", SourceError):
-            source, places = self._items, indices
+            source = self._items
+            places = indices
             if self._is_of_grain and epoch:
-                source, places = source.repeat(), [epoch * self.length + i for i in indices]
+                source = source.repeat()
+                places = [epoch * self.length + i for i in indices]
             elif hasattr(source, "set_epoch"):
                 source.set_epoch(epoch)
             # Hugging Face's and tensorflow-datasets' are many times faster at several at once.
@@ -164,7 +168,8 @@ class Stream(Source):
             chunks = iter(self._start(seed))
         while True:
             with blaming(f"reading {where()} of {self.name}", SourceError):
-                if (chunk := next(chunks, _END)) is _END:
+                chunk = next(chunks, _END)
+                if chunk is _END:
                     return
                 self._fields = self._fields or Fields(self.name, chunk, is_chunk=True)
                 arrays = self._fields.split(chunk, where())
@@ -176,7 +181,8 @@ class Stream(Source):
         chunks, held = [], 0
         for chunk in self.chunks(seed):
             chunks.append(chunk)
-            if (held := held + len(jax.tree.leaves(chunk)[0])) >= count:
+            held += len(jax.tree.leaves(chunk)[0])
+            if held >= count:
                 break
         if not held:
             raise SourceError(f"the stream {self.name} (seed {seed}) holds no examples")
@@ -246,7 +252,9 @@ def sample_of(data: PyTree) -> PyTree:
 
 
 def concatenate(chunks: Sequence[PyTree]) -> PyTree:
-    return jax.tree.map(lambda *parts: np.concatenate(parts), *chunks) if chunks[1:] else chunks[0]
+    if len(chunks) == 1:
+        return chunks[0]
+    return jax.tree.map(lambda *parts: np.concatenate(parts), *chunks)
 
 
 def count_examples(data: PyTree) -> int:

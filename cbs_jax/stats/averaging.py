@@ -69,7 +69,8 @@ class Analysis:
     """
 
     def __init__(self, small: Any, large: Any, parameters: int, axis_name: Hashable | None) -> None:
-        self._axis_name, self._equations = axis_name, 0
+        self._axis_name = axis_name
+        self._equations = 0
         self._examples = small.in_avals[-1].shape[0]
         # The nonlinear equations that belong to a layer such as BatchNorm.
         self._normalising: set[int] = set()
@@ -79,7 +80,8 @@ class Analysis:
         constants = [_Value(frozenset([index])) for index in range(len(small.consts))]
         outputs = self._follow(small, large, inputs, constants)
         axes = map(batch_axes, small.out_avals, large.out_avals)
-        self.is_invariant, self.normalises = outputs[0].invariant, bool(self._normalising)
+        self.is_invariant = outputs[0].invariant
+        self.normalises = bool(self._normalising)
         self.kinds = [self._kind(value, bool(x)) for value, x in zip(outputs, axes, strict=True)]
 
     def _kind(self, value: _Value, has_rows: bool) -> Kind:
@@ -120,11 +122,13 @@ class Analysis:
 
     def _apply(self, eqn: Any, larger: Any, operands: Sequence[_Value], output: int) -> _Value:
         """What is known of one output of an equation."""
-        name, aval = eqn.primitive.name, eqn.outvars[output].aval
+        name = eqn.primitive.name
+        aval = eqn.outvars[output].aval
         rows = [batch_axes(x.aval, y.aval) for x, y in zip(eqn.invars, larger.invars, strict=False)]
         axes = batch_axes(aval, larger.outvars[output].aval)
         sources = frozenset().union(*(x.sources for x in operands))
-        sources |= {"position"} if name == "iota" and eqn.params["dimension"] in axes else set()
+        if name == "iota" and eqn.params["dimension"] in axes:
+            sources |= {"position"}
         joins = name in _COLLECTIVES and self._axis_name in eqn.params["axes"]
         value = _Value(
             sources=sources,
@@ -148,7 +152,8 @@ class Analysis:
                 or _mixes_rows(eqn, larger, rows, aval)
                 or not _normalises(eqn, operands)
             )
-            self._normalising |= set() if coupled else value.nonlinear
+            if not coupled:
+                self._normalising |= value.nonlinear
             # An index may have n added to it, and a normalised value does not grow with n.
             return _Value(
                 sources, value.power if is_float and not value.pooled else 0, coupled=coupled
@@ -183,7 +188,8 @@ def batch_axes(small: Any, large: Any) -> list[int]:
 
 def _by_position(small: Any, large: Any) -> _Value | None:
     """What is known of a constant that NumPy made with another value for each place in a batch."""
-    if not (axes := batch_axes(small, large)) or isinstance(large, jax.core.Tracer):
+    axes = batch_axes(small, large)
+    if not axes or isinstance(large, jax.core.Tracer):
         return None
     if jnp.issubdtype(large.dtype, jax.dtypes.prng_key):
         return None
@@ -218,7 +224,8 @@ def _power(name: str, powers: Sequence[float | None]) -> float | None:
 
 def _mixes_rows(eqn: Any, larger: Any, rows: Sequence[Sequence[int]], result: Any) -> bool:
     """Whether an equation whose operands have batch axes `rows` moves values between examples."""
-    name, params = eqn.primitive.name, eqn.params
+    name = eqn.primitive.name
+    params = eqn.params
     if name in _REORDERING:
         along = params.get("dimensions") or [params.get("dimension", params.get("axis"))]
         return any(axis in rows[0] for axis in along)

@@ -51,7 +51,8 @@ class ValueAndGrad(tuple[Any, Any]):
 
     @classmethod
     def tree_unflatten(cls, _: None, children: Sequence[Any]) -> "ValueAndGrad":
-        result, (_, grads, noise) = cls(children[:2]), children
+        result = cls(children[:2])
+        (_, grads, noise) = children
         result.noise = noise._replace(mean=grads) if isinstance(noise, GradientNoise) else noise
         return result
 
@@ -116,7 +117,8 @@ def value_and_grad(
             return function(*(given.get(i, arg) for i, arg in enumerate(args)), **kwargs)
 
         def loss(params: PyTree, batch: dict[int, Any]) -> tuple[jax.Array, PyTree]:
-            output = call(fun, module := split.merge(params), batch)
+            module = split.merge(params)
+            output = call(fun, module, batch)
             value, aux = output if has_aux else (output, None)
             return value, (aux, split.state_of(module))
 
@@ -151,7 +153,8 @@ def _in_parts(
 
     shares = None if weigh is None else _shares(jax.vmap(weigh, 1)(dealt), axis_name)
     mean = functools.partial(mean_of, axis_name=axis_name, shares=shares)
-    value, grads = mean(values), jax.tree.map(mean, each)
+    value = mean(values)
+    grads = jax.tree.map(mean, each)
     total = parts * (1 if axis_name is None else lax.axis_size(axis_name))
     counted = total if shares is None else total * mean_of(shares > 0, axis_name)
     # A part's gradient is taken to vary in inverse proportion to its weight.
@@ -200,13 +203,16 @@ class _Split:
     """The argument to differentiate, as `params` and other state. Only an NNX module has any."""
 
     def __init__(self, argument: Any) -> None:
-        self._argument, self.params, self._rest = argument, argument, None
+        self._argument = argument
+        self.params = argument
+        self._rest = None
         # If it is an NNX module, then NNX has been imported.
         self._nnx: Any = sys.modules.get("flax.nnx")
         if self._nnx and isinstance(argument, self._nnx.Module):
             self._graph, params, rest = self._nnx.split(argument, self._nnx.Param, ...)
             if jax.tree.leaves(rest):
-                self.params, self._rest = params, rest
+                self.params = params
+                self._rest = rest
 
     def merge(self, params: PyTree) -> Any:
         """The argument with other parameters."""
@@ -256,7 +262,8 @@ class PartedLoss:
 
             return jax.make_jaxpr(loss)(params, jax.tree.map(rows, batch))
 
-        self._loss, self._axis_name = loss, axis_name
+        self._loss = loss
+        self._axis_name = axis_name
         # The kind of the loss, if it could be traced; and of each leaf of aux, with its batch axes.
         self.kind: Kind | None = None
         self._aux: dict[int, tuple[Kind, list[int]]] = {}
@@ -310,7 +317,8 @@ class PartedLoss:
         def join(i: int, parts: jax.Array) -> jax.Array:
             kind, axes = self._aux.get(i, (Kind.OTHER, []))
             if kind is Kind.ROWS:
-                shape, axis = parts.shape[1:], axes[0]
+                shape = parts.shape[1:]
+                axis = axes[0]
                 return jnp.moveaxis(parts, 0, axis + 1).reshape(
                     *shape[:axis], -1, *shape[axis + 1 :]
                 )

@@ -8,14 +8,17 @@ import numpy as np
 
 
 def _first_steps() -> np.ndarray:
-    steps = [1]
-    while (following := steps[-1] + max(steps[-1] // 10, 1)) < 2**31:
-        steps.append(following)
+    steps = []
+    step = 1
+    while step < 2**31:
+        steps.append(step)
+        step += max(step // 10, 1)
     return np.array(steps, np.int32)
 
 
 FIRST_STEPS = _first_steps()
-_AFTER, _LAST = FIRST_STEPS - 1, np.append(FIRST_STEPS[1:] - 1, np.int32(2**31 - 1))
+_AFTER = FIRST_STEPS - 1
+_LAST = np.append(FIRST_STEPS[1:] - 1, np.int32(2**31 - 1))
 
 
 class History(NamedTuple):

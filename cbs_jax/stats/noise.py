@@ -66,7 +66,8 @@ class Spread(NamedTuple):
         parts = jnp.where(restart, 1, self.parts + 1)
         means, sums = [], []
         for g, mean, squares in zip(grads, self.mean, self.squares, strict=True):
-            own, count = share.astype(mean.dtype), parts.astype(mean.dtype)
+            own = share.astype(mean.dtype)
+            count = parts.astype(mean.dtype)
             mean, squares = jnp.where(restart, 0, mean), jnp.where(restart, 0, squares)
             gap = jnp.where(own > 0, g.astype(mean.dtype) - mean, 0)
             means.append(mean + own * gap)
@@ -94,7 +95,8 @@ def match_noise(noise: GradientNoise, grads: PyTree) -> GradientNoise:
     if list(map(jnp.shape, mean)) != list(map(jnp.shape, given)):
         raise InputError("noise= must come from the call that gave these gradients")
     if any(a is not b for a, b in zip(mean, given, strict=True)):
-        mean, given = [widen(x) for x in mean], [widen(x) for x in given]
+        mean = [widen(x) for x in mean]
+        given = [widen(x) for x in given]
         before, after = (optax.tree.norm(x, ord="inf") for x in (mean, given))
         factor = after / jnp.where(before > 0, before, 1)
         gap = optax.tree.norm(optax.tree.add_scale(given, -factor, mean), ord="inf")
@@ -124,7 +126,8 @@ def observe_noise(
     terms = noise.variance, signal, view.weigh(noise.variance), view.weigh(signal)
     layers = jnp.array([[x.sum() for x in term] for term in terms], float).T
     layers = layers if trained is None else jnp.where(trained[:, None], layers, 0)
-    of_mean, squared = layers[:, 0].sum() / noise.parts, jnp.maximum(layers[:, 1].sum(), 0)
+    of_mean = layers[:, 0].sum() / noise.parts
+    squared = jnp.maximum(layers[:, 1].sum(), 0)
     # Exact for noise that lies wholly along ∇f, which is the worst case.
     signal_variance = 4 * squared * of_mean + 2 * of_mean**2 * noise.parts / jnp.maximum(
         noise.parts - 1, 1
@@ -164,7 +167,8 @@ class NoiseWindow(NamedTuple):
 
     def add(self, row: jax.Array, restart: jax.Array) -> "NoiseWindow":
         """Takes in a row unless it is all zero, after forgetting the others if `restart`."""
-        added, is_usable = jnp.where(restart, 0, self.added), row.any()
+        added = jnp.where(restart, 0, self.added)
+        is_usable = row.any()
         place = added % len(self.rows)
         row = jnp.where(is_usable, row.astype(self.rows.dtype), self.rows[place])
         return NoiseWindow(self.rows.at[place].set(row), added + is_usable)

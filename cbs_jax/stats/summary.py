@@ -89,7 +89,8 @@ def summarise(
     if name:
         b1, b2 = (round(1 - x, 15) for x in complements)
         fields["b1"] = 0.0 if name == "sgd" else b1
-        fields |= {"b2": b2, "eps": eps} if name not in ("sgd", "momentum") else {}
+        if name not in ("sgd", "momentum"):
+            fields |= {"b2": b2, "eps": eps}
 
     noise_history: dict[str, np.ndarray] = {}
     shares = np.asarray(noise.weights, float)
@@ -99,25 +100,16 @@ def summarise(
         )
         shares = shares[shares > 0]
         # A noise sample is one estimate that stands for many steps.
-        found, noise_history = summarise_noise(
-            columns, shares, shares if sampled is None else shares**0
-        )
+        counts = shares if sampled is None else np.ones_like(shares)
+        found, noise_history = summarise_noise(columns, shares, counts)
         fields |= found
         if name is None:
             # A foreign v gives H only up to a factor, which cancels in the ratio.
             del fields["preconditioned_sigma2"]
-            if math.isnan(latest["max v"]):
-                del (
-                    fields["preconditioned_noise_scale"],
-                    noise_history["preconditioned_noise_scale"],
-                )
-                notes.append("The optimizer shows no v, so the preconditioned noise is unknown.")
-            elif any(x["v_max"] is None and x["sigma2"] for x in (layers or {}).values()):
-                del (
-                    fields["preconditioned_noise_scale"],
-                    noise_history["preconditioned_noise_scale"],
-                )
-                notes.append("Some arrays have no v, so the preconditioned noise is unknown.")
+            if reason := _why_h_is_unknown(latest, layers or {}):
+                del fields["preconditioned_noise_scale"]
+                del noise_history["preconditioned_noise_scale"]
+                notes.append(f"{reason}, so the preconditioned noise is unknown.")
         if math.isnan(found["noise_scale"]):
             notes.append("The noise scale is unknown: ‖∇f‖² is within two standard errors of 0.")
         if sampled is None:
@@ -151,6 +143,16 @@ def summarise(
         layers=layers or {},
         notes=tuple(notes),
     )
+
+
+def _why_h_is_unknown(
+    latest: dict[str, Any], layers: dict[str, dict[str, float | None]]
+) -> str | None:
+    if math.isnan(latest["max v"]):
+        return "The optimizer shows no v"
+    if any(x["v_max"] is None and x["sigma2"] for x in layers.values()):
+        return "Some arrays have no v"
+    return None
 
 
 def _is_frozen(layer: dict[str, float | None]) -> bool:
@@ -214,13 +216,15 @@ def _about(
         )
     initial = box = widest = m_sum = m_last = gradient = 0.0
     for i, leaf in enumerate(reference):
-        xp, theta = jnp if is_sharded(trajectory.start[i]) else np, _widened(leaf)
+        xp = jnp if is_sharded(trajectory.start[i]) else np
+        theta = _widened(leaf)
         start, low, high, last = (
             _widened(x[i]) - theta
             for x in (trajectory.start, trajectory.low, trajectory.high, params)
         )
         farthest = xp.maximum(low**2, high**2)
-        initial, box = initial + _dot(start, start), box + float(farthest.sum())
+        initial = initial + _dot(start, start)
+        box = box + float(farthest.sum())
         widest = max(widest, float(farthest.max(initial=0)))
         m_sum -= _dot(trajectory.m_sum[i], start) if trajectory.m_sum else 0
         m_last += _dot(m[i], last) if m and m[i] is not None else 0
@@ -329,25 +333,19 @@ def summarise_noise(
     local = {name: smooth(columns[name], counts) for name in names}
     # Smoothing flattens a large gradient at the start, so a clear lone estimate may stand instead.
     alone = zip(columns["signal"], np.sqrt(columns["signal_variance"] / counts), strict=True)
-    largest, norm_error = max(
-        [
-            peak(columns["signal"], local["signal"]),
-            *((x, error) for x, error in alone if x > 2 * error),
-        ]
-    )
+    clear = [(x, error) for x, error in alone if x > 2 * error]
+    largest, largest_error = max([peak(columns["signal"], local["signal"]), *clear])
     norm = math.sqrt(max(largest, 0))
+    max_sigma2, max_sigma2_error = peak(columns["sigma2"], local["sigma2"])
     fields = {
-        **dict(zip(("sigma2", "sigma2_error"), whole["sigma2"], strict=True)),
-        **dict(
-            zip(
-                ("max_sigma2", "max_sigma2_error"),
-                peak(columns["sigma2"], local["sigma2"]),
-                strict=True,
-            )
-        ),
-        **dict(zip(("full_grad_norm2", "full_grad_norm2_error"), whole["signal"], strict=True)),
+        "sigma2": whole["sigma2"][0],
+        "sigma2_error": whole["sigma2"][1],
+        "max_sigma2": max_sigma2,
+        "max_sigma2_error": max_sigma2_error,
+        "full_grad_norm2": whole["signal"][0],
+        "full_grad_norm2_error": whole["signal"][1],
         "G": norm,
-        "G_error": math.sqrt(norm**2 + norm_error) - norm,
+        "G_error": math.sqrt(norm**2 + largest_error) - norm,
         "noise_scale": ratio(whole["sigma2"][0], *whole["signal"]),
         "noise_scale_lower_bound": least_ratio(whole["sigma2"][0], *whole["signal"]),
         "preconditioned_noise_scale": ratio(whole["sigma2_h"][0], *whole["signal_h"]),

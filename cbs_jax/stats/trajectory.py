@@ -25,7 +25,8 @@ _ABSENT = _IS_LEAST * UNSEEN
 # No running sum is longer than this, which keeps float32 accurate.
 _STRETCH = 2**16
 # On a CPU, XLA vectorises a float sum only if it is short and runs across rows.
-_ROWS, _ROW = 8, 16
+_ROWS = 8
+_ROW = 16
 
 
 class Trajectory(NamedTuple):

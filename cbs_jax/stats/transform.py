@@ -92,7 +92,8 @@ def track_statistics(
     wrapped = optax.with_extra_args_support(as_transformation(inner) or optax.identity())
 
     def init(params: PyTree) -> StatisticsState | WindowedState:
-        leaves, inner_state = jax.tree.leaves(params), wrapped.init(params)
+        leaves = jax.tree.leaves(params)
+        inner_state = wrapped.init(params)
         if any(map(jnp.iscomplexobj, leaves)):
             raise InputError(
                 "the statistics need real parameters; wrap track_statistics(...) in "
@@ -125,15 +126,19 @@ def track_statistics(
             raise InputError("noise= takes the `noise` of a result of cbs_jax.value_and_grad")
         state, window = state if noise_window else (state, None)
         updates, inner_state = wrapped.update(grads, state.inner, params, **extra_args)
-        if not (gradient := jax.tree.leaves(grads)):
+        gradient = jax.tree.leaves(grads)
+        if not gradient:
             state = state._replace(inner=inner_state)
             return updates, WindowedState(state, window) if window else state
         noise = noise and match_noise(noise, grads)
         examples = noise.parts * noise.examples if noise else batch_size or 0
-        spread, core_state, stepped = state.spread, inner_state, jnp.array(True)
+        spread = state.spread
+        core_state = inner_state
+        stepped = jnp.array(True)
         if spread is not None:
             before, after = find_nodes([state.inner, inner_state], optax.MultiStepsState)
-            stepped, core_state = after.gradient_step > before.gradient_step, after.inner_opt_state
+            stepped = after.gradient_step > before.gradient_step
+            core_state = after.inner_opt_state
             # MultiSteps may refuse a micro-batch.
             accepted = stepped | (after.mini_step > before.mini_step)
             share = weight_share(after, extra_args.get("weight"))
@@ -144,7 +149,8 @@ def track_statistics(
             spread = optax.tree.where(accepted, added, spread)
             if noise is None and batch_size is not None:
                 noise = spread.noise(batch_size)
-            gradient, examples = spread.mean, examples * spread.parts
+            gradient = spread.mean
+            examples = examples * spread.parts
             is_constant = (state.batch_size == 0) | (state.batch_size == examples)
             examples = jnp.where(is_constant, examples, _VARYING)
 
@@ -160,11 +166,13 @@ def track_statistics(
         kept = trajectory.steps > state.trajectory.steps
         rows, structure = jax.tree.flatten(state.layers)
         layers = jnp.stack(rows)
-        latest, sums = jnp.where(kept, latest, layers[:, :-2]), layers[:, -2:]
+        latest = jnp.where(kept, latest, layers[:, :-2])
+        sums = layers[:, -2:]
         history = state.noise
         if noise is not None:
             frozen = _find_frozen(state.trajectory, latest, moves, position)
-            restart, weight = kept & frozen.newly_found, kept & frozen.known
+            restart = kept & frozen.newly_found
+            weight = kept & frozen.known
             history, sums = jax.tree.map(lambda x: x * ~restart, (history, sums))
             history, parts = observe_noise(
                 history, trajectory.steps, noise, view, weight, ~frozen.arrays
@@ -200,7 +208,8 @@ def _find_frozen(
     a warm-up, all count; those estimates are dropped if some array then proves to be frozen.
     """
     column = COLUMNS.index("u·u" if moves else "x·x" if position else "g·g")
-    moving, has_moved = layers[:, column] > 0, before.extremes[column] > 0
+    moving = layers[:, column] > 0
+    has_moved = before.extremes[column] > 0
     arrays = ~moving & moving.any()
     return _Frozen(arrays, moving.any() | ~has_moved, ~has_moved & arrays.any())
 
@@ -229,7 +238,8 @@ def get_noise_scale(opt_state: optax.OptState) -> NoiseScale:
       >>> print(jax.jit(cbs.get_noise_scale)(state).value)  # No step has measured noise yet.
       nan
     """
-    if len(found := find_nodes(opt_state, WindowedState)) != 1:
+    found = find_nodes(opt_state, WindowedState)
+    if len(found) != 1:
         raise InputError(
             f"this state holds {len(found)} windows of noise; put "
             "track_statistics(noise_window=100) in the optimizer once"

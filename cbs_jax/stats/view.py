@@ -57,7 +57,9 @@ def view_of(
             m, v = (pack(x) if x and all(y is not None for y in x) else None for x in (m, v))
         return View(m, v, h_squared=v)
 
-    rule, moments, rate = optimizer.rule, state[0], optimizer.learning_rate
+    rule = optimizer.rule
+    moments = state[0]
+    rate = optimizer.learning_rate
     rate = rate(moments.step - 1) if callable(rate) else rate
     view = View(
         updates=[-rate * widen(d) for d in leaves(rule.direction(grads, moments))],
@@ -92,7 +94,8 @@ def find_moment(state: optax.OptState, like: PyTree, names: tuple[str, ...]) -> 
     for node in jax.tree.leaves(state, is_leaf=lambda node: bool(fields(node))):
         for tree in fields(node):
             try:
-                positions, arrays = positions_in(like, tree), jax.tree.leaves(tree)
+                positions = positions_in(like, tree)
+                arrays = jax.tree.leaves(tree)
             except ValueError:  # It is not a part of `like`.
                 continue
             if [shapes[i] for i in positions] == list(map(jnp.shape, arrays)):

@@ -35,11 +35,13 @@ class Checkpoints:
     """
 
     def __init__(self, path: Path, warn: Callable[[str], None]) -> None:
-        self._path, self._warn = hosts.decide(lambda: path), warn
+        self._path = hosts.decide(lambda: path)
+        self._warn = warn
 
     def save(self, name: str, state: State, *, last: bool = False) -> None:
         """Saves a run's state. The save before stays too, unless this is the run's `last`."""
-        folder, together = self._path / name, _has_shards(state)
+        folder = self._path / name
+        together = _has_shards(state)
         # Orbax refuses empty arrays.
         arrays = {key: x if is_sharded(x) else np.asarray(x) for key, x in state.items() if x.size}
 
@@ -65,7 +67,8 @@ class Checkpoints:
         saves = hosts.decide(lambda: self._saves(name))
         for path in saves:
             read = functools.partial(_read, name, path, like)
-            if state := read() if _has_shards(like) else hosts.decide(read):
+            state = read() if _has_shards(like) else hosts.decide(read)
+            if state:
                 return state
             instead = "starting this run again" if path == saves[-1] else "using the one before"
             if hosts.is_leader():
@@ -138,7 +141,9 @@ def _unreadable(save: Path, error: BaseException) -> InputError:
 
 
 def _read_once(name: str, path: Path, like: State) -> State | None:
-    state, checksum, together = None, np.empty(0), _has_shards(like)
+    state = None
+    checksum = np.empty(0)
+    together = _has_shards(like)
     with hosts.failing_together() if together else contextlib.nullcontext():
         try:
             # A manager keeps a save's arrays in a folder of this name.
@@ -178,10 +183,8 @@ def _read_format_1(path: Path, like: State) -> State:
     """Format 1 kept the arrays end to end, with a CRC of their bytes and one of their layout."""
     with _orbax() as (ocp, handler, alone):
         stored = ocp.Checkpointer(handler, multiprocessing_options=alone).restore(path.absolute())
-    payload, layout = (
-        np.asarray(stored["bytes"]),
-        str([(x.shape, x.dtype.name) for x in like.values()]),
-    )
+    payload = np.asarray(stored["bytes"])
+    layout = str([(x.shape, x.dtype.name) for x in like.values()])
     if not np.array_equal(stored["check"], [zlib.crc32(payload.data), zlib.crc32(layout.encode())]):
         raise ValueError(path)
     parts = np.split(payload, np.cumsum([x.nbytes for x in like.values()])[:-1])
@@ -221,8 +224,9 @@ def _checksum(name: str, arrays: Iterable[Any]) -> np.ndarray:
 
 def _check_room(folder: Path, size: int) -> None:
     """Raises if the disk is too full. A write that fails midway has Orbax print tracebacks."""
+    usage = shutil.disk_usage(folder)
     # Some network file systems report no size at all.
-    if (usage := shutil.disk_usage(folder)).total and usage.free < size + _OVERHEAD_BYTES:
+    if usage.total and usage.free < size + _OVERHEAD_BYTES:
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 

@@ -23,7 +23,8 @@ def data_digest(data: PyTree) -> str:
     for leaf in jax.tree.leaves(data):
         if jnp.issubdtype(getattr(leaf, "dtype", float), jax.dtypes.prng_key):
             leaf = jax.random.key_data(leaf)
-        array, dtype = np.atleast_1d(leaf), jnp.result_type(leaf)
+        array = np.atleast_1d(leaf)
+        dtype = jnp.result_type(leaf)
         hashed.update(f"{array.shape} {dtype}".encode())
         rows = array[:: array.nbytes // HASHED_BYTES + 1]
         for block in np.array_split(rows, rows.nbytes // _BLOCK_BYTES + 1):

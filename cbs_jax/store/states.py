@@ -17,10 +17,12 @@ class StateStore:
 
     def __init__(self, checkpoints: Checkpoints | None, interval: float) -> None:
         """Runs pause often, so paused states are saved only every `interval` seconds."""
-        self._checkpoints, self._interval = checkpoints, interval
+        self._checkpoints = checkpoints
+        self._interval = interval
         self._paused: dict[str, State] = {}
         self._unsaved: set[str] = set()
-        self._saved, self._lock = time.monotonic(), threading.Lock()
+        self._saved = time.monotonic()
+        self._lock = threading.Lock()
 
     def has(self, name: str) -> bool:
         checkpoints = self._checkpoints
@@ -61,7 +63,8 @@ class StateStore:
         if self._checkpoints and hosts.decide(lambda: due or not if_due):
             for name in sorted(self._unsaved):
                 self.save(name, _moved(self._paused[name], to_host=False))
-            self._unsaved, self._saved = set(), time.monotonic()
+            self._unsaved = set()
+            self._saved = time.monotonic()
             self._paused = {} if held > PAUSED_BYTES else self._paused
 
     def drop(self, pattern: str) -> None:

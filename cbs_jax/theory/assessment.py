@@ -105,15 +105,17 @@ def assess(
     terms = tight_terms(run) if rule is None else None
     estimate = terms and sum(terms)
     notes = list(run.notes)
+    measured = estimate if run.vi is None else run.vi
     if epsilon is not None:
         epsilon = check_number("epsilon", epsilon, above=0)
-    elif (measured := estimate if run.vi is None else run.vi) is not None and measured > 0:
+    elif measured is not None and measured > 0:
         epsilon = measured
     elif run.rule:
         notes.append("No positive VI was measured to serve as ε, so there is no b⋆; give epsilon.")
 
     found: dict[str, Any] = {"vi": run.vi, "epsilon": epsilon, "tight_estimate": estimate or None}
-    if terms and (ours := tight_constants(run, terms)):
+    ours = tight_constants(run, terms) if terms else None
+    if ours:
         found["tight_constants"] = ours
         found["tight_b_star"] = epsilon and tight_b_star(run, ours, epsilon)
     try:
@@ -146,7 +148,8 @@ def _literal(
     if run.rule is None:
         notes.append(NOT_COVERED)
         return {}
-    rule, b1 = "sgd" if run.rule == "momentum" and not run.b1 else run.rule, run.b1 or 0.0
+    rule = "sgd" if run.rule == "momentum" and not run.b1 else run.rule
+    b1 = run.b1 or 0.0
     if missing := [x for x in _NEEDS.get(rule, _ADAPTIVE_NEEDS) if getattr(inputs, x) is None]:
         notes.append(f"The constants need {', '.join(missing)}, which this run did not measure.")
         return {}
@@ -214,7 +217,8 @@ def _scheduled(
     run: Statistics, rule: str, inputs: Inputs, options: dict[str, float], notes: list[str]
 ) -> dict[str, float]:
     opening = "The rate follows a schedule, so there are no constants and no b⋆"
-    reach, size = run.means.get("last_rate", 0) * run.steps, run.batch_size
+    reach = run.means.get("last_rate", 0) * run.steps
+    size = run.batch_size
     if not (reach > 0 and size) or rule in ("momentum", "amsgrad"):
         notes.append(
             f"{opening}. The paper bounds only SGD and Adam at positive, decreasing rates."
@@ -249,11 +253,9 @@ def tight_terms(statistics: Statistics) -> Tight | None:
 
 def tight_constants(statistics: Statistics, terms: Tight) -> Constants | None:
     """The terms in the theorem's form. Noise accounts for α·tr(H⁻¹Σ)/(2b) of the motion."""
-    rate, noise, size = (
-        statistics.learning_rate,
-        statistics.preconditioned_sigma2,
-        statistics.batch_size,
-    )
+    rate = statistics.learning_rate
+    noise = statistics.preconditioned_sigma2
+    size = statistics.batch_size
     if rate is None or noise is None or size is None:
         return None
     c2 = rate * noise / 2
@@ -280,10 +282,12 @@ def slack(
 
     `gain` is the theorem's factor on σ²/b + G², and `offset` its h.
     """
-    means, share = statistics.means, statistics.b1 or 1.0
+    means = statistics.means
+    share = statistics.b1 or 1.0
     assert statistics.batch_size is not None
     # The proof solves for m_{k−1}, so it divides its first two terms by β1.
-    travel, motion = terms.travel / share, -means["m_update"] / (2 * share)
+    travel = terms.travel / share
+    motion = -means["m_update"] / (2 * share)
     supremum = literal.C2 / statistics.batch_size + literal.C3 - offset
     steps = {
         "telescoping the distances to θ": literal.C1 / statistics.steps - travel,
@@ -293,7 +297,8 @@ def slack(
         "Cauchy-Schwarz, giving h": offset - (sum(terms) - travel - motion),
     }
     unused = [] if statistics.v_max is not None else ["H at its floor √v*"]
-    unused += ["‖m‖² as large as ‖g‖²", "Cauchy-Schwarz, giving h"] * (statistics.rule == "sgd")
+    if statistics.rule == "sgd":
+        unused += ["‖m‖² as large as ‖g‖²", "Cauchy-Schwarz, giving h"]
     rounding = 1e-5 * abs(sum(terms))
     return {
         step: x if abs(x) > rounding else 0.0 for step, x in steps.items() if step not in unused

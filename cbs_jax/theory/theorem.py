@@ -126,7 +126,8 @@ def constants(
         return Constants(distance**2 / (2 * rate), sigma2 * rate / 2, gradient**2 * rate / 2)
     offset = h(inputs, b1=b1)
     if rule == "momentum":
-        travel, gain = _need(inputs, "initial_distance")[0] ** 2 / (2 * b1), 1 / (2 * b1)
+        travel = _need(inputs, "initial_distance")[0] ** 2 / (2 * b1)
+        gain = 1 / (2 * b1)
     else:
         travel, gain = _adaptive_factors(inputs, b1, b2, eps, corrected=rule != "amsgrad")
     if math.isinf(gain):
@@ -271,13 +272,12 @@ def adam_decreasing_bound(
       362
     """
     rates = _decreasing(rates)
-    root, kept = (
-        math.sqrt(_need(inputs, "v_star")[0]),
-        np.sqrt(1 - b2 ** np.arange(1, len(rates) + 1)),
-    )
+    root = math.sqrt(_need(inputs, "v_star")[0])
+    kept = np.sqrt(1 - b2 ** np.arange(1, len(rates) + 1))
     if eps:
         kept *= (root + eps) / (root + kept * eps)
-    total, mean = rates[-1] * len(rates), float(np.mean(rates * kept))
+    total = rates[-1] * len(rates)
+    mean = float(np.mean(rates * kept))
     return adam_at(inputs, total, mean, batch_size, b1, b2, eps)
 
 
@@ -347,7 +347,8 @@ def adam_step_decay_bound(
     if not 0 < gamma < 1:
         raise InputError(f"gamma must be in (0, 1), not {gamma!r}")
     steps = check_count("stages", stages) * check_count("stage_steps", stage_steps)
-    lowest, mean = learning_rate * gamma ** (stages - 1), learning_rate / ((1 - gamma) * stages)
+    lowest = learning_rate * gamma ** (stages - 1)
+    mean = learning_rate / ((1 - gamma) * stages)
     return adam_at(inputs, lowest * steps, mean, batch_size, b1, b2, eps)
 
 

@@ -119,8 +119,11 @@ class CrossEntropy:
         return _by_example(losses), _by_example(logits.argmax(-1) == labels)
 
     def _check_read(self, examples: PyTree, where: Where) -> None:
+        if not self._classes:
+            return
         labels = examples[1]
-        if self._classes and (wrong := (labels < 0) | (labels >= self._classes)).any():
+        wrong = (labels < 0) | (labels >= self._classes)
+        if wrong.any():
             place = tuple(np.argwhere(wrong)[0])
             raise SourceError(f"{where(place[0])} has the label {labels[place]}, {self._advice()}")
 

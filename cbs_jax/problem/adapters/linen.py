@@ -31,7 +31,8 @@ def adapt_linen(module: nn.Module, sample: PyTree) -> tuple[Init, Apply]:
     def init(key: jax.Array) -> tuple[PyTree, PyTree]:
         # Some layers only exist in training.
         trained = module.clone(**mode_flags(fields, Mode.TRAIN))
-        inputs, flags = jax.tree.map(jnp.asarray, sample), mode_flags(arguments, Mode.TRAIN)
+        inputs = jax.tree.map(jnp.asarray, sample)
+        flags = mode_flags(arguments, Mode.TRAIN)
         variables, _ = _adding_streams(
             lambda names: trained.init(_keys(key, names), inputs, **flags), []
         )
@@ -105,7 +106,8 @@ def _streams_that_matter(trace: Callable[[list[str]], str]) -> list[str]:
     # A model may ask whether it has a dropout stream, and go without if not.
     named, names = _adding_streams(trace, ["dropout"], or_else="params")
     with contextlib.suppress(InvalidRngError):
-        if (plain := trace(["params"])) == named or plain == trace(["params", *names]):
+        plain = trace(["params"])
+        if plain == named or plain == trace(["params", *names]):
             return []
     return names
 
@@ -118,7 +120,8 @@ def _adding_streams(
         return call(names), names
     except InvalidRngError as error:
         asked = re.findall(r'needs PRNG for "(.*?)"', str(error))
-        if not (new := [name for name in (*asked, or_else) if name and name not in names]):
+        new = [name for name in (*asked, or_else) if name and name not in names]
+        if not new:
             raise
     return _adding_streams(call, [*names, new[0]], or_else)
 
@@ -127,9 +130,11 @@ def _force_mode(mode: Mode, method: Any, args: Any, kwargs: Any, context: Any) -
     """Sets BatchNorm and dropout apart, where a model ties both to one flag."""
     layer = context.module
     if isinstance(layer, nn.BatchNorm | resnet.BatchNorm):
-        name, value = "use_running_average", mode is Mode.RUNNING
+        name = "use_running_average"
+        value = mode is Mode.RUNNING
     elif isinstance(layer, nn.Dropout):
-        name, value = "deterministic", mode is not Mode.TRAIN
+        name = "deterministic"
+        value = mode is not Mode.TRAIN
     else:
         return method(*args, **kwargs)
     if context.method_name != "__call__":

@@ -58,7 +58,10 @@ def adapt_nnx(make: Callable[..., nnx.Module]) -> tuple[Init, Apply]:
         module = nnx.merge(
             graph, params, jax.tree.unflatten(structure, fresh), zeros, state, copy=True
         )
-        module.train() if mode is Mode.TRAIN else module.eval()
+        if mode is Mode.TRAIN:
+            module.train()
+        else:
+            module.eval()
         if mode is Mode.FRESH:
             for _, layer in nnx.iter_modules(module):
                 if type(layer) is nnx.BatchNorm:

@@ -156,8 +156,10 @@ class BlockProgram(Program):
         self, place: int, data: Data, row: Lane, width: Width, gradients: int, steps_only: bool
     ) -> Lane:
         """Takes one row through a slice. The host waits for the device only to read each agenda."""
-        calls, numbers = self.calls[place], self._numbers[place]
-        (small, large), rest = self._layout.split(row.training), without(row, "training")
+        calls = self.calls[place]
+        numbers = self._numbers[place]
+        (small, large) = self._layout.split(row.training)
+        rest = without(row, "training")
         joined, work = calls.begin((np.int32(gradients), np.int32(steps_only)), small, large, rest)
         state = joined, large
         while True:
@@ -167,11 +169,14 @@ class BlockProgram(Program):
                 return rest._replace(
                     training=self._layout.merge(calls.end(None, state[0]), state[1])
                 )
-            number, noise_gradients, most = 0, (counts * for_noise).max(), counts.max()
+            number = 0
+            noise_gradients = (counts * for_noise).max()
+            most = counts.max()
             while number < most:
                 arguments = (data.train, numbers[number]), state, rest, planned
                 if noise_gradients <= number <= most - BLOCK_STEPS:
-                    state, number = calls.block[width](*arguments), number + BLOCK_STEPS
+                    state = calls.block[width](*arguments)
+                    number += BLOCK_STEPS
                     continue
                 state, found = calls.single[width](*arguments)
                 if number < noise_gradients:
@@ -192,7 +197,9 @@ class _Functions:
     """The functions themselves, for one lane. `types` are those of a lane, keys included."""
 
     def __init__(self, task: Task, layout: StateLayout, types: Lane) -> None:
-        self._task, self._layout, self._types = task, layout, types
+        self._task = task
+        self._layout = layout
+        self._types = types
         self._among = task.optimizer_set.without_branches()
 
     def begin(self, asked: Any, small: Leaves, large: Leaves, rest: Lane) -> Any:
@@ -207,7 +214,8 @@ class _Functions:
         return planned, jnp.array(planned.agenda, jnp.int32)
 
     def single(self, width: Width, shared: Any, state: PyTree, rest: Lane, planned: Any) -> Any:
-        (data, number), lane = shared, self._lane(state, rest)
+        (data, number) = shared
+        lane = self._lane(state, rest)
         now, found = blocks.take_gradient(
             self._task, lane, data, planned, number, width, self._among
         )
@@ -273,7 +281,8 @@ def trace_calls(
 
     own = _Functions(task, layout, types)
     number = jax.ShapeDtypeStruct((), np.int32, sharding=place.everywhere)
-    (small, large), rest = layout.split(lanes.training), without(lanes, "training")
+    (small, large) = layout.split(lanes.training)
+    rest = without(lanes, "training")
     begin = trace(own.begin, (number, number), small, large, rest)
     joined, work = begin.out_info
     state = joined, large
@@ -287,7 +296,8 @@ def trace_calls(
         calls.block[width] = trace(own.block, *arguments, width=width, donate=True)
     if not task.statistics:
         return calls
-    (_, found), samples = calls.single[width].out_info, lanes.noise_samples
+    (_, found) = calls.single[width].out_info
+    samples = lanes.noise_samples
     others = state, without(rest, "noise_samples"), found.loss
     return calls._replace(
         add_to_sample=trace(own.add_to_sample, number, samples, planned.agenda, found, donate=True),

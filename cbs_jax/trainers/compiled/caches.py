@@ -30,7 +30,8 @@ def compile_cached(compile: Callable[[], T], wait_for: Callable[[Callable[[], T]
     """Has `wait_for` call `compile` under JAX's persistent cache, unless the user has their own."""
     config: Any = jax.config
     wanted = config.jax_enable_compilation_cache and not config.jax_compilation_cache_dir
-    if not (wanted and (folder := _writable("programs")) and can_lock(folder)):
+    folder = _writable("programs") if wanted else None
+    if not (folder and can_lock(folder)):
         return wait_for(compile)
     ours = {
         "jax_compilation_cache_dir": str(folder),
@@ -61,7 +62,9 @@ def _mending(folder: Path) -> Iterator[None]:
     others = [x for x in caught if not re.match(_CACHE_ERROR, str(x.message))]
     for x in others:
         warnings.warn_explicit(x.message, x.category, x.filename, x.lineno)
-    for entry in folder.glob("*-cache") if len(others) < len(caught) else ():
+    if len(others) == len(caught):
+        return
+    for entry in folder.glob("*-cache"):
         # Beside each entry JAX notes when it was last used, unless it was killed while writing.
         used = entry.with_name(entry.name.removesuffix("cache") + "atime")
         with contextlib.suppress(OSError):

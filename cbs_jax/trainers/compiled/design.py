@@ -36,8 +36,11 @@ from cbs_jax.trainers.compiled.optimizers import OptimizerSpec, arguments_of, sp
 from cbs_jax.trainers.compiled.program import Start
 from cbs_jax.trainers.runs import lay_out, stages_of
 
-# Unless `eval_examples` is given: the size of a sample, and the longest data set to evaluate whole.
-SAMPLED, LONGEST = 4096, 2**20
+# Unless `eval_examples` is given, a stream is evaluated on this many examples.
+SAMPLED = 4096
+# Unless it is given, a data set that is longer than this is refused.
+LONGEST = 2**20
+# The most memory for the examples of a source that are held for evaluations.
 MOST_BYTES = 2**32
 
 
@@ -130,7 +133,8 @@ class Design:
     def record(self, run: Run, lane: Lane, step_seconds: dict[int, float] | None) -> Run:
         """The record of a run, from its lane on the host and its stages' seconds by first step."""
         now, evaluations = lane.training, lane.evaluations
-        steps, status = int(now.step), list(Status)[int(now.status)]
+        steps = int(now.step)
+        status = list(Status)[int(now.status)]
         if status == Status.RUNNING and evaluations.last_step >= lane.limit:
             status = Status.STOPPED
         rows = np.asarray(evaluations.curve[: int(evaluations.done)], float)
@@ -178,7 +182,8 @@ def make_design(problem: Problem, options: Options, *, any_ramp: bool = False) -
         for stage in stages_of(run, options).values():
             fixed = arguments_of(stage)[traced[spec] :]
             factories[spec, *fixed] = functools.partial(_partly_fixed, spec, fixed)
-    for spec, run in {(x.label, x.ramp): (s, x) for s, x in laid_out if x.ramp}.values():
+    ramped = {(run.label, run.ramp): (spec, run) for spec, run in laid_out if run.ramp}
+    for spec, run in ramped.values():
         _check_stages(spec, params, run, options)
     seedless = {(run.label, run.batch_size): (spec, run) for spec, run in laid_out}
     accumulation = {kind: spec.accumulation(params, run) for kind, (spec, run) in seedless.items()}
@@ -199,7 +204,8 @@ def make_design(problem: Problem, options: Options, *, any_ramp: bool = False) -
         precision=options.precision,
         has_ramps=any_ramp or bool(options.ramps),
     )
-    if (microbatch := options.microbatch_size) and microbatch < options.all_sizes[-1]:
+    microbatch = options.microbatch_size
+    if microbatch and microbatch < options.all_sizes[-1]:
         how = _accumulation(task.model, params, state, problem.data, microbatch)
         task = dataclasses.replace(task, accumulation=how)
     data = evaluation_data(problem, rule)
@@ -234,7 +240,8 @@ def _accumulation(
 ) -> Accumulation:
     if not model.paddable:
         return find_accumulation(model, params, state, data, microbatch)
-    if (multiple := model.microbatch_multiple) and microbatch % multiple:
+    multiple = model.microbatch_multiple
+    if multiple and microbatch % multiple:
         raise InputError(
             f"{option('microbatch_size')} must be a multiple of the ghost size, {multiple}"
         )
@@ -272,7 +279,7 @@ def _partly_fixed(spec: OptimizerSpec, last: tuple[Any, ...], *traced: Any, **st
 
 
 def evaluation_data(problem: Problem, rule: StoppingRule) -> Data:
-    """The data that `rule` needs, as arrays."""
+    """The data that `rule` evaluates on, as arrays. A data set or a stream is read once, here."""
     train, validation = data_of(problem, rule)
     if rule.name != "validation":
         return Data(_read(train, rule.eval_examples), None)
@@ -286,7 +293,7 @@ def evaluation_data(problem: Problem, rule: StoppingRule) -> Data:
 def _read(data: PyTree, asked: int | None) -> PyTree:
     if not isinstance(data, IndexedSource | Stream):
         return data
-    count = min(asked or data.length, data.length) if data.length else asked or SAMPLED
+    count = min(asked or data.length, data.length) if data.length else (asked or SAMPLED)
     most = MOST_BYTES // example_bytes(data)
     if count > (most if asked else min(most, LONGEST)):
         raise InputError(

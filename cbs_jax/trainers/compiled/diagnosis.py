@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cbs_jax.core.run import Run
+from cbs_jax.core.run import Run, Status
 from cbs_jax.engine import loop, step
 from cbs_jax.engine.control import unchecked
 from cbs_jax.engine.evaluation import EVAL_BATCH_SIZE, eval_batch_size
@@ -33,7 +33,8 @@ def check_data(design: Design) -> None:
     for name, data in _data_sets(design):
         size = _trial_size(design, data)
         for path, leaf in jax.tree.leaves_with_path(data):
-            if not len(bad := _rows_not_finite(leaf)):
+            bad = _rows_not_finite(leaf)
+            if not len(bad):
                 continue
             # A mean over none but masked examples could be 0/0, so each batch has others too.
             clean = np.setdiff1d(np.arange(min(len(leaf), len(bad) + size)), bad)[: size // 2]
@@ -52,11 +53,9 @@ def check_initial_loss(design: Design) -> None:
     advice = "before any update, so the learning rate is not the cause; check the data and the loss"
     is_finite = _finite_at_start(design, gradient=False)
     for name, data in _data_sets(design):
-        n, batch_size, least = (
-            count_examples(data),
-            _trial_size(design, data),
-            design.options.all_sizes[0],
-        )
+        n = count_examples(data)
+        batch_size = _trial_size(design, data)
+        least = design.options.all_sizes[0]
         # A mean over unmasked examples can be 0/0 in a small batch, and in no larger one.
         small = (
             range(0, min(n - least + 1, _SMALL_BATCHES * least), least) if name == "data" else ()
@@ -79,7 +78,8 @@ def raise_at_source(design: Design, run: Run, *, nans: bool, infs: bool) -> NoRe
 
     A run of one size on arrays is trained again, its last two steps one operation at a time.
     """
-    task, start = design.task, design.start(run)
+    task = design.task
+    start = design.start(run)
     found = FloatingPointError(
         f"the loss of {run.label} at b = {design.stage(run, run.steps - 1)[1].batch_size}, seed "
         f"{run.seed}, was not finite at step {run.steps}"
@@ -87,10 +87,8 @@ def raise_at_source(design: Design, run: Run, *, nans: bool, infs: bool) -> NoRe
     if isinstance(design.problem.data, Source) or run.ramp:
         raise found
     data = jax.tree.map(jnp.asarray, design.data)
-    padded, microbatch = (
-        design.options.sampling == "epochs",
-        design.options.microbatch_size or math.inf,
-    )
+    padded = design.options.sampling == "epochs"
+    microbatch = design.options.microbatch_size or math.inf
     width = make_width(run.batch_size, padded, microbatch, task.model.paddable)
     choice = jax.tree.map(jnp.asarray, start.choice)
     with jax.set_mesh(design.mesh):
@@ -100,8 +98,8 @@ def raise_at_source(design: Design, run: Run, *, nans: bool, infs: bool) -> NoRe
         lane = task.start(jax.random.key(start.seed), choice)
         # A bad gradient shows only in the loss of the step after it.
         for steps in range(max(run.steps - 2, 0), run.steps):
-            while (behind := steps - int(lane.training.step)) > 0 and not lane.training.status:
-                lane = advance(lane, data, behind)
+            while lane.training.step < steps and lane.training.status == Status.RUNNING.code:
+                lane = advance(lane, data, steps - int(lane.training.step))
             with jax.debug_nans(nans), jax.debug_infs(infs):
                 step.debug_step(task, lane, data, start.choice.optimizer)
     raise found
@@ -130,7 +128,8 @@ def _rows_not_finite(array: Any) -> np.ndarray:
 
 def _finite_at_start(design: Design, *, gradient: bool) -> Any:
     """A function of data and indices: whether the loss on them is finite at the initial weights."""
-    model, key = design.task.model, jax.random.key(design.options.seeds[0])
+    model = design.task.model
+    key = jax.random.key(design.options.seeds[0])
     initial = functools.cache(lambda: jax.jit(model.init)(key))
 
     @jax.jit
@@ -138,7 +137,8 @@ def _finite_at_start(design: Design, *, gradient: bool) -> Any:
         if gradient:
             (loss, _), grads = loss_and_gradient(model, params, state, batch, key, None)
         else:
-            loss, grads = model.evaluate(params, state, batch)[0], ()
+            loss = model.evaluate(params, state, batch)[0]
+            grads = ()
         return jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves((loss, grads))]).all()
 
     def is_finite(data: PyTree, indices: np.ndarray) -> bool:

@@ -44,9 +44,11 @@ _JAX_SETTINGS = (
 
 # Losses agree if they are within this share of each other, beside what rounding can grow to.
 _TOLERANCE = 2e-4
-# How far rounding grows is seen from initial weights that are off by this share, times a margin.
-_NUDGE, _MARGIN = 1e-5, 10
-# An evaluation that gave up early has an error, of which so many are allowed.
+# Initial weights that are off by this share show how far rounding errors grow.
+_NUDGE = 1e-5
+# This many times that growth is allowed.
+_MARGIN = 10
+# An evaluation that gave up early has a standard error. This many of those are allowed.
 _ERRORS = 4
 # A changed loss shows at once, so these few steps come first.
 _FIRST_STEPS = 8
@@ -87,7 +89,9 @@ def describe_scan(design: Design, *, with_digests: bool) -> dict[str, Any]:
 
 def speed_digest(design: Design, *details: Any) -> str:
     """Of all that decides how long a step takes."""
-    problem, options, device = design.problem, design.options, jax.devices()[0]
+    problem = design.problem
+    options = design.options
+    device = jax.devices()[0]
     batch = [(x.shape, str(x.dtype)) for x in jax.tree.leaves(batch_shapes(problem.data, 1))]
     model = design.task.model.name or _model_digest(design)
     if augment := design.task.model.augment:
@@ -102,7 +106,8 @@ def _shapes_digest(tree: PyTree) -> str:
 
 
 def _problem_digests(design: Design) -> dict[str, Any]:
-    problem, validated = design.problem, design.options.stopping_rule == "validation"
+    problem = design.problem
+    validated = design.options.stopping_rule == "validation"
     built_in, augment = design.task.model.name, design.task.model.augment
     fun, *shapes = forward_pass(design)
     traced = None if built_in else jax.make_jaxpr(fun)(*shapes)
@@ -143,12 +148,11 @@ def _evaluated_digest(design: Design) -> str | None:
 
 def _remarks(design: Design) -> dict[str, Any]:
     """What a reader of the results may have to be told of the problem."""
-    data, (_, state) = design.problem.data, parameter_shapes(design.problem)
+    data = design.problem.data
+    (_, state) = parameter_shapes(design.problem)
     sources = [x for x in data_of(design.problem, design.task.rule) if isinstance(x, Source)]
-    options, evaluated = (
-        design.options,
-        design.problem.eval_data if design.data.validation is not None else data,
-    )
+    options = design.options
+    evaluated = design.problem.eval_data if design.data.validation is not None else data
     accumulates = (options.microbatch_size or math.inf) < options.all_sizes[-1]
     scoring = design.task.rule.scoring
     found: dict[str, Any] = {
@@ -161,7 +165,8 @@ def _remarks(design: Design) -> dict[str, Any]:
         "varies_by_epoch": isinstance(data, IndexedSource) and data.varies_by_epoch,
         "state_by_piece": accumulates and bool(jax.tree.leaves(state)),
     }
-    if (partitioning := design.task.model.partitioning) and partitioning.split_axes:
+    partitioning = design.task.model.partitioning
+    if partitioning and partitioning.split_axes:
         found["mesh"] = dict(partitioning.mesh.shape)
     elif partitioning:
         found["whole_on_mesh"] = partitioning.mesh.size > 1
@@ -244,7 +249,8 @@ def _version(library: str) -> str | None:
 
 def repeats(earlier: Run, problem: Problem, options: Options, most: int, train: Train) -> bool:
     """Whether the `earlier` run's losses come out again, over at `most` so many steps."""
-    own, fresh = _options_for(earlier, options), Run(**listing(earlier))
+    own = _options_for(earlier, options)
+    fresh = Run(**listing(earlier))
     last = min(int(earlier.curve["steps"][-1]), most)
     for step in sorted({min(_FIRST_STEPS, last), last}):
         again = train(problem, own, fresh, step)

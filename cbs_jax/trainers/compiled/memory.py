@@ -59,7 +59,8 @@ def device_memory() -> int:
 def check_weights_fit(problem: Problem, limit: int | None) -> None:
     """Refuses at once a model whose weights alone are too large for all the devices together."""
     needed = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(parameter_shapes(problem)))
-    if needed > (room := (limit or device_memory()) * jax.device_count()):
+    room = (limit or device_memory()) * jax.device_count()
+    if needed > room:
         raise InputError(
             f"the model's weights alone need {in_bytes(needed)}, and the limit is "
             f"{in_bytes(room)}; use a smaller model, or give it more memory or devices"
@@ -93,7 +94,9 @@ class Planner:
     """Plans a design within `limit` bytes a device, and keeps the programs that it compiles."""
 
     def __init__(self, design: Design, limit: int, wait_for: Waiter = operator.call) -> None:
-        self._design, self.limit, self._wait_for = design, limit, wait_for
+        self._design = design
+        self.limit = limit
+        self._wait_for = wait_for
         self._data = design.data
         self.data_bytes = sum(
             x.size * jnp.result_type(x).itemsize for x in jax.tree.leaves(self._data)
@@ -113,7 +116,8 @@ class Planner:
 
     def plan(self, costs: Costs | None = None, *, alone: bool = False) -> Plan:
         """A plan that fits. `alone` asks for one lane a call, for timing."""
-        options, model = self._design.options, self._design.task.model
+        options = self._design.options
+        model = self._design.task.model
         draft = functools.partial(
             make_plan,
             [stage.batch_size for *_, stage in self._design.parts],
@@ -159,7 +163,8 @@ class Planner:
         """The data as `program` takes it."""
         sharding = program.place.everywhere
         if sharding not in self._placed:
-            data, given = self._data, (self._design.problem.data, self._design.problem.eval_data)
+            data = self._data
+            given = (self._design.problem.data, self._design.problem.eval_data)
             # Processes that share a row need the very same examples, however a source augments.
             if program.shape.split and any(
                 isinstance(x, Source) and x.random_fields for x in given
@@ -206,11 +211,9 @@ class Planner:
 
     def _tightened(self, program: Program, total: float) -> MemoryLimits:
         """The next thing to give up: lanes, then whole batches, then a device to each run."""
-        shape, now, microbatch_multiple = (
-            program.shape,
-            self._limits,
-            self._design.task.model.microbatch_multiple,
-        )
+        shape = program.shape
+        now = self._limits
+        microbatch_multiple = self._design.task.model.microbatch_multiple
         room = self.limit - self.data_bytes
         # Where the need is unknown, each try has half the size of the one before.
         needed = int(total - self.data_bytes) if total < math.inf else 2 * room
@@ -223,11 +226,9 @@ class Planner:
         fitting = max(int(widest * (room - state) / max(needed - state, 1)), 0)
         fitting = min(fitting, widest - 1)
         if microbatch_multiple and microbatch_multiple <= fitting:
-            return dataclasses.replace(
-                now,
-                microbatch=microbatch_multiple
-                << ((fitting // microbatch_multiple).bit_length() - 1),
-            )
+            # The largest size that fits and is that multiple times a power of two.
+            doublings = (fitting // microbatch_multiple).bit_length() - 1
+            return dataclasses.replace(now, microbatch=microbatch_multiple << doublings)
         if jax.device_count() > 1 and not shape.split:
             return dataclasses.replace(now, alone=fitting, model=now.model or 2 * state > room)
         if shape.split == "batch":
@@ -254,6 +255,8 @@ class Planner:
 
 
 def trim_heap() -> None:
-    """glibc keeps what each thread frees: after compiling or a large model's run, gigabytes."""
-    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
-        libc.malloc_trim(0)
+    """Hands freed memory back to the system. glibc can keep gigabytes after a compilation."""
+    if sys.platform == "linux":
+        libc = ctypes.CDLL(None)
+        if hasattr(libc, "malloc_trim"):
+            libc.malloc_trim(0)

@@ -36,7 +36,12 @@ Optimizer: TypeAlias = optax.GradientTransformation | catalog.Factory | str
 Optimizers: TypeAlias = Optimizer | Sequence[Optimizer] | Mapping[str, Optimizer]
 _ARGUMENTS = ("learning_rate", "batch_size", "total_steps")
 
-_NEEDS = {"half-life": ("b2",), "sde": ("b1", "b2", "eps"), "timescale": ("weight_decay",)}
+# The settings that each rule of `hyper_scaling` changes.
+_SCALED_SETTINGS = {
+    "half-life": ("b2",),
+    "sde": ("b1", "b2", "eps"),
+    "timescale": ("weight_decay",),
+}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -116,7 +121,7 @@ def specs_for(options: Options, params: PyTree, n: int | None) -> list[Optimizer
         for spec in specs:
             _check_ramp_rates(spec, options)
     if options.hyper_scaling != "none":
-        specs = [following_size(spec, options) for spec in specs]
+        specs = [_following_size(spec, options) for spec in specs]
     return specs
 
 
@@ -222,7 +227,8 @@ def _spec(
         rates = rates or (usual_rate or catalog.default_rate(name),)
         chosen |= given
         anneals = chosen.get("schedule") in SPANNING_SCHEDULES
-        factory, settings = catalog.named_factory(name, **chosen), catalog.defaults(name) | chosen
+        factory = catalog.named_factory(name, **chosen)
+        settings = catalog.defaults(name) | chosen
         return OptimizerSpec(label or name, chosen, rates, factory, name, anneals, settings)
     if isinstance(optimizer, optax.GradientTransformation):
         return _finished(label, optimizer)
@@ -302,7 +308,8 @@ def _with_holds(
     specs: list[OptimizerSpec], options: Options, params: PyTree, n: int | None
 ) -> list[OptimizerSpec]:
     """Marks those whose rates a study that tunes has to leave as they are."""
-    size, budgets = options.all_sizes[0], options.fixed_examples
+    size = options.all_sizes[0]
+    budgets = options.fixed_examples
     steps = budgets[0] // size if budgets else options.step_budget(size, n)
     names = [(spec.name, spec.hyperparameters) for spec in specs]
 
@@ -341,10 +348,11 @@ def _check_ramp_rates(spec: OptimizerSpec, options: Options) -> None:
             )
 
 
-def following_size(spec: OptimizerSpec, options: Options) -> OptimizerSpec:
+def _following_size(spec: OptimizerSpec, options: Options) -> OptimizerSpec:
     """`spec`, whose given settings are then those at the size `lr_batch`."""
-    rule, reference = options.hyper_scaling, options.lr_batch or 1
-    given: dict[str, Any] = {name: spec.settings.get(name) for name in _NEEDS[rule]}
+    rule = options.hyper_scaling
+    reference = options.lr_batch or 1
+    given: dict[str, Any] = {name: spec.settings.get(name) for name in _SCALED_SETTINGS[rule]}
     for name, value in given.items():
         if not isinstance(value, numbers.Real) or (name == "weight_decay" and not value):
             raise InputError(

@@ -32,7 +32,8 @@ class Rows:
     batch_sharding: NamedSharding | None = None
 
     def __init__(self, devices: Sequence[Any]) -> None:
-        self.devices, self.count = list(devices), len(devices)
+        self.devices = list(devices)
+        self.count = len(devices)
         self.mesh = Mesh(np.array(devices), AXIS)
         self.everywhere = NamedSharding(self.mesh, PartitionSpec())
 
@@ -85,7 +86,8 @@ class SharedRow(Rows):
 
     def __init__(self, devices: Sequence[Any], *, model: bool) -> None:
         super().__init__(devices)
-        self.count, self._model = 1, model
+        self.count = 1
+        self._model = model
         self.batch_sharding: NamedSharding | None = NamedSharding(self.mesh, PartitionSpec(AXIS))
 
     def sharding(self, row: jax.ShapeDtypeStruct) -> NamedSharding:
@@ -117,10 +119,8 @@ class MeshRow(SharedRow):
     def __init__(self, partitioning: Partitioning, params: PyTree, state: PyTree) -> None:
         """`params` and `state` are the model's shapes."""
         super().__init__(list(partitioning.mesh.devices.flat), model=False)
-        self.mesh, self.everywhere = (
-            partitioning.mesh,
-            NamedSharding(partitioning.mesh, PartitionSpec()),
-        )
+        self.mesh = partitioning.mesh
+        self.everywhere = NamedSharding(partitioning.mesh, PartitionSpec())
         self.batch_sharding = NamedSharding(self.mesh, partitioning.batch_spec)
         self._state = jax.tree.map(self._of_lane, state, partitioning.state)
         self._by_shape = collections.defaultdict(list)

@@ -61,7 +61,8 @@ class Plan:
         return list(dict.fromkeys(group.shape for group in self.groups))
 
     def __str__(self) -> str:
-        programs, lanes = len(self.shapes), max(shape.lanes for shape in self.shapes)
+        programs = len(self.shapes)
+        lanes = max(shape.lanes for shape in self.shapes)
         parts = [
             "one compiled program" if programs == 1 else f"{programs} programs",
             "one run a call" if lanes == 1 else f"up to {lanes} vmapped runs a call",
@@ -95,7 +96,8 @@ class Costs(NamedTuple):
 
     def seconds(self, width: int, lanes: int) -> float:
         """A step costs a fixed time that grows with the lanes, and a time for each example."""
-        (fixed, each), (shared, all_lanes) = self._line(self.alone), self._line(self.together)
+        fixed, each = self._line(self.alone)
+        shared, all_lanes = self._line(self.together)
         if lanes == 1:
             return fixed + each * width
         added = max(shared - fixed, 0) * (lanes - 1) / (self.lanes - 1)
@@ -131,12 +133,15 @@ def make_plan(
     microbatch_size: int | None = None,
 ) -> Plan:
     """The plan for runs with these batch sizes, on `rows` devices. Neighbours are grouped first."""
-    counts, lanes = collections.Counter(batch_sizes), 1 if on_mesh else lanes
+    counts = collections.Counter(batch_sizes)
+    lanes = 1 if on_mesh else lanes
     if costs:
-        reason, most = "the fastest by timings on this device", len(batch_sizes)
+        reason = "the fastest by timings on this device"
+        most = len(batch_sizes)
         buckets = by_cost(counts, costs, paddable, layout, int(min(most, limits.lanes)), rows)
     else:
-        reason, most = "as asked", lanes or (UNTIMED_LANES if layout == "fused" else 1)
+        reason = "as asked"
+        most = lanes or (UNTIMED_LANES if layout == "fused" else 1)
         if lanes in (None, 1) and layout != "fused":
             reason = "a run on each core or device"
         most = int(min(most, limits.lanes))
@@ -228,13 +233,15 @@ def by_cost(
         return steps * costs.seconds(bucket.sizes[-1], bucket.lanes) + evaluations
 
     def cheapest(menu: Sequence[int]) -> tuple[float, list[Bucket]]:
+        # Dynamic programming: best[i] has the seconds and the buckets for the first i stretches.
         best: list[tuple[float, list[Bucket]]] = [(0.0, [])]
         for end in range(1, len(stretches) + 1):
             found: tuple[float, list[Bucket]] = math.inf, []
             for start in reversed(range(0 if paddable else end - 1, end)):
                 sizes = tuple(size for stretch in stretches[start:end] for size in stretch)
                 for bucket in (Bucket(sizes, lanes) for lanes in menu):
-                    if (total := best[start][0] + seconds(bucket)) < found[0]:
+                    total = best[start][0] + seconds(bucket)
+                    if total < found[0]:
                         found = total, [*best[start][1], bucket]
             best.append(found)
         return best[-1]

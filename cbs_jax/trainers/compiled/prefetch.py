@@ -27,7 +27,9 @@ from cbs_jax.trainers.compiled.threads import POLL_SECONDS, in_thread
 from cbs_jax.trainers.protocol import Stop
 
 # The room in one run's prefetch buffer, unless a single batch needs more.
-CPU_BYTES, ACCELERATOR_BYTES, MOST_EXAMPLES = 2**23, 2**26, 2**18
+CPU_BYTES = 2**23
+ACCELERATOR_BYTES = 2**26
+MOST_EXAMPLES = 2**18
 # A run may end soon, so its first buffer has only so many examples, and each next one twice that.
 FIRST_EXAMPLES = 1024
 # How long a scan that has ended waits for a source that is still being read.
@@ -87,7 +89,9 @@ class Prefetcher:
         is_twin: bool,
     ) -> None:
         """`shapes` are those of the row's buffers, and `runs` has each lane's state and seed."""
-        self._reader, self._sampler, self._shapes = reader, sampler, shapes
+        self._reader = reader
+        self._sampler = sampler
+        self._shapes = shapes
         self._runs = {i: _ReadPosition.of(*run, is_twin, sampler) for i, run in runs.items()}
         self._widest = widest = max(run.batch_size for run in self._runs.values())
         self._most = jax.tree.leaves(shapes.examples)[0].shape[1] // widest
@@ -123,9 +127,11 @@ class Prefetcher:
             ),
             self._shapes,
         )
-        arrays, errors = jax.tree.leaves(buffer.examples), {}
+        arrays = jax.tree.leaves(buffer.examples)
+        errors = {}
         for lane, run in list(self._runs.items()):
-            buffer.first[lane], filled = run.steps + (run.noise_gradients or 0), 0
+            buffer.first[lane] = run.steps + (run.noise_gradients or 0)
+            filled = 0
             try:
                 for part in self._examples(run):
                     if lane not in self._runs:
@@ -145,24 +151,26 @@ class Prefetcher:
         for for_noise, coming in coming_gradients(run.steps, run.noise_gradients, run.last_step):
             count = min(coming, left)
             if for_noise and run.noise_gradients is not None:
-                numbers, run.noise_gradients = (
-                    range(run.noise_gradients, run.noise_gradients + count),
-                    run.noise_gradients + count,
-                )
+                numbers = range(run.noise_gradients, run.noise_gradients + count)
+                run.noise_gradients += count
                 yield from self._reader.for_noise_samples(run.order, numbers, run.batch_size)
             else:
                 run.steps += count
                 yield from self._steps(run, count)
-            if not (left := left - count):
+            left -= count
+            if not left:
                 return
 
     def _steps(self, run: _ReadPosition, steps: int) -> Iterator[PyTree]:
-        n, size = self._sampler.n, run.batch_size
+        n = self._sampler.n
+        size = run.batch_size
         while steps:
-            start, count = run.position, steps * size
+            start = run.position
+            count = steps * size
             count = min(count, n - start % n) if self._sampler.mode == "epochs" else count
             batches = math.ceil(count / size)
-            run.position, steps = start + count, steps - batches
+            run.position = start + count
+            steps -= batches
             yield from self._reader.for_steps(run.order, start, start + count)
             # An epoch's short batch takes up a whole one's room, with examples that are not used.
             yield from self._reader.for_steps(run.order, start, start + batches * size - count)
@@ -174,7 +182,10 @@ class Feeder:
     def __init__(
         self, program: Program, row: int, prefetcher: Prefetcher | None, stop: Stop
     ) -> None:
-        self._program, self._row, self._prefetcher, self._stop = program, row, prefetcher, stop
+        self._program = program
+        self._row = row
+        self._prefetcher = prefetcher
+        self._stop = stop
         self._errors: dict[int, SourceError] = {}
 
     def refill(self, lanes: Lane, running: Collection[int]) -> tuple[Lane, int]:
@@ -212,10 +223,8 @@ class Feeder:
         assert lanes.buffer
         get = self._program.place.get
         left = get(lanes.buffer.end) - get(lanes.training.step)
-        if lanes.noise_samples:
-            left -= noise_gradients_taken(
-                get(lanes.noise_samples.done), get(lanes.noise_samples.taken)
-            )
+        if samples := lanes.noise_samples:
+            left -= noise_gradients_taken(get(samples.done), get(samples.taken))
         return max(0, *(int(left[lane]) for lane in running))
 
 

@@ -29,7 +29,8 @@ from cbs_jax.trainers.progress import Watcher
 # Long enough that the cost of the call itself does not count.
 TRIAL_SECONDS = 0.02
 # Where a device's costs are sampled: wide enough to fill it. The plan extrapolates from there.
-SAMPLED_LANES, SAMPLED_WIDTH = 8, 2048
+SAMPLED_LANES = 8
+SAMPLED_WIDTH = 2048
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +49,8 @@ class Prepared:
         if jax.default_backend() != "cpu" or jax.device_count() > 1:
             return 1
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        shared, needed = self.planner.data_bytes, self.planner.program(shape).bytes_needed
+        shared = self.planner.data_bytes
+        needed = self.planner.program(shape).bytes_needed
         return max(min(cores or 1, (self.planner.limit - shared) // max(needed - shared, 1)), 1)
 
 
@@ -72,7 +74,8 @@ def prepare(
     planner = Planner(design, limit, wait_for)
     # On a CPU, a run on each core is faster than vmapped lanes, so there is nothing to time.
     timed = jax.default_backend() != "cpu" and design.options.lanes is None and not design.mesh
-    device, recorded = jax.devices()[0].device_kind, recorded or {}
+    device = jax.devices()[0].device_kind
+    recorded = recorded or {}
     if timed and recorded.get("costs") and recorded.get("device") == device:
         costs: Costs | None = Costs(**recorded["costs"])
     else:
@@ -81,10 +84,13 @@ def prepare(
     needed = max(planner.program(shape).bytes_needed for shape in whole.shapes)
     summary = str(whole) + (", with the data fed from the host" if planner.has_buffers else "")
     memory = f"{in_bytes(needed)} of {in_bytes(limit)} a device"
-    stated = jax.default_backend() != "cpu" or design.options.precision == "bfloat16"
-    watcher.say(f"layout {summary}; {memory}" + f"; {design.options.precision} products" * stated)
+    message = f"layout {summary}; {memory}"
+    if jax.default_backend() != "cpu" or design.options.precision == "bfloat16":
+        message += f"; {design.options.precision} products"
+    watcher.say(message)
 
-    plan, vmapped = _left(whole, pending), any(shape.lanes > 1 for shape in whole.shapes)
+    plan = _left(whole, pending)
+    vmapped = any(shape.lanes > 1 for shape in whole.shapes)
     alone: dict[int, float] = {}
     if design.options.timing and not dry_run:
         solo = _left(planner.plan(alone=True), pending) if vmapped else plan
@@ -182,14 +188,16 @@ def _seconds_a_step(
     program = planner.program(shape)
     lanes = list(map(program.start, starts))
     rows = [program.put(lanes, row) for row in range(program.place.count)]
-    data, steps = planner.data(program), 1
+    data = planner.data(program)
+    steps = 1
     trials: list[float] = []
     while len(trials) < 2:
         work = [(width, steps if row == 0 else 0) for row in range(len(rows))]
         started = time.perf_counter()
         rows = program.advance(data, rows, work, steps_only=True)
         elapsed = hosts.gather(time.perf_counter() - started)[0]
-        if (enough := enough_steps(steps, elapsed)) == steps:
+        enough = enough_steps(steps, elapsed)
+        if enough == steps:
             trials.append(elapsed / steps)
         steps = enough
     return min(trials)

@@ -27,6 +27,7 @@ from cbs_jax.problem.model import PyTree
 from cbs_jax.trainers.compiled.placement import Rows
 from cbs_jax.trainers.compiled.plan import ProgramShape
 
+# A CPU keeps each operation of a model with fewer weights than this on one thread.
 SMALL_MODEL = 2**16
 
 
@@ -55,7 +56,8 @@ class Program(abc.ABC):
         buffer: PrefetchBuffer | None = None,
     ) -> None:
         """`data` may be shapes alone. `buffer` has those of a run's, if the host reads for it."""
-        self.shape, self.place = shape, place
+        self.shape = shape
+        self.place = place
         self.buffer: PrefetchBuffer | None = jax.tree.map(
             lambda x: x.update(shape=(shape.lanes, *x.shape)), buffer
         )
@@ -68,7 +70,8 @@ class Program(abc.ABC):
             result: Lane = without_keys(lane)
             return result
 
-        starter, arguments = jax.jit(over_lanes(start, 1)), self._as_arrays(_FILLER)
+        starter = jax.jit(over_lanes(start, 1))
+        arguments = self._as_arrays(_FILLER)
         self._start = starter.trace(*arguments)
         shapes = self._lane_shapes(place)._replace(buffer=None)
         if shape.split:
@@ -110,8 +113,9 @@ class Program(abc.ABC):
 
     def put(self, lanes: Sequence[Lane], row: int) -> Lane:
         """A row on its device. Spare lanes get fillers."""
-        lanes = [*lanes, *([self.start()] if len(lanes) < self.shape.lanes else [])]
-        lanes += lanes[-1:] * (self.shape.lanes - len(lanes))
+        spare = self.shape.lanes - len(lanes)
+        if spare > 0:
+            lanes = [*lanes, *[self.start()] * spare]
         empty = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), self.buffer)
         result: Lane = self.place.put(jax.tree.map(_stack, *lanes)._replace(buffer=empty), row)
         return result
@@ -128,7 +132,8 @@ class Program(abc.ABC):
         ]
 
     def _as_arrays(self, start: Start) -> Any:
-        real, whole = jnp.result_type(float), np.int32
+        real = jnp.result_type(float)
+        whole = np.int32
         stage = StagePosition(whole, whole, real, whole, real, whole)
         dtypes = Start(np.uint32, Choice(whole, real, whole, whole, stage), np.uint32)
         if not self._task.has_ramps:
@@ -159,7 +164,8 @@ class LoopProgram(Program):
     def trace(self) -> jax.stages.Traced:
         def advance(data: Data, lanes: Lane, how: jax.Array) -> PyTree:
             def one(lane: Lane) -> PyTree:
-                lane, widths = with_keys(lane, self._types), self.shape.widths
+                lane = with_keys(lane, self._types)
+                widths = self.shape.widths
                 return without_keys(loop.advance(self._task, lane, data, widths, *how[0]))
 
             return over_lanes(one, self.shape.lanes)(lanes)
@@ -240,7 +246,8 @@ def device_bytes(shapes: PyTree) -> int:
 
 def memory_of(executable: jax.stages.Compiled) -> tuple[int, int]:
     """The bytes of a call's arguments on each device, and those that it needs besides."""
-    if (memory := executable.memory_analysis()) is None:
+    memory = executable.memory_analysis()
+    if memory is None:
         return 0, 0
     results = memory.output_size_in_bytes - memory.alias_size_in_bytes
     return int(memory.argument_size_in_bytes), int(memory.temp_size_in_bytes + results)

@@ -27,11 +27,14 @@ from cbs_jax.problem.sources import (
     example_bytes,
 )
 
-SEGMENT_EXAMPLES, SEGMENT_BYTES, KEPT_BYTES = 1024, 2**20, 2**26
+SEGMENT_EXAMPLES = 1024
+SEGMENT_BYTES = 2**20
+KEPT_BYTES = 2**26
 # So many iterators of a stream stay open for paused runs, beside two for each run in training.
 SPARE_ITERATORS = 16
 # A stream gets the run's seed for its steps, and that with these bits flipped for other uses.
-_NOISE_SAMPLING, _TWIN = 0x6A09E667, 0x3C6EF372
+_NOISE_SAMPLING = 0x6A09E667
+_TWIN = 0x3C6EF372
 
 
 class Order(NamedTuple):
@@ -80,7 +83,7 @@ class Reader(abc.ABC):
             with self._lock:
                 if segment := self._kept.get((key, number)) or self._read(key, number):
                     self._keep(key, number, segment)
-            # A long way is gone in steps, between which others can read and this one can give up.
+            # A far segment takes several turns, so that others can read and the caller can give up.
             segment = segment or _Segment(self._none)
             part = _rows(segment.examples, first, first + stop - start)
             start += count_examples(part)
@@ -100,7 +103,8 @@ class IndexReader(Reader):
 
     def __init__(self, data: IndexedSource | HostData, sampler: Sampler) -> None:
         super().__init__(data.arrays if isinstance(data, HostData) else data)
-        self._data, self._sampler = data, sampler
+        self._data = data
+        self._sampler = sampler
 
     def for_steps(self, order: Order, start: int, stop: int) -> Iterator[PyTree]:
         return self._span(order.salt, start, stop)
@@ -139,11 +143,13 @@ class StreamReader(Reader):
     def __init__(self, stream: Stream, runs: int) -> None:
         """At most so many `runs` are trained at once."""
         super().__init__(stream)
-        self._stream, self._most_open = stream, SPARE_ITERATORS + 2 * runs
+        self._stream = stream
+        self._most_open = SPARE_ITERATORS + 2 * runs
         self._open: list[_Open] = []
 
     def for_steps(self, order: Order, start: int, stop: int) -> Iterator[PyTree]:
-        return self._span((order.seed ^ (_TWIN * order.is_twin), False), start, stop)
+        seed = order.seed ^ _TWIN if order.is_twin else order.seed
+        return self._span((seed, False), start, stop)
 
     def for_noise_samples(self, order: Order, numbers: range, batch_size: int) -> Iterator[PyTree]:
         key = order.seed ^ _NOISE_SAMPLING, True
@@ -154,21 +160,28 @@ class StreamReader(Reader):
         nearest = max(before, key=lambda x: x.number, default=_Open(key, self._segments(*key)))
         self._open = [*(x for x in self._open if x is not nearest), nearest][-self._most_open :]
         if nearest.number < number:
-            nearest.last, nearest.number = next(nearest.segments), nearest.number + 1
+            nearest.last = next(nearest.segments)
+            nearest.number = nearest.number + 1
             self._keep(key, nearest.number, nearest.last)
         return nearest.last if nearest.number == number else None
 
     def _segments(self, seed: int, endless: bool) -> Iterator[_Segment]:
         """The stream cut into segments. After its end come empty ones."""
-        held, count, given = [self._none], 0, 0
+        held = [self._none]
+        count = 0
+        given = 0
         try:
             for chunk in (self._stream.endless_chunks if endless else self._stream.chunks)(seed):
                 held.append(chunk)
-                if (count := count + count_examples(chunk)) >= self._size:
-                    joined, whole = concatenate(held), count - count % self._size
+                count += count_examples(chunk)
+                if count >= self._size:
+                    joined = concatenate(held)
+                    whole = count - count % self._size
                     for first in range(0, whole, self._size):
                         yield _Segment(_rows(joined, first, first + self._size))
-                    held, count, given = [_rows(joined, whole, count)], count - whole, given + whole
+                    held = [_rows(joined, whole, count)]
+                    count = count - whole
+                    given = given + whole
             error = SourceError(
                 f"the stream {self._stream.name} (seed {seed}) ended after {given + count:,} "
                 "examples, and a run needs more; make it repeat, or lower the budget"

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from cbs_jax.core.run import Status
+from cbs_jax.engine.evaluation import CURVE
 from cbs_jax.engine.lane import Lane
 from cbs_jax.engine.optimizer_set import OptimizerSet
 from cbs_jax.engine.timetable import GRID
@@ -34,8 +35,8 @@ def restore(optimizers: OptimizerSet, fresh: Lane, state: State) -> Lane:
     lane = fresh._replace(
         training=now._replace(pool=pool), noise_samples=parts.probes, evaluations=parts.checks
     )
-    raised = now.status == Status.EXHAUSTED.code and now.step < fresh.choice.total_steps
-    return _reopen(lane) if raised else lane
+    has_larger_budget = now.status == Status.EXHAUSTED.code and now.step < fresh.choice.total_steps
+    return _reopen(lane) if has_larger_budget else lane
 
 
 def branch_from(optimizers: OptimizerSet, fresh: Lane, state: State, speed: float) -> Lane:
@@ -44,7 +45,8 @@ def branch_from(optimizers: OptimizerSet, fresh: Lane, state: State, speed: floa
     Left alone, v would take a thousand steps to adapt, so it is divided by `speed`².
     """
     lane = restore(optimizers, fresh, state)
-    now, squares = lane.training, set[int]()
+    now = lane.training
+    squares = set[int]()
     own = optimizers.state(int(lane.choice.optimizer), now.pool)
     tree = jax.eval_shape(optimizers.packing.unpack, now.params)
     for names in ("v", "nu"), ("v_max", "nu_max"):
@@ -81,7 +83,8 @@ def _reopen(lane: Lane) -> Lane:
     last = int(evaluations.done) - 1
     if now.step < GRID[last]:
         before = GRID[last - 1]
-        total = (evaluations.curve[last, 2] * (now.step - before)).astype(evaluations.curve.dtype)
+        batch_loss = evaluations.curve[last, CURVE.index("batch_loss")]
+        total = (batch_loss * (now.step - before)).astype(evaluations.curve.dtype)
         now = now._replace(tally=now.tally._replace(since_check=total))
         evaluations = evaluations._replace(done=np.int32(last), last_step=before)
     return lane._replace(training=now, evaluations=evaluations)

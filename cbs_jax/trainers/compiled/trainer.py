@@ -65,8 +65,12 @@ class CompiledTrainer:
         check_weights_fit(problem, options.memory)
         self._design = design = make_design(problem, options, any_ramp=any_ramp)
         diagnosis.check_data(design)
-        self.options, self.runs, self.optimizers = design.options, design.runs, design.optimizers
-        self.examples, self._is_grid, self._forks = problem.num_examples, is_grid, forks
+        self.options = design.options
+        self.runs = design.runs
+        self.optimizers = design.optimizers
+        self.examples = problem.num_examples
+        self._is_grid = is_grid
+        self._forks = forks
         self.has_eval_params = design.task.optimizer_set.has_eval_params
         self._debugging = {"nans": jax.debug_nans.value, "infs": jax.debug_infs.value}
         self._places = {self._kind(*part[:2]): index for index, part in enumerate(design.parts)}
@@ -97,8 +101,9 @@ class CompiledTrainer:
 
     @contextlib.contextmanager
     def continuing(self, store: RunStore, watcher: Watcher) -> Iterator[None]:
-        for doubt in store.doubts if not self.options.assume_unchanged else ():
-            self._retrain_and_compare(doubt, store, watcher)
+        if not self.options.assume_unchanged:
+            for doubt in store.doubts:
+                self._retrain_and_compare(doubt, store, watcher)
         # An earlier command may have been stopped before it looked.
         self._note_schedule_ends(store, list(store.runs))
         yield
@@ -130,14 +135,15 @@ class CompiledTrainer:
         self._jobs.append(job)
 
     def wait(self, on_tick: Callable[[], None]) -> list[tuple[Job, Run]]:
-        jobs, self._jobs, states = self._jobs, [], self._shared.store.states
+        jobs = self._jobs
+        self._jobs = []
+        states = self._shared.store.states
         for job in jobs:
+            if not (job.parent and job.fork):
+                continue
+            mark = mark_name(job.parent, job.fork.step)
             # The pilot may have passed that step under an earlier command.
-            if (
-                job.parent
-                and job.fork
-                and not states.has(mark := mark_name(job.parent, job.fork.step))
-            ):
+            if not states.has(mark):
                 again = dataclasses.replace(job.parent, run_id=f"{mark}-again")
                 self._train([Job(again, job.fork.step)], on_tick)
                 states.copy(again.run_id, mark)
@@ -145,7 +151,8 @@ class CompiledTrainer:
             x._replace(run=dataclasses.replace(x.run, max_steps=MAX_STEPS)) if x.fork else x
             for x in jobs
         ]
-        runs, results = self._shared.store.runs, self._shared.results
+        runs = self._shared.store.runs
+        results = self._shared.results
         left = [x._replace(step=runs.get(x.run.run_id, x.run).steps) for x in unbounded]
         # A ramp takes a round for each stage. If its record is ahead of its state, the first round
         # trains nothing, and tells where the state is.
@@ -175,7 +182,8 @@ class CompiledTrainer:
         for run in (store.runs[name] for name in names if name in store.runs):
             is_short = run.status in (Status.EXHAUSTED, Status.STOPPED, Status.COMPLETED)
             is_unknown = run.schedule_end is None and run.label in self._design.specs
-            if is_short and is_unknown and (end := self._schedule_end(run)):
+            end = self._schedule_end(run) if is_short and is_unknown else None
+            if end:
                 store.update([dataclasses.replace(run, schedule_end=end)], write=True)
 
     def _schedule_end(self, run: Run) -> int | None:
@@ -225,7 +233,8 @@ class CompiledTrainer:
 
     def _seconds_alone(self, run: Run) -> dict[int, float] | None:
         """How long a step of each of a run's stages takes alone, by the stage's first step."""
-        firsts, alone = stages_of(run, self.options), self._prepared.alone
+        firsts = stages_of(run, self.options)
+        alone = self._prepared.alone
         found = {x: alone.get(self._places[self._kind(run, x)]) for x in firsts}
         return None if None in found.values() else cast("dict[int, float]", found)
 
@@ -241,7 +250,8 @@ class CompiledTrainer:
 
     def _train(self, jobs: Sequence[Job], on_tick: Callable[[], None]) -> None:
         """Trains some jobs to their ends, one program after another."""
-        _, _, stop, results = self._shared
+        stop = self._shared.stop
+        results = self._shared.results
 
         def to_debug() -> list[Run]:
             runs = list(results.values()) if any(self._debugging.values()) else []
@@ -271,11 +281,16 @@ class CompiledTrainer:
                 raise Stopped
 
     def _keep_marks(self, jobs: Sequence[Job]) -> None:
-        _, store, _, results = self._shared
-        for run in (results.get(job.run.run_id) for job in jobs if self._forks):
+        """Keeps the latest states at which runs have paused, for branches to start from."""
+        if not self._forks:
+            return
+        store = self._shared.store
+        for job in jobs:
+            run = self._shared.results.get(job.run.run_id)
             if run and run.status == Status.STOPPED and run.run_id in store.runs:
                 marks = self._marks.setdefault(run.run_id, [])
-                if (mark := mark_name(run, run.steps)) not in marks:
+                mark = mark_name(run, run.steps)
+                if mark not in marks:
                     store.states.copy(run.run_id, mark)
                     marks.append(mark)
                 if len(marks) > KEPT_MARKS:
@@ -331,7 +346,8 @@ class CompiledTrainer:
 
 def _train_alone(problem: Problem, options: Options, run: Run, limit: int) -> Run:
     """One run, apart from any study."""
-    trainer, watcher = CompiledTrainer(problem, options, is_grid=False), Watcher()
+    trainer = CompiledTrainer(problem, options, is_grid=False)
+    watcher = Watcher()
     store = RunStore(None, trainer, watcher.warn)
     stop = Stop()
     try:

@@ -33,8 +33,11 @@ from cbs_jax.trainers.compiled.reading import Reader
 from cbs_jax.trainers.compiled.snapshots import branch_from, restore, snapshot, without_weights
 from cbs_jax.trainers.protocol import Job, Stop
 
-SLICE_SECONDS, LONGEST_SLICE, SLICE_STEPS = 1.0, 6.0, 8
-# The bytes from which the copies of a run that has ended are worth handing back.
+# A slice lasts SLICE_SECONDS, or as long as SLICE_STEPS steps take, up to LONGEST_SLICE seconds.
+SLICE_SECONDS = 1.0
+SLICE_STEPS = 8
+LONGEST_SLICE = 6.0
+# After a run whose state has more bytes than this, freed memory is handed back to the system.
 LARGE_LANE = 2**24
 
 
@@ -106,7 +109,9 @@ class Worker:
         waiting: "queue.SimpleQueue[Assignment]",
     ) -> None:
         self._design, self._store, self._stop, self._results = shared
-        self._program, self._data, self._waiting = program, data, waiting
+        self._program = program
+        self._data = data
+        self._waiting = waiting
         self._reader = reader
         self._error: SourceError | None = None
         counts = [1] if program.shape.split else hosts.gather(program.place.count)
@@ -123,11 +128,13 @@ class Worker:
             for slot in self._slots:
                 if slot and slot.feeder:
                     slot.feeder.close()
-        if error := next(filter(None, hosts.gather(self._error)), None):
-            raise error
+        for error in hosts.gather(self._error):
+            if error:
+                raise error
 
     def _train(self) -> None:
-        interval, saved = self._design.options.checkpoint_seconds, time.monotonic()
+        interval = self._design.options.checkpoint_seconds
+        saved = time.monotonic()
         stopping = False
         while not stopping and self._fill():
             started = time.monotonic()
@@ -185,12 +192,14 @@ class Worker:
         try:
             self._rows[row], left = slot.feeder.refill(self._rows[row], slot.running)
         except SourceError as error:
-            self._error, left = error, 0  # It is raised once the runs are saved.
+            self._error = error  # It is raised once the runs are saved.
+            left = 0
         return left
 
     def _lane(self, job: Job, twin: bool) -> Lane:
         """A job's lane on the host: from its saved state, or from its parent's, or else fresh."""
-        optimizers, states = self._design.task.optimizer_set, self._store.states
+        optimizers = self._design.task.optimizer_set
+        states = self._store.states
         lane = self._program.start(self._design.start(job.run, job.step, twin=twin))
         lane = lane._replace(limit=np.asarray(job.limit, lane.limit.dtype))  # type: ignore[arg-type]
         like = snapshot(optimizers, lane)
@@ -198,12 +207,14 @@ class Worker:
             return restore(optimizers, lane, saved)
         if not (job.parent and job.fork):
             return lane
-        if not (saved := states.load(mark_name(job.parent, job.fork.step), like, keep=True)):
+        saved = states.load(mark_name(job.parent, job.fork.step), like, keep=True)
+        if not saved:
             raise InputError("the state that a branch starts from was damaged; repeat the command")
         return branch_from(optimizers, lane, saved, job.fork.speed)
 
     def _advance(self, seconds: float) -> None:
-        program, work = self._program, []
+        program = self._program
+        work = []
         for row in self._own:
             if row not in self._rows:
                 self._rows[row] = program.put([], row - self._own.start)
@@ -227,7 +238,8 @@ class Worker:
 
     def _report(self, save: bool) -> None:
         """Shares the news of this process's lanes with the others, and puts it all in the store."""
-        news, store = [item for row in self._own for item in self._read(row, save)], self._store
+        news = [item for row in self._own for item in self._read(row, save)]
+        store = self._store
         if not self._program.shape.split:  # Every process has its own account of a shared row.
             news = list(itertools.chain(*hosts.gather(news)))
         self._results.update({x.name: x.run for x in news if x.run})
@@ -238,7 +250,8 @@ class Worker:
                 [x.run for x in listed if x.run and (x.ended or save) == write], write=write
             )
         for row, lane, name, ended, run, state in news:
-            if ended and (slot := self._slots[row]):
+            slot = self._slots[row]
+            if ended and slot:
                 del slot.running[lane]
             if state and run and ended and not run.status.has_ended:
                 store.states.pause(name, state)
@@ -247,22 +260,26 @@ class Worker:
 
     def _read(self, row: int, save: bool) -> Iterator[_News]:
         """The news of each running lane of a row."""
-        if not (slot := self._slots[row]):
+        slot = self._slots[row]
+        if not slot:
             return
-        design, lanes = self._design, self._program.get(without_weights(self._rows[row]))
+        design = self._design
+        lanes = self._program.get(without_weights(self._rows[row]))
         if save or any(_has_ended(lanes[place]) for place in slot.running):
             lanes = self._program.get(self._rows[row])
         for place, job in slot.running.items():
-            lane, ended = lanes[place], _has_ended(lanes[place])
+            lane = lanes[place]
+            ended = _has_ended(lane)
             run = design.record(job.run, lane, slot.work.alone[place])
             if slot.twin and ended:
                 slot.twins[place] = lane.training.params
             elif run.status.has_ended and not slot.twin:
                 statistics = design.statistics(job.run, lane, slot.twins.get(place))
                 run = dataclasses.replace(run, statistics=statistics)
-            keep = (slot.twin or run.status == Status.EXHAUSTED) if ended else save
+            # An exhausted run may get a larger budget, and a twin's end is needed on resuming.
+            is_saved = (slot.twin or run.status == Status.EXHAUSTED) if ended else save
             pauses = ended and not run.status.has_ended
-            keep = pauses or (keep and self._store.folder is not None)
+            keep = pauses or (is_saved and self._store.folder is not None)
             state = snapshot(design.task.optimizer_set, lane) if keep else None
             name = twin_name(run.run_id) if slot.twin else run.run_id
             yield _News(row, place, name, ended, None if slot.twin else run, state)

@@ -136,15 +136,21 @@ class Process:
         secrets: frozenset[str],
         watchdog: processes.Watchdog,
     ) -> None:
-        self._arguments, self._variables, self._secrets = arguments, variables, secrets
-        self._watchdog, self._mark = watchdog, watchdog.new_mark()
+        self._arguments = arguments
+        self._variables = variables
+        self._secrets = secrets
+        self._watchdog = watchdog
+        self._mark = watchdog.new_mark()
         self._process: subprocess.Popen[str] | None = None
-        self._starting, self._is_ended = threading.Lock(), False
+        self._starting = threading.Lock()
+        self._is_ended = False
 
     def reports(self, log: TextIO) -> Generator[tuple[Any, Any], None, None]:
         print(START + shlex.join(map(self._hidden, self._arguments)), file=log)
-        if not ((process := self._start()) and (output := process.stdout)):
+        process = self._start()
+        if process is None or process.stdout is None:
             return
+        output = process.stdout
         threading.Thread(target=self._end_with, args=[process], daemon=True).start()
         try:
             while line := output.readline(_LONGEST_LINE):
@@ -152,8 +158,9 @@ class Process:
                     yield report
                 else:
                     log.write(self._hidden(line))
-            if (code := process.wait()) < 0:
-                cause = ", as when memory runs out" * (code == -signal.SIGKILL)
+            code = process.wait()
+            if code < 0:
+                cause = ", as when memory runs out" if code == -signal.SIGKILL else ""
                 raise Failure(f"was ended by signal {-code} ({signal.strsignal(-code)}){cause}")
             if code:
                 raise Failure(f"exited with code {code}")
@@ -202,7 +209,8 @@ def _report_in(line: str) -> tuple[Any, Any] | None:
     """The step and loss of a line's JSON object, before which a launcher may have put a label."""
     with contextlib.suppress(ValueError, RecursionError, KeyError):
         report, _ = json.JSONDecoder().raw_decode(line, line.index('{"' if '{"' in line else "{"))
-        step, loss = report["step"], report["loss"]
+        step = report["step"]
+        loss = report["loss"]
         # Strict JSON has no NaN, so some write it as text.
         if type(step) in (int, float) and type(loss) in (int, float, str):
             return step, float(loss)
@@ -255,9 +263,9 @@ def _free_port() -> int:
     if len(_GIVEN_PORTS) > 1000:
         _GIVEN_PORTS.clear()
     while True:
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            port: int = probe.getsockname()[1]
+        with socket.socket() as listener:
+            listener.bind(("127.0.0.1", 0))
+            port: int = listener.getsockname()[1]
         if port not in _GIVEN_PORTS:
             _GIVEN_PORTS.add(port)
             return port

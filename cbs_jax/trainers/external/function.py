@@ -46,7 +46,8 @@ class Function:
         return {"text": self.name}
 
     def format_2_digest(self) -> str:
-        train, source = self._train, ""
+        train = self._train
+        source = ""
         bound: dict[Any, Any] = dict(enumerate(getattr(train, "args", ())))
         bound |= getattr(train, "keywords", {})
         with contextlib.suppress(OSError, TypeError, ValueError):  # As for one typed at a prompt.
@@ -88,11 +89,8 @@ def _reads(code: types.CodeType, variable: str, attribute: str) -> bool:
     for before, instruction in itertools.pairwise(dis.get_instructions(code)):
         # One instruction may load two variables.
         loaded = before.argval[-1:] if isinstance(before.argval, tuple) else (before.argval,)
-        if (instruction.opname, instruction.argval, loaded) == (
-            "LOAD_ATTR",
-            attribute,
-            (variable,),
-        ):
+        is_attribute = instruction.opname == "LOAD_ATTR" and instruction.argval == attribute
+        if is_attribute and loaded == (variable,):
             return True
     return False
 
@@ -118,7 +116,8 @@ class Call(NamedTuple):
     def reports(self, log: TextIO) -> Generator[tuple[Any, Any], None, None]:
         print(f"{START}{self.trial}", file=log)
         try:
-            if isinstance(reports := self.train(self.trial), Iterable):
+            reports = self.train(self.trial)
+            if isinstance(reports, Iterable):
                 return (yield from reports)
         except (Exception, SystemExit) as error:
             traceback.print_exc(file=log)

@@ -56,7 +56,9 @@ class TrainerInputs:
 
     def __init__(self, trainer: UserTrainer, recorded: Any, notes: Path) -> None:
         """`notes` is the file in which processes note what they open."""
-        self._trainer, self._notes, self._notes_read = trainer, notes, 0
+        self._trainer = trainer
+        self._notes = notes
+        self._notes_read = 0
         self._record = _moved_here(msgspec.convert(recorded or {}, Record))
         self._reach = trainer.reach()
         self._run_started = self._record.started
@@ -74,8 +76,10 @@ class TrainerInputs:
 
     def changes(self) -> list[str]:
         """The names of the inputs that differ from the record, are gone or are new."""
-        record, (files, words) = self._record, self._used_files()
-        before, now = record.variables, project.variables_named(words)
+        record = self._record
+        (files, words) = self._used_files()
+        before = record.variables
+        now = project.variables_named(words)
         values = self._reach.digests
         # The items of a list that the trainer changes are its own too.
         items = tuple(f"{name}[{digit}" for name in record.outputs for digit in range(10))
@@ -100,7 +104,8 @@ class TrainerInputs:
         """Takes the inputs as they are now, before the study's first run."""
         record = self._record
         self._notes.write_bytes(b"")
-        self._notes_read, record.started = 0, self._now()
+        self._notes_read = 0
+        record.started = self._now()
         self._run_started = record.started
         record.opened |= self._reach.module_files
         files, words = self._used_files()
@@ -197,7 +202,8 @@ class TrainerInputs:
     def _is_source(self, path: str) -> bool:
         """Whether a change to this file is the user's, whenever it comes."""
         is_given = Path(path) in self._trainer.named_paths or path in self._steady
-        return path.lower().endswith(project.CODE + _SETTINGS * is_given)
+        suffixes = project.CODE + _SETTINGS if is_given else project.CODE
+        return path.lower().endswith(suffixes)
 
     def _all_files(self) -> set[str]:
         nearby = project.files_under([*self._trainer.folders, *self._data_folders()])
@@ -218,7 +224,8 @@ class TrainerInputs:
                 waiting |= {str(x) for x in nearby if x.suffix == ".py" and x.stem in parts}
             found = {x for x in waiting - files - record.outputs if _is_own_file(x)}
             files |= found
-            waiting, new_words = set(), set().union(*map(self._words_of, found)) - words
+            waiting = set()
+            new_words = set().union(*map(self._words_of, found)) - words
             words = words | new_words
         return files, words
 
@@ -298,7 +305,7 @@ def if_unchanged() -> str:
 
 
 def listed(changes: list[str]) -> str:
-    more = f" and {len(changes) - 3} more" if changes[3:] else ""
+    more = f" and {len(changes) - 3} more" if len(changes) > 3 else ""
     return ", ".join(changes[:3]) + more
 
 
@@ -322,7 +329,8 @@ def _parsed(lines: Iterable[bytes]) -> Iterator[tuple[str, str]]:
 
 def _moved_here(record: Record) -> Record:
     """The record of a project that may have been moved or copied to the working folder."""
-    before, here = record.working_folder + os.sep, str(Path.cwd())
+    before = record.working_folder + os.sep
+    here = str(Path.cwd())
 
     def moved(path: str) -> str:
         new = here + os.sep + path.removeprefix(before)

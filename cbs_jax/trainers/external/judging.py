@@ -69,8 +69,10 @@ class Judge:
     """
 
     def __init__(self, run: Run, target: float | None) -> None:
-        self._run, self._target = run, target
-        self.status, self.step = Status.RUNNING, 0
+        self._run = run
+        self._target = target
+        self.status = Status.RUNNING
+        self.step = 0
         self._steps: list[int] = []
         self._losses: list[float] = []
         self._kept: list[int] = []  # The places of the curve's reports.
@@ -153,7 +155,8 @@ class Judge:
         if is_known and math.isclose(loss, self._losses[place], rel_tol=1e-6):
             return
         if step == self.step and self.has_final_loss and not self._is_restated:
-            self._losses[-1], self._is_restated = loss, True
+            self._losses[-1] = loss
+            self._is_restated = True
             self.status = Status.DIVERGED if self._has_diverged() else self.status
         elif step == self.step:
             raise Failure(
@@ -171,7 +174,8 @@ class Judge:
         loss = self._losses[-1]
         if loss != 0:
             return not math.isfinite(loss) or self._has_collapsed()
-        first, recent = abs(self._losses[0]), np.abs(self._losses[-_RECENT:-1])
+        first = abs(self._losses[0])
+        recent = np.abs(self._losses[-_RECENT:-1])
         if len(recent) < 2 or recent[-1] >= first:
             return True
         low = recent[recent <= _NEAR_ZERO * first]
@@ -180,7 +184,8 @@ class Judge:
 
     def _has_collapsed(self) -> bool:
         """Whether a moving loss has jumped to almost 0 or below, and stayed there."""
-        before, after = np.array(self._losses[-_RECENT:-2]), max(self._losses[-2:])
+        before = np.array(self._losses[-_RECENT:-2])
+        after = max(self._losses[-2:])
         if len(before) < 3 or before.min() <= 0 or after > _COLLAPSE * before.min():
             return False
         # A loss that converges fast falls by a large factor each time.
@@ -297,7 +302,8 @@ def trend_of(steps: np.ndarray, losses: Floats, share: float | None = None) -> T
 
 def _line(steps: np.ndarray, losses: Floats) -> Trend:
     x = np.log1p(steps) - np.log1p(steps[-1])
-    centred, degrees = x - x.mean(), len(x) - 2
+    centred = x - x.mean()
+    degrees = len(x) - 2
     slope = float(centred @ losses / (centred @ centred))
     last = float(losses.mean() - slope * x.mean())
     residuals = losses - last - slope * x

@@ -25,7 +25,8 @@ def end_all(mark: str, sessions: Collection[int], grace: float) -> None:
 
     SIGTERM lets a launcher such as srun cancel its job. What ignores that is killed.
     """
-    members, deadline = list(_members(mark, sessions)), time.monotonic() + grace
+    members = list(_members(mark, sessions))
+    deadline = time.monotonic() + grace
     _signal(members, signal.SIGTERM)
     while any(map(_is_alive, members)) and time.monotonic() < deadline:
         time.sleep(0.02)
@@ -36,7 +37,8 @@ class Watchdog:
     """A process that ends a study's runs when its input closes, as it does if the study dies."""
 
     def __init__(self, grace: float) -> None:
-        self._mark, self._numbers = uuid.uuid4().hex, itertools.count()
+        self._mark = uuid.uuid4().hex
+        self._numbers = itertools.count()
         self._process = subprocess.Popen(
             [sys.executable, "-P", __file__, self._mark, str(grace)],
             stdin=subprocess.PIPE,
@@ -92,7 +94,10 @@ def _is_alive(process: psutil.Process) -> bool:
 def _watch(mark: str, grace: float) -> None:
     sessions: set[int] = set()
     for number in map(int, sys.stdin):
-        (sessions.add if number > 0 else sessions.discard)(abs(number))
+        if number > 0:
+            sessions.add(number)
+        else:
+            sessions.discard(-number)
     end_all(mark, sessions, grace)
 
 

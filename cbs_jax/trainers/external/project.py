@@ -16,9 +16,12 @@ from cbs_jax.store.folder import Folder
 
 CODE = ".py", ".sh", ".bash", ".sbatch", ".jl", ".r", ".lua", ".js"
 # A larger file is recognised by its size and by evenly spaced blocks.
-WHOLE_BYTES, _BLOCK_BYTES = 2**26, 2**16
-# A folder with more entries is a data set, and so are the deepest of more files than this.
-MOST_ENTRIES, MOST_FILES = 1000, 20_000
+WHOLE_BYTES = 2**26
+_BLOCK_BYTES = 2**16
+# A folder with more entries than this is taken for a data set.
+MOST_ENTRIES = 1000
+# The search ends after this many files, which leaves out the deepest.
+MOST_FILES = 20_000
 _TEXT_BYTES = 2**18
 _NOT_OF_A_PROJECT = {"__pycache__", "node_modules", "cbs-results"}
 _WORD = re.compile(r"[\w./~*+=-]+")
@@ -33,10 +36,12 @@ _MACHINE_VARIABLES = re.compile(
 
 def files_under(folders: Iterable[Path]) -> Iterator[Path]:
     """The nearest first, without those of tools, environments, data sets and our own results."""
-    waiting, count = collections.deque(dict.fromkeys(folders)), 0
+    waiting = collections.deque(dict.fromkeys(folders))
+    count = 0
     roots = set(waiting)
     while waiting and count < MOST_FILES:
-        folder, entries = waiting.popleft(), []
+        folder = waiting.popleft()
+        entries = []
         with contextlib.suppress(OSError):
             entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
         names = {entry.name for entry in entries}
@@ -49,8 +54,10 @@ def files_under(folders: Iterable[Path]) -> Iterator[Path]:
             if entry.is_file():
                 count += 1
                 yield Path(entry.path)
-            elif entry.is_dir(follow_symlinks=False) and not entry.name.startswith("."):
-                waiting += [Path(entry.path)] if entry.name not in _NOT_OF_A_PROJECT else []
+            elif entry.name.startswith(".") or entry.name in _NOT_OF_A_PROJECT:
+                continue
+            elif entry.is_dir(follow_symlinks=False):
+                waiting.append(Path(entry.path))
 
 
 def text_of(file: Path) -> str | None:

@@ -21,8 +21,10 @@ from cbs_jax import redaction
 from cbs_jax.trainers.external.hook.sitecustomize import is_own
 
 _ATOMS = frozenset([type(None), bool, int, float, complex, str, bytes, range])
-# The parts of a longer container share its digest, and so do all parts after so many digests.
-_LONGEST, _MOST_DIGESTS = 200, 5000
+# The parts of a container that is longer than this share its digest.
+_LONGEST = 200
+# After this many digests, all further parts share their container's.
+_MOST_DIGESTS = 5000
 # A larger array is recognised by evenly spaced rows.
 _ARRAY_BYTES = 2**30
 _LONGEST_TEXT = 4096
@@ -96,14 +98,16 @@ class _Walk:
 
     def new_globals(self) -> list[tuple[str, Any]]:
         """The globals that have been met since the last call."""
-        found, self._globals = self._globals, []
+        found = self._globals
+        self._globals = []
         return found
 
     def open(self, value: Any) -> tuple[bytes, list[tuple[str, Any]]]:
         """What `value` is apart from its parts, and those with their labels, the first time."""
         if id(value) in self._opened:
             return self._opened[id(value)][0], []
-        summary, parts = type(value).__qualname__.encode(), []
+        summary = type(value).__qualname__.encode()
+        parts = []
         # A lock or an open file has nothing to tell, and a user's own hooks may raise anything.
         with contextlib.suppress(Exception):
             summary += self._content(value)

@@ -44,26 +44,34 @@ _CUT_SHORT = (
     "pre-empted. If it ends there again, that is taken for its own limit."
 )
 
-_LAST_LINES, _LAST_CHARACTERS = 10, 2000
+_LAST_LINES = 10
+_LAST_CHARACTERS = 2000
 _FULL_BYTES = 2**20
 
 
 class LiveRun:
-    """It pauses at its job's limit, until it is given a further job or is ended."""
+    """A run that is alive. At its job's limit it pauses, until it gets another job or is ended."""
 
     def __init__(
         self, job: Job, training: Training, log: TextIO, options: Options, news: threading.Event
     ) -> None:
         """`news` is set whenever it pauses or has gone."""
         self.job: Job | None = job
-        self.name, self.is_paused = job.run.run_id, False
-        self._training, self._log, self._options, self._news = training, log, options, news
-        self._judge, self._limit = Judge(job.run, options.target), job.limit
-        self._change, self.is_ended = threading.Condition(), False
+        self.name = job.run.run_id
+        self.is_paused = False
+        self._training = training
+        self._log = log
+        self._options = options
+        self._news = news
+        self._judge = Judge(job.run, options.target)
+        self._limit = job.limit
+        self._change = threading.Condition()
+        self.is_ended = False
         self._failure: str | None = None
         # What kept it from writing its log or its own files, which every later run would meet.
         self.disk_error: OSError | None = None
-        self._heard, self._first = time.monotonic(), (0, 0.0)
+        self._heard = time.monotonic()  # When it last reported.
+        self._first = (0, 0.0)  # The step and the time of its first report.
         self._is_timed = options.timing and options.jobs == 1
         self._gone_by: float | None = None
         threading.Thread(target=self._follow, daemon=True).start()
@@ -75,8 +83,10 @@ class LiveRun:
 
     def go_on(self, job: Job) -> None:
         with self._change:
-            self.job, self._limit = job, job.limit
-            self.is_paused, self._heard = False, time.monotonic()
+            self.job = job
+            self._limit = job.limit
+            self.is_paused = False
+            self._heard = time.monotonic()
             self._change.notify()
 
     def end(self, grace: float = GRACE_SECONDS) -> None:
@@ -106,7 +116,8 @@ class LiveRun:
     def record(self) -> Run:
         """The run as it stands."""
         with self._change:
-            run, (step, then) = self._judge.record(), self._first
+            run = self._judge.record()
+            (step, then) = self._first
             if self._failure:
                 run = dataclasses.replace(run, curve={}, final_loss=None)
                 return dataclasses.replace(run, status=Status.FAILED, failure=self._failure)
@@ -142,7 +153,8 @@ class LiveRun:
                 return False
             self._judge.add(report, self._limit)
             self._heard = time.monotonic()
-            self._first = self._first if self._first[1] else (self._judge.step, self._heard)
+            if not self._first[1]:
+                self._first = self._judge.step, self._heard
             if self._judge.status.has_ended:
                 return False
             if (
@@ -150,7 +162,8 @@ class LiveRun:
                 and self._limit <= self._judge.step
                 and self._limit < self.job.run.max_steps
             ):
-                self.is_paused, self._is_timed = True, False
+                self.is_paused = True
+                self._is_timed = False
                 self._news.set()
                 self._change.wait_for(lambda: self.is_ended or not self.is_paused)
             return not self.is_ended
@@ -179,7 +192,8 @@ class ExternalTrainer:
     examples, can_pause = None, False
 
     def __init__(self, trainer: UserTrainer, options: Options) -> None:
-        self._user, self.options = trainer, options
+        self._user = trainer
+        self.options = options
         grid = {name: as_list(values) for name, values in (options.hyperparameters or {}).items()}
         check_run_count(math.prod(map(len, grid.values())))
         self.optimizers = [
@@ -235,7 +249,8 @@ class ExternalTrainer:
 
     @contextlib.contextmanager
     def continuing(self, store: RunStore, watcher: Watcher) -> Iterator[None]:
-        self._store, self._watcher = store, watcher
+        self._store = store
+        self._watcher = watcher
         failed = (run for run in store.runs.values() if run.status == Status.FAILED)
         self._failed_at = {run.run_id: run.steps for run in failed}
         if "inputs" not in store.settings:  # Format 2 took every such run for exhausted.
@@ -264,7 +279,8 @@ class ExternalTrainer:
                 live.end()
         while True:
             self._news.clear()
-            done = [x for live in self._live.values() if (x := self._look_at(live))]
+            looks = [self._look_at(live) for live in self._live.values()]
+            done = [look for look in looks if look]
             self._live = {n: x for n, x in self._live.items() if x.job or not x.is_gone}
             self._follow_inputs(has_run_ended=bool(done))
             on_tick()
@@ -295,10 +311,12 @@ class ExternalTrainer:
 
     def _look_at(self, live: LiveRun) -> tuple[Job, Run] | None:
         """Brings the store up to date, and returns the run's job if that is done."""
-        if not (job := live.job):
+        job = live.job
+        if not job:
             return None
         live.end_if_silent()
-        is_done, run = live.is_paused or live.is_gone, live.record()
+        is_done = live.is_paused or live.is_gone
+        run = live.record()
         is_final = is_done or run.status.has_ended
         # A run that has started again says nothing new until it has caught up.
         if is_final or run.steps >= self._store.runs[run.run_id].steps:
@@ -317,7 +335,8 @@ class ExternalTrainer:
 
     def _fail_those_cut_short(self) -> None:
         """Such a run measured nothing, and repeating the study tries it again."""
-        runs, is_told = self._store.runs, self._user.uses_budget
+        runs = self._store.runs
+        is_told = self._user.uses_budget
         for run in [runs[name] for name in self._ended_alone]:
             if run.status != Status.EXHAUSTED:
                 self._ended_alone.discard(run.run_id)
@@ -354,7 +373,8 @@ class ExternalTrainer:
             return
         for number in free[: len(self._waiting)]:
             job = self._waiting.pop(0)
-            before, run = self._store.runs[job.run.run_id], job.run
+            before = self._store.runs[job.run.run_id]
+            run = job.run
             run = dataclasses.replace(run, examples_repeated=before.examples_repeated + before.sfo)
             settings = self._given[run.optimizer_name].hyperparameters
             trial = Trial(
@@ -364,9 +384,11 @@ class ExternalTrainer:
             self._live[number] = LiveRun(*work, self.options, self._news)
 
     def _log_of(self, run: Run) -> TextIO:
-        if not (folder := self._store.folder):
+        folder = self._store.folder
+        if not folder:
             return tempfile.TemporaryFile("a+", 1, "utf-8", errors="replace")
-        with writing(file := folder.path / "logs" / f"{run.run_id}.log"):
+        file = folder.path / "logs" / f"{run.run_id}.log"
+        with writing(file):
             file.parent.mkdir(exist_ok=True)
             return file.open("a+", 1, "utf-8", errors="replace")
 

@@ -30,7 +30,8 @@ _INSTALLED = "/usr/bin/", "/usr/lib/", "/usr/share/", "/usr/local/bin/"
 _NOT_OWN = _PACKAGE, _STANDARD_LIBRARY, *_SYSTEM, *_INSTALLED
 _TOOLS_STATE = {".cache", ".netrc", ".aws", ".ssh", ".kube", ".triton", ".nv", "gcloud"}
 # So many files of one kind in a folder are a data set, which need not be followed file by file.
-_MOST_ALIKE, _MOST = 200, 20_000
+_MOST_ALIKE = 200
+_MOST = 20_000
 
 
 def is_own(path: str) -> bool:
@@ -62,7 +63,8 @@ def auditor(note: Callable[[str, str], None]) -> Callable[[str, tuple[Any, ...]]
     def audit(event: str, arguments: tuple[Any, ...]) -> None:
         if event not in EVENTS:
             return
-        kind, name = EVENTS[event], arguments[1 if event == "os.rename" else 0]
+        kind = EVENTS[event]
+        name = arguments[1 if event == "os.rename" else 0]
         if event == "open" and arguments[2] & os.O_ACCMODE:
             if not arguments[2] & (os.O_WRONLY | os.O_CREAT | os.O_TRUNC):
                 audit(event, (name, "r", os.O_RDONLY))  # As for a memory map, which may only read.
