@@ -62,8 +62,8 @@ def read_named(name: str, cache_dir: Path) -> RawData:
                 Path(manager.download(url)).rename(scratch / url.rpartition("/")[2])
             raw = formats.read_path(scratch)
             assert raw.test is not None, "every set in URLS has a test split"
-            (x, y) = raw.train
-            (x_test, y_test) = raw.test
+            x, y = raw.train
+            x_test, y_test = raw.test
             np.savez(scratch / cached.name, x=x, y=y, x_test=x_test, y_test=y_test)
             (scratch / cached.name).replace(cached)
     return formats.read_npz(cached)

@@ -124,7 +124,7 @@ def _apply(
     state: optax.OptState,
     carry: tuple[Leaves, Trajectory | None],
 ) -> tuple[optax.OptState, tuple[Leaves, Trajectory | None]]:
-    (params, trajectory) = carry
+    params, trajectory = carry
     grads = found.grads
     updates, state = optimizer.update(grads, state, params, found.loss)
     params = optax.apply_updates(params, updates)

@@ -52,7 +52,7 @@ class ValueAndGrad(tuple[Any, Any]):
     @classmethod
     def tree_unflatten(cls, _: None, children: Sequence[Any]) -> "ValueAndGrad":
         result = cls(children[:2])
-        (_, grads, noise) = children
+        _, grads, noise = children
         result.noise = noise._replace(mean=grads) if isinstance(noise, GradientNoise) else noise
         return result
 

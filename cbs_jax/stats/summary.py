@@ -223,8 +223,8 @@ def _about(
             for x in (trajectory.start, trajectory.low, trajectory.high, params)
         )
         farthest = xp.maximum(low**2, high**2)
-        initial = initial + _dot(start, start)
-        box = box + float(farthest.sum())
+        initial += _dot(start, start)
+        box += float(farthest.sum())
         widest = max(widest, float(farthest.max(initial=0)))
         m_sum -= _dot(trajectory.m_sum[i], start) if trajectory.m_sum else 0
         m_last += _dot(m[i], last) if m and m[i] is not None else 0

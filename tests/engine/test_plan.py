@@ -71,5 +71,5 @@ def test_checks_count_against_lanes(monkeypatch):
         return make_plan(sizes, paddable=True, short_batches=False, costs=costs).shapes[0].lanes
 
     counted = most_lanes()
-    monkeypatch.setattr("cbs_jax.trainers.compiled.plan.CHECK_COST", 0)
+    monkeypatch.setattr("cbs_jax.trainers.compiled.plan.EVAL_COST", 0)
     assert 1 < counted < most_lanes()

@@ -158,7 +158,7 @@ class BlockProgram(Program):
         """Takes one row through a slice. The host waits for the device only to read each agenda."""
         calls = self.calls[place]
         numbers = self._numbers[place]
-        (small, large) = self._layout.split(row.training)
+        small, large = self._layout.split(row.training)
         rest = without(row, "training")
         joined, work = calls.begin((np.int32(gradients), np.int32(steps_only)), small, large, rest)
         state = joined, large
@@ -214,7 +214,7 @@ class _Functions:
         return planned, jnp.array(planned.agenda, jnp.int32)
 
     def single(self, width: Width, shared: Any, state: PyTree, rest: Lane, planned: Any) -> Any:
-        (data, number) = shared
+        data, number = shared
         lane = self._lane(state, rest)
         now, found = blocks.take_gradient(
             self._task, lane, data, planned, number, width, self._among
@@ -281,7 +281,7 @@ def trace_calls(
 
     own = _Functions(task, layout, types)
     number = jax.ShapeDtypeStruct((), np.int32, sharding=place.everywhere)
-    (small, large) = layout.split(lanes.training)
+    small, large = layout.split(lanes.training)
     rest = without(lanes, "training")
     begin = trace(own.begin, (number, number), small, large, rest)
     joined, work = begin.out_info
@@ -296,7 +296,7 @@ def trace_calls(
         calls.block[width] = trace(own.block, *arguments, width=width, donate=True)
     if not task.statistics:
         return calls
-    (_, found) = calls.single[width].out_info
+    _, found = calls.single[width].out_info
     samples = lanes.noise_samples
     others = state, without(rest, "noise_samples"), found.loss
     return calls._replace(

@@ -149,7 +149,7 @@ def _evaluated_digest(design: Design) -> str | None:
 def _remarks(design: Design) -> dict[str, Any]:
     """What a reader of the results may have to be told of the problem."""
     data = design.problem.data
-    (_, state) = parameter_shapes(design.problem)
+    _, state = parameter_shapes(design.problem)
     sources = [x for x in data_of(design.problem, design.task.rule) if isinstance(x, Source)]
     options = design.options
     evaluated = design.problem.eval_data if design.data.validation is not None else data

@@ -161,7 +161,7 @@ class StreamReader(Reader):
         self._open = [*(x for x in self._open if x is not nearest), nearest][-self._most_open :]
         if nearest.number < number:
             nearest.last = next(nearest.segments)
-            nearest.number = nearest.number + 1
+            nearest.number += 1
             self._keep(key, nearest.number, nearest.last)
         return nearest.last if nearest.number == number else None
 
@@ -180,8 +180,8 @@ class StreamReader(Reader):
                     for first in range(0, whole, self._size):
                         yield _Segment(_rows(joined, first, first + self._size))
                     held = [_rows(joined, whole, count)]
-                    count = count - whole
-                    given = given + whole
+                    count -= whole
+                    given += whole
             error = SourceError(
                 f"the stream {self._stream.name} (seed {seed}) ended after {given + count:,} "
                 "examples, and a run needs more; make it repeat, or lower the budget"

@@ -77,7 +77,7 @@ class TrainerInputs:
     def changes(self) -> list[str]:
         """The names of the inputs that differ from the record, are gone or are new."""
         record = self._record
-        (files, words) = self._used_files()
+        files, words = self._used_files()
         before = record.variables
         now = project.variables_named(words)
         values = self._reach.digests

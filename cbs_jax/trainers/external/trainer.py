@@ -117,7 +117,7 @@ class LiveRun:
         """The run as it stands."""
         with self._change:
             run = self._judge.record()
-            (step, then) = self._first
+            step, then = self._first
             if self._failure:
                 run = dataclasses.replace(run, curve={}, final_loss=None)
                 return dataclasses.replace(run, status=Status.FAILED, failure=self._failure)
