@@ -11,8 +11,8 @@ import time
 
 import cbs_jax as cbs
 from cbs_jax.core.options import MAX_STEPS
-from cbs_jax.engine.probes import gradients_taken
-from cbs_jax.problem.feed import count_examples
+from cbs_jax.engine.noise_samples import gradients_taken
+from cbs_jax.problem.sources import count_examples
 from cbs_jax.study.options import make_options
 from cbs_jax.trainers.compiled.design import make_design
 from cbs_jax.trainers.compiled.memory import Planner, device_memory
@@ -52,9 +52,9 @@ def main() -> None:
             times[steps_only].append(time.perf_counter() - started)
             if not steps_only:
                 (lane,) = program.get(rows[0])
-                assert lane.probes is not None
+                assert lane.noise_samples is not None
                 run = design.record(design.runs[index], lane, None)
-                work = run.steps + int(gradients_taken(lane.probes))
+                work = run.steps + int(gradients_taken(lane.noise_samples))
         share = 1 - min(times[True]) / min(times[False])
         cells = f"{run.sfo / n:.1f} | {run.examples_checked / n:.1f} | {share:.0%}"
         print(f"| {run.label} | {run.batch_size} | {cells} |", flush=True)

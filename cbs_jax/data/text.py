@@ -8,13 +8,14 @@ from pathlib import Path
 import numpy as np
 
 from cbs_jax.data.dataset import Array, Dataset
-from cbs_jax.errors import InputError, check_choice, check_count, check_local
+from cbs_jax.errors import InputError, check_choice, check_count, check_local, option
 
 DTYPES = ("uint8", "uint16", "uint32", "int16", "int32", "int64")
 # The last tenth is held out, but no more tokens than this, since every run is scored on all of it.
 HELD_OUT_TOKENS = 2**18
 MAX_VOCABULARY = 2**21
-_HEAD_BYTES, _FEWEST_BYTES = 2**16, 2**10
+_HEAD_BYTES = 2**16
+_FEWEST_BYTES = 2**10
 # How each kind of file begins.
 _PACKED = {
     "gzip-compressed": rb"\x1f\x8b\x08",
@@ -51,7 +52,8 @@ def load_text(
       >>> text.train[0].shape[1], text.num_classes
       (32, 256)
     """
-    file, context = check_local(path), check_count("context", context)
+    file = check_local(path)
+    context = check_count(option("context"), context)
     try:
         _check_unpacked(file, dtype)
         tokens = _map(file, dtype)
@@ -60,16 +62,18 @@ def load_text(
     except (OSError, ValueError, EOFError) as error:
         cause = getattr(error, "strerror", None) or error
         raise InputError(f"cannot read tokens from {file}: {cause}") from None
-    if (examples := (len(tokens) - 1) // context) < 2:
+    examples = (len(tokens) - 1) // context
+    if examples < 2:
         raise InputError(
             f"{file} has {len(tokens):,} tokens, too few for two examples of {context:,}; "
-            "give a longer file or a shorter context"
+            f"give a longer file or a shorter {option('context')}"
         )
     is_text = dtype is None and file.suffix.lower() != ".npy"
     vocabulary = 256 if is_text else _vocabulary(tokens, file)
     inputs, labels = (tokens[i : i + examples * context].reshape(-1, context) for i in (0, 1))
     kept = examples - max(min(examples // 10, HELD_OUT_TOKENS // context), 1)
-    train, test = (inputs[:kept], labels[:kept]), (inputs[kept:], labels[kept:])
+    train = (inputs[:kept], labels[:kept])
+    test = (inputs[kept:], labels[kept:])
     return Dataset(os.fspath(path), train, test, vocabulary)
 
 
@@ -101,7 +105,9 @@ def _map(file: Path, dtype: str | None) -> Array:
             raise InputError(f"{file} says that it holds {tokens.dtype}; leave the type out")
         return tokens
     if dtype is None and suffix == ".bin":
-        raise InputError(f"name the type of the token IDs in {file}, as in --token-dtype uint16")
+        raise InputError(
+            f"name the type of the token IDs in {file} with {option('dtype')}, such as uint16"
+        )
     check_choice("type of token", dtype or "uint8", DTYPES)
     return np.memmap(file, dtype or "uint8", mode="r")
 

@@ -10,18 +10,21 @@ from jax.typing import ArrayLike
 
 from cbs_jax.core.options import MAX_STEPS
 from cbs_jax.core.run import Status
-from cbs_jax.engine import probes
+from cbs_jax.engine import noise_samples
 from cbs_jax.engine.control import cast_like
+from cbs_jax.engine.evaluation import Evaluations, StoppingRule, Tally
+from cbs_jax.engine.noise_samples import NoiseSamples
 from cbs_jax.engine.optimizer_set import Choice, OptimizerSet, Pool
 from cbs_jax.engine.sampling import Cursor, Sampler
-from cbs_jax.engine.stopping import Checks, StoppingRule, Tally
 from cbs_jax.engine.totals import Accumulation
 from cbs_jax.problem.model import Model, PyTree
 from cbs_jax.stats.trajectory import Trajectory
 from cbs_jax.stats.view import Leaves
 
-# `init` gets the run's key itself. These tags are far from anything that it would fold in.
-TRAINING, PROBING, TWIN = np.uint32(0xE0000000), np.uint32(0xE0000001), np.uint32(0xE0000002)
+# Tags for a run's random streams. `init` gets the run's key itself, and would never fold these in.
+TRAINING = np.uint32(0xE0000000)
+NOISE_SAMPLING = np.uint32(0xE0000001)
+TWIN = np.uint32(0xE0000002)
 
 
 class Draws(NamedTuple):
@@ -38,7 +41,7 @@ def draws_of(key: jax.Array, stream: ArrayLike, batch_size: ArrayLike) -> Draws:
     return Draws(jax.random.bits(key, dtype=jnp.uint32), jax.random.key_data(noise))
 
 
-class Training(NamedTuple):
+class TrainState(NamedTuple):
     """What every step changes."""
 
     params: Leaves  # Packed.
@@ -51,10 +54,10 @@ class Training(NamedTuple):
     trajectory: Trajectory | None
 
 
-class Supply(NamedTuple):
+class PrefetchBuffer(NamedTuple):
     """Examples that the host has read for a run: a batch for each gradient from `first` to `end`.
 
-    The batches lie end to end, in the order in which the run's steps and probes take them.
+    The batches lie end to end, in the order in which the run's steps and noise samples take them.
     """
 
     examples: PyTree
@@ -67,23 +70,25 @@ class Lane(NamedTuple):
 
     choice: Choice
     draws: Draws
-    probe_draws: Draws
-    training: Training
-    probes: probes.Probes | None
-    checks: Checks
-    limit: jax.Array  # The run pauses after its first check at or beyond this step.
-    supply: Supply | None = None  # None if the data is on the device.
+    noise_draws: Draws
+    training: TrainState
+    noise_samples: NoiseSamples | None
+    evaluations: Evaluations
+    limit: jax.Array  # The run pauses after its first evaluation at or beyond this step.
+    buffer: PrefetchBuffer | None = None  # None if the data is on the device.
 
     @property
     def gradients_taken(self) -> jax.Array:
-        """For steps and for probes."""
-        probed = 0 if self.probes is None else probes.gradients_taken(self.probes)
-        return self.training.step + probed
+        """For steps and for noise samples."""
+        samples = self.noise_samples
+        for_noise = 0 if samples is None else noise_samples.gradients_taken(samples)
+        return self.training.step + for_noise
 
     @property
     def steps_in_stage(self) -> Any:
         """The steps that are left at this batch size; 0 if the run is in another stage."""
-        stage, step = self.choice.stage, self.training.step
+        stage = self.choice.stage
+        step = self.training.step
         if stage is None:
             return MAX_STEPS
         return (stage.end_step - step) * ((stage.first_step <= step) & (step < stage.end_step))
@@ -111,9 +116,14 @@ class Task:
         params = self.optimizer_set.packing.pack(tree)
         zero = jnp.zeros((), jnp.int32)
         status = jnp.where(choice.total_steps > 0, zero, np.int32(Status.STOPPED.code))
-        tally, checks = self.rule.start()
-        trajectory, probed = probes.start_statistics(params) if self.statistics else (None, None)
-        pool, cursor = self.optimizer_set.init(choice, params), Cursor(zero, zero)
-        training = Training(params, model_state, pool, cursor, zero, status, tally, trajectory)
-        draws = (draws_of(key, tag, choice.batch_size) for tag in (stream, PROBING))
-        return Lane(choice, next(draws), next(draws), training, probed, checks, zero + MAX_STEPS)
+        tally, evaluations = self.rule.start()
+        trajectory, samples = (
+            noise_samples.start_statistics(params) if self.statistics else (None, None)
+        )
+        pool = self.optimizer_set.init(choice, params)
+        cursor = Cursor(zero, zero)
+        training = TrainState(params, model_state, pool, cursor, zero, status, tally, trajectory)
+        draws = draws_of(key, stream, choice.batch_size)
+        noise_draws = draws_of(key, NOISE_SAMPLING, choice.batch_size)
+        limit = zero + MAX_STEPS
+        return Lane(choice, draws, noise_draws, training, samples, evaluations, limit)

@@ -1,4 +1,7 @@
-"""Several optimizers behind one state, so that one compiled step can serve them all."""
+"""Several optimizers behind one state, so that one compiled step can serve them all.
+
+They work on *packed* parameters, in which a model's small arrays are joined into one.
+"""
 
 import collections
 import functools
@@ -7,21 +10,25 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import lax
 
 from cbs_jax.engine.control import cast_like, when
-from cbs_jax.engine.packing import Packing
-from cbs_jax.jaxprs import equations
-from cbs_jax.optim.alias import RuleTransformation
 from cbs_jax.optim.eval_params import get_eval_params, has_eval_params
 from cbs_jax.optim.ramping import scale_updates
+from cbs_jax.optim.rules import RuleTransformation
 from cbs_jax.optim.schedules import StagePosition
 from cbs_jax.problem.model import PyTree
+from cbs_jax.stats.jaxprs import equations
 from cbs_jax.stats.view import Leaves, View, view_of
 
 T = TypeVar("T")
 Pool = list[jax.Array]
+
+# Copying costs more than it saves for an array above this size, or this share of the model.
+SMALL = 2**16
+SMALL_SHARE = 1 / 16
 
 
 class Choice(NamedTuple):
@@ -35,8 +42,49 @@ class Choice(NamedTuple):
 
 
 _ANY_CHOICE = Choice(0, 0.0, 1, 1)
+
+
 # What optimizers such as Muon and Shampoo do, beyond a few passes over the weights.
 _COSTLY = {"dot_general", "cholesky", "eigh", "lu", "qr", "svd", "sort"}
+
+
+class Packing:
+    """Converts between trees shaped like `params` and a short list of arrays.
+
+    Small arrays are joined, since each one costs every kernel a launch and a compilation.
+    """
+
+    def __init__(self, params: PyTree, specs: PyTree = None) -> None:
+        """An array that `specs` split over devices stays apart, as do others of its shape."""
+        self._leaves, self._structure = jax.tree.flatten(params)
+        limit = min(SMALL, SMALL_SHARE * sum(leaf.size for leaf in self._leaves))
+        pairs = zip(self._leaves, jax.tree.leaves(specs), strict=False)
+        split = {leaf.shape for leaf, spec in pairs if any(spec)}
+        groups: dict[Any, list[int]] = collections.defaultdict(list)
+        for index, leaf in enumerate(self._leaves):
+            is_joined = leaf.size <= limit and leaf.shape not in split
+            groups[str(leaf.dtype) if is_joined else index].append(index)
+        self._groups = list(groups.values())
+
+    def pack(self, tree: PyTree) -> Leaves:
+        leaves = jax.tree.leaves(tree)
+        join: Any = jnp if any(isinstance(leaf, jax.Array) for leaf in leaves) else np
+        packed = []
+        for group in self._groups:
+            if len(group) > 1:
+                packed.append(join.concatenate([leaves[i].ravel() for i in group]))
+            else:
+                packed.append(leaves[group[0]])
+        return packed
+
+    def unpack(self, packed: Leaves) -> PyTree:
+        leaves = {}
+        for group, array in zip(self._groups, packed, strict=True):
+            ends = np.cumsum([self._leaves[i].size for i in group])
+            parts = jnp.split(array, ends[:-1]) if len(group) > 1 else [array]
+            for index, part in zip(group, parts, strict=True):
+                leaves[index] = part.reshape(self._leaves[index].shape)
+        return jax.tree.unflatten(self._structure, [leaves[index] for index in sorted(leaves)])
 
 
 class PackedOptimizer:
@@ -45,11 +93,12 @@ class PackedOptimizer:
     def __init__(
         self, transformation: optax.GradientTransformation, packing: Packing, factor: Any = None
     ) -> None:
-        self.transformation, self._factor = transformation, factor
+        self.transformation = transformation
+        self._factor = factor
         # The paper's rules treat each coordinate alone. Any other may need the tree.
-        self.is_rule = elementwise = isinstance(transformation, RuleTransformation)
-        self._unpack: Callable[[Leaves], PyTree] = list if elementwise else packing.unpack
-        self._pack: Callable[[PyTree], Leaves] = list if elementwise else packing.pack
+        self.is_rule = isinstance(transformation, RuleTransformation)
+        self._unpack: Callable[[Leaves], PyTree] = list if self.is_rule else packing.unpack
+        self._pack: Callable[[PyTree], Leaves] = list if self.is_rule else packing.pack
 
     def init(self, params: Leaves) -> optax.OptState:
         state = self.transformation.init(self._unpack(params))
@@ -64,7 +113,7 @@ class PackedOptimizer:
         return self._scaled(self._pack(updates)), cast_like(new, state)
 
     def eval_params(self, state: optax.OptState, params: Leaves) -> Leaves:
-        """The weights at which this optimizer's runs are checked."""
+        """The weights at which this optimizer's runs are evaluated."""
         # The set's own copy of the state's structure holds functions from an earlier trace.
         state = jax.tree.unflatten(jax.tree.structure(self.init(params)), jax.tree.leaves(state))
         return self._pack(get_eval_params(state, self._unpack(params)))
@@ -96,9 +145,10 @@ class OptimizerSet:
         params: PyTree,
         specs: PyTree = None,
     ) -> None:
-        self.packing, self._factories = Packing(params, specs), factories
+        self.packing = Packing(params, specs)
+        self._factories = factories
         self._layouts: list[tuple[Any, list[int]]] = []
-        # Whether any optimizer has weights of its own to check, or might leave some frozen.
+        # Whether any optimizer has weights of its own to evaluate, or might leave some frozen.
         self.has_eval_params = self.may_freeze = False
         places: dict[tuple[Any, ...], int] = {}
         self._packed = packed = jax.eval_shape(self.packing.pack, params)
@@ -168,7 +218,9 @@ class OptimizerSet:
             )
 
         indices = range(len(self._factories))
-        return None if indices[1:] and any(map(is_costly, indices)) else indices
+        if len(indices) > 1 and any(map(is_costly, indices)):
+            return None
+        return indices
 
     def read(
         self, choice: Choice, fun: Callable[[PackedOptimizer, optax.OptState], T], pool: Pool
@@ -183,7 +235,7 @@ class OptimizerSet:
         return result
 
     def eval_params(self, choice: Choice, pool: Pool, params: Leaves) -> PyTree:
-        """The tree of weights at which a run is checked, from the packed ones that it trains."""
+        """The tree of weights at which a run is evaluated, from the packed ones that it trains."""
         trained = params
         if self.has_eval_params:
             params = self.read(choice, lambda x, state: x.eval_params(state, trained), pool)

@@ -9,16 +9,16 @@ import jax.numpy as jnp
 import optax
 
 from cbs_jax.core.options import METRICS, SAMPLINGS, STOPPING_RULES
+from cbs_jax.engine.control import with_current_promotion
+from cbs_jax.engine.evaluation import Data, StoppingRule
 from cbs_jax.engine.gradient import loss_and_gradient
-from cbs_jax.engine.jax_settings import with_current_promotion
 from cbs_jax.engine.lane import Task
 from cbs_jax.engine.optimizer_set import OptimizerSet
 from cbs_jax.engine.sampling import Sampler
-from cbs_jax.engine.stopping import Data, StoppingRule
-from cbs_jax.errors import InputError, blaming, check_choice, check_number
-from cbs_jax.problem.feed import batch_shapes
+from cbs_jax.errors import InputError, blaming, check_choice, check_number, option
 from cbs_jax.problem.model import PyTree
 from cbs_jax.problem.problem import Problem, model_of
+from cbs_jax.problem.sources import batch_shapes
 
 # A run counts a stream's examples in epochs of this length, since their number can overflow.
 _STREAM_EPOCH = 2**31 - 1
@@ -53,11 +53,11 @@ def make_task(
     check_choice("metric", rule.metric, METRICS)
     check_choice("sampling", sampling, SAMPLINGS)
     if not (rule.only_at_end or isinstance(rule.target, jax.core.Tracer)):
-        check_number("target", rule.target)
+        check_number(option("target"), rule.target)
     if rule.name == "validation" and problem.eval_data is None:
         raise InputError("the stopping rule 'validation' needs a problem with eval_data")
     if sampling == "epochs" and not model.paddable:
-        raise InputError(f"sampling 'epochs' ends on a short batch, so {NEEDS_PADDING}")
+        raise InputError(f"{option('sampling')} 'epochs' ends on a short batch, so {NEEDS_PADDING}")
 
     params, state = parameter_shapes(problem)
     sampler = Sampler(problem.num_examples or _STREAM_EPOCH, sampling)
@@ -66,7 +66,8 @@ def make_task(
     if task.optimizer_set.has_eval_params and rule.name in ("epoch-mean", "both"):
         raise InputError(
             f"the stopping rule {rule.name!r} sees the loss at the training weights, but an "
-            "optimizer here is to be checked at other weights; use the rule 'full' or 'validation'"
+            "optimizer here is to be evaluated at other weights; use the rule 'full' or "
+            "'validation'"
         )
     batch = batch_shapes(problem.data, batch_size)
     key = jax.eval_shape(jax.random.key, 0)
@@ -100,7 +101,7 @@ def _check_augment(augment: Callable[..., PyTree], key: jax.Array, batch: PyTree
     )
     if before != after:
         raise InputError(
-            f"augment must keep an example's form, since checks go without it, but it turns "
+            f"augment must keep an example's form, since evaluations go without it, but it turns "
             f"{before} into {after}"
         )
 

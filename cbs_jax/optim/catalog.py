@@ -9,9 +9,8 @@ from typing import Any
 import optax
 
 from cbs_jax.core.option_types import parse_value, split_list
-from cbs_jax.errors import InputError, check_choice, unknown_name
-from cbs_jax.optim import alias, schedules
-from cbs_jax.optim.rules import Rule
+from cbs_jax.errors import InputError, check_choice, option, unknown_name
+from cbs_jax.optim import rules, schedules
 
 Factory = Callable[..., optax.GradientTransformation]
 
@@ -22,19 +21,19 @@ RATE_OPTIONS = ("lr", "schedule", "stages", "gamma", "warmup_examples")
 
 def _heavy_ball(learning_rate: Any, b1: float = 0.9) -> optax.GradientTransformation:
     """PyTorch's momentum sums the gradients that the paper's averages."""
-    Rule("momentum", b1=b1)  # Refuses a b1 of 1 before it divides.
+    rules.Rule("momentum", b1=b1)  # Refuses a b1 of 1 before it divides.
     if callable(learning_rate):
-        return alias.momentum(lambda count: learning_rate(count) / (1 - b1), b1=b1)
-    return alias.momentum(learning_rate / (1 - b1), b1=b1)
+        return rules.momentum(lambda count: learning_rate(count) / (1 - b1), b1=b1)
+    return rules.momentum(learning_rate / (1 - b1), b1=b1)
 
 
 BUILT_IN: dict[str, Factory] = {
-    "sgd": alias.sgd,
-    "momentum": alias.momentum,
+    "sgd": rules.sgd,
+    "momentum": rules.momentum,
     "heavy-ball": _heavy_ball,
-    "adam": alias.adam,
-    "adam-monotone": functools.partial(alias.adam, monotone=True),
-    "amsgrad": alias.amsgrad,
+    "adam": rules.adam,
+    "adam-monotone": functools.partial(rules.adam, monotone=True),
+    "amsgrad": rules.amsgrad,
 }
 _RATES = {"sgd": 0.1, "momentum": 0.1, "heavy-ball": 0.01, "optax:sgd": 0.01}
 # Adadelta's steps already have the units of the weights.
@@ -87,7 +86,9 @@ def named_factory(
     if stages is not None and not (isinstance(stages, int) and stages >= 1):
         raise InputError(f"stages must be a whole number from 1, not {stages!r}")
     if not (isinstance(warmup_examples, int | float) and 0 <= warmup_examples < float("inf")):
-        raise InputError(f"warmup_examples must be a number ≥ 0, not {warmup_examples!r}")
+        raise InputError(
+            f"{option('warmup_examples')} must be a number ≥ 0, not {warmup_examples!r}"
+        )
 
     def scheduled(rate: Any, batch_size: Any, total_steps: Any) -> Any:
         if schedule == "inverse-sqrt":
@@ -114,8 +115,10 @@ def named_factory(
     ) -> Any:
         if stage is None:
             rate = scheduled(learning_rate, batch_size, total_steps)
-        elif callable(rate := scheduled(learning_rate, stage.first_size, stage.length)):
-            rate = schedules.by_examples(rate, stage, batch_size)
+        else:
+            rate = scheduled(learning_rate, stage.first_size, stage.length)
+            if callable(rate):
+                rate = schedules.by_examples(rate, stage, batch_size)
         return _constructor(name)(rate, **hyperparameters | changed)
 
     return factory

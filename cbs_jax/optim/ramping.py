@@ -10,9 +10,8 @@ from jax.typing import ArrayLike
 
 from cbs_jax.core.ramp import Ramp
 from cbs_jax.errors import InputError, check_count
-from cbs_jax.optim.alias import as_transformation
 from cbs_jax.optim.eval_params import has_eval_params
-from cbs_jax.optim.rules import PyTree
+from cbs_jax.optim.rules import PyTree, as_transformation
 from cbs_jax.optim.trees import find_nodes
 
 _LAST_STEP = 2**31 - 1
@@ -49,7 +48,9 @@ def follow_ramp(
       3.0
     """
     rate = getattr(optimizer, "learning_rate", None)
-    optimizer, piece = as_transformation(optimizer), check_count("microbatch_size", microbatch_size)
+    optimizer = as_transformation(optimizer)
+    # A closure's names are part of the digest of a user's trainer that holds it, so this one stays.
+    piece = check_count("microbatch_size", microbatch_size)
     if not (isinstance(optimizer, optax.GradientTransformation) and isinstance(ramp, Ramp)):
         raise InputError("give follow_ramp an optax transformation, and then a cbs_jax.Ramp")
     if odd := [stage.batch_size for stage in ramp.stages if stage.batch_size % piece]:

@@ -1,4 +1,8 @@
-"""Data that is read as it is needed: a data set with random access, or a stream."""
+"""The places that examples are kept in, and how to take a batch from each.
+
+Data is a tree of arrays on the device, a `HostData` with arrays on the host, or a `Source` that is
+read as it is needed: a data set with random access, or a stream.
+"""
 
 import abc
 import copy
@@ -8,16 +12,16 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from cbs_jax.errors import InputError, SourceError, blaming
-from cbs_jax.problem.arrays import as_arrays
-from cbs_jax.problem.fields import Fields, Where
+from cbs_jax.problem.arrays import Fields, Where, as_arrays
 from cbs_jax.problem.model import PyTree
 
 # A source is recognised by so many of its examples.
 SAMPLE_SIZE = 256
-# The seed that a stream gets for examples that are checked, and not trained on.
+# The seed that a stream gets for examples that are evaluated, and not trained on.
 SAMPLE_SEED = 2**31 - 1
 _END = object()
 _LONGEST = 2**31 - 1
@@ -33,7 +37,8 @@ class Source(abc.ABC):
 
     def __init__(self, name: str, arrange: Callable[[PyTree], PyTree]) -> None:
         """`name` is what errors call the source, and `arrange` is applied to all that it gives."""
-        self.name, self._arrange = name, arrange
+        self.name = name
+        self._arrange = arrange
         # Whoever knows what the examples must hold can have this raise `SourceError`.
         self.check: Callable[[PyTree, Where], None] = lambda examples, where: None
         self.sample = self._read_sample()
@@ -61,14 +66,15 @@ class Source(abc.ABC):
         return examples
 
 
-class Dataset(Source):
+class IndexedSource(Source):
     """An object with `__len__` and `__getitem__`."""
 
     length: int
 
     def __init__(self, items: Any, name: str, arrange: Callable[[PyTree], PyTree]) -> None:
         with blaming(f"reading {name}", SourceError):
-            self._items, self.length = items, len(items)
+            self._items = items
+            self.length = len(items)
             if not 0 < self.length <= _LONGEST:
                 raise InputError(
                     f"{name} must hold from 1 to {_LONGEST:,} examples, not {self.length:,}; if it "
@@ -101,9 +107,11 @@ class Dataset(Source):
 
     def _gather(self, indices: list[int], epoch: int) -> PyTree:
         with blaming(f"reading {self.name}", SourceError):
-            source, places = self._items, indices
+            source = self._items
+            places = indices
             if self._is_of_grain and epoch:
-                source, places = source.repeat(), [epoch * self.length + i for i in indices]
+                source = source.repeat()
+                places = [epoch * self.length + i for i in indices]
             elif hasattr(source, "set_epoch"):
                 source.set_epoch(epoch)
             # Hugging Face's and tensorflow-datasets' are many times faster at several at once.
@@ -160,7 +168,8 @@ class Stream(Source):
             chunks = iter(self._start(seed))
         while True:
             with blaming(f"reading {where()} of {self.name}", SourceError):
-                if (chunk := next(chunks, _END)) is _END:
+                chunk = next(chunks, _END)
+                if chunk is _END:
                     return
                 self._fields = self._fields or Fields(self.name, chunk, is_chunk=True)
                 arrays = self._fields.split(chunk, where())
@@ -172,7 +181,8 @@ class Stream(Source):
         chunks, held = [], 0
         for chunk in self.chunks(seed):
             chunks.append(chunk)
-            if (held := held + len(jax.tree.leaves(chunk)[0])) >= count:
+            held += len(jax.tree.leaves(chunk)[0])
+            if held >= count:
                 break
         if not held:
             raise SourceError(f"the stream {self.name} (seed {seed}) holds no examples")
@@ -207,6 +217,19 @@ class Stream(Source):
         )
 
 
+@jax.tree_util.register_static
+class HostData:
+    """Arrays that stay in the host's memory, or in the files that they map."""
+
+    def __init__(self, arrays: PyTree) -> None:
+        self.arrays = arrays
+
+    def read(self, indices: jax.Array | np.ndarray) -> PyTree:
+        return jax.tree.map(
+            lambda x: np.asarray(x[np.asarray(indices)], jnp.result_type(x)), self.arrays
+        )
+
+
 def as_data(data: Any, name: str, arrange: Callable[[PyTree], PyTree] = lambda x: x) -> PyTree:
     """`data` as a `Source` or a tree of arrays. `arrange` is applied to the arrays of either."""
     if isinstance(data, Source):
@@ -215,7 +238,7 @@ def as_data(data: Any, name: str, arrange: Callable[[PyTree], PyTree] = lambda x
     if jax.tree_util.all_leaves([data]) and not hasattr(data, "__array__"):
         if hasattr(data, "__len__") and hasattr(data, "__getitem__"):
             if not is_standard:
-                return Dataset(data, name, arrange)
+                return IndexedSource(data, name, arrange)
         elif callable(data):
             return Stream(data, name, arrange)
         elif isinstance(data, Iterable):
@@ -229,4 +252,28 @@ def sample_of(data: PyTree) -> PyTree:
 
 
 def concatenate(chunks: Sequence[PyTree]) -> PyTree:
-    return jax.tree.map(lambda *parts: np.concatenate(parts), *chunks) if chunks[1:] else chunks[0]
+    if len(chunks) == 1:
+        return chunks[0]
+    return jax.tree.map(lambda *parts: np.concatenate(parts), *chunks)
+
+
+def count_examples(data: PyTree) -> int:
+    return int(jax.tree.leaves(data.arrays if isinstance(data, HostData) else data)[0].shape[0])
+
+
+def batch_shapes(data: PyTree, size: int) -> PyTree:
+    return jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct((size, *x.shape[1:]), jnp.result_type(x)), sample_of(data)
+    )
+
+
+def example_bytes(data: PyTree) -> int:
+    return max(sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(batch_shapes(data, 1))), 1)
+
+
+def take(data: PyTree, indices: jax.Array) -> PyTree:
+    """The examples at `indices`, which must be in range."""
+    if isinstance(data, HostData):
+        shapes = batch_shapes(data.arrays, len(indices))
+        return jax.pure_callback(data.read, shapes, indices, vmap_method="expand_dims")
+    return jax.tree.map(lambda x: x.at[indices].get(mode="promise_in_bounds"), data)

@@ -1,4 +1,7 @@
-"""σ² and ‖∇f‖², from the spread among several gradients taken at one θ."""
+"""σ² and ‖∇f‖², from the spread among several gradients taken at one θ.
+
+Their ratio is the noise scale. `NoiseWindow` keeps it for the latest steps, inside a compiled loop.
+"""
 
 from typing import NamedTuple, Self
 
@@ -12,11 +15,20 @@ from cbs_jax.optim.trees import positions_in
 from cbs_jax.stats.history import History
 from cbs_jax.stats.view import Leaves, View, widen
 
-# The second pair is the first under H⁻¹. "doubt" bounds the variance of one estimate of ‖∇f‖².
-NOISE_COLUMNS = ("sigma2", "signal", "sigma2_h", "signal_h", "doubt", "batch_size", "step")
+# "signal" is ‖∇f‖², and the second pair is the first under H⁻¹. "signal_variance" bounds the
+# variance of one estimate of the signal.
+NOISE_COLUMNS = (
+    "sigma2",
+    "signal",
+    "sigma2_h",
+    "signal_h",
+    "signal_variance",
+    "batch_size",
+    "step",
+)
 
 
-class Noise(NamedTuple):
+class GradientNoise(NamedTuple):
     """The spread among `parts` independent gradients, each the mean over `examples` examples."""
 
     variance: Leaves  # The unbiased sample variance of each coordinate.
@@ -54,7 +66,8 @@ class Spread(NamedTuple):
         parts = jnp.where(restart, 1, self.parts + 1)
         means, sums = [], []
         for g, mean, squares in zip(grads, self.mean, self.squares, strict=True):
-            own, count = share.astype(mean.dtype), parts.astype(mean.dtype)
+            own = share.astype(mean.dtype)
+            count = parts.astype(mean.dtype)
             mean, squares = jnp.where(restart, 0, mean), jnp.where(restart, 0, squares)
             gap = jnp.where(own > 0, g.astype(mean.dtype) - mean, 0)
             means.append(mean + own * gap)
@@ -62,12 +75,12 @@ class Spread(NamedTuple):
             sums.append(count * (1 - own) * (squares / jnp.maximum(count - 1, 1) + own * gap**2))
         return Spread(parts, means, sums)
 
-    def noise(self, examples: jax.Array | int) -> Noise:
+    def noise(self, examples: jax.Array | int) -> GradientNoise:
         variance = [squares / jnp.maximum(self.parts - 1, 1) for squares in self.squares]
-        return Noise(variance, self.parts, jnp.asarray(examples), self.mean)
+        return GradientNoise(variance, self.parts, jnp.asarray(examples), self.mean)
 
 
-def match_noise(noise: Noise, grads: PyTree) -> Noise:
+def match_noise(noise: GradientNoise, grads: PyTree) -> GradientNoise:
     """`noise` for the arrays that `grads` has, which may have been masked, clipped or unscaled.
 
     Only loss scaling is followed, which divides all of a gradient by a power of two. Any other
@@ -82,7 +95,8 @@ def match_noise(noise: Noise, grads: PyTree) -> Noise:
     if list(map(jnp.shape, mean)) != list(map(jnp.shape, given)):
         raise InputError("noise= must come from the call that gave these gradients")
     if any(a is not b for a, b in zip(mean, given, strict=True)):
-        mean, given = [widen(x) for x in mean], [widen(x) for x in given]
+        mean = [widen(x) for x in mean]
+        given = [widen(x) for x in given]
         before, after = (optax.tree.norm(x, ord="inf") for x in (mean, given))
         factor = after / jnp.where(before > 0, before, 1)
         gap = optax.tree.norm(optax.tree.add_scale(given, -factor, mean), ord="inf")
@@ -94,7 +108,7 @@ def match_noise(noise: Noise, grads: PyTree) -> Noise:
 def observe_noise(
     history: History,
     step: jax.Array,
-    noise: Noise,
+    noise: GradientNoise,
     view: View,
     weight: jax.Array,
     trained: jax.Array | None = None,
@@ -112,10 +126,66 @@ def observe_noise(
     terms = noise.variance, signal, view.weigh(noise.variance), view.weigh(signal)
     layers = jnp.array([[x.sum() for x in term] for term in terms], float).T
     layers = layers if trained is None else jnp.where(trained[:, None], layers, 0)
-    of_mean, squared = layers[:, 0].sum() / noise.parts, jnp.maximum(layers[:, 1].sum(), 0)
+    of_mean = layers[:, 0].sum() / noise.parts
+    squared = jnp.maximum(layers[:, 1].sum(), 0)
     # Exact for noise that lies wholly along ∇f, which is the worst case.
-    doubt = 4 * squared * of_mean + 2 * of_mean**2 * noise.parts / jnp.maximum(noise.parts - 1, 1)
+    signal_variance = 4 * squared * of_mean + 2 * of_mean**2 * noise.parts / jnp.maximum(
+        noise.parts - 1, 1
+    )
     layers *= jnp.array([noise.examples, 1, noise.examples, 1])
-    values = jnp.append(layers.sum(0), jnp.array([doubt, noise.parts * noise.examples, step]))
+    values = jnp.append(
+        layers.sum(0), jnp.array([signal_variance, noise.parts * noise.examples, step])
+    )
     weight = jnp.where(jnp.isfinite(values).all() & (noise.parts > 1), weight, 0)
     return history.add(step, values, weight), jnp.where(weight > 0, layers[:, :2], 0)
+
+
+class NoiseScale(NamedTuple):
+    """σ²/‖∇f‖² over the latest steps, as arrays. Each is NaN until two steps have measured noise.
+
+    Attributes:
+      value: NaN while ‖∇f‖² is within two standard errors of 0.
+      error: the standard error of `value`.
+      lower_bound: the scale if ‖∇f‖² were two standard errors higher. It is known even while
+        `value` is not.
+    """
+
+    value: jax.Array
+    error: jax.Array
+    lower_bound: jax.Array
+
+
+class NoiseWindow(NamedTuple):
+    """The latest estimates of σ² and ‖∇f‖², a row a step, in a ring. `added` counts them all."""
+
+    rows: jax.Array
+    added: jax.Array
+
+    @classmethod
+    def empty(cls, steps: int) -> Self:
+        return cls(jnp.zeros((steps, 2), float), jnp.zeros((), jnp.int32))
+
+    def add(self, row: jax.Array, restart: jax.Array) -> "NoiseWindow":
+        """Takes in a row unless it is all zero, after forgetting the others if `restart`."""
+        added = jnp.where(restart, 0, self.added)
+        is_usable = row.any()
+        place = added % len(self.rows)
+        row = jnp.where(is_usable, row.astype(self.rows.dtype), self.rows[place])
+        return NoiseWindow(self.rows.at[place].set(row), added + is_usable)
+
+    def noise_scale(self) -> NoiseScale:
+        filled = jnp.minimum(self.added, len(self.rows))
+        rows = jnp.roll(self.rows, -self.added, axis=0)[::-1]  # The latest comes first.
+        is_real = (jnp.arange(len(rows)) < filled)[:, None]
+        count = jnp.where(filled > 1, filled.astype(float), jnp.nan)
+        sigma2, signal = rows.sum(0, where=is_real) / count
+        # Differences between neighbours keep a trend from counting as noise (von Neumann 1941).
+        gaps = jnp.where(is_real[1:], jnp.diff(rows, axis=0), 0)
+
+        def error_of(gaps: jax.Array) -> jax.Array:
+            return jnp.sqrt(jnp.sum(gaps**2) / (2 * (count - 1) * count))
+
+        margin = 2 * error_of(gaps[:, 1])
+        value = sigma2 / jnp.where(signal > margin, signal, jnp.nan)
+        error = error_of(gaps[:, 0] - value * gaps[:, 1]) / signal
+        return NoiseScale(value, error, sigma2 / (jnp.maximum(signal, 0) + margin))

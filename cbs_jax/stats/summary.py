@@ -1,4 +1,7 @@
-"""Turns the running sums into a `Statistics` record, on the host and in float64."""
+"""Turns the running sums into a `Statistics` record, on the host and in float64.
+
+The estimates of σ² and ‖∇f‖² are noisy, so they are smoothed and given standard errors.
+"""
 
 import math
 from collections.abc import Iterator
@@ -13,7 +16,6 @@ from cbs_jax.hosts import is_sharded
 from cbs_jax.optim.rules import RULES
 from cbs_jax.stats.history import FIRST_STEPS, History
 from cbs_jax.stats.noise import NOISE_COLUMNS
-from cbs_jax.stats.smoothing import summarise_noise
 from cbs_jax.stats.trajectory import COLUMNS, UNSEEN, Trajectory
 from cbs_jax.stats.view import Leaves, widen
 
@@ -26,6 +28,9 @@ CHANGED = (
     "are those of the function given to value_and_grad, so any scale in that loss is in both, "
     "squared; the noise scale is unaffected."
 )
+
+# Each smoothed value is a mean over this many neighbouring rows of the history.
+WINDOW = 5
 
 
 class GradientSums(NamedTuple):
@@ -44,7 +49,7 @@ def summarise(
     params: Leaves | None,
     reference: Leaves | None,
     m: Leaves,
-    probed: GradientSums | None = None,
+    sampled: GradientSums | None = None,
     layers: dict[str, dict[str, float | None]] | None = None,
     accumulates: bool = False,
 ) -> Statistics:
@@ -84,7 +89,8 @@ def summarise(
     if name:
         b1, b2 = (round(1 - x, 15) for x in complements)
         fields["b1"] = 0.0 if name == "sgd" else b1
-        fields |= {"b2": b2, "eps": eps} if name not in ("sgd", "momentum") else {}
+        if name not in ("sgd", "momentum"):
+            fields |= {"b2": b2, "eps": eps}
 
     noise_history: dict[str, np.ndarray] = {}
     shares = np.asarray(noise.weights, float)
@@ -93,29 +99,20 @@ def summarise(
             zip(NOISE_COLUMNS, np.asarray(noise.means, float)[shares > 0].T, strict=True)
         )
         shares = shares[shares > 0]
-        # A probe is one estimate that stands for many steps.
-        found, noise_history = summarise_noise(
-            columns, shares, shares if probed is None else shares**0
-        )
+        # A noise sample is one estimate that stands for many steps.
+        counts = shares if sampled is None else np.ones_like(shares)
+        found, noise_history = summarise_noise(columns, shares, counts)
         fields |= found
         if name is None:
             # A foreign v gives H only up to a factor, which cancels in the ratio.
             del fields["preconditioned_sigma2"]
-            if math.isnan(latest["max v"]):
-                del (
-                    fields["preconditioned_noise_scale"],
-                    noise_history["preconditioned_noise_scale"],
-                )
-                notes.append("The optimizer shows no v, so the preconditioned noise is unknown.")
-            elif any(x["v_max"] is None and x["sigma2"] for x in (layers or {}).values()):
-                del (
-                    fields["preconditioned_noise_scale"],
-                    noise_history["preconditioned_noise_scale"],
-                )
-                notes.append("Some arrays have no v, so the preconditioned noise is unknown.")
+            if reason := _why_h_is_unknown(latest, layers or {}):
+                del fields["preconditioned_noise_scale"]
+                del noise_history["preconditioned_noise_scale"]
+                notes.append(f"{reason}, so the preconditioned noise is unknown.")
         if math.isnan(found["noise_scale"]):
             notes.append("The noise scale is unknown: ‖∇f‖² is within two standard errors of 0.")
-        if probed is None:
+        if sampled is None:
             frozen = [name for name, layer in (layers or {}).items() if _is_frozen(layer)]
             notes += _notes_on_loop(noise_history, frozen)
             if not accumulates and _were_changed(trajectory, noise):
@@ -128,7 +125,7 @@ def summarise(
     elif params is None:
         notes.append("Dist and D need a point θ: pass the current params to get_statistics.")
     else:
-        about = _about(trajectory, params, params if reference is None else reference, m, probed)
+        about = _about(trajectory, params, params if reference is None else reference, m, sampled)
         means["m_midpoint"] = mean["m·x"] - mean["m·u"] / 2 - about.pop("m_sum") / steps
         means["m_boundary"] = about.pop("m_last") / steps
         fields |= about
@@ -146,6 +143,16 @@ def summarise(
         layers=layers or {},
         notes=tuple(notes),
     )
+
+
+def _why_h_is_unknown(
+    latest: dict[str, Any], layers: dict[str, dict[str, float | None]]
+) -> str | None:
+    if math.isnan(latest["max v"]):
+        return "The optimizer shows no v"
+    if any(x["v_max"] is None and x["sigma2"] for x in layers.values()):
+        return "Some arrays have no v"
+    return None
 
 
 def _is_frozen(layer: dict[str, float | None]) -> bool:
@@ -199,7 +206,7 @@ def _about(
     params: Leaves,
     reference: Leaves,
     m: Leaves,
-    probed: GradientSums | None,
+    sampled: GradientSums | None,
 ) -> dict[str, float]:
     """All that depends on θ. Arrays are widened one at a time, to spare memory."""
     shapes = [x.shape for x in trajectory.start]
@@ -209,17 +216,19 @@ def _about(
         )
     initial = box = widest = m_sum = m_last = gradient = 0.0
     for i, leaf in enumerate(reference):
-        xp, theta = jnp if is_sharded(trajectory.start[i]) else np, _widened(leaf)
+        xp = jnp if is_sharded(trajectory.start[i]) else np
+        theta = _widened(leaf)
         start, low, high, last = (
             _widened(x[i]) - theta
             for x in (trajectory.start, trajectory.low, trajectory.high, params)
         )
         farthest = xp.maximum(low**2, high**2)
-        initial, box = initial + _dot(start, start), box + float(farthest.sum())
+        initial += _dot(start, start)
+        box += float(farthest.sum())
         widest = max(widest, float(farthest.max(initial=0)))
         m_sum -= _dot(trajectory.m_sum[i], start) if trajectory.m_sum else 0
         m_last += _dot(m[i], last) if m and m[i] is not None else 0
-        gradient += _dot(probed.gradient[i], start) if probed else 0
+        gradient += _dot(sampled.gradient[i], start) if sampled else 0
     initial = math.sqrt(initial)
     # Two upper bounds on Dist: the far corner of the box that holds the path, and the triangle.
     triangle = initial + math.sqrt(_named(trajectory.extremes, trajectory)["x·x"])
@@ -227,7 +236,7 @@ def _about(
         "initial_distance": initial,
         "Dist": min(math.sqrt(box), triangle),
         "D": widest,
-        "vi": (float(probed.product) + gradient) / int(trajectory.steps) if probed else math.nan,
+        "vi": (float(sampled.product) + gradient) / int(trajectory.steps) if sampled else math.nan,
         "m_sum": m_sum,
         "m_last": m_last,
     }
@@ -266,3 +275,91 @@ def _readable(columns: dict[str, Any]) -> dict[str, Any]:
 
 def _number(value: Any) -> float | None:
     return float(value) if math.isfinite(value) else None
+
+
+def mean_and_error(values: np.ndarray, weights: np.ndarray) -> tuple[float, float]:
+    """A weighted mean of independent estimates, and its standard error; NaN from one estimate.
+
+    Each estimate's variance comes from its differences with its neighbours, so a slow trend does
+    not count as noise (von Neumann 1941).
+    """
+    shares = weights / weights.sum()
+    if len(values) < 2:
+        return float(values[0]), math.nan
+    gaps = np.pad(np.diff(values) ** 2 / 2, 1, mode="edge")
+    return float(shares @ values), math.sqrt(shares**2 @ ((gaps[:-1] + gaps[1:]) / 2))
+
+
+def smooth(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """For each row, the mean and standard error of the window around it."""
+    return np.array([mean_and_error(values[rows], weights[rows]) for rows in _windows(len(values))])
+
+
+def _windows(rows: int) -> list[slice]:
+    firsts = np.clip(np.arange(rows) - WINDOW // 2, 0, max(rows - WINDOW, 0))
+    return [slice(first, first + WINDOW) for first in firsts]
+
+
+def ratio(noise: Any, signal: Any, signal_error: Any) -> Any:
+    """noise / signal, or NaN where the signal is within two standard errors of 0."""
+    return noise / np.where(signal > 2 * signal_error, signal, np.nan)
+
+
+def least_ratio(noise: Any, signal: Any, signal_error: Any) -> Any:
+    """noise / signal if the signal were two standard errors higher; NaN if it could only be 0."""
+    highest = np.maximum(signal, 0) + 2 * signal_error
+    return noise / np.where(highest > 0, highest, np.nan)
+
+
+def peak(values: np.ndarray, smoothed: np.ndarray) -> tuple[float, float]:
+    """The smoothed value with the highest lower error bar; the largest one is mostly luck.
+
+    Its error includes the scatter within its window, which may hide a higher peak.
+    """
+    row = int(np.argmax(smoothed[:, 0] - np.nan_to_num(smoothed[:, 1])))
+    value, error = smoothed[row]
+    return float(value), math.hypot(error, values[_windows(len(values))[row]].std())
+
+
+def summarise_noise(
+    columns: dict[str, np.ndarray], weights: np.ndarray, counts: np.ndarray
+) -> tuple[dict[str, float], dict[str, np.ndarray]]:
+    """Fields of `Statistics`, and the smoothed history. Each row holds `counts` estimates."""
+    names = "sigma2", "signal", "sigma2_h", "signal_h"
+    if columns["step"][0] == 1 and len(weights) > 1:
+        # The first H is |g| itself, whose inverse has no finite mean.
+        columns = columns | {x: np.append(columns[x][1], columns[x][1:]) for x in names[2:]}
+    whole = {name: mean_and_error(columns[name], weights) for name in names}
+    local = {name: smooth(columns[name], counts) for name in names}
+    # Smoothing flattens a large gradient at the start, so a clear lone estimate may stand instead.
+    alone = zip(columns["signal"], np.sqrt(columns["signal_variance"] / counts), strict=True)
+    clear = [(x, error) for x, error in alone if x > 2 * error]
+    largest, largest_error = max([peak(columns["signal"], local["signal"]), *clear])
+    norm = math.sqrt(max(largest, 0))
+    max_sigma2, max_sigma2_error = peak(columns["sigma2"], local["sigma2"])
+    fields = {
+        "sigma2": whole["sigma2"][0],
+        "sigma2_error": whole["sigma2"][1],
+        "max_sigma2": max_sigma2,
+        "max_sigma2_error": max_sigma2_error,
+        "full_grad_norm2": whole["signal"][0],
+        "full_grad_norm2_error": whole["signal"][1],
+        "G": norm,
+        "G_error": math.sqrt(norm**2 + largest_error) - norm,
+        "noise_scale": ratio(whole["sigma2"][0], *whole["signal"]),
+        "noise_scale_lower_bound": least_ratio(whole["sigma2"][0], *whole["signal"]),
+        "preconditioned_noise_scale": ratio(whole["sigma2_h"][0], *whole["signal_h"]),
+        "preconditioned_sigma2": whole["sigma2_h"][0],
+    }
+    history = {
+        "steps": columns["step"],
+        "sigma2": local["sigma2"][:, 0],
+        "sigma2_error": local["sigma2"][:, 1],
+        "full_grad_norm2": local["signal"][:, 0],
+        "full_grad_norm2_error": local["signal"][:, 1],
+        "preconditioned_sigma2": local["sigma2_h"][:, 0],
+        "noise_scale": ratio(local["sigma2"][:, 0], *local["signal"].T),
+        "noise_scale_lower_bound": least_ratio(local["sigma2"][:, 0], *local["signal"].T),
+        "preconditioned_noise_scale": ratio(local["sigma2_h"][:, 0], *local["signal_h"].T),
+    }
+    return fields, history

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from cbs_jax import hosts
-from cbs_jax.errors import InputError
+from cbs_jax.errors import InputError, option
 from cbs_jax.hosts import is_sharded
 from cbs_jax.store.folder import names_in
 
@@ -35,11 +35,13 @@ class Checkpoints:
     """
 
     def __init__(self, path: Path, warn: Callable[[str], None]) -> None:
-        self._path, self._warn = hosts.decide(lambda: path), warn
+        self._path = hosts.decide(lambda: path)
+        self._warn = warn
 
     def save(self, name: str, state: State, *, last: bool = False) -> None:
         """Saves a run's state. The save before stays too, unless this is the run's `last`."""
-        folder, together = self._path / name, _has_shards(state)
+        folder = self._path / name
+        together = _has_shards(state)
         # Orbax refuses empty arrays.
         arrays = {key: x if is_sharded(x) else np.asarray(x) for key, x in state.items() if x.size}
 
@@ -65,7 +67,8 @@ class Checkpoints:
         saves = hosts.decide(lambda: self._saves(name))
         for path in saves:
             read = functools.partial(_read, name, path, like)
-            if state := read() if _has_shards(like) else hosts.decide(read):
+            state = read() if _has_shards(like) else hosts.decide(read)
+            if state:
                 return state
             instead = "starting this run again" if path == saves[-1] else "using the one before"
             if hosts.is_leader():
@@ -82,7 +85,8 @@ class Checkpoints:
         if not all(seen):
             raise InputError(
                 f"each host saves its own shards of the model, but process {seen.index(False)} "
-                f"cannot see {self._path.parent}; put out on a file system that all of them share"
+                f"cannot see {self._path.parent}; put {option('out')} on a file system that all "
+                "of them share"
             )
 
     def has(self, name: str) -> bool:
@@ -137,20 +141,22 @@ def _unreadable(save: Path, error: BaseException) -> InputError:
 
 
 def _read_once(name: str, path: Path, like: State) -> State | None:
-    state, check, together = None, np.empty(0), _has_shards(like)
+    state = None
+    checksum = np.empty(0)
+    together = _has_shards(like)
     with hosts.failing_together() if together else contextlib.nullcontext():
         try:
             # A manager keeps a save's arrays in a folder of this name.
             if not (together or "default" in names_in(path)):
                 return _read_format_1(path, like)
-            state, check = _restore(path, like)
+            state, checksum = _restore(path, like)
         except Exception as error:  # Orbax reports damage in many ways.
             if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
                 raise _unreadable(path, error) from error
     if not (all(hosts.gather(bool(state))) if together else state):
         return None
     assert state
-    is_intact = np.array_equal(check, _checksum(name, state.values()))
+    is_intact = np.array_equal(checksum, _checksum(name, state.values()))
     return state if (all(hosts.gather(is_intact)) if together else is_intact) else None
 
 
@@ -177,10 +183,8 @@ def _read_format_1(path: Path, like: State) -> State:
     """Format 1 kept the arrays end to end, with a CRC of their bytes and one of their layout."""
     with _orbax() as (ocp, handler, alone):
         stored = ocp.Checkpointer(handler, multiprocessing_options=alone).restore(path.absolute())
-    payload, layout = (
-        np.asarray(stored["bytes"]),
-        str([(x.shape, x.dtype.name) for x in like.values()]),
-    )
+    payload = np.asarray(stored["bytes"])
+    layout = str([(x.shape, x.dtype.name) for x in like.values()])
     if not np.array_equal(stored["check"], [zlib.crc32(payload.data), zlib.crc32(layout.encode())]):
         raise ValueError(path)
     parts = np.split(payload, np.cumsum([x.nbytes for x in like.values()])[:-1])
@@ -209,7 +213,7 @@ def _writing(folder: Path) -> Iterator[None]:
 
 def _checksum(name: str, arrays: Iterable[Any]) -> np.ndarray:
     """A CRC of the run's name and its arrays. Every run of an optimizer has the same layout."""
-    from cbs_jax.store.shards import sum_of_words  # Only training may import JAX.
+    from cbs_jax.store.fingerprints import sum_of_words  # Only training may import JAX.
 
     crc = zlib.crc32(name.encode())
     for array in arrays:
@@ -220,8 +224,9 @@ def _checksum(name: str, arrays: Iterable[Any]) -> np.ndarray:
 
 def _check_room(folder: Path, size: int) -> None:
     """Raises if the disk is too full. A write that fails midway has Orbax print tracebacks."""
+    usage = shutil.disk_usage(folder)
     # Some network file systems report no size at all.
-    if (usage := shutil.disk_usage(folder)).total and usage.free < size + _OVERHEAD_BYTES:
+    if usage.total and usage.free < size + _OVERHEAD_BYTES:
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 

@@ -3,6 +3,7 @@
 import fnmatch
 import threading
 import time
+from typing import Any
 
 from cbs_jax import hosts
 from cbs_jax.store.checkpoints import Checkpoints, State
@@ -16,10 +17,12 @@ class StateStore:
 
     def __init__(self, checkpoints: Checkpoints | None, interval: float) -> None:
         """Runs pause often, so paused states are saved only every `interval` seconds."""
-        self._checkpoints, self._interval = checkpoints, interval
+        self._checkpoints = checkpoints
+        self._interval = interval
         self._paused: dict[str, State] = {}
         self._unsaved: set[str] = set()
-        self._saved, self._lock = time.monotonic(), threading.Lock()
+        self._saved = time.monotonic()
+        self._lock = threading.Lock()
 
     def has(self, name: str) -> bool:
         checkpoints = self._checkpoints
@@ -60,7 +63,8 @@ class StateStore:
         if self._checkpoints and hosts.decide(lambda: due or not if_due):
             for name in sorted(self._unsaved):
                 self.save(name, _moved(self._paused[name], to_host=False))
-            self._unsaved, self._saved = set(), time.monotonic()
+            self._unsaved = set()
+            self._saved = time.monotonic()
             self._paused = {} if held > PAUSED_BYTES else self._paused
 
     def drop(self, pattern: str) -> None:
@@ -84,8 +88,10 @@ class StateStore:
 
 def _moved(state: State, *, to_host: bool) -> State:
     """Many runs may be paused at once, so their shards must not wait on the devices."""
-    from cbs_jax.store.shards import in_memory  # Only training may import JAX.
+    import jax  # Only training may import JAX.
 
-    return {
-        key: in_memory(x, of_host=to_host) if hosts.is_sharded(x) else x for key, x in state.items()
-    }
+    def moved(array: jax.Array) -> Any:
+        kind = "pinned_host" if to_host else jax.local_devices()[0].default_memory().kind
+        return jax.device_put(array, array.sharding.with_memory_kind(kind))
+
+    return {key: moved(x) if hosts.is_sharded(x) else x for key, x in state.items()}

@@ -13,8 +13,7 @@ from cbs_jax.errors import InputError, check_number, option
 from cbs_jax.store.folder import Folder
 from cbs_jax.study.kind import Study
 from cbs_jax.study.options import make_options
-from cbs_jax.trainers.external import allotment
-from cbs_jax.trainers.external.command import Command
+from cbs_jax.trainers.external.command import Command, check_jobs
 from cbs_jax.trainers.external.function import Function
 from cbs_jax.trainers.external.interface import Trial, UserTrainer
 
@@ -73,7 +72,7 @@ def _of_a_problem(study: type[Study], problem: "Problem", given: dict[str, Any])
     from cbs_jax.engine.task import parameter_shapes
     from cbs_jax.problem.meshes import on_mesh, within_mesh
     from cbs_jax.problem.problem import model_of
-    from cbs_jax.trainers.compiled.rates import can_tune
+    from cbs_jax.trainers.compiled.optimizers import can_tune
 
     def checked(values: dict[str, Any]) -> Options:
         has_eval_data = problem.eval_data is not None
@@ -129,7 +128,7 @@ def _of_a_user_trainer(study: type[Study], train: Any, given: dict[str, Any]) ->
     if options.ramps:
         raise InputError("your own trainer is given one batch size a run; drop the ramp")
     if isinstance(trainer, Command):
-        allotment.check(trainer.words, trainer.named_paths, options.jobs)
+        check_jobs(trainer.words, trainer.named_paths, options.jobs)
     rates = [FIRST_RATE] if options.lr_scaling == "tuned" else []
     if "learning_rates" in given:
         rates = [

@@ -12,12 +12,11 @@ import jax
 import jax.numpy as jnp
 from flax.errors import InvalidRngError
 
-from cbs_jax.jaxprs import jaxpr_text
-from cbs_jax.models import norm
+from cbs_jax.models import resnet
 from cbs_jax.models.base import Classifier
-from cbs_jax.problem.adapters.modes import Apply, Init, Mode, mode_flags
-from cbs_jax.problem.feed import batch_shapes
-from cbs_jax.problem.model import PyTree, same_structure
+from cbs_jax.problem.model import Apply, Init, Mode, PyTree, mode_flags, same_structure
+from cbs_jax.problem.sources import batch_shapes
+from cbs_jax.stats.jaxprs import jaxpr_text
 
 # From the names of a model's random streams to their keys.
 Rngs = dict[str, jax.Array]
@@ -32,7 +31,8 @@ def adapt_linen(module: nn.Module, sample: PyTree) -> tuple[Init, Apply]:
     def init(key: jax.Array) -> tuple[PyTree, PyTree]:
         # Some layers only exist in training.
         trained = module.clone(**mode_flags(fields, Mode.TRAIN))
-        inputs, flags = jax.tree.map(jnp.asarray, sample), mode_flags(arguments, Mode.TRAIN)
+        inputs = jax.tree.map(jnp.asarray, sample)
+        flags = mode_flags(arguments, Mode.TRAIN)
         variables, _ = _adding_streams(
             lambda names: trained.init(_keys(key, names), inputs, **flags), []
         )
@@ -106,7 +106,8 @@ def _streams_that_matter(trace: Callable[[list[str]], str]) -> list[str]:
     # A model may ask whether it has a dropout stream, and go without if not.
     named, names = _adding_streams(trace, ["dropout"], or_else="params")
     with contextlib.suppress(InvalidRngError):
-        if (plain := trace(["params"])) == named or plain == trace(["params", *names]):
+        plain = trace(["params"])
+        if plain == named or plain == trace(["params", *names]):
             return []
     return names
 
@@ -119,7 +120,8 @@ def _adding_streams(
         return call(names), names
     except InvalidRngError as error:
         asked = re.findall(r'needs PRNG for "(.*?)"', str(error))
-        if not (new := [name for name in (*asked, or_else) if name and name not in names]):
+        new = [name for name in (*asked, or_else) if name and name not in names]
+        if not new:
             raise
     return _adding_streams(call, [*names, new[0]], or_else)
 
@@ -127,10 +129,12 @@ def _adding_streams(
 def _force_mode(mode: Mode, method: Any, args: Any, kwargs: Any, context: Any) -> Any:
     """Sets BatchNorm and dropout apart, where a model ties both to one flag."""
     layer = context.module
-    if isinstance(layer, nn.BatchNorm | norm.BatchNorm):
-        name, value = "use_running_average", mode is Mode.RUNNING
+    if isinstance(layer, nn.BatchNorm | resnet.BatchNorm):
+        name = "use_running_average"
+        value = mode is Mode.RUNNING
     elif isinstance(layer, nn.Dropout):
-        name, value = "deterministic", mode is not Mode.TRAIN
+        name = "deterministic"
+        value = mode is not Mode.TRAIN
     else:
         return method(*args, **kwargs)
     if context.method_name != "__call__":

@@ -13,29 +13,35 @@ import numpy as np
 from cbs_jax.core.options import MAX_STEPS, Options
 from cbs_jax.core.run import Run, Status, plain
 from cbs_jax.core.statistics import Statistics
-from cbs_jax.engine import probes
-from cbs_jax.engine.chunks import with_chunks
+from cbs_jax.engine import noise_samples
+from cbs_jax.engine.evaluation import CURVE, Data, StoppingRule, measured_indices, with_eval_batches
+from cbs_jax.engine.gradient import default_precision
 from cbs_jax.engine.lane import TRAINING, TWIN, Lane, Task
 from cbs_jax.engine.optimizer_set import Choice
-from cbs_jax.engine.precision import default_precision
-from cbs_jax.engine.stopping import CURVE, Data, StoppingRule
-from cbs_jax.engine.task import make_task, parameter_shapes
+from cbs_jax.engine.task import data_of, make_task, parameter_shapes
 from cbs_jax.engine.timetable import GRID
 from cbs_jax.engine.totals import Accumulation, find_accumulation
-from cbs_jax.errors import InputError, blaming, check_choice
+from cbs_jax.errors import InputError, blaming, check_choice, option
 from cbs_jax.optim.catalog import Factory
 from cbs_jax.optim.ramping import check_can_ramp
 from cbs_jax.optim.schedules import StagePosition
 from cbs_jax.problem.meshes import mesh_of
 from cbs_jax.problem.model import Model, PyTree
 from cbs_jax.problem.problem import Problem
+from cbs_jax.problem.sources import IndexedSource, Source, Stream, example_bytes
 from cbs_jax.stats.summary import summarise
 from cbs_jax.stats.view import Leaves, find_moment
-from cbs_jax.trainers.compiled.checked_examples import checked_examples
-from cbs_jax.trainers.compiled.optimizers import OptimizerSpec, arguments_of
+from cbs_jax.text import in_bytes
+from cbs_jax.trainers.compiled.optimizers import OptimizerSpec, arguments_of, specs_for
 from cbs_jax.trainers.compiled.program import Start
-from cbs_jax.trainers.compiled.rates import specs_for
 from cbs_jax.trainers.runs import lay_out, stages_of
+
+# Unless `eval_examples` is given, a stream is evaluated on this many examples.
+SAMPLED = 4096
+# Unless it is given, a data set that is longer than this is refused.
+LONGEST = 2**20
+# The most memory for the examples of a source that are held for evaluations.
+MOST_BYTES = 2**32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +52,7 @@ class Design:
     options: Options
     task: Task
     params: PyTree  # Their shapes alone.
-    data: Data  # The problem's arrays, or the examples of its sources that checks use.
+    data: Data  # The problem's arrays, or the examples of its sources that evaluations use.
     # The runs of a plain scan, or a run of each kind that a strategy may ask for.
     runs: tuple[Run, ...]
     optimizers: tuple[OptimizerSpec, ...]
@@ -105,9 +111,9 @@ class Design:
     def statistics(self, run: Run, lane: Lane, twin: Leaves | None) -> Statistics | None:
         """The statistics of a run that has ended, from its whole lane on the host."""
         now = lane.training
-        if now.trajectory is None or lane.probes is None:
+        if now.trajectory is None or lane.noise_samples is None:
             return None
-        noise, sums = probes.ended_at(lane.probes, int(now.step))
+        noise, sums = noise_samples.ended_at(lane.noise_samples, int(now.step))
         reference = None if isinstance(self.reference, str) else self.reference
         state = self.task.optimizer_set.state(int(lane.choice.optimizer), now.pool)
         with np.errstate(all="ignore"):  # A run may have diverged.
@@ -119,25 +125,26 @@ class Design:
                 params=now.params,
                 reference=twin or reference,
                 m=find_moment(state, now.params, ("m",)) or [],
-                probed=sums,
+                sampled=sums,
             )
         varying = run.ramp and (run.scaled_hyperparameters or {}).keys() & {"b1", "b2", "eps"}
         return dataclasses.replace(found, **dict.fromkeys(varying or ()))  # type: ignore[arg-type]
 
     def record(self, run: Run, lane: Lane, step_seconds: dict[int, float] | None) -> Run:
         """The record of a run, from its lane on the host and its stages' seconds by first step."""
-        now, checks = lane.training, lane.checks
-        steps, status = int(now.step), list(Status)[int(now.status)]
-        if status == Status.RUNNING and checks.last_step >= lane.limit:
+        now, evaluations = lane.training, lane.evaluations
+        steps = int(now.step)
+        status = list(Status)[int(now.status)]
+        if status == Status.RUNNING and evaluations.last_step >= lane.limit:
             status = Status.STOPPED
-        rows = np.asarray(checks.curve[: int(checks.done)], float)
+        rows = np.asarray(evaluations.curve[: int(evaluations.done)], float)
         measured = {
-            "final_loss": self.task.rule.final_loss(now.tally, checks),
-            "train_loss": checks.train.loss,
-            "train_accuracy": checks.train.accuracy,
-            "validation_accuracy": checks.validation.accuracy,
+            "final_loss": self.task.rule.final_loss(now.tally, evaluations),
+            "train_loss": evaluations.train.loss,
+            "train_accuracy": evaluations.train.accuracy,
+            "validation_accuracy": evaluations.validation.accuracy,
         }
-        # Only a run's last check is a complete pass.
+        # Only a run's last evaluation is a complete pass.
         known = status in (Status.REACHED, Status.EXHAUSTED, Status.COMPLETED)
         ends: dict[str, Any] = {
             name: plain(float(x)) if known else None for name, x in measured.items()
@@ -150,7 +157,7 @@ class Design:
             seconds=_seconds(step_seconds, steps) if step_seconds else None,
             epoch_mean_steps=int(now.tally.epoch_mean_steps) or None,
             full_loss_steps=int(now.tally.full_loss_steps) or None,
-            examples_checked=int(checks.examples),
+            examples_checked=int(evaluations.examples),
             curve={
                 "steps": np.minimum(GRID[: len(rows)], steps),
                 **dict(zip(CURVE, rows.T, strict=True)),
@@ -175,7 +182,8 @@ def make_design(problem: Problem, options: Options, *, any_ramp: bool = False) -
         for stage in stages_of(run, options).values():
             fixed = arguments_of(stage)[traced[spec] :]
             factories[spec, *fixed] = functools.partial(_partly_fixed, spec, fixed)
-    for spec, run in {(x.label, x.ramp): (s, x) for s, x in laid_out if x.ramp}.values():
+    ramped = {(run.label, run.ramp): (spec, run) for spec, run in laid_out if run.ramp}
+    for spec, run in ramped.values():
         _check_stages(spec, params, run, options)
     seedless = {(run.label, run.batch_size): (spec, run) for spec, run in laid_out}
     accumulation = {kind: spec.accumulation(params, run) for kind, (spec, run) in seedless.items()}
@@ -196,11 +204,12 @@ def make_design(problem: Problem, options: Options, *, any_ramp: bool = False) -
         precision=options.precision,
         has_ramps=any_ramp or bool(options.ramps),
     )
-    if (piece := options.microbatch_size) and piece < options.all_sizes[-1]:
-        how = _accumulation(task.model, params, state, problem.data, piece)
+    microbatch = options.microbatch_size
+    if microbatch and microbatch < options.all_sizes[-1]:
+        how = _accumulation(task.model, params, state, problem.data, microbatch)
         task = dataclasses.replace(task, accumulation=how)
-    data = checked_examples(problem, rule)
-    rule = with_chunks(rule, task.model, (params, state), data, options.microbatch_size)
+    data = evaluation_data(problem, rule)
+    rule = with_eval_batches(rule, task.model, (params, state), data, options.microbatch_size)
     options = msgspec.structs.replace(options, eval_chunk=rule.eval_chunk)
     task = dataclasses.replace(task, rule=rule)
     return Design(
@@ -227,12 +236,15 @@ def _seconds(step_seconds: dict[int, float], steps: int) -> float:
 
 
 def _accumulation(
-    model: Model, params: PyTree, state: PyTree, data: PyTree, piece: int
+    model: Model, params: PyTree, state: PyTree, data: PyTree, microbatch: int
 ) -> Accumulation:
     if not model.paddable:
-        return find_accumulation(model, params, state, data, piece)
-    if (multiple := model.microbatch_multiple) and piece % multiple:
-        raise InputError(f"microbatch_size must be a multiple of the ghost size, {multiple}")
+        return find_accumulation(model, params, state, data, microbatch)
+    multiple = model.microbatch_multiple
+    if multiple and microbatch % multiple:
+        raise InputError(
+            f"{option('microbatch_size')} must be a multiple of the ghost size, {multiple}"
+        )
     return Accumulation(normalises=not multiple)
 
 
@@ -245,7 +257,9 @@ def _reference(reference: Any, params: PyTree, task: Task) -> str | Leaves:
     leaves = [np.asarray(leaf) for leaf in jax.tree.leaves(reference)]
     shapes = [leaf.shape for leaf in jax.tree.leaves(params)]
     if [leaf.shape for leaf in leaves] != shapes or not all(np.isfinite(x).all() for x in leaves):
-        raise InputError(f"reference must be finite parameters with the shapes {shapes}")
+        raise InputError(
+            f"{option('reference')} must be finite parameters with the shapes {shapes}"
+        )
     return task.optimizer_set.packing.pack(leaves)
 
 
@@ -262,3 +276,31 @@ def _check_stages(spec: OptimizerSpec, params: PyTree, run: Run, options: Option
 
 def _partly_fixed(spec: OptimizerSpec, last: tuple[Any, ...], *traced: Any, **stage: Any) -> Any:
     return spec.build(*traced[: len(traced) - len(last)], *last, **stage)
+
+
+def evaluation_data(problem: Problem, rule: StoppingRule) -> Data:
+    """The data that `rule` evaluates on, as arrays. A data set or a stream is read once, here."""
+    train, validation = data_of(problem, rule)
+    if rule.name != "validation":
+        return Data(_read(train, rule.eval_examples), None)
+    # The training loss is then only reported, and under a fixed budget not even that.
+    reported = rule.eval_examples or SAMPLED
+    is_unused = rule.only_at_end and isinstance(train, Source)
+    train = train.sample if is_unused else _read(train, reported)
+    return Data(train, _read(validation, rule.eval_examples))
+
+
+def _read(data: PyTree, asked: int | None) -> PyTree:
+    if not isinstance(data, IndexedSource | Stream):
+        return data
+    count = min(asked or data.length, data.length) if data.length else (asked or SAMPLED)
+    most = MOST_BYTES // example_bytes(data)
+    if count > (most if asked else min(most, LONGEST)):
+        raise InputError(
+            f"evaluations would hold {count:,} examples of {data.name} in memory "
+            f"({in_bytes(count * example_bytes(data))}); give an {option('eval_examples')} of "
+            f"at most {most:,}"
+        )
+    if isinstance(data, Stream):
+        return data.head(count)
+    return data.read(measured_indices(count, data.length))

@@ -9,15 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cbs_jax.core.run import Run
+from cbs_jax.core.run import Run, Status
 from cbs_jax.engine import loop, step
-from cbs_jax.engine.evaluate import CHUNK, chunk_size
+from cbs_jax.engine.control import unchecked
+from cbs_jax.engine.evaluation import EVAL_BATCH_SIZE, eval_batch_size
 from cbs_jax.engine.gradient import loss_and_gradient
-from cbs_jax.engine.jax_settings import unchecked
 from cbs_jax.errors import InputError
-from cbs_jax.problem.feed import count_examples
 from cbs_jax.problem.model import PyTree
-from cbs_jax.problem.sources import Source
+from cbs_jax.problem.sources import Source, count_examples
 from cbs_jax.store.fingerprints import HASHED_BYTES
 from cbs_jax.trainers.compiled.design import Design
 from cbs_jax.trainers.compiled.plan import make_width
@@ -32,9 +31,10 @@ _SMALL_BATCHES = 256
 def check_data(design: Design) -> None:
     """Refuses data with a NaN or an infinity that reaches the loss. A loss may well mask them."""
     for name, data in _data_sets(design):
-        size = _chunk_size(design, data)
+        size = _trial_size(design, data)
         for path, leaf in jax.tree.leaves_with_path(data):
-            if not len(bad := _rows_not_finite(leaf)):
+            bad = _rows_not_finite(leaf)
+            if not len(bad):
                 continue
             # A mean over none but masked examples could be 0/0, so each batch has others too.
             clean = np.setdiff1d(np.arange(min(len(leaf), len(bad) + size)), bad)[: size // 2]
@@ -53,23 +53,23 @@ def check_initial_loss(design: Design) -> None:
     advice = "before any update, so the learning rate is not the cause; check the data and the loss"
     is_finite = _finite_at_start(design, gradient=False)
     for name, data in _data_sets(design):
-        n, chunk, least = (
-            count_examples(data),
-            _chunk_size(design, data),
-            design.options.all_sizes[0],
-        )
+        n = count_examples(data)
+        batch_size = _trial_size(design, data)
+        least = design.options.all_sizes[0]
         # A mean over unmasked examples can be 0/0 in a small batch, and in no larger one.
         small = (
             range(0, min(n - least + 1, _SMALL_BATCHES * least), least) if name == "data" else ()
         )
-        spans = [(first, chunk) for first in (*range(0, n - chunk, chunk), n - chunk)]
+        spans = [
+            (first, batch_size) for first in (*range(0, n - batch_size, batch_size), n - batch_size)
+        ]
         for first, size in (*spans, *((first, least) for first in small)):
             if not is_finite(data, np.arange(first, first + size)):
                 is_sample = isinstance(getattr(design.problem, name), Source)
                 which = "some examples" if is_sample else f"examples {first} to {first + size - 1}"
                 raise InputError(f"the loss on {which} of {name} is not finite {advice}")
     data = design.data.train
-    if not _finite_at_start(design, gradient=True)(data, np.arange(_chunk_size(design, data))):
+    if not _finite_at_start(design, gradient=True)(data, np.arange(_trial_size(design, data))):
         raise InputError(f"the gradient of the loss is not finite {advice}")
 
 
@@ -78,7 +78,8 @@ def raise_at_source(design: Design, run: Run, *, nans: bool, infs: bool) -> NoRe
 
     A run of one size on arrays is trained again, its last two steps one operation at a time.
     """
-    task, start = design.task, design.start(run)
+    task = design.task
+    start = design.start(run)
     found = FloatingPointError(
         f"the loss of {run.label} at b = {design.stage(run, run.steps - 1)[1].batch_size}, seed "
         f"{run.seed}, was not finite at step {run.steps}"
@@ -86,8 +87,9 @@ def raise_at_source(design: Design, run: Run, *, nans: bool, infs: bool) -> NoRe
     if isinstance(design.problem.data, Source) or run.ramp:
         raise found
     data = jax.tree.map(jnp.asarray, design.data)
-    padded, piece = design.options.sampling == "epochs", design.options.microbatch_size or math.inf
-    width = make_width(run.batch_size, padded, piece, task.model.paddable)
+    padded = design.options.sampling == "epochs"
+    microbatch = design.options.microbatch_size or math.inf
+    width = make_width(run.batch_size, padded, microbatch, task.model.paddable)
     choice = jax.tree.map(jnp.asarray, start.choice)
     with jax.set_mesh(design.mesh):
         advance = jax.jit(
@@ -96,8 +98,8 @@ def raise_at_source(design: Design, run: Run, *, nans: bool, infs: bool) -> NoRe
         lane = task.start(jax.random.key(start.seed), choice)
         # A bad gradient shows only in the loss of the step after it.
         for steps in range(max(run.steps - 2, 0), run.steps):
-            while (behind := steps - int(lane.training.step)) > 0 and not lane.training.status:
-                lane = advance(lane, data, behind)
+            while lane.training.step < steps and lane.training.status == Status.RUNNING.code:
+                lane = advance(lane, data, steps - int(lane.training.step))
             with jax.debug_nans(nans), jax.debug_infs(infs):
                 step.debug_step(task, lane, data, start.choice.optimizer)
     raise found
@@ -108,10 +110,10 @@ def _data_sets(design: Design) -> Iterator[tuple[str, PyTree]]:
     return ((name, data) for name, data in sets if data is not None)
 
 
-def _chunk_size(design: Design, data: PyTree) -> int:
-    """It is never a large chunk, since gradients are taken too."""
+def _trial_size(design: Design, data: PyTree) -> int:
+    """The examples to try at a time: few, since gradients are taken too."""
     asked = design.options.eval_chunk
-    return chunk_size(count_examples(data), asked and min(asked, CHUNK))
+    return eval_batch_size(count_examples(data), asked and min(asked, EVAL_BATCH_SIZE))
 
 
 def _rows_not_finite(array: Any) -> np.ndarray:
@@ -126,7 +128,8 @@ def _rows_not_finite(array: Any) -> np.ndarray:
 
 def _finite_at_start(design: Design, *, gradient: bool) -> Any:
     """A function of data and indices: whether the loss on them is finite at the initial weights."""
-    model, key = design.task.model, jax.random.key(design.options.seeds[0])
+    model = design.task.model
+    key = jax.random.key(design.options.seeds[0])
     initial = functools.cache(lambda: jax.jit(model.init)(key))
 
     @jax.jit
@@ -134,7 +137,8 @@ def _finite_at_start(design: Design, *, gradient: bool) -> Any:
         if gradient:
             (loss, _), grads = loss_and_gradient(model, params, state, batch, key, None)
         else:
-            loss, grads = model.evaluate(params, state, batch)[0], ()
+            loss = model.evaluate(params, state, batch)[0]
+            grads = ()
         return jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves((loss, grads))]).all()
 
     def is_finite(data: PyTree, indices: np.ndarray) -> bool:

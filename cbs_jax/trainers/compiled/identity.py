@@ -1,24 +1,32 @@
-"""Describes a scan for its folder, with digests by which a later scan recognises the study."""
+"""How a later scan recognises the study in a folder.
+
+`describe_scan` gives the digests that the folder records. The same code can trace differently under
+another JAX, so where they differ, `repeats` trains an earlier run again and compares its losses.
+"""
 
 import functools
 import importlib.metadata
 import math
 import platform
 import re
+from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import msgspec
+import numpy as np
 
-from cbs_jax.core.options import OPTIONS
-from cbs_jax.core.run import Run, describe, digest, plain
-from cbs_jax.engine.evaluate import chunk_size
+from cbs_jax.core.options import OPTIONS, Options
+from cbs_jax.core.run import Run, describe, digest, listing, plain
+from cbs_jax.engine.evaluation import eval_batch_size
 from cbs_jax.engine.gradient import loss_and_gradient
 from cbs_jax.engine.task import data_of, parameter_shapes
-from cbs_jax.jaxprs import equations
 from cbs_jax.optim.eval_params import has_eval_params
-from cbs_jax.problem.feed import batch_shapes, count_examples
 from cbs_jax.problem.model import PyTree
-from cbs_jax.problem.sources import Dataset, Source, Stream
+from cbs_jax.problem.problem import Problem, model_of, with_model
+from cbs_jax.problem.sources import IndexedSource, Source, Stream, batch_shapes, count_examples
+from cbs_jax.stats.jaxprs import equations
 from cbs_jax.store.fingerprints import code_digest, data_digest, trace_digest
 from cbs_jax.store.resuming import TRACERS
 from cbs_jax.trainers.compiled.design import Design
@@ -33,6 +41,19 @@ _JAX_SETTINGS = (
     "jax_random_seed_offset",
     "jax_enable_x64",
 )
+
+# Losses agree if they are within this share of each other, beside what rounding can grow to.
+_TOLERANCE = 2e-4
+# Initial weights that are off by this share show how far rounding errors grow.
+_NUDGE = 1e-5
+# This many times that growth is allowed.
+_MARGIN = 10
+# An evaluation that gave up early has a standard error. This many of those are allowed.
+_ERRORS = 4
+# A changed loss shows at once, so these few steps come first.
+_FIRST_STEPS = 8
+# (problem, options, run, step) -> that run, trained up to that step
+Train = Callable[[Problem, Options, Run, int], Run]
 
 
 def describe_scan(design: Design, *, with_digests: bool) -> dict[str, Any]:
@@ -68,7 +89,9 @@ def describe_scan(design: Design, *, with_digests: bool) -> dict[str, Any]:
 
 def speed_digest(design: Design, *details: Any) -> str:
     """Of all that decides how long a step takes."""
-    problem, options, device = design.problem, design.options, jax.devices()[0]
+    problem = design.problem
+    options = design.options
+    device = jax.devices()[0]
     batch = [(x.shape, str(x.dtype)) for x in jax.tree.leaves(batch_shapes(problem.data, 1))]
     model = design.task.model.name or _model_digest(design)
     if augment := design.task.model.augment:
@@ -83,7 +106,8 @@ def _shapes_digest(tree: PyTree) -> str:
 
 
 def _problem_digests(design: Design) -> dict[str, Any]:
-    problem, validated = design.problem, design.options.stopping_rule == "validation"
+    problem = design.problem
+    validated = design.options.stopping_rule == "validation"
     built_in, augment = design.task.model.name, design.task.model.augment
     fun, *shapes = forward_pass(design)
     traced = None if built_in else jax.make_jaxpr(fun)(*shapes)
@@ -91,7 +115,7 @@ def _problem_digests(design: Design) -> dict[str, Any]:
         "code": traced and trace_digest(traced),
         "calls_back": bool(traced)
         and any(x.primitive.name in _CALLBACKS for x in equations(traced)),
-        "checked": _checked_digest(design),
+        "checked": _evaluated_digest(design),
         "gradient": None if built_in else _gradient_digest(design),
         "data": _data_digest(problem.data),
         "eval_data": _data_digest(problem.eval_data) if validated else None,
@@ -109,8 +133,8 @@ def _data_digest(data: PyTree) -> str:
     )
 
 
-def _checked_digest(design: Design) -> str | None:
-    """Of what checks have read of any source, which is far more than its sample."""
+def _evaluated_digest(design: Design) -> str | None:
+    """Of what evaluations have read of any source, which is far more than its sample."""
     parts = zip(data_of(design.problem, design.task.rule), design.data, strict=True)
     leaves = [
         leaf
@@ -124,25 +148,25 @@ def _checked_digest(design: Design) -> str | None:
 
 def _remarks(design: Design) -> dict[str, Any]:
     """What a reader of the results may have to be told of the problem."""
-    data, (_, state) = design.problem.data, parameter_shapes(design.problem)
+    data = design.problem.data
+    _, state = parameter_shapes(design.problem)
     sources = [x for x in data_of(design.problem, design.task.rule) if isinstance(x, Source)]
-    options, checked = (
-        design.options,
-        design.problem.eval_data if design.data.validation is not None else data,
-    )
+    options = design.options
+    evaluated = design.problem.eval_data if design.data.validation is not None else data
     accumulates = (options.microbatch_size or math.inf) < options.all_sizes[-1]
     scoring = design.task.rule.scoring
     found: dict[str, Any] = {
         "random_fields": [name for x in sources for name in x.random_fields.values()],
         "ignores_seed": isinstance(data, Stream) and data.ignores_seed,
-        "stream_sample": isinstance(checked, Stream)
-        and count_examples(design.data.train if checked is data else design.data.validation),
+        "stream_sample": isinstance(evaluated, Stream)
+        and count_examples(design.data.train if evaluated is data else design.data.validation),
         "normalises_pieces": design.task.accumulation.normalises,
         "weighted": bool(scoring and (scoring.accuracy or options.target is not None)),
-        "varies_by_epoch": isinstance(data, Dataset) and data.varies_by_epoch,
+        "varies_by_epoch": isinstance(data, IndexedSource) and data.varies_by_epoch,
         "state_by_piece": accumulates and bool(jax.tree.leaves(state)),
     }
-    if (partitioning := design.task.model.partitioning) and partitioning.split_axes:
+    partitioning = design.task.model.partitioning
+    if partitioning and partitioning.split_axes:
         found["mesh"] = dict(partitioning.mesh.shape)
     elif partitioning:
         found["whole_on_mesh"] = partitioning.mesh.size > 1
@@ -172,7 +196,7 @@ def _gradient_digest(design: Design) -> str:
 
 
 def _key_and_batch(design: Design) -> tuple[Any, PyTree]:
-    size = chunk_size(design.task.sampler.n, design.options.eval_chunk)
+    size = eval_batch_size(design.task.sampler.n, design.options.eval_chunk)
     return jax.eval_shape(jax.random.key, 0), batch_shapes(design.problem.data, size)
 
 
@@ -221,3 +245,68 @@ def _version(library: str) -> str | None:
         return importlib.metadata.version(library)
     except importlib.metadata.PackageNotFoundError:
         return None
+
+
+def repeats(earlier: Run, problem: Problem, options: Options, most: int, train: Train) -> bool:
+    """Whether the `earlier` run's losses come out again, over at `most` so many steps."""
+    own = _options_for(earlier, options)
+    fresh = Run(**listing(earlier))
+    last = min(int(earlier.curve["steps"][-1]), most)
+    for step in sorted({min(_FIRST_STEPS, last), last}):
+        again = train(problem, own, fresh, step)
+        if _agree(earlier, again, None):
+            continue
+        if not _agree(earlier, again, train(_nudged(problem), own, fresh, step)):
+            return False
+    return True
+
+
+def _options_for(run: Run, options: Options) -> Options:
+    """Those of a study of just that run's size and seed, which keeps nothing."""
+    budget: dict[str, Any] = {"max_steps": run.max_steps, "max_epochs": None, "max_examples": None}
+    if run.fixed_examples:
+        budget = {
+            "fixed_examples": tuple(sorted({run.fixed_examples, *(options.fixed_examples or ())}))
+        }
+    return msgspec.structs.replace(
+        options,
+        batch_sizes=(run.batch_size,),
+        ramps=(),
+        seeds=(run.seed,),
+        lanes=1,
+        out=None,
+        timing=False,
+        statistics=False,
+        reference="last",
+        **budget,
+    )
+
+
+def _nudged(problem: Problem) -> Problem:
+    model = model_of(problem)
+
+    def nudge(x: jax.Array) -> jax.Array:
+        share = max(_NUDGE, 2 * float(jnp.finfo(x.dtype).eps))  # type: ignore[no-untyped-call]
+        return x * (1 + share * jnp.sin(x / _NUDGE))
+
+    def init(key: jax.Array) -> Any:
+        params, state = model.init(key)
+        return jax.tree.map(nudge, params), state
+
+    return with_model(problem, model._replace(init=init))
+
+
+def _agree(earlier: Run, again: Run, nudged: Run | None) -> bool:
+    curves = [run.curve for run in (earlier, again, nudged or again)]
+    rows = min(len(curve["steps"]) for curve in curves)
+    before, now, other = ({name: x[:rows] for name, x in curve.items()} for curve in curves)
+    # A run's last evaluation may fall between the usual ones.
+    is_shared = before["steps"] == now["steps"]
+    errors = _ERRORS * np.nan_to_num(before["error"] + now["error"])
+    drift = np.fmax.accumulate(np.abs(other["batch_loss"] - now["batch_loss"]))
+    for name, slack in ("batch_loss", 0), ("value", errors):
+        allowed = _TOLERANCE * np.abs(before[name]) + _MARGIN * drift + slack
+        if np.any(is_shared & (np.abs(now[name] - before[name]) > allowed)):
+            return False
+    is_lost = np.isnan(now["batch_loss"]) & np.isfinite(before["batch_loss"])
+    return not np.any(is_shared & is_lost)

@@ -1,8 +1,13 @@
-"""All that comes before the first step: plan, compile, and time."""
+"""All that comes before the first step: plan, compile, and time.
+
+A step is timed while its call has the machine to itself.
+"""
 
 import dataclasses
+import math
 import operator
 import os
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,13 +15,22 @@ import jax
 
 from cbs_jax import hosts
 from cbs_jax.core.run import Run, Status
+from cbs_jax.engine.gradient import Width
 from cbs_jax.text import counted, in_bytes
+from cbs_jax.trainers.compiled import caches
 from cbs_jax.trainers.compiled.design import Design
-from cbs_jax.trainers.compiled.grouping import Costs
+from cbs_jax.trainers.compiled.identity import speed_digest
 from cbs_jax.trainers.compiled.memory import Planner, Waiter, device_memory
-from cbs_jax.trainers.compiled.plan import Plan, Shape
-from cbs_jax.trainers.compiled.timing import device_costs, time_steps
+from cbs_jax.trainers.compiled.plan import Costs, Plan, ProgramShape
+from cbs_jax.trainers.compiled.program import Start
+from cbs_jax.trainers.compiled.worker import LONGEST_SLICE, SLICE_STEPS
 from cbs_jax.trainers.progress import Watcher
+
+# Long enough that the cost of the call itself does not count.
+TRIAL_SECONDS = 0.02
+# Where a device's costs are sampled: wide enough to fill it. The plan extrapolates from there.
+SAMPLED_LANES = 8
+SAMPLED_WIDTH = 2048
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,12 +44,13 @@ class Prepared:
     paces: dict[int, float]
     description: dict[str, Any]
 
-    def workers(self, shape: Shape) -> int:
+    def workers(self, shape: ProgramShape) -> int:
         """How many calls to make at once. A lone CPU device takes one a core, memory allowing."""
         if jax.default_backend() != "cpu" or jax.device_count() > 1:
             return 1
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        shared, needed = self.planner.data_bytes, self.planner.program(shape).bytes_needed
+        shared = self.planner.data_bytes
+        needed = self.planner.program(shape).bytes_needed
         return max(min(cores or 1, (self.planner.limit - shared) // max(needed - shared, 1)), 1)
 
 
@@ -59,19 +74,23 @@ def prepare(
     planner = Planner(design, limit, wait_for)
     # On a CPU, a run on each core is faster than vmapped lanes, so there is nothing to time.
     timed = jax.default_backend() != "cpu" and design.options.lanes is None and not design.mesh
-    device, recorded = jax.devices()[0].device_kind, recorded or {}
+    device = jax.devices()[0].device_kind
+    recorded = recorded or {}
     if timed and recorded.get("costs") and recorded.get("device") == device:
         costs: Costs | None = Costs(**recorded["costs"])
     else:
         costs = device_costs(design, planner) if timed else None
     whole = planner.plan(costs)
     needed = max(planner.program(shape).bytes_needed for shape in whole.shapes)
-    summary = str(whole) + (", with the data fed from the host" if planner.has_supplies else "")
+    summary = str(whole) + (", with the data fed from the host" if planner.has_buffers else "")
     memory = f"{in_bytes(needed)} of {in_bytes(limit)} a device"
-    stated = jax.default_backend() != "cpu" or design.options.precision == "bfloat16"
-    watcher.say(f"layout {summary}; {memory}" + f"; {design.options.precision} products" * stated)
+    message = f"layout {summary}; {memory}"
+    if jax.default_backend() != "cpu" or design.options.precision == "bfloat16":
+        message += f"; {design.options.precision} products"
+    watcher.say(message)
 
-    plan, vmapped = _left(whole, pending), any(shape.lanes > 1 for shape in whole.shapes)
+    plan = _left(whole, pending)
+    vmapped = any(shape.lanes > 1 for shape in whole.shapes)
     alone: dict[int, float] = {}
     if design.options.timing and not dry_run:
         solo = _left(planner.plan(alone=True), pending) if vmapped else plan
@@ -108,3 +127,87 @@ def _worst_case(design: Design, plan: Plan, runs: Sequence[Run], paces: dict[int
     seconds = [max(left[index] * paces[index] for index in group.runs) for group in plan.groups]
     rows = 1 if any(shape.split for shape in plan.shapes) else jax.device_count()
     return (2 if design.reference == "twin" else 1) * max(sum(seconds) / rows, *seconds)
+
+
+def time_steps(design: Design, plan: Plan, planner: Planner) -> dict[int, float]:
+    """For each run of `plan`: the seconds of a step of its group, doing nothing but steps."""
+    measured: dict[object, float] = {}
+    seconds: dict[int, float] = {}
+    for shape, width, runs in plan.groups:
+        members = [design.parts[index][-1] for index in runs]
+        kind = width, frozenset((run.optimizer, str(run.hyperparameters)) for run in members)
+        if kind not in measured:
+            measured[kind] = _seconds_a_step(
+                planner, shape, width, list(map(design.start, members))
+            )
+        seconds |= dict.fromkeys(runs, measured[kind])
+    return seconds
+
+
+def device_costs(design: Design, planner: Planner) -> Costs | None:
+    """What lanes and examples cost on this device; None if there is no room or need for lanes."""
+    most = design.options.microbatch_size or math.inf
+    runs = [stage for *_, stage in design.parts]
+    sizes = sorted({int(min(run.batch_size, most)) for run in runs})
+    widths = sizes[0], max(size for size in sizes if size <= max(SAMPLED_WIDTH, sizes[0]))
+    if widths[0] == widths[1] and len(sizes) > 1:
+        widths = sizes[0], sizes[1]
+    lanes = min(SAMPLED_LANES, -(-len(runs) // jax.device_count()))
+    key = speed_digest(design, widths, lanes)
+    if known := design.options.cache and hosts.decide(lambda: caches.recall(key)):
+        return Costs(*known)
+
+    arrays = [Width(size, design.task.model.paddable) for size in widths]
+    while lanes > 1 and not planner.fits(ProgramShape(tuple(dict.fromkeys(arrays)), lanes)):
+        lanes //= 2
+    if lanes == 1:
+        return None
+
+    def seconds(count: int) -> list[float]:
+        # Spread over the scan, so that each optimizer is likely to have a lane.
+        starts = [design.start(runs[lane * len(runs) // count]) for lane in range(count)]
+        return [
+            _seconds_a_step(
+                planner,
+                ProgramShape(tuple(dict.fromkeys(arrays)), count),
+                width,
+                [x._replace(choice=x.choice._replace(batch_size=width.size)) for x in starts],
+            )
+            for width in arrays
+        ]
+
+    costs = Costs(list(widths), lanes, seconds(1), seconds(lanes))
+    if design.options.cache:
+        hosts.decide(lambda: caches.remember(key, costs))
+    return costs
+
+
+def _seconds_a_step(
+    planner: Planner, shape: ProgramShape, width: Width, starts: Sequence[Start]
+) -> float:
+    program = planner.program(shape)
+    lanes = list(map(program.start, starts))
+    rows = [program.put(lanes, row) for row in range(program.place.count)]
+    data = planner.data(program)
+    steps = 1
+    trials: list[float] = []
+    while len(trials) < 2:
+        work = [(width, steps if row == 0 else 0) for row in range(len(rows))]
+        started = time.perf_counter()
+        rows = program.advance(data, rows, work, steps_only=True)
+        elapsed = hosts.gather(time.perf_counter() - started)[0]
+        enough = enough_steps(steps, elapsed)
+        if enough == steps:
+            trials.append(elapsed / steps)
+        steps = enough
+    return min(trials)
+
+
+def enough_steps(steps: int, elapsed: float) -> int:
+    """`steps`, if a call of so many was long enough to time, and otherwise more.
+
+    A call has a cost of its own that grows with the model, so slow steps need company too.
+    """
+    if elapsed < TRIAL_SECONDS:
+        return int(steps * min(1.5 * TRIAL_SECONDS / elapsed, 100)) + 1
+    return max(steps, min(SLICE_STEPS, int(LONGEST_SLICE / 2 / (elapsed / steps))))

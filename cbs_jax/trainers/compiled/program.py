@@ -1,24 +1,34 @@
-"""A task, compiled for one shape of the plan and placed on devices."""
+"""A task, compiled for one shape of the plan and placed on devices.
+
+`LoopProgram` is the program of a CPU or a TPU. That of a GPU is in `block_program.py`.
+"""
 
 import abc
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from cbs_jax.engine import loop
+from cbs_jax.engine.cpu import compile_tuned
+from cbs_jax.engine.evaluation import Data
 from cbs_jax.engine.gradient import Width
-from cbs_jax.engine.lane import TRAINING, Lane, Supply, Task
+from cbs_jax.engine.lane import TRAINING, Lane, PrefetchBuffer, Task
 from cbs_jax.engine.optimizer_set import Choice
-from cbs_jax.engine.stopping import Data
 from cbs_jax.hosts import is_sharded
 from cbs_jax.optim.schedules import StagePosition
 from cbs_jax.problem.model import PyTree
 from cbs_jax.trainers.compiled.placement import Rows
-from cbs_jax.trainers.compiled.plan import Shape
+from cbs_jax.trainers.compiled.plan import ProgramShape
+
+# A CPU keeps each operation of a model with fewer weights than this on one thread.
+SMALL_MODEL = 2**16
 
 
 class Start(NamedTuple):
@@ -38,12 +48,18 @@ class Program(abc.ABC):
     _starter: jax.stages.Compiled
 
     def __init__(
-        self, task: Task, shape: Shape, place: Rows, data: Data, supply: Supply | None = None
+        self,
+        task: Task,
+        shape: ProgramShape,
+        place: Rows,
+        data: Data,
+        buffer: PrefetchBuffer | None = None,
     ) -> None:
-        """`data` may be shapes alone. `supply` has those of a run's, if the host reads for it."""
-        self.shape, self.place = shape, place
-        self.supply: Supply | None = jax.tree.map(
-            lambda x: x.update(shape=(shape.lanes, *x.shape)), supply
+        """`data` may be shapes alone. `buffer` has those of a run's, if the host reads for it."""
+        self.shape = shape
+        self.place = place
+        self.buffer: PrefetchBuffer | None = jax.tree.map(
+            lambda x: x.update(shape=(shape.lanes, *x.shape)), buffer
         )
         self._task = task = dataclasses.replace(task, batch_sharding=place.batch_sharding)
         self._data = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, jnp.result_type(x)), data)
@@ -54,9 +70,10 @@ class Program(abc.ABC):
             result: Lane = without_keys(lane)
             return result
 
-        starter, arguments = jax.jit(over_lanes(start, 1)), self._as_arrays(_FILLER)
+        starter = jax.jit(over_lanes(start, 1))
+        arguments = self._as_arrays(_FILLER)
         self._start = starter.trace(*arguments)
-        shapes = self._lane_shapes(place)._replace(supply=None)
+        shapes = self._lane_shapes(place)._replace(buffer=None)
         if shape.split:
             shardings = jax.tree.map(lambda x: x.sharding, shapes)
             self._start = jax.jit(starter, out_shardings=shardings).trace(*arguments)
@@ -96,15 +113,16 @@ class Program(abc.ABC):
 
     def put(self, lanes: Sequence[Lane], row: int) -> Lane:
         """A row on its device. Spare lanes get fillers."""
-        lanes = [*lanes, *([self.start()] if len(lanes) < self.shape.lanes else [])]
-        lanes += lanes[-1:] * (self.shape.lanes - len(lanes))
-        empty = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), self.supply)
-        result: Lane = self.place.put(jax.tree.map(_stack, *lanes)._replace(supply=empty), row)
+        spare = self.shape.lanes - len(lanes)
+        if spare > 0:
+            lanes = [*lanes, *[self.start()] * spare]
+        empty = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), self.buffer)
+        result: Lane = self.place.put(jax.tree.map(_stack, *lanes)._replace(buffer=empty), row)
         return result
 
     def get(self, row: Lane) -> list[Lane]:
         """A row's lanes, copied to the host, but for any shards that stay on their devices."""
-        row = row._replace(supply=None)
+        row = row._replace(buffer=None)
         # One wait for the device, not one for each array.
         jax.copy_to_host_async([x for x in jax.tree.leaves(row) if not is_sharded(x)])
         leaves, structure = jax.tree.flatten(jax.tree.map(self.place.get, row))
@@ -114,7 +132,8 @@ class Program(abc.ABC):
         ]
 
     def _as_arrays(self, start: Start) -> Any:
-        real, whole = jnp.result_type(float), np.int32
+        real = jnp.result_type(float)
+        whole = np.int32
         stage = StagePosition(whole, whole, real, whole, real, whole)
         dtypes = Start(np.uint32, Choice(whole, real, whole, whole, stage), np.uint32)
         if not self._task.has_ramps:
@@ -130,13 +149,69 @@ class Program(abc.ABC):
             sizes = (place.count * self.shape.lanes, *row.shape[1:])
             return jax.ShapeDtypeStruct(sizes, row.dtype, sharding=sharding)
 
-        rows = self._start.out_info._replace(supply=self.supply)
+        rows = self._start.out_info._replace(buffer=self.buffer)
         lanes: Lane = jax.tree.map(joined, rows, place.shardings(rows))
         return lanes
 
     def _data_shapes(self, place: Rows) -> Data:
         data: Data = jax.tree.map(lambda x: x.update(sharding=place.everywhere), self._data)
         return data
+
+
+class LoopProgram(Program):
+    """Compiles `loop.advance`. Each row is told its width, its gradients and `steps_only`."""
+
+    def trace(self) -> jax.stages.Traced:
+        def advance(data: Data, lanes: Lane, how: jax.Array) -> PyTree:
+            def one(lane: Lane) -> PyTree:
+                lane = with_keys(lane, self._types)
+                widths = self.shape.widths
+                return without_keys(loop.advance(self._task, lane, data, widths, *how[0]))
+
+            return over_lanes(one, self.shape.lanes)(lanes)
+
+        lanes = self._lane_shapes(self.place)
+        how = jax.ShapeDtypeStruct((self.place.count, 3), np.int32, sharding=self._how)
+        shardings = jax.tree.map(lambda x: x.sharding, lanes)
+        jitted = jax.jit(self.place.spread(advance), donate_argnums=1, out_shardings=shardings)
+        return jitted.trace(self._data_shapes(self.place), lanes, how)
+
+    def lower(self) -> PyTree:
+        return self._start.lower(), self.trace().lower()
+
+    def compile(self, lowered: PyTree) -> None:
+        # With a run on each core, handing a small array to another thread only costs time.
+        weights = sum(x.size for x in self._start.out_info.training.params)
+        serial = len(self.shape.widths) > 1 and weights < SMALL_MODEL
+        with ThreadPoolExecutor() as pool:
+            starter = pool.submit(compile_tuned, lowered[0], serial=serial, runs_once=True)
+            self._advance = compile_tuned(lowered[1], serial=serial)
+            self._starter = starter.result()
+
+    @functools.cached_property
+    def bytes_needed(self) -> int:
+        return sum(memory_of(self._advance))
+
+    def advance(
+        self,
+        data: Data,
+        rows: Sequence[Lane],
+        work: Sequence[tuple[Width, int]],
+        *,
+        steps_only: bool = False,
+    ) -> list[Lane]:
+        how = np.array([(self.shape.widths.index(w), n, steps_only) for w, n in work], np.int32)
+        placed = jax.make_array_from_callback(how.shape, self._how, how.__getitem__)
+        lanes = self._advance(data, jax.tree.map(self.place.join, *rows), placed)
+        lanes.training.step.block_until_ready()
+        return [
+            jax.tree.map(lambda x, row=row: self.place.part(x, row), lanes)
+            for row in range(len(rows))
+        ]
+
+    @functools.cached_property
+    def _how(self) -> jax.NamedSharding:
+        return self.place.sharding(jax.ShapeDtypeStruct((1, 3), np.int32))
 
 
 def over_lanes(fun: Callable[..., PyTree], lanes: int) -> Callable[..., PyTree]:
@@ -159,8 +234,8 @@ def with_keys(lane: Lane, types: Lane) -> Lane:
     def wrap(x: jax.Array, like: Any) -> jax.Array:
         return jax.random.wrap_key_data(x, dtype=like.dtype) if _is_key(like) else x
 
-    result: Lane = jax.tree.map(wrap, lane._replace(supply=None), types)
-    return result._replace(supply=lane.supply)
+    result: Lane = jax.tree.map(wrap, lane._replace(buffer=None), types)
+    return result._replace(buffer=lane.buffer)
 
 
 def device_bytes(shapes: PyTree) -> int:
@@ -171,7 +246,8 @@ def device_bytes(shapes: PyTree) -> int:
 
 def memory_of(executable: jax.stages.Compiled) -> tuple[int, int]:
     """The bytes of a call's arguments on each device, and those that it needs besides."""
-    if (memory := executable.memory_analysis()) is None:
+    memory = executable.memory_analysis()
+    if memory is None:
         return 0, 0
     results = memory.output_size_in_bytes - memory.alias_size_in_bytes
     return int(memory.argument_size_in_bytes), int(memory.temp_size_in_bytes + results)

@@ -16,19 +16,19 @@ import jax
 from cbs_jax import hosts
 from cbs_jax.core.options import MAX_STEPS, Options
 from cbs_jax.core.run import Run, Status
-from cbs_jax.engine.jax_settings import unchecked
-from cbs_jax.errors import InputError
-from cbs_jax.jaxprs import jaxpr_text
-from cbs_jax.optim.schedule_end import schedule_end
+from cbs_jax.engine.control import unchecked
+from cbs_jax.errors import InputError, option
+from cbs_jax.optim.inspection import schedule_end
 from cbs_jax.problem.problem import Problem
-from cbs_jax.store.resuming import IF_UNCHANGED, Doubt
+from cbs_jax.stats.jaxprs import jaxpr_text
+from cbs_jax.store.resuming import Doubt
 from cbs_jax.store.run_store import RunStore
 from cbs_jax.trainers import COMPILER
-from cbs_jax.trainers.compiled import diagnosis, identity, repeating
+from cbs_jax.trainers.compiled import diagnosis, identity
 from cbs_jax.trainers.compiled.design import make_design
 from cbs_jax.trainers.compiled.memory import check_weights_fit
 from cbs_jax.trainers.compiled.optimizers import arguments_of
-from cbs_jax.trainers.compiled.plan import Shape
+from cbs_jax.trainers.compiled.plan import ProgramShape
 from cbs_jax.trainers.compiled.preparation import prepare
 from cbs_jax.trainers.compiled.threads import POLL_SECONDS, in_thread
 from cbs_jax.trainers.compiled.worker import Assignment, Shared, Worker, mark_name
@@ -65,8 +65,12 @@ class CompiledTrainer:
         check_weights_fit(problem, options.memory)
         self._design = design = make_design(problem, options, any_ramp=any_ramp)
         diagnosis.check_data(design)
-        self.options, self.runs, self.optimizers = design.options, design.runs, design.optimizers
-        self.examples, self._is_grid, self._forks = problem.num_examples, is_grid, forks
+        self.options = design.options
+        self.runs = design.runs
+        self.optimizers = design.optimizers
+        self.examples = problem.num_examples
+        self._is_grid = is_grid
+        self._forks = forks
         self.has_eval_params = design.task.optimizer_set.has_eval_params
         self._debugging = {"nans": jax.debug_nans.value, "infs": jax.debug_infs.value}
         self._places = {self._kind(*part[:2]): index for index, part in enumerate(design.parts)}
@@ -97,8 +101,9 @@ class CompiledTrainer:
 
     @contextlib.contextmanager
     def continuing(self, store: RunStore, watcher: Watcher) -> Iterator[None]:
-        for doubt in store.doubts if not self.options.assume_unchanged else ():
-            self._retrain_and_compare(doubt, store, watcher)
+        if not self.options.assume_unchanged:
+            for doubt in store.doubts:
+                self._retrain_and_compare(doubt, store, watcher)
         # An earlier command may have been stopped before it looked.
         self._note_schedule_ends(store, list(store.runs))
         yield
@@ -130,14 +135,15 @@ class CompiledTrainer:
         self._jobs.append(job)
 
     def wait(self, on_tick: Callable[[], None]) -> list[tuple[Job, Run]]:
-        jobs, self._jobs, states = self._jobs, [], self._shared.store.states
+        jobs = self._jobs
+        self._jobs = []
+        states = self._shared.store.states
         for job in jobs:
+            if not (job.parent and job.fork):
+                continue
+            mark = mark_name(job.parent, job.fork.step)
             # The pilot may have passed that step under an earlier command.
-            if (
-                job.parent
-                and job.fork
-                and not states.has(mark := mark_name(job.parent, job.fork.step))
-            ):
+            if not states.has(mark):
                 again = dataclasses.replace(job.parent, run_id=f"{mark}-again")
                 self._train([Job(again, job.fork.step)], on_tick)
                 states.copy(again.run_id, mark)
@@ -145,7 +151,8 @@ class CompiledTrainer:
             x._replace(run=dataclasses.replace(x.run, max_steps=MAX_STEPS)) if x.fork else x
             for x in jobs
         ]
-        runs, results = self._shared.store.runs, self._shared.results
+        runs = self._shared.store.runs
+        results = self._shared.results
         left = [x._replace(step=runs.get(x.run.run_id, x.run).steps) for x in unbounded]
         # A ramp takes a round for each stage. If its record is ahead of its state, the first round
         # trains nothing, and tells where the state is.
@@ -175,7 +182,8 @@ class CompiledTrainer:
         for run in (store.runs[name] for name in names if name in store.runs):
             is_short = run.status in (Status.EXHAUSTED, Status.STOPPED, Status.COMPLETED)
             is_unknown = run.schedule_end is None and run.label in self._design.specs
-            if is_short and is_unknown and (end := self._schedule_end(run)):
+            end = self._schedule_end(run) if is_short and is_unknown else None
+            if end:
                 store.update([dataclasses.replace(run, schedule_end=end)], write=True)
 
     def _schedule_end(self, run: Run) -> int | None:
@@ -207,17 +215,15 @@ class CompiledTrainer:
         if not usable:
             raise InputError(
                 f"only training a run of {where} again can show that the loss is still the same; "
-                f"add {runs[0].label} to this study. {IF_UNCHANGED}"
+                f"add {runs[0].label} to this study. {_if_unchanged()}"
             )
         run = max(usable, key=lambda x: (x.status != Status.DIVERGED, x.steps))
         watcher.say(f"training {run.label} at b = {run.batch_size} again, to compare the code")
-        if not repeating.repeats(
-            run, self._design.problem, self.options, doubt.steps, _train_alone
-        ):
+        if not identity.repeats(run, self._design.problem, self.options, doubt.steps, _train_alone):
             raise InputError(
                 f"{where} holds a different scan: trained again, {run.label} at b = "
                 f"{run.batch_size} has another loss, so the model, loss or optimizer computes "
-                f"something else; name another folder. {IF_UNCHANGED}"
+                f"something else; name another folder. {_if_unchanged()}"
             )
 
     def _kind(self, run: Run, step: int) -> Any:
@@ -227,7 +233,8 @@ class CompiledTrainer:
 
     def _seconds_alone(self, run: Run) -> dict[int, float] | None:
         """How long a step of each of a run's stages takes alone, by the stage's first step."""
-        firsts, alone = stages_of(run, self.options), self._prepared.alone
+        firsts = stages_of(run, self.options)
+        alone = self._prepared.alone
         found = {x: alone.get(self._places[self._kind(run, x)]) for x in firsts}
         return None if None in found.values() else cast("dict[int, float]", found)
 
@@ -243,7 +250,8 @@ class CompiledTrainer:
 
     def _train(self, jobs: Sequence[Job], on_tick: Callable[[], None]) -> None:
         """Trains some jobs to their ends, one program after another."""
-        _, _, stop, results = self._shared
+        stop = self._shared.stop
+        results = self._shared.results
 
         def to_debug() -> list[Run]:
             runs = list(results.values()) if any(self._debugging.values()) else []
@@ -273,17 +281,22 @@ class CompiledTrainer:
                 raise Stopped
 
     def _keep_marks(self, jobs: Sequence[Job]) -> None:
-        _, store, _, results = self._shared
-        for run in (results.get(job.run.run_id) for job in jobs if self._forks):
+        """Keeps the latest states at which runs have paused, for branches to start from."""
+        if not self._forks:
+            return
+        store = self._shared.store
+        for job in jobs:
+            run = self._shared.results.get(job.run.run_id)
             if run and run.status == Status.STOPPED and run.run_id in store.runs:
                 marks = self._marks.setdefault(run.run_id, [])
-                if (mark := mark_name(run, run.steps)) not in marks:
+                mark = mark_name(run, run.steps)
+                if mark not in marks:
                     store.states.copy(run.run_id, mark)
                     marks.append(mark)
                 if len(marks) > KEPT_MARKS:
                     store.states.drop(marks.pop(0))
 
-    def _assign(self, jobs: Sequence[Job]) -> dict[Shape, list[Assignment]]:
+    def _assign(self, jobs: Sequence[Job]) -> dict[ProgramShape, list[Assignment]]:
         """The rows that each program has to train."""
         prepared = self._prepared
         placed = [(self._places[self._kind(job.run, job.step)], job) for job in jobs]
@@ -302,7 +315,7 @@ class CompiledTrainer:
                 for home, members in alike.items()
                 for first in range(0, len(members), home.shape.lanes)
             ]
-        assignments: dict[Shape, list[Assignment]] = {}
+        assignments: dict[ProgramShape, list[Assignment]] = {}
         for group, members in rows:
             alone = [job and self._seconds_alone(job.run) for _, job in members]
             pace = prepared.paces.get(members[0][0])
@@ -311,7 +324,7 @@ class CompiledTrainer:
         return assignments
 
     def _start_workers(
-        self, shape: Shape, assignments: Sequence[Assignment]
+        self, shape: ProgramShape, assignments: Sequence[Assignment]
     ) -> list[futures.Future[None]]:
         program = self._prepared.planner.program(shape)
         data = self._prepared.planner.data(program)
@@ -333,7 +346,8 @@ class CompiledTrainer:
 
 def _train_alone(problem: Problem, options: Options, run: Run, limit: int) -> Run:
     """One run, apart from any study."""
-    trainer, watcher = CompiledTrainer(problem, options, is_grid=False), Watcher()
+    trainer = CompiledTrainer(problem, options, is_grid=False)
+    watcher = Watcher()
     store = RunStore(None, trainer, watcher.warn)
     stop = Stop()
     try:
@@ -343,6 +357,10 @@ def _train_alone(problem: Problem, options: Options, run: Run, limit: int) -> Ru
     finally:
         stop.set()  # No worker outlives a Ctrl-C.
     return trained
+
+
+def _if_unchanged() -> str:
+    return f"If the change cannot alter any run, say so with {option('assume_unchanged')}"
 
 
 def _part_of(run: Run, first: int, stage: Run) -> Run:

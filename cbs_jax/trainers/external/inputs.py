@@ -9,12 +9,17 @@ import contextlib
 import json
 import math
 import os
+import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from cbs_jax.core.run import Status
+from cbs_jax.errors import InputError, option
+from cbs_jax.store.folder import OPENED, writing
+from cbs_jax.store.run_store import RunStore
 from cbs_jax.trainers.external import project
 from cbs_jax.trainers.external.hook import sitecustomize as hook
 from cbs_jax.trainers.external.interface import GRACE_SECONDS, UserTrainer
@@ -51,7 +56,9 @@ class TrainerInputs:
 
     def __init__(self, trainer: UserTrainer, recorded: Any, notes: Path) -> None:
         """`notes` is the file in which processes note what they open."""
-        self._trainer, self._notes, self._notes_read = trainer, notes, 0
+        self._trainer = trainer
+        self._notes = notes
+        self._notes_read = 0
         self._record = _moved_here(msgspec.convert(recorded or {}, Record))
         self._reach = trainer.reach()
         self._run_started = self._record.started
@@ -69,8 +76,10 @@ class TrainerInputs:
 
     def changes(self) -> list[str]:
         """The names of the inputs that differ from the record, are gone or are new."""
-        record, (files, words) = self._record, self._used_files()
-        before, now = record.variables, project.variables_named(words)
+        record = self._record
+        files, words = self._used_files()
+        before = record.variables
+        now = project.variables_named(words)
         values = self._reach.digests
         # The items of a list that the trainer changes are its own too.
         items = tuple(f"{name}[{digit}" for name in record.outputs for digit in range(10))
@@ -95,7 +104,8 @@ class TrainerInputs:
         """Takes the inputs as they are now, before the study's first run."""
         record = self._record
         self._notes.write_bytes(b"")
-        self._notes_read, record.started = 0, self._now()
+        self._notes_read = 0
+        record.started = self._now()
         self._run_started = record.started
         record.opened |= self._reach.module_files
         files, words = self._used_files()
@@ -192,7 +202,8 @@ class TrainerInputs:
     def _is_source(self, path: str) -> bool:
         """Whether a change to this file is the user's, whenever it comes."""
         is_given = Path(path) in self._trainer.named_paths or path in self._steady
-        return path.lower().endswith(project.CODE + _SETTINGS * is_given)
+        suffixes = project.CODE + _SETTINGS if is_given else project.CODE
+        return path.lower().endswith(suffixes)
 
     def _all_files(self) -> set[str]:
         nearby = project.files_under([*self._trainer.folders, *self._data_folders()])
@@ -213,7 +224,8 @@ class TrainerInputs:
                 waiting |= {str(x) for x in nearby if x.suffix == ".py" and x.stem in parts}
             found = {x for x in waiting - files - record.outputs if _is_own_file(x)}
             files |= found
-            waiting, new_words = set(), set().union(*map(self._words_of, found)) - words
+            waiting = set()
+            new_words = set().union(*map(self._words_of, found)) - words
             words = words | new_words
         return files, words
 
@@ -255,6 +267,59 @@ class TrainerInputs:
         return self._notes.stat().st_mtime
 
 
+@contextlib.contextmanager
+def recognised(
+    trainer: UserTrainer, store: RunStore, assume_unchanged: bool
+) -> Iterator[TrainerInputs]:
+    """The trainer's inputs, for the length of a study. Raises if they are not the folder's."""
+    with tempfile.TemporaryDirectory() as scratch:
+        notes = (store.folder.path if store.folder else Path(scratch)).absolute() / OPENED
+        recorded = store.settings.get("inputs")
+        inputs = TrainerInputs(trainer, recorded, notes)
+        has_results = any(x.curve and x.status != Status.FAILED for x in store.runs.values())
+        if store.folder and has_results:
+            changes = (
+                inputs.changes() if recorded else _changes_since_format_2(trainer, store, inputs)
+            )
+            if changes and not assume_unchanged:
+                raise InputError(
+                    f"{store.folder.path} holds a different scan: its trainer has changed "
+                    f"since, in {listed(changes)}; name another folder. {if_unchanged()}"
+                )
+            store.note_assumption(listed(changes))
+        store.settings["problem"]["trainer"].pop("code", None)
+        with writing(notes):
+            inputs.begin()
+        store.settings["inputs"] = inputs.to_dict()
+        try:
+            with trainer.running(notes):
+                yield inputs
+        finally:
+            inputs.end()
+            store.keep_inputs(inputs.to_dict())
+            notes.unlink()
+
+
+def if_unchanged() -> str:
+    return f"If the change cannot alter any run, say so with {option('assume_unchanged')}"
+
+
+def listed(changes: list[str]) -> str:
+    more = f" and {len(changes) - 3} more" if len(changes) > 3 else ""
+    return ", ".join(changes[:3]) + more
+
+
+def _changes_since_format_2(
+    trainer: UserTrainer, store: RunStore, inputs: TrainerInputs
+) -> list[str]:
+    """That format has a digest of the script alone, so other files go by their dates."""
+    assert store.folder
+    if store.settings["problem"]["trainer"].get("code") != trainer.format_2_digest():
+        return [trainer.name]
+    last_written = max(x.stat().st_mtime for x in store.folder.path.glob("runs/*.json"))
+    return [x for x in inputs.newer_than(last_written) if Path(x).name != trainer.name]
+
+
 def _parsed(lines: Iterable[bytes]) -> Iterator[tuple[str, str]]:
     for line in lines:
         with contextlib.suppress(ValueError):  # A process may have been killed as it wrote.
@@ -264,7 +329,8 @@ def _parsed(lines: Iterable[bytes]) -> Iterator[tuple[str, str]]:
 
 def _moved_here(record: Record) -> Record:
     """The record of a project that may have been moved or copied to the working folder."""
-    before, here = record.working_folder + os.sep, str(Path.cwd())
+    before = record.working_folder + os.sep
+    here = str(Path.cwd())
 
     def moved(path: str) -> str:
         new = here + os.sep + path.removeprefix(before)

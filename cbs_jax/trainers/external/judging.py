@@ -1,22 +1,25 @@
-"""Decides, from the losses that a user's trainer reports, how its run stands."""
+"""Decides, from the losses that a user's trainer reports, how its run stands.
+
+A noisy loss is judged by its trend: a line in log steps through its latest reports.
+"""
 
 import bisect
 import dataclasses
 import math
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from scipy import special
 
-from cbs_jax.core.run import Run, Status
+from cbs_jax.core.run import Floats, Run, Status
 from cbs_jax.trainers.external.interface import Failure
-from cbs_jax.trainers.external.trend import Trend, is_noisy, trend_of
 
 # The curve keeps reports that are this share of the steps apart. A final loss may be as far off.
 _SPACING = 0.01
 # A noisy final loss is read from this last share of the run.
 _FINAL_SHARE = 0.1
-# A noisy run's arrival is confirmed over this last share of it.
+# That a noisy run has reached the target is confirmed over this last share of it.
 _LONG_SHARE = 0.7
 # A fall of this many times the recent ones may be a glitch, and the next report has to confirm it.
 _SUDDEN = 6
@@ -28,6 +31,35 @@ _COLLAPSE = 1e-3
 # A trainer may round its budget down to this share, as to whole epochs.
 _SHORT = 0.9
 
+# The last shares of the steps that a line may span. A longer one averages more noise away, and a
+# shorter one follows a bend.
+_SHARES = 0.2, 0.4, 0.6, 0.8
+# The error, in log steps, at which a line is long enough.
+_PRECISION = 0.03
+_FEWEST = 8
+_MOST_SHARED = 0.99
+# The chance, at one look, that noise alone passes for reaching the target.
+_FALSE_ALARM = 0.005
+
+
+class Trend(NamedTuple):
+    """A line from `first_step` to `step`, where it has that `loss` and `error`."""
+
+    first_step: int
+    step: int
+    loss: float
+    slope: float
+    error: float
+    degrees: int
+
+    def step_reached(self, target: float, *, needs_proof: bool) -> int | None:
+        """The step at which it met the target, if it has. For proof, it must be clearly past it."""
+        margin = special.stdtrit(self.degrees, 1 - _FALSE_ALARM) * self.error if needs_proof else 0
+        if self.loss + margin > target:
+            return None
+        back = (target - self.loss) / self.slope if self.slope < 0 else -math.inf
+        return max(math.ceil((1 + self.step) * math.exp(back) - 1), self.first_step, 1)
+
 
 class Judge:
     """Follows one run from its start. Without a `target`, it has a fixed budget.
@@ -37,14 +69,16 @@ class Judge:
     """
 
     def __init__(self, run: Run, target: float | None) -> None:
-        self._run, self._target = run, target
-        self.status, self.step = Status.RUNNING, 0
+        self._run = run
+        self._target = target
+        self.status = Status.RUNNING
+        self.step = 0
         self._steps: list[int] = []
         self._losses: list[float] = []
         self._kept: list[int] = []  # The places of the curve's reports.
         self._is_restated = False
         # The step at which the target was met, which later reports may have had to confirm.
-        self._arrival: int | None = None
+        self._reached_at: int | None = None
         self._claimed: int | None = None  # Where a noisy loss's trend met it.
         self._next_look = 0.0
 
@@ -93,15 +127,15 @@ class Judge:
     def record(self) -> Run:
         """The run as it stands."""
         places = sorted({*self._kept, len(self._steps) - 1} - {-1})
-        if self._arrival is not None and self._claimed is None:
+        if self._reached_at is not None and self._claimed is None:
             # The curve ends with the report that met the target, without those that confirmed it.
-            last = self._steps.index(self._arrival)
+            last = self._steps.index(self._reached_at)
             places = [*(place for place in places if place < last), last]
         steps = np.array([self._steps[place] for place in places], int)
         losses = np.array([self._losses[place] for place in places], float)
         # A curve whose errors are unknown is smoothed wherever it is read.
         errors = np.full(len(losses), math.nan if is_noisy(losses) else 0.0)
-        counted = self._arrival or self.step
+        counted = self._reached_at or self.step
         size = self._run.batch_size
         return dataclasses.replace(
             self._run,
@@ -121,7 +155,8 @@ class Judge:
         if is_known and math.isclose(loss, self._losses[place], rel_tol=1e-6):
             return
         if step == self.step and self.has_final_loss and not self._is_restated:
-            self._losses[-1], self._is_restated = loss, True
+            self._losses[-1] = loss
+            self._is_restated = True
             self.status = Status.DIVERGED if self._has_diverged() else self.status
         elif step == self.step:
             raise Failure(
@@ -139,7 +174,8 @@ class Judge:
         loss = self._losses[-1]
         if loss != 0:
             return not math.isfinite(loss) or self._has_collapsed()
-        first, recent = abs(self._losses[0]), np.abs(self._losses[-_RECENT:-1])
+        first = abs(self._losses[0])
+        recent = np.abs(self._losses[-_RECENT:-1])
         if len(recent) < 2 or recent[-1] >= first:
             return True
         low = recent[recent <= _NEAR_ZERO * first]
@@ -148,7 +184,8 @@ class Judge:
 
     def _has_collapsed(self) -> bool:
         """Whether a moving loss has jumped to almost 0 or below, and stayed there."""
-        before, after = np.array(self._losses[-_RECENT:-2]), max(self._losses[-2:])
+        before = np.array(self._losses[-_RECENT:-2])
+        after = max(self._losses[-2:])
         if len(before) < 3 or before.min() <= 0 or after > _COLLAPSE * before.min():
             return False
         # A loss that converges fast falls by a large factor each time.
@@ -160,20 +197,20 @@ class Judge:
     def _look(self, target: float, *, is_last: bool) -> None:
         """Sets the status, if the run has met the target or this is its last report."""
         if self._losses[-1] <= target or is_last:
-            self._arrival = self._find_arrival(target, is_last)
-        if self._arrival is not None:
+            self._reached_at = self._step_reached(target, is_last)
+        if self._reached_at is not None:
             self.status = Status.REACHED
         elif is_last:
             self.status = Status.EXHAUSTED
 
-    def _find_arrival(self, target: float, is_last: bool) -> int | None:
+    def _step_reached(self, target: float, is_last: bool) -> int | None:
         """Noise dips to the target early, and most of all in small batches. Its trend does not."""
         # A smoothed loss can fall steadily for a while, so a longer stretch is looked at too.
         if any(is_noisy(np.array(self._losses[-count * _RECENT :])) for count in (4, 32)):
             if self.step < self._next_look and not is_last:
                 return None
             self._next_look = (1 + _SPACING) * self.step
-            return self._arrival_of_trend(target, is_last)
+            return self._step_reached_by_trend(target, is_last)
         self._claimed = None
         if self._losses[-1] > target:
             return None
@@ -189,15 +226,15 @@ class Judge:
             return first_below
         changes = np.abs(np.diff(self._losses[-_RECENT:]))
         # A few reports cannot show whether the loss is noisy.
-        is_doubtful = len(changes) <= 3 or changes[-1] > _SUDDEN * changes[:-1].max()
-        return None if is_doubtful and not is_last else self.step
+        is_uncertain = len(changes) <= 3 or changes[-1] > _SUDDEN * changes[:-1].max()
+        return None if is_uncertain and not is_last else self.step
 
-    def _arrival_of_trend(self, target: float, is_last: bool) -> int | None:
+    def _step_reached_by_trend(self, target: float, is_last: bool) -> int | None:
         """A short line says when. A long one has to agree, since heavy noise can fool the short."""
         short, long = self._trend(), self._trend(_LONG_SHARE)
         if short.loss > target:
             self._claimed = None
-        self._claimed = self._claimed or short.arrival(target, needs_proof=not is_last)
+        self._claimed = self._claimed or short.step_reached(target, needs_proof=not is_last)
         is_confirmed = len(self._steps) >= _RECENT and long.loss + long.error <= target
         return self._claimed if is_last or is_confirmed else None
 
@@ -246,3 +283,34 @@ def _checked(report: Any) -> tuple[int, float]:
     if not (step.is_integer() and 0 <= step < 2**53):
         raise Failure(f"reported step {step:g}, where a step counts all updates so far")
     return int(step), loss
+
+
+def is_noisy(losses: Floats) -> bool:
+    """Whether a quarter of them rose."""
+    return len(losses) > 3 and bool(np.mean(losses[1:] > losses[:-1]) >= 0.25)
+
+
+def trend_of(steps: np.ndarray, losses: Floats, share: float | None = None) -> Trend:
+    """Over that last `share` of the steps, or else over as few as place it well."""
+    for each in [share] if share else _SHARES:
+        count = max(int(np.sum(steps >= (1 - each) * steps[-1])), _FEWEST)
+        trend = _line(steps[-count:], losses[-count:])
+        if trend.error <= -trend.slope * _PRECISION:
+            break
+    return trend
+
+
+def _line(steps: np.ndarray, losses: Floats) -> Trend:
+    x = np.log1p(steps) - np.log1p(steps[-1])
+    centred = x - x.mean()
+    degrees = len(x) - 2
+    slope = float(centred @ losses / (centred @ centred))
+    last = float(losses.mean() - slope * x.mean())
+    residuals = losses - last - slope * x
+    # Neighbours in a smoothed loss share their noise, and so count as fewer reports. The added
+    # term restores what fitting a line takes out of their correlation.
+    correlation = residuals[1:] @ residuals[:-1] / (residuals @ residuals or 1)
+    shared = np.clip(correlation + (2 + 4 * correlation) / len(x), 0, _MOST_SHARED)
+    variance = residuals @ residuals / degrees * (1 + shared) / (1 - shared)
+    error = math.sqrt(variance * (1 / len(x) + x.mean() ** 2 / (centred @ centred)))
+    return Trend(int(steps[0]), int(steps[-1]), last, slope, error, degrees)
