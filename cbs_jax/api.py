@@ -289,8 +289,8 @@ def fit(
     """The batch size to train with, from any study or anyone's logs.
 
     Args:
-      source: a result or its folder; a file or folder of logs; a data frame or arrays; or a list
-        of those, each of which gets answers of its own.
+      source: a result or its folder; a file or folder of logs; a data frame or arrays; or a
+        list of those, each of which gets answers of its own.
       target: the loss that curves have to reach. For a scan, its own target or a looser one.
       overhead: the share of extra examples that `recommended` and `b_overhead` accept; by
         default a study's own, or 0.2.

@@ -58,7 +58,7 @@ class LossFit:
 
 
 def least_losses(sweep: Sweep, others: Iterable[Sweep]) -> dict[int, float]:
-    """For each budget among `others` that has the optimizer and model of `sweep`, its least loss."""
+    """The least loss on each budget among `others` that has this optimizer and model."""
 
     def model(sweep: Sweep) -> tuple[object, ...]:
         return sweep.name, sweep.parameters, sweep.tokens_per_example

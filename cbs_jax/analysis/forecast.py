@@ -156,7 +156,7 @@ class BranchForecast(Forecast):
             return np.asarray(pilot.steps * np.maximum(room, 0) ** (-1 / self._tail))
 
     def _likelihood(self, branch: Branch) -> Floats:
-        """Student's t with 4 degrees of freedom, since a lucky evaluation can end a branch early."""
+        """Student's t with 4 degrees of freedom, since luck can end a branch early."""
         made = branch.start + branch.steps * self._pilot.speed(branch.batch_size)
         expected = np.clip(self._progress(branch.batch_size)[:, 0], branch.start, 100 * made)
         miss = np.log(expected / made) / BRANCH_NOISE

@@ -231,7 +231,7 @@ def _judge(likelihood: LikelihoodMap, sample: LogSteps, score: float) -> RankedF
     form = likelihood.form
     misses = sample.measured - np.log(likelihood.steps(sample.sizes))
     bounded = [point for point in sample.points if point.at_least]
-    ratios = [point.at_least / likelihood.steps(point.batch_size) for point in bounded]
+    ratios = [(point.at_least or 0) / likelihood.steps(point.batch_size) for point in bounded]
     broken_bounds = [math.log(ratio) for ratio in ratios if ratio > 1]
     residual = math.sqrt(np.mean(np.square([*misses, *broken_bounds])))
 

@@ -25,7 +25,7 @@ _NEAR_RISES = 6
 
 
 class MeanScores(NamedTuple):
-    """The mean score of each cell, which is a set of seeds. Their covariance is `noise`² times `spread`."""
+    """The mean score of each set of seeds. Their covariance is `noise`² times `spread`."""
 
     values: Floats
     spread: Floats

@@ -118,7 +118,7 @@ def _predict(sweep: Sweep, evidence: Evidence, question: Question) -> Answer:
 
 
 def _from_pilot(answer: Answer, pilot: Run, best: Sequence[Run], sizes: Sequence[int]) -> Answer:
-    """A tuned pilot is compared with the `best` runs of other sizes, and any other with branches."""
+    """A tuned pilot is compared with the `best` runs of other sizes, and others with branches."""
     if answer.sweep.rate_varies:
         suited = [run for run in best if run.reached]
         if len(suited) < 2 <= len(sizes):

@@ -144,7 +144,7 @@ def _with_ramp(constant: Answer, evidence: Evidence) -> Answer:
         )
     compared = [run for run in fresh if run.ramp in (None, chosen.ramp)]
     (comparison,) = _comparisons(dataclasses.replace(evidence, runs=compared))
-    to_paste = {
+    to_paste: dict[str, Any] = {
         "ramp": _to_paste(chosen, evidence),
         "learning_rate": chosen.learning_rate,
         "hyperparameters": chosen.own_hyperparameters,

@@ -84,14 +84,10 @@ class Evidence:
         return self.given_sweeps or (self._sweeps_of_study() if self.options else ())
 
     def _sweeps_of_study(self) -> list[Sweep]:
-        def key(run: Run) -> tuple[str, int]:
-            name = describe(run.optimizer, run.hyperparameters, run.rate_rule)
-            return name, run.fixed_examples or 0
-
-        groups = grouped(constant(self.runs), key)
+        groups = grouped(constant(self.runs), lambda x: (sweep_name(x), x.fixed_examples or 0))
         places = {name: place for place, name in enumerate(dict(groups.keys()))}
         in_order = sorted(groups, key=lambda key: (places[key[0]], key[1]))
-        return [self._sweep(name, groups[name, budget]) for name, budget in in_order]
+        return [self._sweep(groups[key]) for key in in_order]
 
     def series(self) -> dict[str, Sweep]:
         """By `Run.series`: a sweep for each optimizer, given rate and budget."""
@@ -99,11 +95,12 @@ class Evidence:
         found = {}
         for (label, _), runs in budgets.items():
             objective = objective_of(runs[0], self.options)
-            sweep = dataclasses.replace(self._sweep(label, runs), objective=objective)
+            sweep = dataclasses.replace(self._sweep(runs), name=label, objective=objective)
             found[sweep.label] = sweep
         return found
 
-    def _sweep(self, name: str, runs: Sequence[Run]) -> Sweep:
+    def _sweep(self, runs: Sequence[Run]) -> Sweep:
+        name = sweep_name(runs[0])
         options, problem = self.options, self.settings["problem"]
         length = problem.get("tokens_per_example")
         was_stopped = any(run.status == Status.STOPPED for run in runs)
@@ -120,6 +117,11 @@ class Evidence:
             is_sparse=was_stopped or self.study.get("kind", "scan") != "scan",
             largest_batch=problem["examples"] or math.inf,
         )
+
+
+def sweep_name(run: Run) -> str:
+    """Its label without any fixed rate, since a sweep takes each size at its best."""
+    return describe(run.optimizer, run.hyperparameters, run.rate_rule)
 
 
 def is_untimed(run: Run) -> bool:

@@ -140,7 +140,7 @@ class Run:
 
     @property
     def series(self) -> str:
-        """Its label, with its budget if that is fixed. Runs of one series differ in size or seed."""
+        """Its label, with any fixed budget. The runs of one series differ in size or seed."""
         if not self.fixed_examples:
             return self.label
         return f"{self.label} on {self.fixed_examples / (self.shortened_by or 1):,.0f} examples"

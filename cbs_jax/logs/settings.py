@@ -33,7 +33,7 @@ class RunSettings(NamedTuple):
 
     def run(self, row: int, **outcome: Any) -> Run:
         """The run in a row, with what became of it."""
-        setup = {"learning_rate": self.rates[row], "seed": self.seeds[row]}
+        setup: dict[str, Any] = {"learning_rate": self.rates[row], "seed": self.seeds[row]}
         return Run(batch_size=int(self.batch_sizes[row]), **setup | outcome)
 
 

@@ -38,7 +38,7 @@ _OF_STEPS = {
     "met before training": (
         "Some runs met the target before their first step; choose a tighter target."
     ),
-    "met in one step": "One step met the target even at the smallest size; choose a tighter target.",
+    "met in one step": "One step met the target even at the smallest size; choose a tighter one.",
     "none reached": "No batch size reached the target.",
     "few sizes": "Too few batch sizes reached the target ({count}) to show N's shape.",
     "efficient at the largest": (
@@ -108,7 +108,7 @@ _OF_RAMPS = {
     ),
     "ramp needs seeds": "More seeds would narrow the interval, and keep these runs.",
     "ramp has little room": (
-        "Sizes near the largest on offer are efficient, which leaves little room; give larger sizes."
+        "Sizes near the largest on offer are efficient, which leaves little room; give larger ones."
     ),
     "ramp against one rate": (
         "Every constant size had the one rate. With --lr-scaling tuned, each has its best."
@@ -179,7 +179,7 @@ _OF_A_FIT = {
     "one size reached, none to add": (
         "only b = {size} reached the target, so train the others for longer"
     ),
-    "all stopped": "every run was stopped short of the target, so allow more time or a larger budget",
+    "all stopped": "every run was stopped short of the target; allow more time or budget",
     "all diverged": f"every run diverged, so {_AFTER_DIVERGING}",
     "all fell short": "train for longer, loosen the target or change the learning rate",
     "no final loss": "no size has a final loss, since its runs diverged or have not ended",
@@ -281,10 +281,10 @@ _OF_A_LAW = {
         "second budget for one of the models, or if there is one, check for overfitting"
     ),
     "above the sizes run": (
-        f"in most sweeps {_LIMIT} lies above the largest batch size that was run; add larger sizes"
+        f"in most sweeps {_LIMIT} lies above the largest size that was run; add larger sizes"
     ),
     "below the sizes run": (
-        f"in most sweeps {_LIMIT} lies below the smallest batch size that was run; add smaller sizes"
+        f"in most sweeps {_LIMIT} lies below the smallest size that was run; add smaller sizes"
     ),
     "unstable": (
         "with {scale} every size from {size} on diverged or failed, which no smooth law predicts; "

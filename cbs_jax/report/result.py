@@ -233,7 +233,7 @@ class Result:
 
     @functools.cached_property
     def _outcome(self) -> tuple[tuple[Answer, ...], str | None]:
-        """The answers, or why there are none. Runs that cannot be fitted are still worth showing."""
+        """The answers, or why there are none. Runs that cannot be fitted are worth showing."""
         try:
             return tuple(map(wording.worded, self.analysis(self.evidence, self.question))), None
         except NoAnswer as reason:

@@ -152,7 +152,7 @@ def _surfaces(answer: Answer) -> Iterator[Row]:
 OF_ANSWERS: dict[str, tuple[Callable[[Answer], Iterable[Row]], str]] = {
     "steps": (
         _steps,
-        "Steps and examples to the target: geometric means that allow for the runs that fell short.",
+        "Steps and examples to the target: geometric means that allow for runs that fell short.",
     ),
     "losses": (
         _losses,

@@ -171,7 +171,8 @@ def _for_final_losses(basis: LossFit, answer: Answer) -> str:
     size = answer.use["batch_size"] if answer.use else 0
     buys = f"the cheapest size is b⋆ = {cheapest}"
     if answer.recommended.value and size > cheapest:
-        buys = f"it takes {1 - cheapest / size:.0%} fewer steps than the cheapest size, b⋆ = {cheapest}"
+        saved = 1 - cheapest / size
+        buys = f"it takes {saved:.0%} fewer steps than the cheapest size, b⋆ = {cheapest}"
     if basis.priced_by is None:
         bound = (
             "What a larger size costs in data is unknown without a second budget, or a run of the "
@@ -281,9 +282,7 @@ def _of_forms(basis: StepsFit, answer: Answer) -> str:
             f"No form is fitted: that takes {forms.FEWEST_SIZES} batch sizes that reached the "
             f"target, and {reached} did."
         )
-    averaged = (
-        "recommended and b_star rest on no one form: they average over all, and allow for misfit."
-    )
+    averaged = "recommended and b_star rest on no one form: they average over all, with misfit."
     if basis.chosen:
         return f"The {basis.chosen.name} form has the lowest AIC. {averaged}"
     best = min(basis.forms, key=lambda form: form.score)

@@ -150,7 +150,7 @@ def read_study(folder: str | os.PathLike[str]) -> Evidence:
     if not (opened.path / "settings.json").is_file() or not (settings := opened.read_settings()):
         found = "holds no settings.json" if opened.path.is_dir() else "is not a folder"
         raise InputError(
-            f"{opened.path} {found}; name the folder that a study wrote. Other tools' logs go to fit"
+            f"{opened.path} {found}; name the folder that a study wrote. Any logs go to fit"
         )
     return Evidence(opened.read_runs(settings), settings, opened.path)
 

@@ -46,7 +46,7 @@ def upgraded(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _study(settings: dict[str, Any]) -> dict[str, Any]:
-    """Earlier formats did not name the kind of their study, but an estimate and a ramp left signs."""
+    """Earlier formats did not name their kind of study, but an estimate and a ramp left signs."""
     runs, notes = [Run(**run) for run in settings["runs"]], " ".join(settings.get("notes", ()))
     study = {
         "kind": "ramp" if settings.get("fresh_seeds") else "scan",

@@ -71,7 +71,7 @@ class BudgetSearch:
                 return
 
     def _bracket(self, seeds: Sequence[int]) -> Strategy[None]:
-        """Bisects for the largest efficient size, and gives these seeds to the sizes that decide it."""
+        """Bisects for the largest efficient size, with these seeds at the sizes that decide it."""
         most = max(MOST_SHARE * len(self._sizes), FEWEST_RUNS)
         while True:
             known = len(self._runs)

@@ -150,8 +150,9 @@ def _refuse_what_needs_a_problem(given: dict[str, Any]) -> None:
         )
     if given.get("fixed_tokens") is not None:
         raise InputError(
-            f"the length of your trainer's sequences is unknown; in place of {option('fixed_tokens')} "
-            f"give {option('fixed_examples')}, the tokens divided by that length"
+            f"the length of your trainer's sequences is unknown; in place of "
+            f"{option('fixed_tokens')} give {option('fixed_examples')}, the tokens divided by that "
+            "length"
         )
     for key, value in given.items():
         is_default = isinstance(value, str | int | float) and value == _DEFAULTS[key]

@@ -26,8 +26,8 @@ def check_comparable(studies: Sequence[Evidence], assume_unchanged: bool) -> Non
         for difference in _differences(one, other):
             raise InputError(
                 f"{place_of(one)} and {place_of(other)} {difference}, so no one law holds for both; "
-                f"extrapolate from each kind alone, or give {option('assume_unchanged')} if they "
-                "are one"
+                f"extrapolate from each kind alone, or give {option('assume_unchanged')} if "
+                "they are one"
             )
 
 

@@ -40,7 +40,7 @@ MARKS = GRID[np.searchsorted(GRID, 2 ** np.arange(1, 31))]
 
 class PilotStudy(Study):
     kind = "estimate"
-    analysis = staticmethod(predict)
+    analyse = staticmethod(predict)
     only_predicts = True
 
     def __init__(self, options: Options) -> None:

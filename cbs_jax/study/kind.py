@@ -1,14 +1,15 @@
 """What a kind of study is: the runs that it chooses, and what it makes of them."""
 
 import importlib
+from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from cbs_jax.analysis.fit import fit
-from cbs_jax.core.answer import Question
+from cbs_jax.core.answer import Answer, Question
 from cbs_jax.core.evidence import Evidence
 from cbs_jax.core.options import STUDIES, Options
 from cbs_jax.errors import InputError, option
-from cbs_jax.report.result import Analysis, Result
+from cbs_jax.report.result import Result
 from cbs_jax.study.driver import Driver
 from cbs_jax.study.requests import Strategy
 
@@ -34,14 +35,12 @@ class Study:
 
     Attributes:
         kind: Its name in `core.options.STUDIES`.
-        analysis: From its evidence to its answers. By default, a fit of each sweep.
         tunes_rate: Whether it tunes the learning rate unless it is told otherwise.
         seeds: How many it has unless it is told otherwise.
         only_predicts: Whether the runs of any other study in its folder are better evidence.
     """
 
     kind: ClassVar[str]
-    analysis: ClassVar[Analysis] = staticmethod(fit)
     tunes_rate: ClassVar[bool] = False
     seeds: ClassVar[int] = 1
     only_predicts: ClassVar[bool] = False
@@ -79,6 +78,11 @@ class Study:
         raise NotImplementedError
 
     @staticmethod
+    def analyse(evidence: Evidence, question: Question) -> Sequence[Answer]:
+        """From its evidence to its answers. By default, a fit of each sweep."""
+        return fit(evidence, question)
+
+    @staticmethod
     def save(result: Result) -> None:
         """Writes any files of its own into the result's folder."""
 
@@ -103,4 +107,4 @@ def result_of(evidence: Evidence) -> Result:
     """What some evidence says, by the analysis of the latest study that made it."""
     study = study_of_kind(evidence.study.get("kind", "scan"))
     has_better = study.only_predicts and evidence.study.get("follows_others")
-    return Result(evidence, own_question(evidence), fit if has_better else study.analysis)
+    return Result(evidence, own_question(evidence), fit if has_better else study.analyse)

@@ -19,10 +19,9 @@ from cbs_jax.analysis.laws.rates import rate_law
 from cbs_jax.analysis.laws.span import Span
 from cbs_jax.analysis.laws.sweeps import FEWEST_SIZES, ScaledSweep
 from cbs_jax.core.answer import NoAnswer, Question
-from cbs_jax.core.evidence import Evidence
+from cbs_jax.core.evidence import Evidence, sweep_name
 from cbs_jax.core.options import OPTIONS, STUDIES, Options
 from cbs_jax.core.ramp import Ramp
-from cbs_jax.core.run import describe
 from cbs_jax.core.sweep import MAX_SWEEPS, Scale
 from cbs_jax.errors import InputError, blaming, check_count, check_local, option
 from cbs_jax.report.caveats import sentence
@@ -50,7 +49,7 @@ class Ladder(Study):
     """It trains nothing itself: each of its rungs is a search, in a folder of its own."""
 
     kind = "ladder"
-    analysis = staticmethod(extrapolate)
+    analyse = staticmethod(extrapolate)
 
 
 class RungSearch(Search):
@@ -64,7 +63,7 @@ class RungSearch(Search):
         sizes, seeds, rungs = self.options.batch_sizes, self.options.seeds, []
         for series in driver.series:
             run = driver.run_of(series.spec(sizes[0], seeds[0]))
-            guess = self._guesses.get(describe(run.optimizer, run.hyperparameters, run.rate_rule))
+            guess = self._guesses.get(sweep_name(run))
             rungs.append(BudgetSearch(series, sizes, seeds, self.options.overhead, guess).rung())
         return together(rungs)
 

@@ -35,7 +35,7 @@ _FEWEST_SIZES = 3
 
 class RampStudy(Study):
     kind = "ramp"
-    analysis = staticmethod(find)
+    analyse = staticmethod(find)
     tunes_rate = True
     seeds = 3
 

@@ -30,7 +30,7 @@ def run_study(study: Study, problem: Any) -> Result:
     options = study.options
 
     def result(evidence: Evidence) -> Result:
-        return Result(evidence, own_question(evidence), type(study).analysis)
+        return Result(evidence, own_question(evidence), study.analyse)
 
     def keep(evidence: Evidence) -> None:
         if evidence.folder:

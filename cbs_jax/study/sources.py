@@ -57,7 +57,7 @@ def predict(
     for path in (check_local(x) for x in sources if isinstance(x, _PATH)):
         if (path / ladders.UNFINISHED).exists():
             raise InputError(
-                f"the ladder in {path} is unfinished; repeat its command, or name its finished rungs"
+                f"the ladder in {path} is unfinished; repeat it, or name its finished rungs"
             )
     parts = _parts(sources, asked["target"], reading, across_scales=True)
     check_comparable([part for part in parts if part.options], assume_unchanged)
@@ -136,7 +136,7 @@ def _parts(
             parts[key] = _logs(source, across_scales, target=target, **reading)
     if reading and not has_logs:
         raise InputError(
-            f"{option(min(reading))} is for reading logs and tables; drop it, or name a scan's runs.csv"
+            f"{option(min(reading))} is for reading logs; drop it, or name a scan's runs.csv"
         )
     return list(parts.values())
 

@@ -13,7 +13,7 @@ from cbs_jax.trainers.protocol import Trainer
 
 
 class Spending:
-    """It counts the examples of steps and of noise samples, but not those of evaluations or branches."""
+    """It counts the examples of steps and noise samples, but not of evaluations or branches."""
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
@@ -34,7 +34,7 @@ class Spending:
         return self.spent[spec] + self._repeated.get(spec, 0)
 
     def grant(self, spec: RunSpec, limit: int, run: Run) -> int | None:
-        """`limit` moved up to an evaluation, or as far as the budget pays; None if that is no step."""
+        """`limit` moved up to an evaluation, or as far as the budget pays; None for no step."""
         spent, most = self.spent.get(spec, 0), run.max_steps
         # What an earlier command has trained is read, whatever the budget is now.
         free = 0 if run.status == Status.FAILED else most if run.status.has_ended else run.steps

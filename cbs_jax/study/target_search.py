@@ -61,7 +61,7 @@ class TargetSearch:
         return plausible_curves(self._sweep(), self._sizes[0], self._sizes[-1])
 
     def _most_telling(self) -> int | None:
-        """The size at which a run would most reduce the variance of the log answer, for its cost."""
+        """The size whose run would most reduce the variance of the log answer, for its cost."""
         curves = self._curves()
         limits = np.log(self._limits(curves))
         # A wild curve should count for no more than any other that misses.

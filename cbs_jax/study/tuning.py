@@ -136,7 +136,7 @@ class RateTuner:
             yield from self._catch_up(steps)
 
     def finish(self, steps: int = MAX_STEPS) -> Strategy[None]:
-        """Trains each candidate to its end, or gives it up after so many steps. There is no race."""
+        """Trains each candidate to its end, or gives it up after so many steps, with no race."""
         yield from self._catch_up(steps, is_race=False)
         yield from self._release()
 

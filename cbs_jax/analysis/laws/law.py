@@ -114,7 +114,7 @@ class Law:
         draws, spreads = [], []
         for (surface, regression, _), weight in zip(forms, weights, strict=True):
             values, (own_price,) = costs(surface, regression.parameters[:, None])
-            centre, price = centre + weight * values[0], price + weight * own_price
+            centre, price = centre + weight * values[0] / own_price, price + weight * own_price
             count = math.ceil(weight * _DRAWS)
             values, prices = costs(surface, regression.draws(count, rng))
             draws.append(values / prices[:, None])
@@ -122,7 +122,7 @@ class Law:
         return CostCurves(
             sizes=np.exp(log_sizes),
             draws=np.vstack(draws),
-            centre=np.asarray(centre / price),
+            centre=np.asarray(centre),
             stretch=np.exp(spreads * special.ndtri(rng.permutation(_evenly(len(spreads))))),
             is_smooth=True,
             loss_per_cost=self.unit * price if self.has_final_losses else None,

@@ -318,7 +318,7 @@ def _scaling_law(
 def _band(
     scale: Scale, law: Law, tested: Backtest, known: Sequence[str]
 ) -> dict[Scale, dict[str, Estimate]]:
-    """The answers at each scale up to the predicted one: along the sweeps' line, or at its model."""
+    """The answers at scales up to the predicted one: along the sweeps' line, or at its model."""
     span = law.span
     end, axis = span.point(scale), int(span.varies[1])
     direction = np.eye(2)[axis] if span.line is None else span.line / span.line[axis]

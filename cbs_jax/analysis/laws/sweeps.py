@@ -124,12 +124,12 @@ def largest(sweeps: Sequence[ScaledSweep]) -> ScaledSweep:
 
 def joined(sweeps: Iterable[Sweep]) -> list[Sweep]:
     """One sweep for each optimizer and scale. A run that is given twice counts once."""
-    found: dict[Hashable, Sweep] = {}
+    found: dict[object, Sweep] = {}
     for number, sweep in enumerate(sweeps):
         data = _stated_data(sweep)
         scale = sweep.parameters, data, getattr(sweep.objective, "value", None)
         kind = type(sweep.objective), sweep.tokens_per_example, sweep.hyper_scaling
-        key: Hashable = sweep.name, scale, kind
+        key: object = sweep.name, scale, kind
         if first := found.get(key):
             known = set(map(_with_result, first.runs))
             new = [run for run in sweep.runs if _with_result(run) not in known]

@@ -81,7 +81,7 @@ def raise_at_source(design: Design, run: Run, *, nans: bool, infs: bool) -> NoRe
     task = design.task
     start = design.start(run)
     found = FloatingPointError(
-        f"the loss of {run.label} at b = {design.stage(run, run.steps - 1)[1].batch_size}, seed "
+        f"the loss of {run.label} at b = {design.stage(run, int(run.steps) - 1)[1].batch_size}, seed "
         f"{run.seed}, was not finite at step {run.steps}"
     )
     if isinstance(design.problem.data, Source) or run.ramp:
@@ -97,7 +97,7 @@ def raise_at_source(design: Design, run: Run, *, nans: bool, infs: bool) -> NoRe
         )
         lane = task.start(jax.random.key(start.seed), choice)
         # A bad gradient shows only in the loss of the step after it.
-        for steps in range(max(run.steps - 2, 0), run.steps):
+        for steps in range(max(int(run.steps) - 2, 0), int(run.steps)):
             while lane.training.step < steps and lane.training.status == Status.RUNNING.code:
                 lane = advance(lane, data, steps - int(lane.training.step))
             with jax.debug_nans(nans), jax.debug_infs(infs):

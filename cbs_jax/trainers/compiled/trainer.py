@@ -153,7 +153,7 @@ class CompiledTrainer:
         ]
         runs = self._shared.store.runs
         results = self._shared.results
-        left = [x._replace(step=runs.get(x.run.run_id, x.run).steps) for x in unbounded]
+        left = [x._replace(step=int(runs.get(x.run.run_id, x.run).steps)) for x in unbounded]
         # A ramp takes a round for each stage. If its record is ahead of its state, the first round
         # trains nothing, and tells where the state is.
         while left:
@@ -161,7 +161,9 @@ class CompiledTrainer:
             states.save_paused(if_due=True)
             standing = ((job, results[job.run.run_id]) for job in left)
             left = [
-                x._replace(step=run.steps) for x, run in standing if run.status == Status.RUNNING
+                x._replace(step=int(run.steps))
+                for x, run in standing
+                if run.status == Status.RUNNING
             ]
         self._note_schedule_ends(self._shared.store, [job.run.run_id for job in jobs])
         return [(job, results.pop(job.run.run_id)) for job in jobs]
@@ -173,7 +175,7 @@ class CompiledTrainer:
         """Its workers end by themselves, once the study's stop is set."""
 
     def seconds_a_step(self, run: Run) -> float | None:
-        return self._prepared.paces.get(self._places[self._kind(run, run.steps)])
+        return self._prepared.paces.get(self._places[self._kind(run, int(run.steps))])
 
     def explain_divergence(self) -> None:
         diagnosis.check_initial_loss(self._design)
@@ -289,7 +291,7 @@ class CompiledTrainer:
             run = self._shared.results.get(job.run.run_id)
             if run and run.status == Status.STOPPED and run.run_id in store.runs:
                 marks = self._marks.setdefault(run.run_id, [])
-                mark = mark_name(run, run.steps)
+                mark = mark_name(run, int(run.steps))
                 if mark not in marks:
                     store.states.copy(run.run_id, mark)
                     marks.append(mark)
