@@ -337,8 +337,8 @@ def extrapolate(
       multiple_of: what the size to use must be a multiple of, such as devices × micro-batch.
       out: a folder for the figure and the page.
       assume_unchanged: take scans for those of one trainer, though their commands or code differ.
-      **reading: how to read logs and tables: as for `fit`, and `parameters_column`, `tokens_column`,
-        `examples_column` or `final_loss_column`.
+      **reading: how to read logs and tables: as for `fit`, and `parameters_column`,
+        `tokens_column`, `examples_column` or `final_loss_column`.
 
     Returns:
       The prediction for each optimizer, with its law and its backtest. Print it to read them.

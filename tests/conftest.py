@@ -55,7 +55,7 @@ def cli(capsys, tmp_path, monkeypatch):
 @pytest.fixture
 def no_page(monkeypatch):
     """Spares a scan the drawing of its report."""
-    monkeypatch.setattr("cbs_jax.api._write_page", lambda result: None)
+    monkeypatch.setattr("cbs_jax.study.running.write_page", lambda result: None)
 
 
 @pytest.fixture

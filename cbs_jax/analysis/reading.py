@@ -60,8 +60,7 @@ def with_setting(
     """
     curves, question = answer.curves, answer.question
     assert curves
-    best = answer.b_star_measured.value or answer.b_star.value or 1
-    limit = int(answer.recommended.value or best)
+    limit = int(answer.recommended.value or _largest_of_the_best(curves))
     cheapest = min(limit, answer.b_star.value or 1)
     ordered = sorted({*sizes, *failed})
 
@@ -81,6 +80,13 @@ def with_setting(
         use=setting(size) if size else None,
         doublings=tuple(_doublings(curves, size or round_size(limit))),
     )
+
+
+def _largest_of_the_best(curves: CostCurves) -> float:
+    """Where costs are unknown, only the best size is safe, or the largest of several that tie."""
+    if curves.centre is None or not curves.is_smooth:
+        return curves.cheapest().value or 1
+    return float(curves.sizes[curves.centre == curves.centre.min()][-1])
 
 
 def _doublings(curves: CostCurves, size: int) -> Iterator[Doubling]:

@@ -42,6 +42,11 @@ def _progress(evidence: Evidence) -> Iterator[str]:
 def _about_study(runs: Sequence[Run], settings: dict[str, Any]) -> Iterator[str]:
     if not settings.get("unfinished"):
         yield from _about_stopped(runs, settings["study"])
+    if settings["study"].get("follows_others") and settings["study"]["kind"] == "estimate":
+        yield (
+            "Its folder has measured runs too. The page and fit answer from all the runs, and only "
+            "estimate itself predicts from the pilot."
+        )
     if assumed := settings.get("assumed_unchanged"):
         changed = ", ".join(dict.fromkeys(assumed))
         yield f"Runs from before a change in {changed} were kept, on request."

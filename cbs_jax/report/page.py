@@ -15,14 +15,15 @@ from cbs_jax.core.options import MAX_STEPS, OWN_TRAINER_OPTIONS
 from cbs_jax.core.ramp import as_rows
 from cbs_jax.core.run import Status
 from cbs_jax.core.sweep import Sweep
-from cbs_jax.errors import check_local
+from cbs_jax.errors import InputError, check_local
 from cbs_jax.report import tables, wording
 from cbs_jax.report.assessments import assess
 from cbs_jax.report.figures import Section, Sheet, further_sheets, main_sheets
 from cbs_jax.report.labels import missing_fonts
 from cbs_jax.report.result import Result, checked_result
 from cbs_jax.report.sheet import DPI, Drawing, draw, png
-from cbs_jax.store.folder import write_atomically
+from cbs_jax.store import ladders
+from cbs_jax.store.folder import Folder, write_atomically
 from cbs_jax.text import counted, printable
 
 PAGE = "report.html"
@@ -80,6 +81,9 @@ def write_report(
 def write_files(result: Result, folder: Path, complete: bool) -> list[Path]:
     """Returns what it wrote, the page last."""
     folder, written = check_local(folder), []
+    is_own = result.folder and result.folder.resolve() == folder.resolve()
+    if not is_own and (Folder(folder).holds_a_scan() or (folder / ladders.RECORD).exists()):
+        raise InputError(f"{folder} holds another study, and its page; name another folder")
     for name, content in _contents(result, complete):
         written.append(folder / name)
         write_atomically(written[-1], content)
@@ -181,7 +185,8 @@ def _theory_notes(sweep: Sweep) -> Iterator[str]:
 def _settings(settings: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     problem = settings.get("problem", {})
     named = {name: problem.get(name) for name in ("model", "parameters", "examples")}
-    named |= _applied(settings["options"]) if "trainer" in problem else settings["options"]
+    options = _applied(settings["options"]) if "trainer" in problem else settings["options"]
+    named |= dict(sorted(options.items()))
     named |= {"plan": settings.get("plan", {}).get("summary")}
     named["versions"] = [f"{name} {x}" for name, x in settings.get("versions", {}).items() if x]
     for name, value in named.items():

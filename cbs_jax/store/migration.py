@@ -32,7 +32,7 @@ def secrets_left(settings: dict[str, Any]) -> frozenset[str]:
 
 def upgraded(settings: dict[str, Any]) -> dict[str, Any]:
     """The settings of any format, as today's would be. Nothing else has to know of the others."""
-    settings = settings | {"options": IMPLIED_OPTIONS | settings["options"]}
+    settings = {"annealed": []} | settings | {"options": IMPLIED_OPTIONS | settings["options"]}
     if "study" not in settings:
         settings["study"] = _study(settings)
         settings.pop("notes", None)

@@ -131,7 +131,7 @@ def merge(old: Description, new: Description, study: Recognisable, where: object
                 for x in ("batch_sizes", "seeds", "fixed_examples")
                 if new["options"][x] is not None
             },
-            "annealed": sorted({*old.get("annealed", ()), *new["annealed"]}),
+            "annealed": sorted({*old["annealed"], *new["annealed"]}),
             "runs": _brought_up_to_date(old["runs"], study),
         }
     )

@@ -25,9 +25,9 @@ def check_comparable(studies: Sequence[Evidence], assume_unchanged: bool) -> Non
     for one, other in () if assume_unchanged else itertools.combinations(studies, 2):
         for difference in _differences(one, other):
             raise InputError(
-                f"{place_of(one)} and {place_of(other)} {difference}, so no one law holds for both; "
-                f"extrapolate from each kind alone, or give {option('assume_unchanged')} if "
-                "they are one"
+                f"{place_of(one)} and {place_of(other)} {difference}, so no one law holds for "
+                f"both; extrapolate from each kind alone, or give {option('assume_unchanged')} "
+                "if they are one"
             )
 
 

@@ -66,7 +66,7 @@ class PilotStudy(Study):
             raise InputError("estimate reads its pilot's statistics; keep them on")
         if options.seeds[1:]:
             raise InputError(
-                f"a pilot has one seed; give {option('seeds')} a list of one, as in 3,"
+                f"a pilot has one seed; drop {option('seeds')}, or give a list of just one"
             )
         super().check()
 

@@ -1,21 +1,20 @@
 """Final losses of fixed budgets, against a surface whose answers are known."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from scipy.optimize import brentq
 
 import cbs_jax as cbs
-from cbs_jax.analysis.budget_results import FinalLoss
-from cbs_jax.analysis.final_loss import fit_budget
-from cbs_jax.analysis.question import Question
+from cbs_jax.core.objective import FixedData
 from cbs_jax.core.scaling import RateGrid
-from cbs_jax.strategy.fixed_budget import FixedBudget
-from cbs_jax.strategy.trials import Outcome, Trial
+from cbs_jax.study.budget_search import BudgetSearch
+from cbs_jax.study.tuning import Series
+from tests.made_up import answer_on_a_budget, ended_at
 
 SIZES = [4, 8, 16, 32, 64, 128, 256]
-ASKED = Question(overhead=0.2)
 
 
 def surface(size, data):
@@ -30,20 +29,28 @@ def noisy_runs(rng, seeds, noise):
     runs = []
     for seed in range(seeds):
         shift = rng.normal(0, 5 * noise)
-        runs += [FinalLoss(b, surface(b, 1e4) + rng.normal(shift, noise), 1, seed) for b in SIZES]
-    best = int(fit_budget(runs, ASKED).b_star_measured.value)
+        runs += [ended_at(b, surface(b, 1e4) + rng.normal(shift, noise), 1, seed) for b in SIZES]
+    best = int(answer_on_a_budget(runs).b_star_measured.value)
     for run in [x for x in runs if x.batch_size == best]:
         shift = np.mean(
-            [x.loss - surface(x.batch_size, 1e4) for x in runs[: 7 * seeds] if x.seed == run.seed]
+            [
+                x.final_loss - surface(x.batch_size, 1e4)
+                for x in runs[: 7 * seeds]
+                if x.seed == run.seed
+            ]
         )
         runs.append(
-            run._replace(loss=surface(best, 1e4 / 1.2) + rng.normal(shift, noise), shortened_by=1.2)
+            replace(
+                run,
+                final_loss=surface(best, 1e4 / 1.2) + rng.normal(shift, noise),
+                shortened_by=1.2,
+            )
         )
     return runs
 
 
 def test_without_noise_the_answers_are_the_surfaces():
-    group = fit_budget(noisy_runs(np.random.default_rng(0), 1, 0), ASKED)
+    group = answer_on_a_budget(noisy_runs(np.random.default_rng(0), 1, 0))
     assert group.b_star.value == pytest.approx(20, rel=0.05)
     assert group.recommended.value == pytest.approx(TRUTH, rel=0.08)
     assert (group.b_star_measured.value, group.recommended_measured.value) == (16, 64)
@@ -54,7 +61,7 @@ def test_without_noise_the_answers_are_the_surfaces():
 def test_intervals_cover_the_truth(seeds):
     rng, covered, widths = np.random.default_rng(seeds), [], []
     for _ in range(100):
-        group = fit_budget(noisy_runs(rng, seeds, 0.006), ASKED)
+        group = answer_on_a_budget(noisy_runs(rng, seeds, 0.006))
         pairs = (group.recommended, TRUTH), (group.b_star, 20)
         widths.append((group.recommended.interval[1] or np.inf) / group.recommended.interval[0])
         covered.append([x.interval[0] <= true <= (x.interval[1] or np.inf) for x, true in pairs])
@@ -64,38 +71,40 @@ def test_intervals_cover_the_truth(seeds):
 
 def test_the_size_to_use_is_practical_and_its_doublings_add_loss():
     runs = noisy_runs(np.random.default_rng(0), 1, 0)
-    group = fit_budget(runs, ASKED)
+    group = answer_on_a_budget(runs)
     assert (group.use["batch_size"], group.use["learning_rate"]) == (64, 1)
     added = {x.batch_size: x.loss_added for x in group.doublings}
     assert added == pytest.approx({b: surface(2 * b, 1e4) - surface(b, 1e4) for b in (32, 64, 128)})
-    assert fit_budget(runs, Question(multiple_of=20)).use["batch_size"] == 80
-    too_coarse = fit_budget(runs, Question(multiple_of=128))
+    assert answer_on_a_budget(runs, multiple_of=20).use["batch_size"] == 80
+    too_coarse = answer_on_a_budget(runs, multiple_of=128)
     assert (too_coarse.use, "No multiple of 128" in too_coarse.recommendation) == (None, True)
 
 
 def test_the_interval_reaches_towards_a_size_that_diverged():
     runs = noisy_runs(np.random.default_rng(0), 3, 0.001)
-    runs = [x._replace(loss=np.inf) if x.batch_size > 64 else x for x in runs]
-    group = fit_budget(runs, ASKED)
+    runs = [ended_at(x.batch_size, np.inf, 1, x.seed) if x.batch_size > 64 else x for x in runs]
+    group = answer_on_a_budget(runs)
     assert group.recommended.interval[0] <= TRUTH <= group.recommended.interval[1] < 128
     assert (group.use["batch_size"], [x.batch_size for x in group.doublings]) == (64, [32])
 
 
 def test_of_sizes_that_end_at_the_same_loss_the_largest_is_used():
-    runs = [FinalLoss(b, loss, 1, 0) for b, loss in ((8, 2.1), (16, 2), (32, 2), (64, 2.1))]
-    assert fit_budget(runs, ASKED).use["batch_size"] == 32
+    runs = [ended_at(b, loss, 1, 0) for b, loss in ((8, 2.1), (16, 2), (32, 2), (64, 2.1))]
+    assert answer_on_a_budget(runs).use["batch_size"] == 32
 
 
 def test_a_lucky_seed_at_one_size_does_not_move_the_answer():
     runs = noisy_runs(np.random.default_rng(0), 1, 0)
-    lucky = [x._replace(seed=1, loss=x.loss - 0.3) for x in runs if x.batch_size in (64, 128)]
-    before, after = (fit_budget(x, ASKED) for x in (runs, runs + lucky))
+    lucky = [
+        replace(x, seed=1, final_loss=x.final_loss - 0.3) for x in runs if x.batch_size in (64, 128)
+    ]
+    before, after = (answer_on_a_budget(x) for x in (runs, runs + lucky))
     assert after.recommended.value == before.recommended.value
 
 
 def test_a_shorter_run_that_is_no_worse_gives_no_recommendation():
-    runs = [FinalLoss(b, surface(b, 1e4)) for b in SIZES]
-    group = fit_budget([*runs, runs[2]._replace(shortened_by=1.2)], ASKED)
+    runs = [ended_at(b, surface(b, 1e4)) for b in SIZES]
+    group = answer_on_a_budget([*runs, replace(runs[2], shortened_by=1.2)])
     assert (group.recommended.value, "did no worse" in group.recommendation) == (None, True)
 
 
@@ -130,8 +139,8 @@ def test_logged_tokens_that_differ_by_part_of_a_batch_are_one_budget():
 
 
 def test_a_diverged_neighbour_leaves_b_star_at_the_best_size():
-    runs = [FinalLoss(8, 1.9), FinalLoss(16, 1.8), FinalLoss(32, np.inf)]
-    assert fit_budget(runs, ASKED).b_star.value == 16
+    runs = [ended_at(8, 1.9), ended_at(16, 1.8), ended_at(32, np.inf)]
+    assert answer_on_a_budget(runs).b_star.value == 16
 
 
 def test_curves_whose_sizes_are_in_a_second_table_are_still_curves():
@@ -169,34 +178,30 @@ def test_what_is_taken_for_a_table_of_final_losses():
 
 
 def follow(command, sizes):
-    """The trials of a strategy on the surface, where the best rate is √b / 8."""
+    """The specs of a strategy on the surface, where the best rate is √b / 8."""
 
-    def loss(trial):
-        waste = 0.02 * np.log(trial.learning_rate * 8 / trial.batch_size**0.5) ** 2
-        return surface(trial.batch_size, 1e4 / (trial.shortened_by or 1)) + waste / 10
+    def loss(spec):
+        waste = 0.02 * np.log(spec.learning_rate * 8 / spec.batch_size**0.5) ** 2
+        return surface(spec.batch_size, 1e4 / (spec.shortened_by or 1)) + waste / 10
 
-    budget = FixedBudget(
-        lambda b, seed: Trial(0, 0.1, b, seed), RateGrid((0.1,)), sizes, [0, 1], 0.2
-    )
-    strategy, losses = getattr(budget, command)(), {}
+    series = Series(FixedData(), rate_at=lambda size: 0.1, grid=RateGrid((0.1,)))
+    strategy, runs = getattr(BudgetSearch(series, sizes, [0, 1], 0.2), command)(), {}
     asked = next(strategy)
     while True:
-        assert not asked.keys() & losses.keys()
-        losses |= {trial: loss(trial) for trial in asked}
+        assert not asked.keys() & runs.keys()
+        for x in asked:
+            runs[x] = ended_at(x.batch_size, loss(x), x.learning_rate, x.seed, x.shortened_by)
         try:
-            asked = strategy.send({trial: Outcome(final_loss=losses[trial]) for trial in asked})
+            asked = strategy.send({spec: runs[spec] for spec in asked})
         except StopIteration:
-            return [
-                FinalLoss(x.batch_size, y, x.learning_rate, x.seed, x.shortened_by)
-                for x, y in losses.items()
-            ]
+            return list(runs.values())
 
 
 @pytest.mark.parametrize("first", [0, 2, 4])
 def test_a_search_finds_what_a_tuned_scan_does_with_fewer_runs(first):
     sizes = [2**power for power in range(first, first + 9)]
     scanned, searched = follow("scan", sizes), follow("search", sizes)
-    whole, part = fit_budget(scanned, ASKED), fit_budget(searched, ASKED)
+    whole, part = answer_on_a_budget(scanned), answer_on_a_budget(searched)
     assert part.recommended.value == pytest.approx(whole.recommended.value, rel=0.1)
     assert len(searched) < 0.6 * len(scanned)
     assert all(0.7 <= x.learning_rate * 8 / x.batch_size**0.5 <= 1.42 for x in whole.points)
@@ -204,5 +209,5 @@ def test_a_search_finds_what_a_tuned_scan_does_with_fewer_runs(first):
 
 def test_two_rates_are_compared_on_all_the_seeds_that_both_have():
     losses = {0.01: [2.5], 0.02: [2.29, 2.33], 0.03: [2.30, 2.30, 2.30]}
-    runs = [FinalLoss(16, x, rate, seed) for rate in losses for seed, x in enumerate(losses[rate])]
-    assert fit_budget(runs, Question()).points[0].learning_rate == 0.03
+    runs = [ended_at(16, x, rate, seed) for rate in losses for seed, x in enumerate(losses[rate])]
+    assert answer_on_a_budget(runs).points[0].learning_rate == 0.03

@@ -2,10 +2,15 @@ import numpy as np
 import pytest
 
 from cbs_jax.analysis.forecast import FELT_SHARE, Branch, BranchForecast, Pilot, TunedForecast
-from cbs_jax.analysis.observations import Observation
-from cbs_jax.analysis.pilots import Unsupported, slope_of
+from cbs_jax.analysis.pilots import slope_of
+from cbs_jax.core.answer import NoAnswer
+from tests.made_up import took
 
 SIZES = [2**power for power in range(12)]
+
+
+def largest_efficient(forecast):
+    return forecast.curves(SIZES).largest_efficient(0.2)
 
 
 def papers_curve(pole):
@@ -22,7 +27,7 @@ def papers_curve(pole):
 def test_the_answers_follow_the_papers_curve(pole):
     steps, pilot = papers_curve(pole)
     forecast = BranchForecast(pilot)
-    b_star, recommended = forecast.answers(SIZES, 0.2)
+    b_star, recommended = forecast.curves(SIZES).cheapest(), largest_efficient(forecast)
     # N = b²/(b − pole) is least at twice the pole, and 20% more at 3.38 times.
     assert b_star.value == pytest.approx(2 * pole, rel=0.3)
     assert recommended.value == pytest.approx(3.38 * pole, rel=0.3)
@@ -38,7 +43,7 @@ def test_branches_correct_a_wrong_excess_and_narrow_the_interval(truth):
         start, end = map(int, pilot.window(size))
         reached = size > truth and steps(size) < end
         branches.append(Branch(size, start, int(steps(size) if reached else end) - start, reached))
-    before, after = (BranchForecast(pilot, x).answers(SIZES, 0.2)[1] for x in ([], branches))
+    before, after = (largest_efficient(BranchForecast(pilot, x)) for x in ([], branches))
     assert not before.value / 2 < 3.38 * truth < 2 * before.value
     assert after.value / 1.6 < 3.38 * truth < 1.6 * after.value
     assert np.ptp(np.log(after.interval)) < np.ptp(np.log(before.interval))
@@ -49,9 +54,9 @@ def test_two_tuned_sizes_find_the_knee_between_them(knee):
     def steps(size):
         return 100 * (1 + (knee / size) ** 1.4) ** (1 / 1.4)
 
-    forecast = TunedForecast([Observation(b, steps(b), True) for b in (64, 1024)])
+    forecast = TunedForecast([took(b, steps(b)) for b in (64, 1024)])
     assert forecast.steps([256])[256].value == pytest.approx(steps(256), rel=0.05)
-    limit = forecast.answers(SIZES, 0.2)[1]
+    limit = largest_efficient(forecast)
     # N is 20% over its least where (b / knee)^q is 1.2^q − 1.
     assert limit.value == pytest.approx(knee * (1.2**1.4 - 1) ** (1 / 1.4), rel=0.15)
 
@@ -59,5 +64,5 @@ def test_two_tuned_sizes_find_the_knee_between_them(knee):
 def test_the_slope_is_found_under_noise_and_refused_on_a_plateau():
     steps, noise = np.arange(1.0, 601), 0.02 * np.random.default_rng(0).normal(size=600)
     assert slope_of(steps, 2 + 0.3 * 600 / steps + noise) == pytest.approx(0.3, rel=0.02)
-    with pytest.raises(Unsupported, match="not clearly falling"):
+    with pytest.raises(NoAnswer, match="loss not falling"):
         slope_of(steps, 2 + noise)

@@ -6,11 +6,10 @@ import numpy as np
 import pytest
 
 import cbs_jax as cbs
-from cbs_jax.analysis.fitting import fit_observations
-from cbs_jax.analysis.observations import Curve, Observation
 from experiments.intervals import Case, measure
 from experiments.suite import coverage
-from experiments.suite.sweeps import Row, Sweep
+from experiments.suite.sweeps import Reference, Row
+from tests.made_up import curve, fit_runs, took
 
 SUITE = Path(__file__).parents[2] / "experiments/results/suite"
 SIZES = [2**power for power in range(3, 11)]
@@ -22,7 +21,7 @@ def steps(size):
 
 
 def limit(runs):
-    return fit_observations(runs).groups[0].recommended
+    return fit_runs(runs).groups[0].recommended
 
 
 def width(estimate):
@@ -31,7 +30,9 @@ def width(estimate):
 
 @pytest.mark.parametrize(("name", "widest"), [("default-sgd", 2.5), ("default-adam", 5)])
 def test_one_seed_of_the_default_scan_covers_the_answer_of_24(name, widest):
-    covers, _, widths = zip(*coverage.scores(Sweep.read(SUITE / f"{name}.json"), 1), strict=True)
+    covers, _, widths = zip(
+        *coverage.scores(Reference.read(SUITE / f"{name}.json"), 1), strict=True
+    )
     assert np.mean(covers) >= 0.85
     assert 1.2 < np.median(widths) < widest
 
@@ -39,13 +40,13 @@ def test_one_seed_of_the_default_scan_covers_the_answer_of_24(name, widest):
 def test_the_suites_truth_is_the_closed_form():
     runs = [Row(size, 0, None, "reached", 100 + 20_000 / size) for size in range(4, 100)]
     cut_short = Row(2, 0, None, "exhausted", 50)
-    assert Sweep("", False, [2, 99], [cut_short, *runs]).truth() == int(1.2 * 4 + 0.2 * 200)
+    assert Reference("", False, [2, 99], [cut_short, *runs]).truth() == int(1.2 * 4 + 0.2 * 200)
 
 
 def test_a_seed_that_moves_the_whole_curve_moves_no_answer():
     def runs(factors):
         return [
-            Observation(size, 100 * factor * steps(size), True, seed=seed)
+            took(size, 100 * factor * steps(size), seed=seed)
             for seed, factor in enumerate(factors)
             for size in SIZES
         ]
@@ -62,7 +63,7 @@ def test_seeds_that_agree_between_rare_checks_do_not_narrow_the_interval():
         for size in SIZES:
             seen = checks[: np.searchsorted(checks, 100 * steps(size)) + 1]
             for seed in range(5):
-                yield Observation(size, seen[-1], True, seed=seed, curve=Curve(seen, 1 / seen))
+                yield took(size, seen[-1], seed=seed, curve=curve(seen, 1 / seen))
 
     often, rarely = limit(runs(1.03)), limit(runs(1.6))
     assert width(rarely) > 1.3 * width(often)
@@ -70,17 +71,17 @@ def test_seeds_that_agree_between_rare_checks_do_not_narrow_the_interval():
 
 
 def test_four_points_on_a_curve_of_three_parameters_leave_room_for_doubt():
-    assert width(limit(Observation(b, steps(b), True) for b in (16, 64, 256, 1024))) > 1.4
+    assert width(limit(took(b, steps(b)) for b in (16, 64, 256, 1024))) > 1.4
 
 
 def test_the_interval_is_open_below_if_n_rises_at_once_from_the_smallest_size():
-    assert limit(Observation(size, 150, True) for size in (8, 32)).interval[0] == 1
+    assert limit(took(size, 150) for size in (8, 32)).interval[0] == 1
 
 
 def test_the_limit_does_not_jump_where_another_form_wins():
     def fit(power):
-        runs = [Observation(b, 300 + 1e5 / b**power, True) for b in SIZES]
-        return fit_observations(runs).groups[0]
+        runs = [took(b, 300 + 1e5 / b**power) for b in SIZES]
+        return fit_runs(runs).groups[0]
 
     groups = [fit(power) for power in np.linspace(0.9, 1.2, 16)]
     assert len({group.chosen.name for group in groups}) > 1
@@ -91,13 +92,13 @@ def test_the_limit_does_not_jump_where_another_form_wins():
 def test_the_limit_stays_below_sizes_that_were_all_measured_as_plainly_too_dear(seed):
     rng = np.random.default_rng(seed)
     examples = np.array([b * steps(b) for b in SIZES]) * rng.lognormal(0, 0.25, len(SIZES))
-    found = limit(Observation(b, n / b, True) for b, n in zip(SIZES, examples, strict=True))
+    found = limit(took(b, n / b) for b, n in zip(SIZES, examples, strict=True))
     too_dear_from = np.flatnonzero(examples <= 1.26 * examples.min())[-1] + 1
     assert found.value < [*SIZES, np.inf][too_dear_from]
 
 
 def test_hundreds_of_sizes_give_the_answer_of_a_few():
-    runs = [Observation(size, 100 * steps(size), True) for size in range(8, 1025, 2)]
+    runs = [took(size, 100 * steps(size)) for size in range(8, 1025, 2)]
     assert limit(runs).value == pytest.approx(159, rel=0.06)
 
 
@@ -119,18 +120,18 @@ def test_intervals_hold_on_curves_that_no_form_fits(case):
 def test_b_star_is_at_a_dip_that_many_seeds_show():
     rng = np.random.default_rng(0)
     runs = [
-        Observation(b, 1e6 * (1 / b + 5e-4) * (0.7 if b == 512 else 1) * luck, True, seed=seed)
+        took(b, 1e6 * (1 / b + 5e-4) * (0.7 if b == 512 else 1) * luck, seed=seed)
         for b in SIZES
         for seed, luck in enumerate(rng.lognormal(0, 0.02, 30))
     ]
-    assert fit_observations(runs).groups[0].b_star.value == pytest.approx(512, rel=0.1)
+    assert fit_runs(runs).groups[0].b_star.value == pytest.approx(512, rel=0.1)
 
 
 @pytest.mark.parametrize("seed", range(5))
 def test_b_star_is_one_of_a_few_sizes_that_lie_far_apart(seed):
     sizes, luck = [8, 64, 256, 512], np.random.default_rng(seed).lognormal(0, 0.05, 4)
-    runs = [Observation(b, x * (100 + 1e5 / b), True) for b, x in zip(sizes, luck, strict=True)]
-    assert fit_observations(runs).groups[0].b_star.value in sizes
+    runs = [took(b, x * (100 + 1e5 / b)) for b, x in zip(sizes, luck, strict=True)]
+    assert fit_runs(runs).groups[0].b_star.value in sizes
 
 
 def test_a_search_on_a_budget_gives_its_seeds_to_the_sizes_that_decide():

@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 from scipy import optimize, stats
 
-from cbs_jax.analysis.fitting import fit_observations
-from cbs_jax.analysis.likelihood import NOISE_FLOOR
-from cbs_jax.analysis.observations import Observation
+from cbs_jax.analysis.forms import NOISE_FLOOR
+from tests.made_up import answer_of, took
 
 SIZES = np.repeat(2.0 ** np.arange(2, 12), 3)
 
@@ -27,13 +26,13 @@ def test_the_censored_fit_is_the_maximum_likelihood(seed):
         return -np.where(reached, law.logpdf(np.log(taken)), law.logsf(np.log(taken))).sum()
 
     expected = np.exp(optimize.minimize(cost, np.log([1000, 1e5, 0.15])).x[:2])
-    (group,) = fit_observations(map(Observation, SIZES, taken, reached)).groups
+    group = answer_of(map(took, SIZES, taken, np.where(reached, "reached", "exhausted")))
     assert list(group.forms[1].parameters.values()) == pytest.approx(expected, rel=1e-3)
 
 
 def test_the_interval_of_b_crit_inverts_the_f_test():
     steps = noisy_steps(0)
-    (group,) = fit_observations(map(Observation, SIZES, steps, [True] * SIZES.size)).groups
+    group = answer_of(map(took, SIZES, steps))
 
     def variance(b_crit):
         return np.var(np.log(steps / (1 + b_crit / SIZES))) + NOISE_FLOOR**2

@@ -6,10 +6,8 @@ import numpy as np
 import pytest
 
 import cbs_jax as cbs
-from cbs_jax.analysis.fitting import fit_observations
-from cbs_jax.analysis.observations import Observation
-from cbs_jax.analysis.question import Question
-from cbs_jax.analysis.use import practical_size, setting_at
+from cbs_jax.analysis.reading import practical_size, setting_at
+from tests.made_up import answer_of, took
 
 SIZES = [2**power for power in range(3, 11)]
 
@@ -83,10 +81,9 @@ def test_a_bad_multiple_is_refused(multiple_of):
 def test_the_rate_and_the_other_settings_follow_their_rules_between_sizes():
     def runs(**settings):
         return [
-            Observation(
+            took(
                 b,
                 1,
-                True,
                 learning_rate=0.001 * b**0.5,
                 hyperparameters={name: rule(b) for name, rule in settings.items()},
             )
@@ -105,10 +102,10 @@ def fit_examples(examples, **options):
     """The group for N at doubling sizes from 16. None is a size that diverged."""
     sizes = [16 << doubling for doubling in range(len(examples))]
     runs = [
-        Observation(b, n and 1000 * n / b, bool(n), diverged=not n)
+        took(b, 1000 * n / b) if n else took(b, None, "diverged")
         for b, n in zip(sizes, examples, strict=True)
     ]
-    return fit_observations(runs, Question(**options)).groups[0]
+    return answer_of(runs, **options)
 
 
 def test_a_size_at_which_training_breaks_down_does_not_lower_the_sizes_before_it():
@@ -119,14 +116,14 @@ def test_a_size_at_which_training_breaks_down_does_not_lower_the_sizes_before_it
 def test_sizes_that_were_all_measured_as_plainly_cheap_are_within_the_limit():
     group = fit_examples([100, None, None, 100, 110, 200])
     assert group.use["batch_size"] == 256
-    assert group.tradeoff.extra(256) == pytest.approx(0.1, abs=0.06)
+    assert group.curves.extra(256) == pytest.approx(0.1, abs=0.06)
 
 
 def test_no_size_is_used_at_or_next_to_one_that_failed():
     for failed in 400, None:
         group = fit_examples([100, 100, 102, failed, 112, 160, 260])
         assert not 64 < group.use["batch_size"] < 256
-    assert "far higher at b = 128" in " ".join(fit_examples([100, 100, 102, 400, 112, 160]).doubts)
+    assert "far higher at b = 128" in " ".join(fit_examples([100, 100, 102, 400, 112, 160]).caveats)
 
 
 def test_a_rate_between_two_tuned_sizes_is_called_a_guess():

@@ -6,15 +6,18 @@ import numpy as np
 import pytest
 
 import cbs_jax as cbs
-from cbs_jax.analysis.laws.sweeps import Scale
-from cbs_jax.analysis.question import Question
+from cbs_jax.analysis.laws.sweeps import ScaledSweep
+from cbs_jax.core.answer import Question
+from cbs_jax.core.objective import FixedData
 from cbs_jax.core.scaling import RateGrid
-from cbs_jax.logs.scales import read_sweeps
-from cbs_jax.strategy.fixed_budget import FixedBudget
-from cbs_jax.strategy.guesses import guesses_from
-from cbs_jax.strategy.trials import Outcome, Trial
-from cbs_jax.study import studies
+from cbs_jax.core.sweep import Scale
+from cbs_jax.logs.scales import read_across_scales
+from cbs_jax.study import running
+from cbs_jax.study.budget_search import BudgetSearch
+from cbs_jax.study.ladder import guesses_from
+from cbs_jax.study.tuning import Series
 from tests.laws.tables import best_rate, loss_table, theorem_loss, with_rates
+from tests.made_up import ended_at
 from tests.problems import regression
 
 FAMILY = """
@@ -45,17 +48,20 @@ out = "ladder"
 
 def test_a_search_that_starts_from_the_rungs_below_needs_fewer_runs():
     sizes, grid = [2**power for power in range(14)], RateGrid((0.1,))
-    sweeps, _ = read_sweeps(with_rates(loss_table([1e6])), Question())
+    below = read_across_scales(with_rates(loss_table([1e6]))).sweeps
+    sweeps = [ScaledSweep(sweep, Question()) for sweep in below]
     (guess,) = guesses_from(sweeps, Scale(1e6, 1e8), sizes).values()
     assert guess.batch_size == 1024
 
-    def outcome(trial):
-        off = np.log(trial.learning_rate / best_rate(1e6, 1e8, trial.batch_size))
-        loss = theorem_loss(1e6, 1e8 / (trial.shortened_by or 1), trial.batch_size)
-        return Outcome("completed", final_loss=loss + 0.002 * off**2)
+    def outcome(spec):
+        off = np.log(spec.learning_rate / best_rate(1e6, 1e8, spec.batch_size))
+        loss = theorem_loss(1e6, 1e8 / (spec.shortened_by or 1), spec.batch_size)
+        return ended_at(
+            spec.batch_size, loss + 0.002 * off**2, spec.learning_rate, 0, spec.shortened_by
+        )
 
     def runs(guess):
-        study = FixedBudget(lambda b, seed: Trial(0, 0.1, b, seed), grid, sizes, [0], 0.2, guess)
+        study = BudgetSearch(Series(FixedData(), grid=grid), sizes, [0], 0.2, guess)
         strategy, outcomes, seen = study.search(), None, {}
         with pytest.raises(StopIteration):  # noqa: PT012
             while True:
@@ -69,15 +75,15 @@ def test_a_search_that_starts_from_the_rungs_below_needs_fewer_runs():
 def test_a_ladder_stops_resumes_and_ends_with_the_prediction(cli, no_page, monkeypatch):
     Path("family.py").write_text(FAMILY)
     Path("study.toml").write_text(STUDY)
-    search, starts = studies.search, []
+    search, starts = running.run_study, []
 
-    def stopping(problem, options, keep, guesses):
-        starts.append(guesses)
+    def stopping(study, problem):
+        starts.append(study._guesses)
         if len(starts) == 2:
             raise cbs.InputError("the power failed")
-        return search(problem, options, keep, guesses)
+        return search(study, problem)
 
-    monkeypatch.setattr(studies, "search", stopping)
+    monkeypatch.setattr(running, "run_study", stopping)
     assert "the power failed" in cli("ladder", "study.toml")[2]
     assert "is unfinished; repeat" in cli("extrapolate", "ladder", "--examples", "1e4")[2]
     first = {x: x.stat().st_mtime_ns for x in Path("ladder").glob("*/runs/*")}
@@ -94,7 +100,6 @@ def test_a_ladder_stops_resumes_and_ends_with_the_prediction(cli, no_page, monke
     (group,) = cbs.extrapolate("ladder", examples=1e4).groups
     assert found["groups"][0]["use"] == group.use
     assert all(len({run.batch_size for run in x.runs if run.seed == 1}) > 3 for x in rungs)
-    assert f'<p class="size">{group.use["batch_size"]}<' in Path("ladder/report.html").read_text()
 
     study = {"model_sizes": 6, "batch_sizes": [1, 2, 4], "fixed_examples": [2000, 4000]}
     options = {
@@ -129,7 +134,7 @@ def test_a_ladder_stops_resumes_and_ends_with_the_prediction(cli, no_page, monke
     ],
 )
 def test_a_ladder_that_cannot_answer_is_refused_before_it_trains(changes, words, monkeypatch):
-    monkeypatch.setattr(studies, "search", pytest.fail)
+    monkeypatch.setattr(running, "run_study", pytest.fail)
     study = {"family": lambda size: regression(d=size), "optimizers": "sgd", "model_sizes": [4, 16]}
     study |= {
         "batch_sizes": [1, 2, 4],

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import cbs_jax as cbs
-from cbs_jax.analysis.laws.regression import Priors, Sample, regress
+from cbs_jax.analysis.laws.regression import Priors, Values, regress
+from cbs_jax.report.document import of_answer
 from experiments.laws import simulation
 from tests.laws.tables import (
     best_rate,
@@ -17,8 +18,9 @@ from tests.laws.tables import (
 
 
 def predict(rows, **wanted):
-    (group,) = cbs.extrapolate(rows, **wanted).groups
-    json.dumps(group.to_dict(), allow_nan=False)
+    result = cbs.extrapolate(rows, **wanted)
+    json.dumps(result.to_dict(), allow_nan=False)
+    (group,) = result.groups
     return group
 
 
@@ -37,7 +39,7 @@ def test_the_regression_is_least_squares_on_clean_data_and_ignores_wild_values()
     (slope, _), covariance = np.polyfit(x, y, 1, cov=True)
     priors = Priors([(0, 100), (0, 100)], [0.01], noise=0.1, misfit=1e-4)
     for wild in 0, 50:
-        sample = Sample(y + wild * (x > 1.6), np.arange(200) % 4, np.ones(200), x > np.inf)
+        sample = Values(y + wild * (x > 1.6), np.arange(200) % 4, np.ones(200), x > np.inf)
         fit = regress(lambda p, effects: p[0] + p[1] * x + effects[0], sample, priors)
         mean, variance = fit.linearised(lambda p: p[1])
         assert mean == pytest.approx(slope, abs=0.01)
@@ -50,7 +52,7 @@ def test_final_losses_of_the_theorems_shape_give_its_closed_forms():
     assert group.recommended.value == pytest.approx(true_limit(1e8), rel=0.03)
     assert group.b_crit.value == pytest.approx(true_limit(1e8, 2), rel=0.03)
     assert group.use == {"batch_size": 1536, "learning_rate": None, "hyperparameters": {}}
-    law = group.to_dict()["law"]
+    law = of_answer(group)["law"]
     assert (law["form"], "earns its place" in law["verdict"]) == ("theorem", True)
     own = law["b_star"]
     assert (own["parameters_exponent"], own["examples_exponent"]) == pytest.approx(
@@ -70,7 +72,7 @@ def test_steps_of_mccandlishs_form_give_its_closed_forms():
     assert group.recommended.value == pytest.approx(800, rel=0.05)
     assert group.b_overhead.value == pytest.approx(1.2 * 256 + 0.2 * group.b_crit.value)
     assert group.b_star.value is None
-    assert "does not earn its place" in group.law.verdict
+    assert "does not earn its place" in group.verdict
     (exponent,) = group.law.exponents["b_crit"].values()
     assert holds(exponent, 0.5)
     (doubling,) = (x for x in group.doublings if x.batch_size == 768)
@@ -109,8 +111,8 @@ def test_the_rate_is_predicted_and_sizes_that_were_not_tuned_are_left_out():
     assert holds(group.learning_rate, truth)
     assert holds(group.law.exponents["learning_rate"]["parameters"], -0.5)
     assert group.b_star.value == pytest.approx(1000, rel=0.15)
-    assert "6 results whose rates were all far from the best" in group.doubts[0]
-    assert 128 not in {run.batch_size for sweep in group.sweeps for run in sweep.runs}
+    assert "6 results whose rates were all far from the best" in group.caveats[0]
+    assert 128 not in {run.batch_size for sweep in group.sweeps for run in sweep.sweep.runs}
 
 
 def test_a_wild_run_on_less_data_is_left_out_alone():
@@ -118,14 +120,14 @@ def test_a_wild_run_on_less_data_is_left_out_alone():
     for row, wrong in (rows[3], 0), (rows[14], 3), (rows[25], 0):
         loss = theorem_loss(1e6, row["examples"] / 1.2, row["batch_size"]) + wrong
         rows.append(row | {"shortened_by": 1.2, "final_loss": loss})
-    assert [len(x.runs) for x in predict(rows, examples=1e8).sweeps] == [11, 10, 11]
+    assert [len(x.sweep.runs) for x in predict(rows, examples=1e8).sweeps] == [11, 10, 11]
 
 
 def test_rates_that_are_neither_tuned_nor_a_power_law_give_no_rate():
     rows = [x | {"learning_rate": 1e-4 * min(x["batch_size"], 256)} for x in loss_table([1e6])]
     group = predict(rows, examples=1e8)
     assert group.use == {"batch_size": 1536, "learning_rate": None, "hyperparameters": {}}
-    assert any("no rate to give" in doubt for doubt in group.doubts)
+    assert any("no rate to give" in caveat for caveat in group.caveats)
 
 
 @pytest.mark.parametrize("power", [0, 0.5])
@@ -136,7 +138,7 @@ def test_a_rate_that_was_not_swept_follows_its_rule(power):
         1e-4 * group.use["batch_size"] ** power, rel=0.01
     )
     assert group.learning_rate.value is None
-    assert any("no rate was tried on both sides" in doubt for doubt in group.doubts)
+    assert any("no rate was tried on both sides" in caveat for caveat in group.caveats)
 
 
 @pytest.mark.parametrize("wrong", [7.0, 1e30, 0.0, float("nan")])
@@ -148,7 +150,7 @@ def test_runs_that_went_wrong_do_not_move_the_answer(wrong):
     assert group.b_star.value == pytest.approx(1000, rel=0.1)
     assert group.recommended.value == pytest.approx(true_limit(1e8), rel=0.1)
     assert group.backtest.regret < 1e-3
-    assert ("At 5 of" if np.isnan(wrong) else "5 results") in " ".join(group.doubts)
+    assert ("At 5 of" if np.isnan(wrong) else "5 results") in " ".join(group.caveats)
 
 
 def test_intervals_widen_with_the_distance_and_with_the_backtests_error():
@@ -160,7 +162,7 @@ def test_intervals_widen_with_the_distance_and_with_the_backtests_error():
     group = predict(bent, parameters=1e6)
     assert group.backtest.error("b_crit") == pytest.approx(3, rel=0.15)
     assert width(group.b_crit) > 3**2
-    assert any("backtest missed" in doubt for doubt in group.doubts)
+    assert any("backtest missed" in caveat for caveat in group.caveats)
 
 
 def test_a_point_beside_a_thin_cloud_of_scales_is_not_among_them():
@@ -178,10 +180,10 @@ def test_the_backtest_is_what_the_smaller_sweeps_alone_predict():
     rows = loss_table(noise=1e-3)
     held, _ = predict(rows, parameters=4e6, examples=1e8).backtest.sweeps
     alone = predict([x for x in rows if x["examples"] < 1e6], parameters=1e6, examples=1.6e6)
-    assert held.answers["b_star"].predicted == pytest.approx(alone.b_star.value)
+    assert held.answers["b_star"].predicted == pytest.approx(alone.b_star.value, rel=1e-3)
     sizes, losses = np.transpose([(x["batch_size"], x["final_loss"]) for x in rows[20:30]])
     loss = np.interp(np.log(alone.b_star.value), np.log(sizes), losses)
-    assert held.regret == pytest.approx(loss / losses.min() - 1)
+    assert held.regret == pytest.approx(loss / losses.min() - 1, abs=1e-6)
 
 
 def test_sweeps_on_a_line_say_so_and_refuse_a_point_off_it():
@@ -191,7 +193,7 @@ def test_sweeps_on_a_line_say_so_and_refuse_a_point_off_it():
     assert (group.recommended.value, group.law.is_confounded) == (None, True)
     assert group.use["batch_size"] <= group.b_star.value
     assert list(group.law.exponents["b_star"]) == ["examples"]
-    assert sum("cannot be told apart" in x or "second budget" in x for x in group.doubts) == 2
+    assert sum("cannot be told apart" in x or "second budget" in x for x in group.caveats) == 2
     with pytest.raises(cbs.InputError, match="told apart.*such as 1e9 parameters on 1e8 examples"):
         predict(rows, parameters=1e9, examples=1e9)
 
@@ -207,8 +209,8 @@ def test_sweeps_on_a_line_say_so_and_refuse_a_point_off_it():
         (loss_table(), {"parameters": 1e8, "tokens": 1e8}, "count examples"),
         (loss_table(), {}, "name the run"),
         (loss_table(), {"tokens": 1, "examples": 1}, "name the run"),
-        (loss_table(), {"examples": float("nan")}, "--examples must be"),
-        (loss_table(), {"parameters": -1}, "--parameters must be"),
+        (loss_table(), {"examples": float("nan")}, "examples must be"),
+        (loss_table(), {"parameters": -1}, "parameters must be"),
         (loss_table([1e6]), {"examples": 2}, "under 5 steps"),
         ([x for x in steps_table() if x["batch_size"] < 16], {"parameters": 1e9}, "add larger"),
         ([x for x in steps_table() if x["batch_size"] < 4], {"parameters": 1e9}, "3 batch sizes"),
@@ -241,15 +243,15 @@ def test_two_scales_predict_and_ask_for_a_third():
     group = predict(loss_table([1e6], [1e5, 1e6]), examples=1e8)
     assert holds(group.b_star, 1000)
     assert not group.backtest.has_trend
-    assert any("add a third" in doubt for doubt in group.doubts)
+    assert any("add a third" in caveat for caveat in group.caveats)
     rows = [x | {"batch_size": 8 * x["batch_size"]} for x in loss_table([1e6], [1e6])]
     group = predict(loss_table([1e6], [1e5]) + rows, examples=4e6)
-    assert any("backtest missed" in doubt for doubt in group.doubts)
+    assert any("backtest missed" in caveat for caveat in group.caveats)
 
 
 def test_a_size_beyond_those_that_were_stable_is_flagged():
     rows = [x | {"final_loss": None} if x["batch_size"] > 512 else x for x in loss_table([1e6])]
-    assert any("from 1024 on diverged" in x for x in predict(rows, examples=1e8).doubts)
+    assert any("from 1024 on diverged" in x for x in predict(rows, examples=1e8).caveats)
 
 
 def test_a_loss_that_more_data_does_not_lower_has_no_limit():

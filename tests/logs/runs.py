@@ -29,9 +29,14 @@ def write(file, *lines):
 
 
 def crossings(source, target=1, **options):
-    runs = read_logs(source, target=target, **options).observations
+    runs = read_logs(source, target=target, **options).runs
     assert len({run.batch_size for run in runs}) == len(runs)
     return {run.batch_size: run.steps for run in runs if run.reached}
+
+
+def labelled(logs):
+    """Each run with the labels of its sweep."""
+    return [(sweep.labels, run) for sweep in logs.sweeps for run in sweep.runs]
 
 
 def notes(source, target=1, **options):

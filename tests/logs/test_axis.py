@@ -58,7 +58,7 @@ def test_updates_are_not_taken_for_epochs():
 
 def test_a_table_of_steps_has_units_too():
     def steps(table, **options):
-        return [run.steps for run in read_logs({"bs": [16, 64]} | table, **options).observations]
+        return [run.steps for run in read_logs({"bs": [16, 64]} | table, **options).runs]
 
     assert steps({"epochs": [8, 10]}, examples_per_epoch=EXAMPLES) == [200, 70]
     assert steps({"n": [3200, 4480], "unit": "samples"}, steps_column="n") == [200, 70]

@@ -8,6 +8,7 @@ import pytest
 import cbs_jax as cbs
 from cbs_jax.errors import InputError
 from cbs_jax.logs.reading import read_logs
+from tests.logs.runs import labelled
 
 CROSSINGS = {16: 180, 32: 100, 64: 60, 128: 40}
 STEPS = range(10, 201, 10)
@@ -28,7 +29,7 @@ def wide(name):
 
 
 def crossings(source, target=1, **options):
-    runs = read_logs(source, target=target, **options).observations
+    runs = read_logs(source, target=target, **options).runs
     assert len(runs) == len(CROSSINGS)
     return {run.batch_size: run.steps for run in runs if run.reached}
 
@@ -44,7 +45,7 @@ def test_long_files(tmp_path):
 
 
 def test_a_run_that_falls_short_is_censored_at_its_last_value():
-    run = read_logs(long(), target=0.6).observations[0]
+    run = read_logs(long(), target=0.6).runs[0]
     assert (run.steps, run.reached) == (200, False)
 
 
@@ -84,8 +85,8 @@ def test_batch_sizes_come_from_names(name, pattern):
 
 def test_names_also_give_groups_rates_and_seeds():
     export = wide("adam_lr1e-3_bs{}_seed1".format) | wide("sgd_lr0.1_bs{}_seed2".format)
-    runs = read_logs(export, target=1).observations
-    found = {(run.group["name"], run.learning_rate, run.seed) for run in runs}
+    runs = labelled(read_logs(export, target=1))
+    found = {(labels["name"], run.learning_rate, run.seed) for labels, run in runs}
     assert found == {("adam", 0.001, 1), ("sgd", 0.1, 2)}
 
 
@@ -100,11 +101,11 @@ def test_a_folder_of_tensorboard_downloads(tmp_path):
         rows = [(1.7e9 + step / 2, step, loss) for b, step, loss in ROWS if b == size]
         write(tmp_path / f"run-bs{size}-tag-loss.csv", ["Wall time", "Step", "Value"], rows)
     assert crossings(tmp_path) == CROSSINGS
-    assert all(r.seconds == r.steps / 2 for r in read_logs(tmp_path, target=1).observations)
+    assert all(r.seconds == r.steps / 2 for r in read_logs(tmp_path, target=1).runs)
 
 
 def test_rates_tell_runs_apart_but_a_schedule_does_not():
-    runs = read_logs(long(lr=0.1) + long(lr=0.2), target=1).observations
+    runs = read_logs(long(lr=0.1) + long(lr=0.2), target=1).runs
     assert sorted(run.learning_rate for run in runs) == [0.1] * 4 + [0.2] * 4
     assert crossings([row | {"lr": 0.1 ** (row["step"] // 80)} for row in long()]) == CROSSINGS
 
@@ -141,8 +142,8 @@ def test_updates_per_step_and_devices_scale_the_curves():
 def test_smoothing_agrees_with_pandas(smooth):
     loss = pytest.importorskip("pandas").Series([180 / step for step in STEPS])
     window = loss.ewm(alpha=1 - smooth) if smooth < 1 else loss.rolling(smooth, center=True)
-    curve = read_logs(long(), target=1, smooth=smooth).observations[0].curve
-    assert curve.loss[2:-2] == pytest.approx(window.mean().to_numpy()[2:-2])
+    curve = read_logs(long(), target=1, smooth=smooth).runs[0].curve
+    assert curve["value"][2:-2] == pytest.approx(window.mean().to_numpy()[2:-2])
 
 
 def with_batch_noise(steps_of):
@@ -180,7 +181,7 @@ def test_curves_on_equal_data_are_judged_by_their_last_loss():
     ]
     table = {"batch_size": list(ends), "examples": [1280] * 4, "final_loss": list(ends.values())}
     (found,), (expected,) = cbs.fit(rows, last_loss=True).groups, cbs.fit(table).groups
-    assert found.setting.examples == 1280
+    assert found.fixed_examples == 1280
     assert [x.final_loss for x in found.points] == pytest.approx(list(ends.values()))
     assert found.b_star.value == pytest.approx(expected.b_star.value)
     assert "The rate anneals" in str(cbs.fit(rows, target=2, steps_unit="updates"))

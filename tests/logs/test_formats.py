@@ -73,7 +73,7 @@ def test_lightning(tmp_path):
         settings = f"data:\n  batch_size: {size // 2}", "accumulate_grad_batches: 2", "lr: 1e-3"
         lightning(tmp_path / f"version_{index}", size, *settings)
     assert crossings(tmp_path) == {size: k - 1 for size, k in CROSSINGS.items()}
-    assert {run.learning_rate for run in read_logs(tmp_path, target=1).observations} == {0.001}
+    assert {run.learning_rate for run in read_logs(tmp_path, target=1).runs} == {0.001}
     assert max(crossings(tmp_path, devices=2)) == 256
     table = {"name": [f"version_{i}/metrics" for i, _ in RUNS], "bs": [1, 2, 3, 4]}
     assert crossings(tmp_path, runs=table)[2] == 119
@@ -87,9 +87,7 @@ def test_a_swept_setting_makes_groups_and_one_that_follows_the_size_does_not(tmp
                 tmp_path / f"version_{index}{decay}", size, *settings, f"out: x{index}{decay}"
             )
     logs = read_logs(tmp_path, target=1)
-    assert {tuple(run.group.items()) for run in logs.observations} == {
-        (("decay", x),) for x in "01"
-    }
+    assert {tuple(sweep.labels.items()) for sweep in logs.sweeps} == {(("decay", x),) for x in "01"}
     assert "also differ in 'config.warmup'" in " ".join(logs.notes)
 
 
@@ -111,7 +109,7 @@ def test_ultralytics_accumulates_to_its_nominal_batch(tmp_path):
         write(tmp_path / f"train{index}/args.yaml", *settings)
     options = {"examples_per_epoch": EXAMPLES, "loss_column": "mAP50(B)"}
     assert crossings(tmp_path, -1, **options) == BY_EPOCH
-    assert read_logs(tmp_path, target=-1, **options).observations[0].learning_rate is None
+    assert read_logs(tmp_path, target=-1, **options).runs[0].learning_rate is None
 
 
 def test_timm_counts_epochs_from_0_and_drops_the_last_batch(tmp_path):
@@ -132,7 +130,7 @@ def test_mlflows_folder_without_its_deleted_runs(tmp_path):
         write(run / "metrics/system/cpu", *(f"1700000000000 1 {k}" for k in range(9999)))
         write(run / "params/batch_size", size)
     assert crossings(tmp_path) == CROSSINGS
-    assert read_logs(tmp_path, target=1).observations[0].seconds == pytest.approx(0.2, rel=0.01)
+    assert read_logs(tmp_path, target=1).runs[0].seconds == pytest.approx(0.2, rel=0.01)
 
 
 def test_mlflows_csv_exports(tmp_path):
@@ -244,7 +242,7 @@ def test_mlperfs_logs_with_a_target_and_by_their_own(tmp_path):
 )
 def test_mlperfs_convergence_points_in_each_benchmarks_unit(tmp_path, benchmark, count, options):
     point = {"Benchmark": benchmark, "BS": 16, "Epochs to converge": [count, 2 * count]}
-    runs = read_logs(write(tmp_path / "rcps.json", {"ref": point}), **options).observations
+    runs = read_logs(write(tmp_path / "rcps.json", {"ref": point}), **options).runs
     assert [run.steps for run in runs] == [3200, 6400]
 
 

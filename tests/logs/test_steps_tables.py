@@ -10,6 +10,7 @@ import cbs_jax as cbs
 from cbs_jax.errors import InputError
 from cbs_jax.logs import files
 from cbs_jax.logs.reading import read_logs
+from tests.logs.runs import labelled
 
 SIZES, STEPS = [256, 512, 1024, 2048], [None, 13282, 7000, 840]
 EXPECTED = list(zip(SIZES, STEPS, strict=True))
@@ -28,7 +29,7 @@ def read(tmp_path):
 
 
 def pairs(logs):
-    return [(run.batch_size, run.steps) for run in logs.observations]
+    return [(run.batch_size, run.steps or None) for run in logs.runs]
 
 
 SAVED = {
@@ -66,7 +67,7 @@ SAVED = {
 def test_a_saved_file_reads_as_the_clean_one(read, name):
     logs = read(SAVED[name])
     assert pairs(logs) == EXPECTED
-    assert [run.reached for run in logs.observations] == [False, True, True, True]
+    assert [run.reached for run in logs.runs] == [False, True, True, True]
 
 
 @pytest.mark.parametrize(
@@ -120,31 +121,31 @@ def test_units_are_converted_and_stated(read, devices):
 
 
 def test_a_bound_is_a_censored_run(read):
-    (run,) = read("bs,steps\n8,>5000\n").observations
+    (run,) = read("bs,steps\n8,>5000\n").runs
     assert (run.steps, run.reached) == (5000, False)
 
 
 def test_a_crashed_run_has_not_reached_the_target(read):
-    runs = read("Name,State,bs,_step\na,finished,8,90\nb,crashed,16,20\n").observations
+    runs = read("Name,State,bs,_step\na,finished,8,90\nb,crashed,16,20\n").runs
     assert [run.reached for run in runs] == [True, False]
 
 
 def test_groups_are_the_usual_columns_or_those_named(read):
     text = "optimizer,model,width,bs,steps\nsgd,cnn,2,8,90\n"
-    assert read(text).observations[0].group == {"optimizer": "sgd", "model": "cnn"}
+    assert read(text).sweeps[0].labels == {"optimizer": "sgd", "model": "cnn"}
     assert "Ignored 'width'" in read(text).notes[1]
-    assert read(text, by="width").observations[0].group == {"width": "2"}
+    assert read(text, by="width").sweeps[0].labels == {"width": "2"}
 
 
 def test_several_columns_are_seeds_or_groups(read):
-    seeds = read("bs,seed 1,seed 2\n8,90,95\n").observations
-    assert [(run.steps, run.group) for run in seeds] == [(90, {}), (95, {})]
-    groups = read("bs,SGD,Adam\n8,90,50\n").observations
-    assert [(run.steps, run.group["name"]) for run in groups] == [(90, "SGD"), (50, "Adam")]
+    seeds = labelled(read("bs,seed 1,seed 2\n8,90,95\n"))
+    assert [(run.steps, labels) for labels, run in seeds] == [(90, {}), (95, {})]
+    groups = labelled(read("bs,SGD,Adam\n8,90,50\n"))
+    assert [(run.steps, labels["name"]) for labels, run in groups] == [(90, "SGD"), (50, "Adam")]
 
 
 def test_a_scan_s_table_keeps_statuses_and_hyperparameters_apart(read):
-    runs = read(
+    logs = read(
         "run_id,optimizer,learning_rate,hyperparameters,batch_size,seed,stopping_rule,status,"
         "steps,sfo,final_loss,train_accuracy,seconds\n"
         'a,adam,0.001,"{""b1"": 0.9, ""b2"": 0.99}",8,0,full,reached,90,720,0.1,0.9,1.5\n'
@@ -153,15 +154,15 @@ def test_a_scan_s_table_keeps_statuses_and_hyperparameters_apart(read):
         "d,mine,,{},8,1,full,stopped,40,320,1,0.5,0.7\n"
         "e,mine,,{},8,2,full,running,0,0,,,0\n",
         target=0.1,
-    ).observations
-    assert [(r.group, r.learning_rate, r.steps, r.reached, r.diverged) for r in runs] == [
+    )
+    assert [(x, r.learning_rate, r.steps, r.reached, r.diverged) for x, r in labelled(logs)] == [
         ({"optimizer": "adam", "b1": "0.9"}, 0.001, 90, True, False),
         ({"optimizer": "adam", "b1": "0.5"}, 0.001, 99, False, False),
         ({"optimizer": "mine"}, None, 3, False, True),
         ({"optimizer": "mine"}, None, 40, False, False),
         ({"optimizer": "mine"}, None, 0, False, False),
     ]
-    assert runs[0].seconds == 1.5
+    assert logs.runs[0].seconds == 1.5
 
 
 @pytest.mark.parametrize(

@@ -7,14 +7,16 @@ import optax
 import pytest
 
 import cbs_jax as cbs
-from cbs_jax.analysis.ramps.comparing import Goal
-from cbs_jax.analysis.ramps.shapes import Shape, early_growth, ramp_of
-from cbs_jax.core.run import Status
-from cbs_jax.results.found_ramps import GroupRamp
-from cbs_jax.store.ramp_files import save_ramps
-from cbs_jax.strategy.ramps import Evidence, RampSearch, Scope
-from cbs_jax.strategy.trials import Outcome, Trial
+from cbs_jax.analysis.ramp_shapes import RampShape, early_growth, ramp_of
+from cbs_jax.analysis.ramps import FoundRamp
+from cbs_jax.core.curves import Estimate
+from cbs_jax.core.objective import FixedData
+from cbs_jax.core.scaling import RateGrid
+from cbs_jax.study.ramp import _replace_file
+from cbs_jax.study.ramp_search import Baseline, RampSearch, Scope
+from cbs_jax.study.tuning import Series
 from cbs_jax.trainers.compiled.trainer import CompiledTrainer
+from tests.made_up import ended_at, with_runs
 from tests.problems import regression
 
 SIZES = [2**power for power in range(1, 11)]
@@ -28,7 +30,7 @@ def problem():
 @pytest.mark.parametrize("seed", range(10))
 def test_a_shape_grows_through_the_given_sizes_and_takes_the_steps_of_its_typical_one(seed):
     rng = np.random.default_rng(seed)
-    shape, typical = Shape(*rng.uniform(0.1, 0.5, 3)), rng.uniform(10, 100)
+    shape, typical = RampShape(*rng.uniform(0.1, 0.5, 3)), rng.uniform(10, 100)
     ramp = ramp_of(shape, SIZES, examples := int(rng.integers(50_000, 10**6)), typical)
     _, sizes, factors = np.transpose(ramp.stages)
     assert (np.diff(sizes) > 0).all()
@@ -49,24 +51,25 @@ def test_the_growth_is_half_that_of_the_critical_size_in_the_curves(power):
 
 
 def test_it_chooses_on_the_first_seeds_and_measures_on_fresh_ones_until_it_is_bracketed():
-    def loss(trial):
+    def loss(spec):
         """A ramp does as well as a constant 6, and every best rate is 0.4."""
-        size, rate = 6 if trial.ramp else trial.batch_size, trial.learning_rate
+        size, rate = 6 if spec.ramp else spec.batch_size, spec.learning_rate
         return 1 + 0.01 * size + np.log(rate / 0.4) ** 2
 
+    def outcome(spec):
+        return ended_at(spec.batch_size, loss(spec), spec.learning_rate, spec.seed)
+
     scope = Scope(SIZES, SIZES[1:], [0, 1], [7, 8], has_factors=True)
-    search = RampSearch(lambda b, s, x: Trial(0, 1, b, s, ramp=x), scope, Goal(10**5, None))
-    strategy, asked = search.run(Evidence(30, 10**5, 0.3, {8: 0.1, 64: 0.2}), id), []
-    with pytest.raises(StopIteration):  # noqa: PT012
-        limits = next(strategy)
+    series = Series(FixedData(10**5), rate_at=lambda size: 1, grid=RateGrid((1,)))
+    strategy = RampSearch(series, scope, Baseline(30, 10**5, 0.3, {8: 0.1, 64: 0.2}), id).search()
+    asked, runs = [], None
+    with pytest.raises(StopIteration) as end:  # noqa: PT012
         while True:
-            asked += limits
-            limits = strategy.send(
-                {x: Outcome(Status.COMPLETED, final_loss=loss(x)) for x in limits}
-            )
+            asked += (wanted := strategy.send(runs))
+            runs = {x: dataclasses.replace(outcome(x), ramp=x.ramp) for x in wanted}
     fresh = [x for x in asked if x.seed > 1]
     assert len(asked) == len(set(asked))
-    assert {x._replace(seed=0) for x in fresh if x.ramp} == {search.found}
+    assert {x._replace(seed=0) for x in fresh if x.ramp} == {end.value.value}
     assert {x.batch_size for x in fresh if not x.ramp} == {4, 8, 16, 32, 64}
     assert all(x.learning_rate == pytest.approx(0.4, rel=0.01) for x in fresh)
 
@@ -99,7 +102,7 @@ def test_the_command_starts_from_a_scan_reports_fresh_seeds_and_repeats_itself(c
     # Only the seeds that chose it are left out, and only for that optimizer.
     result = cbs.load("out")
     others = [dataclasses.replace(x, optimizer="other", seed=x.seed - 1000) for x in own]
-    assert len(cbs.ScanResult(runs + others, result.settings).fit().ramps) == 2
+    assert len(with_runs(result, runs + others).ramps) == 2
     page = Path("out/report.html").read_text()
     for text in page, cli("fit", "out")[1], str(cbs.load("out")):
         assert text.index("Use this ramp") < text.index("Use batch size")
@@ -124,8 +127,8 @@ def test_without_a_scan_it_searches_first_and_says_so_if_no_ramp_wins(tmp_path, 
 
 def test_each_group_keeps_its_own_file_and_leaves_the_users_alone(tmp_path):
     def save(label, size, wins=True):
-        group = {"recommendation": "", "examples_used": 0, "ramp": cbs.Ramp({0: size})}
-        save_ramps([GroupRamp(label=label, wins=wins, **group)], tmp_path)
+        saved = Estimate(0.2, (0.1 if wins else -0.1, 0.3))
+        _replace_file(FoundRamp(label=label, ramp=cbs.Ramp({0: size}), steps_saved=saved), tmp_path)
         return {x.name: cbs.Ramp.load(x).stages[0].batch_size for x in tmp_path.iterdir()}
 
     cbs.Ramp({0: 1}).save(tmp_path / "ramp.json")
@@ -150,8 +153,8 @@ def test_the_tuned_runs_of_its_search_serve_again_and_are_counted_once():
         ({"seeds": 1}, "at least two"),
         ({"batch_sizes": [2, 4, 8, cbs.Ramp({0: 2})]}, "give ramps to scan"),
         ({"sampling": "epochs"}, "another sampling"),
-        ({"dry_run": True}, "drop dry_run"),
-        ({"problem": lambda trial: []}, "drop your own trainer"),
+        ({"dry_run": True}, "use dry_run with scan"),
+        ({"problem": lambda spec: []}, "drop your own trainer"),
         ({"optimizers": optax.MultiSteps(optax.sgd(0.1), 2)}, "without accumulation"),
         (
             {

@@ -1,5 +1,6 @@
 """A ramp as a run of a scan."""
 
+import dataclasses
 import itertools
 import json
 import shutil
@@ -12,9 +13,10 @@ import pytest
 from matplotlib.figure import Figure
 
 import cbs_jax as cbs
-from cbs_jax.analysis.ramps.comparing import Ending, Goal, compare
-from cbs_jax.results.found_ramps import wins
+from cbs_jax.analysis.ramps import compare
+from cbs_jax.core.objective import FixedData, Target
 from cbs_jax.trainers.compiled.worker import Worker
+from tests.made_up import ended_at, took, with_runs
 from tests.problems import (
     assert_same,
     chaotic,
@@ -118,7 +120,7 @@ def test_a_ramp_of_one_stage_is_that_size_and_fits_leave_ramps_out(to_a_target):
     assert ramp.sfo == RAMP.examples_at(ramp.steps) > 300
     assert RAMP.examples_at(ramp.max_steps - 1) < 200 * 200 <= RAMP.examples_at(ramp.max_steps)
     assert 0 < ramp.seconds < 1
-    without = cbs.ScanResult([x for x in to_a_target.runs if not x.ramp], to_a_target.settings)
+    without = with_runs(to_a_target, [x for x in to_a_target.runs if not x.ramp])
     for source in to_a_target, to_a_target.folder, to_a_target.folder / "runs.csv":
         assert cbs.fit(source).groups[0].points == without.fit().groups[0].points
     assert fingerprint(cbs.load(to_a_target.folder)) == fingerprint(to_a_target)
@@ -203,15 +205,24 @@ def test_what_cannot_follow_a_ramp_says_so(call, changes, words):
         call(**study | changes)
 
 
+def cell(size, losses):
+    return [ended_at(size, loss, seed=seed) for seed, loss in enumerate(losses)]
+
+
+def compared(ramp, losses, by_size, examples=BUDGET):
+    """The ramp with these final losses, beside the final losses of some constant sizes."""
+    runs = [dataclasses.replace(run, ramp=ramp) for run in cell(1, losses)]
+    return compare(runs, {b: cell(b, own) for b, own in by_size.items()}, FixedData(examples))
+
+
 def test_the_saving_is_against_the_size_with_the_same_loss():
     def loss(size):
         return 2 + 0.01 * np.log2(size / 4) ** 2
 
     def against(cost, noise=0.0, seed=0):
         rng = np.random.default_rng(seed)
-        cell = lambda x: [Ending(s, x + rng.normal(0, noise)) for s in range(3)]  # noqa: E731
-        by_size = {size: cell(loss(size)) for size in (2, 4, 8, 16, 32, 64)}
-        return compare("", RAMP, cell(cost), by_size, Goal(BUDGET, None))
+        by_size = {size: rng.normal(loss(size), noise, 3) for size in (2, 4, 8, 16, 32, 64)}
+        return compared(RAMP, cost + rng.normal(0, noise, 3), by_size)
 
     assert against(loss(12)).constant.batch_size == pytest.approx(12, rel=0.02)
     assert against(loss(6)).steps_saved.value == pytest.approx(1 - 75 / (700 / 6), abs=0.02)
@@ -225,25 +236,24 @@ def test_the_saving_is_against_the_size_with_the_same_loss():
 
 def test_a_ramp_that_is_a_constant_size_above_those_run_seldom_seems_to_win():
     def seems_to_win(rng):
-        def cell(size):
-            return [Ending(s, np.log2(size / 4) ** 2 + rng.normal(0, 2)) for s in range(3)]
+        def losses(size):
+            return rng.normal(np.log2(size / 4) ** 2, 2, 3)
 
-        by_size = {size: cell(size) for size in (4, 8, 16)}
-        return wins(compare("", cbs.Ramp({0: 17}), cell(17), by_size, Goal(10**5, None)))
+        by_size = {size: losses(size) for size in (4, 8, 16)}
+        return compared(cbs.Ramp({0: 17}), losses(17), by_size, 10**5).wins
 
     assert np.mean([seems_to_win(np.random.default_rng(seed)) for seed in range(40)]) <= 0.1
 
 
 def test_a_ramp_that_is_noisier_than_the_constant_sizes_gets_its_own_noise():
     costs = np.array([11, 13, 12, 10, 14])
-    by_size = {b: [Ending(s, b) for s in range(5)] for b in (4, 8, 16, 32)}
-    found = compare("", RAMP, [*map(Ending, range(5), costs)], by_size, Goal(BUDGET, None))
+    found = compared(RAMP, costs, {b: [b] * 5 for b in (4, 8, 16, 32)})
     sizes = (1 - np.array(found.steps_saved.interval)) * BUDGET / 75
     assert np.ptp(sizes) == pytest.approx(2 * 2.132 * costs.std(ddof=1) / 5**0.5, rel=0.15)
 
 
 def test_to_a_target_the_saving_is_against_the_size_that_takes_the_same_examples():
-    by_size = {b: [Ending(0, np.log(500 * (1 + b / 20)))] for b in (1, 2, 4, 8, 16, 32)}
-    found = compare("", RAMP, [Ending(0, np.log(BUDGET))], by_size, Goal(None, 0.1))
+    by_size = {b: [took(b, 500 * (1 / b + 1 / 20), seed=0)] for b in (1, 2, 4, 8, 16, 32)}
+    found = compare([took(1, 75, seed=0, ramp=RAMP)], by_size, Target(0.1))
     assert (found.steps, found.loss, found.steps_saved.interval) == (pytest.approx(75), 0.1, None)
     assert found.constant == pytest.approx((8, 87.5, 0.1, BUDGET), rel=0.01)

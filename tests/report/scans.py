@@ -6,10 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
+from cbs_jax.core.evidence import Evidence
 from cbs_jax.core.run import Run, listing, run_id
 from cbs_jax.core.statistics import Statistics
-from cbs_jax.results.scan import ScanResult
 from cbs_jax.store.folder import Folder
+from cbs_jax.store.migration import IMPLIED_OPTIONS
+from cbs_jax.study.kind import result_of
 
 SIZES = (8, 16, 32, 64, 128, 256)
 
@@ -89,11 +91,13 @@ def rescaled(run, transform):
 def make_scan(runs=None, **options):
     options = {"target": 0.1, "metric": "loss", "stopping_rule": "full"} | options
     settings = {
-        "options": options,
-        "problem": {"model": "MLP", "examples": 50_000},
+        "options": IMPLIED_OPTIONS | options,
+        "study": {"kind": "scan"},
+        "problem": {"model": "MLP", "examples": 50_000, "parameters": 100},
+        "annealed": [],
         "plan": {"layout": "fused"},
     }
-    return ScanResult(make_runs() if runs is None else runs, settings)
+    return result_of(Evidence(make_runs() if runs is None else runs, settings))
 
 
 def mixed_scan():
@@ -113,8 +117,8 @@ def save(scan, path):
     settings = json.loads(
         (Path(__file__).parents[1] / "folders/format-1/settings.json").read_text()
     )
-    for name, part in scan.settings.items():
-        settings[name] |= part
+    for name in "options", "problem", "plan":
+        settings[name] |= scan.settings[name]
     folder.write_settings(settings | {"runs": list(map(listing, scan.runs))})
     for run in scan.runs:
         folder.write_run(run)

@@ -48,7 +48,7 @@ def test_sfo_marks_the_answers_on_the_curve(ax):
     assert size == group.b_star.value == pytest.approx(12, rel=0.02)
     assert examples == pytest.approx(drawn(ax, "fit")[1].min(), rel=1e-3)
     assert drawn(ax, "use")[0][0] == group.use["batch_size"]
-    assert drawn(ax, "limit")[0] == group.recommended.value
+    assert drawn(ax, "largest efficient size")[0] == group.recommended.value
     assert tuple(drawn(ax, "interval")[0]) == group.recommended.interval
 
 
@@ -160,7 +160,7 @@ def test_without_axes_a_pyplot_figure_is_made():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda scan: report.plot_steps("results"), "cannot plot a str"),
+        (lambda scan: report.plot_steps("results"), "cannot show a str"),
         (lambda scan: report.plot_loss(scan, optimizer="adan"), "did you mean 'adam'"),
         (lambda scan: report.plot_loss(scan, learning_rate=3), "choose from: 0.01"),
         (lambda scan: report.plot_statistic(scan, "sigma"), "did you mean 'sigma2'"),

@@ -10,10 +10,9 @@ import pytest
 from PIL import Image
 
 from cbs_jax import report
-from cbs_jax.analysis import fitting
+from cbs_jax.analysis import fit
 from cbs_jax.report import figures, labels, sheet
-from cbs_jax.report.table import Table
-from cbs_jax.report.tables import make_tables
+from cbs_jax.report.table import ReportTable
 from tests.report import scans
 
 
@@ -75,7 +74,7 @@ def test_writing_loads_neither_jax_nor_pyplot(tmp_path):
 def test_awkward_scans_get_a_report(tmp_path, ax, case, words, absent):
     scan = scans.AWKWARD[case]()
     assert words in text_of(report.write_report(scan, tmp_path, complete=False))
-    sheets = list(figures.further_sheets(scan, scan.fit()))
+    sheets = list(figures.further_sheets(scan))
     assert not absent & {each.name for each in sheets}
     # Rendering them all is slow, and placing the ticks is what could fail.
     for each in sheets:
@@ -86,7 +85,7 @@ def test_awkward_scans_get_a_report(tmp_path, ax, case, words, absent):
 
 
 def test_a_scan_too_large_to_fit_still_gets_its_tables(tmp_path, monkeypatch):
-    monkeypatch.setattr(fitting, "MAX_GROUPS", 0)
+    monkeypatch.setattr(fit, "MAX_GROUPS", 0)
     text = text_of(report.write_report(scans.make_scan(), tmp_path, complete=False))
     assert "There is no fit" in text
     assert "96.75" in text
@@ -125,7 +124,7 @@ def test_without_times_the_costs_still_show_steps_and_examples(tmp_path):
 
 
 def test_a_large_key_lies_inside_the_figure_and_clear_of_the_axes():
-    drawing = sheet.draw(figures.scaling_sheet(scans.AWKWARD["labels"]().fit()).panels)
+    drawing = sheet.draw(next(figures.main_sheets(scans.AWKWARD["labels"]())).panels)
     key = drawing.figure.legends[0].get_window_extent()
     assert 0 <= key.x0 < key.x1 <= drawing.whole.width
     assert 0 <= key.y0 < key.y1 < drawing.figure.axes[0].xaxis.label.get_window_extent().y0
@@ -133,7 +132,7 @@ def test_a_large_key_lies_inside_the_figure_and_clear_of_the_axes():
 
 def test_labels_stay_text_in_csv_and_latex():
     rows = [["=1+1", -1.5], ["$x_1$ <b>&%\\", 1234.56], ["[a]--b", 2.5e-7], ["c", float("inf")]]
-    table = Table("t", "Caption.", ["name", "b⋆"], rows)
+    table = ReportTable("t", "Caption.", ["name", "b⋆"], rows)
     assert table.csv() == "name,b⋆\n'=1+1,-1.5\n$x_1$ <b>&%\\,1234.56\n[a]--b,2.5e-07\nc,\n"
     assert table.latex().splitlines()[3:-2] == [
         r"name & b$^\star$ \\",
@@ -147,7 +146,7 @@ def test_labels_stay_text_in_csv_and_latex():
 
 def test_time_and_accuracy_are_given_only_where_the_target_was_reached():
     scan = scans.mixed_scan()
-    tables = make_tables(scan, scan.fit())
+    tables = scan.tables()
     (time,), (accuracy,) = (
         csv.DictReader(io.StringIO(tables[name].csv())) for name in ("time", "accuracy")
     )

@@ -13,6 +13,7 @@ import optax
 import pytest
 
 import cbs_jax as cbs
+from cbs_jax.core.evidence import Evidence
 from cbs_jax.core.run import SETUP_COLUMNS
 from cbs_jax.store import checkpoints
 from cbs_jax.store.fingerprints import code_digest
@@ -220,11 +221,11 @@ def test_a_folder_of_format_1_opens_whole(cli):
     assert {run.status for run in result.runs} == {"reached", "exhausted", "diverged"}
     for run in result.runs:
         stored = json.loads((folder / "runs" / f"{run.run_id}.json").read_text())
-        found = json.loads(fingerprint(cbs.ScanResult([run], {}))[0])
+        found = json.loads(fingerprint(Evidence([run]))[0])
         assert (found["statistics"] or {}).pop("noise_scale_lower_bound", None) is None
         unknown = ["seconds", "full_loss_steps", "failure", "schedule_end", *SETUP_COLUMNS]
         assert stored | dict.fromkeys(unknown) | {"examples_repeated": 0} == found
-    assert result.fit().groups[0].answers
+    assert result.fit().groups[0].use
     assert result.theory()[0].bound > result.theory()[0].vi > 0
 
 

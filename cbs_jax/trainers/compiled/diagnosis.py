@@ -80,9 +80,10 @@ def raise_at_source(design: Design, run: Run, *, nans: bool, infs: bool) -> NoRe
     """
     task = design.task
     start = design.start(run)
+    size = design.stage(run, int(run.steps) - 1)[1].batch_size
     found = FloatingPointError(
-        f"the loss of {run.label} at b = {design.stage(run, int(run.steps) - 1)[1].batch_size}, seed "
-        f"{run.seed}, was not finite at step {run.steps}"
+        f"the loss of {run.label} at b = {size}, seed {run.seed}, was not finite at step "
+        f"{run.steps}"
     )
     if isinstance(design.problem.data, Source) or run.ramp:
         raise found
