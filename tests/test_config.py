@@ -9,7 +9,7 @@ import cbs_jax as cbs
 from cbs_jax.api import ScanOptions
 from cbs_jax.cli.flags import FLAGS, resolve
 from cbs_jax.cli.train import default_folder
-from cbs_jax.core.options import OPTIONS, Options
+from cbs_jax.core.options import OPTIONS, STUDIES, Options
 from cbs_jax.study.options import make_options
 from tests.test_docs import ROOT
 
@@ -27,9 +27,7 @@ def named(function):
 def test_each_call_takes_its_options_with_their_defaults(command):
     own = named(getattr(cbs, command))
     passed_on = set() if command == "scan" else ScanOptions.__annotations__.keys()
-    declared = {
-        name for name, x in OPTIONS.items() if {command, "scan"} & {*(x.commands or ["scan"])}
-    }
+    declared = OPTIONS.keys() - (STUDIES[command].lacks & STUDIES["scan"].lacks)
     assert own.keys() | passed_on == declared - {"ramps"}
     defaults = {name: x.default for name, x in own.items() if name not in REQUIRED}
     expected = make_options(9, **REQUIRED, seeds=3 if command == "search" else 1)
@@ -44,7 +42,7 @@ def test_search_and_estimate_show_the_types_that_scan_does():
 
 def test_the_manual_names_every_flag():
     manual = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
-    flags = (name.replace("_", "-") for name, option in FLAGS.items() if option.commands)
+    flags = (name.replace("_", "-") for name, option in FLAGS.items() if option.is_flag)
     assert [x for x in flags if f"--{x}" not in manual and f"--no-{x}" not in manual] == []
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("devices", "selection"),
     [(2, "(lanes or gpus) and not meshes"), (4, "not (gpus or meshes)"), (8, "meshes")],

@@ -1,4 +1,3 @@
-import importlib.util
 import runpy
 import sys
 from pathlib import Path
@@ -18,7 +17,7 @@ def test_each_loop_gives_the_theorems_constants(file):
     assert 0 < found.tight_estimate < found.bound
 
 
-@pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs PyTorch")
+@pytest.mark.slow
 def test_the_pytorch_script_can_be_driven():
     command = [sys.executable, SCRIPT, "--batch-size", "{batch_size}"]
     (run,) = cbs.scan(command=command, batch_sizes=[64], target=0.4).runs

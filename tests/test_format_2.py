@@ -1,6 +1,7 @@
 """Holds today's code to the folders that the release fd29ab0 wrote."""
 
 import json
+import math
 import os
 import shutil
 from pathlib import Path
@@ -39,6 +40,22 @@ def test_a_folder_opens_whole_and_grows_by_its_own_rule(name, no_page):
     assert (has_recorded_runs(grown), {run.rate_rule for run in grown.runs}) == (True, {None})
     assert len(grown.runs) > len(RUNS[name])
     assert format_2.study(name, name, sizes=(4, 16, 64, 128)).runs == grown.runs
+
+
+# The release's intervals were too narrow. These are today's, so that none moves unnoticed.
+INTERVALS = {"own-code": [1, 43], "search": [1, 15], "function": [22, None], "command": [18, None]}
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_folder_gives_the_released_answer_within_an_interval_that_holds_the_released_one(name):
+    released = json.loads((RECORDED / "answers.json").read_text())[name]
+    (today,) = cbs.fit(name).to_dict()["groups"]
+    assert (today["use"], today["recommended"]) == (released["use"], released["recommended"])
+    assert today["recommended_interval"] == INTERVALS[name]
+    (low, high), (old_low, old_high) = INTERVALS[name], released["recommended_interval"]
+    assert low <= old_low <= old_high <= (high or math.inf)
+    low, high = today["b_star_interval"]
+    assert low <= released["b_star"] <= high
 
 
 def test_a_checkpoint_goes_on(no_page):

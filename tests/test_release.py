@@ -1,6 +1,8 @@
 """Holds today's code to what the release c7dba48 offered, computed and wrote."""
 
 import json
+import math
+import re
 import shutil
 from pathlib import Path
 
@@ -32,17 +34,25 @@ def assert_includes(found, recorded, path=""):
     """Everything that was recorded is there, with the same value up to rounding."""
     if isinstance(recorded, dict):
         assert found.keys() >= recorded.keys(), path
-        # The release's intervals were too narrow, or missing.
-        for key in recorded.keys() - IGNORED - {x for x in recorded if x.endswith("_interval")}:
-            assert_includes(found[key], recorded[key], f"{path}.{key}")
+        path += " of a pilot" * ("pilot_batch" in recorded)
+        for key in recorded.keys() - IGNORED:
+            value = recorded.get(key.removesuffix("_interval"))
+            if key.endswith("_interval") and recorded[key] is None and value is not None:
+                # The release gave no interval from so few runs. Today's must hold its answer.
+                low, high = found[key]
+                assert low <= value <= (high or math.inf), f"{path}.{key}"
+            else:
+                assert_includes(found[key], recorded[key], f"{path}.{key}")
     elif isinstance(recorded, list):
         assert len(found) == len(recorded), path
         for index, pair in enumerate(zip(found, recorded, strict=True)):
             assert_includes(*pair, f"{path}[{index}]")
+    elif re.search(r"\.(recommended|b_star)(_interval\[.\])?$", path) and "pilot" in path:
+        # The release rounded a pilot's sizes to the nearest. Today a limit is rounded down.
+        assert abs(found - recorded) <= 1, path
     else:
-        assert found == (
-            pytest.approx(recorded, rel=0.01) if type(recorded) is float else recorded
-        ), path
+        expected = pytest.approx(recorded, rel=0.01) if type(recorded) is float else recorded
+        assert found == expected, path
 
 
 # Under another JAX than the folder's, the code is traced differently.
@@ -71,6 +81,8 @@ def test_an_estimate_from_scratch_is_the_released_one():
 def test_every_flag_and_argument_is_still_there():
     today = studies.surface()
     for name, recorded in json.loads((RECORDED / "surface.json").read_text()).items():
+        if name.startswith("cbs-jax"):  # Nobody types the name of a positional argument.
+            recorded = [x for x in recorded if x.startswith("-")]
         now = {x.removesuffix("=None") for x in today[name]}
         assert all(x.partition("=")[0] in now for x in set(recorded) - set(today[name])), name
         assert set(recorded) - set(today[name]) <= NONE_BY_DEFAULT, name

@@ -36,7 +36,7 @@ def test_report_says_that_a_scan_is_unfinished(cli):
 
 def test_bad_folders_exit_with_2(cli):
     code, _, err = cli("report", "missing")
-    assert (code, "is not a folder" in err) == (2, True)
+    assert (code, "missing" in err) == (2, True)
     scans.save(scans.AWKWARD["waiting"](), Path("scan"))
     code, _, err = cli("report", "scan", "--out", "scan/settings.json")
     assert (code, "cannot write" in err) == (2, True)

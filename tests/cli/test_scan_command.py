@@ -46,9 +46,7 @@ def test_a_study_file_scans_the_embedded_data(cli):
     assert (settings["problem"]["examples"], settings["options"]["target"]) == (500, 0.8)
     assert settings["versions"]["jax"]
     assert Path("results/scaling.png").read_bytes().startswith(b"\x89PNG")
-    code, _, err = cli("fit", ".")
-    assert code == 2
-    assert "has scans inside it; name one, such as results" in err
+    assert cli("fit", ".") == cli("fit", "results")
 
 
 def test_the_version_is_the_projects(cli):
@@ -157,7 +155,7 @@ def test_search_and_estimate_share_the_flags_and_account_for_every_optimizer(cli
     for name in "recommended", "b_star", "b_crit", "b_overhead":
         assert {name, f"{name}_interval"} <= document["groups"][0].keys()
     assert 2 <= document["groups"][0]["recommended"] <= 64
-    assert ("prediction.json" in cli("fit", "results")[1]) == (command == "estimate")
+    assert json.loads(cli("fit", "results", "--json")[1])["groups"] == document["groups"]
     sizes = re.findall(r"^ +(\d+) +\d+ ", cli("theory", "results")[1].split("Theorem")[0], re.M)
     assert sizes == sorted(sizes, key=int) != []
 

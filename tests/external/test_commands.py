@@ -93,7 +93,7 @@ def test_values_stay_text(command, started, tmp_path):
         ("true {batch_size} {lr}", (), "write {learning_rate}"),
         ("true {batch_size}", ("--lr", 0.1), "no {learning_rate}"),
         ("true {batch_size}", ("--seeds", 2), "no {seed}"),
-        ("true {batch_size} {max_steps}", (), "give max_steps"),
+        ("true {batch_size} {max_steps}", (), "give --max-steps"),
         ("true {batch_size} > log", (), "not run by a shell"),
         ("A=1 true {batch_size}", (), "no program 'A=1'"),
         ("true '{batch_size}", (), "cannot split"),
@@ -108,7 +108,7 @@ def test_a_command_that_cannot_work_is_refused_at_once(cli, text, flags, message
 def test_a_command_needs_a_goal_that_it_can_be_held_to(cli):
     flags = "scan", "--command", "true {batch_size}"
     assert "give a command a --target" in cli(*flags)[2]
-    assert "give fixed_examples" in cli(*flags, "--fixed-tokens", 100)[2]
+    assert "give --fixed-examples" in cli(*flags, "--fixed-tokens", 100)[2]
 
 
 def test_the_answer_says_whether_a_command_could_anneal(command):

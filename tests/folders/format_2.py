@@ -51,3 +51,7 @@ if __name__ == "__main__":
     names = "own-code", "search", "function", "command"
     runs = {name: [run.to_dict() for run in study(name, name).runs] for name in names}
     Path("runs.json").write_text(json.dumps(runs, indent=1))
+    answers = {name: cbs.fit(name).to_dict()["groups"][0] for name in names}
+    kept = "use", "recommended", "recommended_interval", "b_star", "b_star_interval"
+    answers = {name: {key: group[key] for key in kept} for name, group in answers.items()}
+    Path("answers.json").write_text(json.dumps(answers, indent=1))

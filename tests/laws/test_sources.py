@@ -43,7 +43,7 @@ def test_a_sweep_in_several_tables_is_one_and_a_copy_counts_once(table):
     small = table.batch_size < 64
     parts = (x for x in (table[small], table[~small], table.copy()))
     whole, joined = (cbs.extrapolate(x, parameters=1e9, examples=1e7) for x in (table, parts))
-    assert joined.groups[0].to_dict() == whole.groups[0].to_dict()
+    assert joined.to_dict()["groups"] == whole.to_dict()["groups"]
 
 
 def test_one_groups_targets_do_not_change_how_anothers_data_is_read():

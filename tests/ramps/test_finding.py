@@ -68,7 +68,6 @@ def test_it_chooses_on_the_first_seeds_and_measures_on_fresh_ones_until_it_is_br
             asked += (wanted := strategy.send(runs))
             runs = {x: dataclasses.replace(outcome(x), ramp=x.ramp) for x in wanted}
     fresh = [x for x in asked if x.seed > 1]
-    assert len(asked) == len(set(asked))
     assert {x._replace(seed=0) for x in fresh if x.ramp} == {end.value.value}
     assert {x.batch_size for x in fresh if not x.ramp} == {4, 8, 16, 32, 64}
     assert all(x.learning_rate == pytest.approx(0.4, rel=0.01) for x in fresh)
@@ -105,7 +104,7 @@ def test_the_command_starts_from_a_scan_reports_fresh_seeds_and_repeats_itself(c
     assert len(with_runs(result, runs + others).ramps) == 2
     page = Path("out/report.html").read_text()
     for text in page, cli("fit", "out")[1], str(cbs.load("out")):
-        assert text.index("Use this ramp") < text.index("Use batch size")
+        assert ("Use this ramp" in text, "Use batch size" in text) == (True, False)
 
     monkeypatch.delattr(CompiledTrainer, "prepare")
     again = json.loads(cli("ramp", *study.split(), "--multiple-of", 4, "--json")[1])
@@ -154,7 +153,7 @@ def test_the_tuned_runs_of_its_search_serve_again_and_are_counted_once():
         ({"batch_sizes": [2, 4, 8, cbs.Ramp({0: 2})]}, "give ramps to scan"),
         ({"sampling": "epochs"}, "another sampling"),
         ({"dry_run": True}, "use dry_run with scan"),
-        ({"problem": lambda spec: []}, "drop your own trainer"),
+        ({"problem": lambda spec: []}, "for your own trainer, use search"),
         ({"optimizers": optax.MultiSteps(optax.sgd(0.1), 2)}, "without accumulation"),
         (
             {

@@ -63,7 +63,7 @@ def test_a_branch_that_is_cut_short_gives_no_answer_and_goes_on_from_there(tmp_p
     advance = Worker._advance
     (unbroken, steps), (cut, first) = estimate(None), estimate(tmp_path, slices=2)
     assert (cut.finished, cut.groups[0].recommended.value) == (False, None)
-    assert "No prediction yet" in str(cut)
+    assert "No recommendation: the pilot's other runs have not ended" in str(cut)
     resumed, rest = estimate(tmp_path)
     assert (resumed.finished, resumed.groups, first + rest) == (True, unbroken.groups, steps)
     assert not list(tmp_path.glob("checkpoints/*"))
@@ -100,7 +100,7 @@ def test_a_pilot_that_cannot_support_a_prediction_says_why():
     for group, reason in zip(prediction.groups, reasons.values(), strict=True):
         assert group.recommended.value is None
         assert reason in group.recommendation
-    assert "No prediction" in str(prediction)
+    assert "No recommendation" in str(prediction)
 
 
 def test_a_loop_without_enough_statistics_is_told_what_to_add():

@@ -85,7 +85,7 @@ def test_a_tuned_study_resumes_grows_and_is_read_back(tmp_path, cli):
         assert point.runs == 2
     shorter = {(x.batch_size, x.seed) for x in result.runs if x.shortened_by}
     assert shorter == {(group.b_star_measured.value, seed) for seed in (0, 1)}
-    assert cbs.fit(folder / "runs.csv").groups[0].answers == group.answers
+    assert cbs.fit(folder / "runs.csv").groups[0].estimates == group.estimates
     assert cli("theory", folder)[0] == 0
     code, out, _ = cli("report", folder, "--json")
     assert (code, str(folder / "tables/losses.csv") in json.loads(out)["files"]) == (0, True)
@@ -99,7 +99,7 @@ def test_a_tuned_study_resumes_grows_and_is_read_back(tmp_path, cli):
 def test_diverged_runs_and_a_rate_that_does_not_anneal_are_named():
     result = cbs.scan(regression(), "sgd(lr=1e9,schedule=constant)", fixed_examples=640, **OPTIONS)
     assert [run.status for run in result.runs] == ["diverged"] * 3
-    for words in "No size has a final loss", "does not anneal", "training data", "3.2 passes":
+    for words in "no size has a final loss", "does not anneal", "training data", "3.2 passes":
         assert words in " ".join(str(result).split())
 
 
