@@ -10,7 +10,7 @@ from cbs_jax.api import ScanOptions
 from cbs_jax.cli.flags import FLAGS, resolve
 from cbs_jax.cli.train import default_folder
 from cbs_jax.core.options import OPTIONS, STUDIES, Options
-from cbs_jax.study.options import make_options
+from cbs_jax.study.checking import make_options
 from tests.test_docs import ROOT
 
 REQUIRED = {"optimizers": "sgd", "batch_sizes": [4], "target": 0.1}

@@ -9,7 +9,7 @@ import functools
 import math
 import statistics
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -89,13 +89,13 @@ def fit_final_losses(
         return dataclasses.replace(answer, points=points, refusal=Caveat("no final loss"))
 
     curves, losses, basis = _curves(sweep, question.overhead, least or {}, basis)
-    fields = {
+    fields: dict[str, Any] = {
         "points": tuple(_point(*pair, losses.min()) for pair in zip(cells, losses, strict=True)),
         "basis": (basis,),
         **reading.among_sizes_run(curves, question.overhead, curves.estimate),
     }
     if len(usable) == 1:
-        answer = dataclasses.replace(answer, refusal=Caveat("one final loss"), **fields)  # type: ignore[arg-type]
+        answer = dataclasses.replace(answer, refusal=Caveat("one final loss"), **fields)
     else:
         answer = reading.read_answer(curves, sweep, question, **fields)
         runs = [cell[0] for cell in usable]

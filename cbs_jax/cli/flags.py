@@ -55,7 +55,7 @@ class ProblemFlags(msgspec.Struct):
         Option(types.text("TYPE"), "The type of the IDs in a flat file, such as uint16."),
     ] = None
     running_averages: Annotated[
-        bool, Option(types.SWITCH, "Check the loss with BatchNorm's running averages.")
+        bool, Option(types.SWITCH, "Evaluate with BatchNorm's running averages.")
     ] = False
     problem: Annotated[
         str | None, Option(types.text("FILE.py:FUNCTION"), "Your own cbs_jax.Problem.")

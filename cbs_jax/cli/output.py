@@ -66,8 +66,8 @@ def describe_plan(result: "Result") -> str:
         return "Every run has ended; there is nothing to plan."
     counts: collections.Counter[tuple[Any, ...]] = collections.Counter()
     for group in plan["groups"]:
-        size, padded, pieces, rest = group["width"].values()
-        counts[size, padded, pieces + bool(rest), group["lanes"]] += len(group["runs"])
+        size, padded, microbatches, rest = group["width"].values()
+        counts[size, padded, microbatches + bool(rest), group["lanes"]] += len(group["runs"])
     rows = [[*map(str, kind), str(count)] for kind, count in counts.items()]
     return "\n".join(
         [

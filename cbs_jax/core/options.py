@@ -187,13 +187,13 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
         str, Option(types.choice(METRICS), "What the rule validation watches.", Role.FIXED)
     ] = "loss"
     eval_examples: Annotated[
-        int | None, Option(types.count(), "Check on a fixed sample of this size.", Role.FIXED)
+        int | None, Option(types.count(), "Evaluate a fixed sample of this size.", Role.FIXED)
     ] = None
     eval_chunk: Annotated[
         int | None,
         Option(
             types.count(),
-            "The examples checked at a time: about 128, or 2048 under BatchNorm.",
+            "The examples evaluated at a time: about 128, or 2048 under BatchNorm.",
             Role.FIXED,
         ),
     ] = None

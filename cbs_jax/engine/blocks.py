@@ -3,6 +3,14 @@
 `plan` looks as far as the run's next evaluation or noise sample, and chooses the batches on the
 way. The host reads its agenda, and then calls the other functions here without waiting. Each of
 them leaves a run alone if it has no such work, so runs that are vmapped need not be in step.
+
+- A block has one width and a fixed length, so XLA launches its steps without reading anything back.
+- Every optimizer computes its update, and a lane keeps its own. The updates fuse into one kernel,
+  where a branch would make the host wait.
+- An evaluation takes many batches at once, and drops those after the one that decides it. So it
+  finds what a CPU's would, and BatchNorm still sees one batch at a time.
+
+A CPU keeps to `loop.py`, since its branches are free and it maps its memory afresh at each call.
 """
 
 import functools

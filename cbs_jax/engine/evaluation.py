@@ -51,7 +51,7 @@ class Data(NamedTuple):
     validation: PyTree
 
 
-class Measurement(NamedTuple):
+class LossAndAccuracy(NamedTuple):
     """Means over the examples seen; NaN where unknown. `error` is that of the watched one."""
 
     loss: jax.Array
@@ -79,8 +79,8 @@ class Evaluations(NamedTuple):
     last_step: jax.Array
     examples: jax.Array  # Evaluated so far; a float, since it can pass 2³¹.
     curve: jax.Array  # With the columns of `CURVE`.
-    train: Measurement
-    validation: Measurement
+    train: LossAndAccuracy
+    validation: LossAndAccuracy
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,7 +101,7 @@ class StoppingRule:
         none = jnp.zeros((), jnp.int32)
         zero = jnp.zeros((), float)
         nan = jnp.full((), np.nan, float)
-        unknown = Measurement(nan, nan, nan, jnp.zeros((), bool), none)
+        unknown = LossAndAccuracy(nan, nan, nan, jnp.zeros((), bool), none)
         curve = jnp.full((len(GRID), len(CURVE)), np.nan, float)
         tally = Tally(zero, zero, none, nan, none, none)
         return tally, Evaluations(none, none, zero, curve, unknown, unknown)
@@ -144,7 +144,7 @@ class StoppingRule:
 
         def over(
             part: PyTree, complete: jax.Array | bool, needed: jax.Array, by_accuracy: bool = False
-        ) -> Measurement:
+        ) -> LossAndAccuracy:
             n = count_examples(part)
             own = model
             examples = min(self.eval_examples or n, n)
@@ -279,7 +279,7 @@ def measure(
     batch_size: int | None = None,
     at_once: int = 1,
     wanted: jax.Array | bool = True,
-) -> Measurement:
+) -> LossAndAccuracy:
     """Scores `examples` fixed examples of `data`, batch by batch.
 
     Unless `complete`, it stops once a t-test puts the mean on the wrong side of `target`. Only a
@@ -349,7 +349,7 @@ def measure(
     passed = (sums.examples == examples) & (sign * watched(sums) <= sign * target * examples)
     loss = sums.loss / sums.examples
     accuracy = sums.accuracy / sums.examples
-    return Measurement(loss, accuracy, error(sums), passed, sums.examples)
+    return LossAndAccuracy(loss, accuracy, error(sums), passed, sums.examples)
 
 
 def with_eval_batches(

@@ -1,4 +1,14 @@
-"""Advances a run in one compiled loop, for a device that takes a branch at no cost."""
+"""Advances a run in one compiled loop, for a device that takes a branch at no cost.
+
+The batch size, rate, budget and optimizer are fields of the lane, and not constants of the program.
+So one function serves every run: alone, under `vmap` and under `shard_map`. Only the gradient is
+repeated, once for each padded width.
+
+- A branch is a loop that runs at most once. Under `vmap` a `cond` would run both sides, and on a
+  CPU it copies the arrays that pass through it.
+- A noise sample is one more turn of the training loop, so the model is compiled once for both.
+- A slice of work only bounds the loop. Where a run is cut changes no bit, so resuming is exact.
+"""
 
 import functools
 from collections.abc import Sequence

@@ -1,6 +1,8 @@
 """Several optimizers behind one state, so that one compiled step can serve them all.
 
-They work on *packed* parameters, in which a model's small arrays are joined into one.
+They work on *packed* parameters, in which a model's small arrays are joined into one, since each
+array costs a kernel launch and a compilation. They also share one pool of arrays for their states.
+A run uses one optimizer, so a scan of many needs only the memory of the largest.
 """
 
 import collections

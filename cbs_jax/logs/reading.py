@@ -5,8 +5,7 @@ from typing import Any
 from cbs_jax.core.evidence import Evidence
 from cbs_jax.core.sweep import Sweep
 from cbs_jax.logs.curves import read_curves
-from cbs_jax.logs.final_losses import holds_final_losses, read_final_losses
-from cbs_jax.logs.last_losses import read_last_losses
+from cbs_jax.logs.final_losses import holds_final_losses, read_final_losses, read_last_losses
 from cbs_jax.logs.layouts import is_wide
 from cbs_jax.logs.options import ReadingOptions
 from cbs_jax.logs.sources import load_table

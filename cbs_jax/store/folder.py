@@ -3,9 +3,12 @@
 import contextlib
 import csv
 import dataclasses
+import errno
 import io
 import json
 import os
+import sys
+import tempfile
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -19,13 +22,13 @@ from cbs_jax.core.evidence import Evidence
 from cbs_jax.core.run import COLUMNS, REPORTED, Run, Status, plain
 from cbs_jax.errors import InputError, check_local
 from cbs_jax.store import migration, schema
-from cbs_jax.store.locking import can_lock
 
 FORMAT = 3
 _KIND = "cbs_jax scan"
 _LOCK, _RESERVE, _DRAFT = ".lock", ".reserve", ".draft"
 # While a user's trainer runs, its processes note here which files they open.
 OPENED = ".opened"
+_UNSUPPORTED = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
 
 class Folder:
@@ -246,3 +249,19 @@ def _checking(file: Path) -> Iterator[None]:
         is_run = file.parent.name == "runs"
         cure = "delete it to train that run again" if is_run else "name another folder"
         raise InputError(f"{file} is damaged ({error}); restore it, or {cure}") from None
+
+
+def can_lock(folder: Path) -> bool:
+    """Whether locks work there. Some network file systems, such as Lustre, can be without them.
+
+    There, filelock takes any lock file for a held lock, however long ago its owner ended.
+    """
+    if sys.platform != "win32":
+        import fcntl
+
+        with contextlib.suppress(OSError), tempfile.TemporaryFile(dir=folder) as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError as error:
+                return error.errno not in _UNSUPPORTED
+    return True

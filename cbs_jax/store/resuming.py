@@ -6,14 +6,13 @@ from typing import Any, NamedTuple, Protocol
 
 from cbs_jax.core.options import MAX_STEPS, OPTIONS, Options, Role
 from cbs_jax.core.run import Run, examples_at
-from cbs_jax.errors import InputError
+from cbs_jax.errors import InputError, option
 
 FIXED_OPTIONS = tuple(name for name, option in OPTIONS.items() if option.role is Role.FIXED)
 # The same code may trace differently under other versions of these.
 TRACERS = ("cbs-jax", "jax", "flax", "optax")
 _CALLBACK_STEPS = 32
 Description = dict[str, Any]
-IF_UNCHANGED = "If the change cannot alter any run, say so with --assume-unchanged"
 
 
 class Recognisable(Protocol):
@@ -43,8 +42,8 @@ class Recognisable(Protocol):
         """Whether format 1 gave this same problem another digest in each process."""
 
 
-class Doubt(NamedTuple):
-    """Training a run of one of these optimizers again, for so many steps, would settle it."""
+class Rerun(NamedTuple):
+    """A run of one of these optimizers must repeat its losses for so many steps."""
 
     optimizers: list[str]
     steps: int
@@ -52,13 +51,18 @@ class Doubt(NamedTuple):
 
 class Merged(NamedTuple):
     settings: Description
-    # The IDs of runs that were checked at the wrong weights, and so must be trained again.
+    # The IDs of runs that were evaluated at the wrong weights, and so must be trained again.
     superseded: list[str]
     warnings: list[str]
     # Where the digests cannot tell whether today's code made the folder's runs.
-    doubts: list[Doubt]
+    reruns: list[Rerun]
     # The differences that the user has said are none.
     assumed: list[str]
+
+
+def if_unchanged() -> str:
+    """The way out for a user who knows better than the digests."""
+    return f"If the change cannot alter any run, say so with {option('assume_unchanged')}"
 
 
 def merge(old: Description, new: Description, study: Recognisable, where: object) -> Merged:
@@ -102,20 +106,20 @@ def merge(old: Description, new: Description, study: Recognisable, where: object
     if changed_code and not study.options.assume_unchanged:
         raise InputError(
             f"{where} holds a different scan: {changed_code[0]}; name another folder. "
-            f"{IF_UNCHANGED}"
+            f"{if_unchanged()}"
         )
 
     warnings = [
-        f"the runs of {name!r} in {where} were checked at its training weights, not at those that "
-        "it names for evaluation; they move to superseded/ and are trained again"
+        f"the runs of {name!r} in {where} were evaluated at its training weights, not at those "
+        "that it names for evaluation; they move to superseded/ and are trained again"
         for name in outdated
     ]
     sound = [name for name in old["optimizers"] if name not in outdated]
-    doubts = [Doubt([name], MAX_STEPS) for name in changed_optimizers if name in sound]
+    reruns = [Rerun([name], MAX_STEPS) for name in changed_optimizers if name in sound]
     if changed_problem or _is_judged_otherwise(old, new):
-        doubts.append(Doubt(sound, MAX_STEPS))
+        reruns.append(Rerun(sound, MAX_STEPS))
     elif new["problem"].get("calls_back"):  # What that does on the host is no part of a trace.
-        doubts.append(Doubt(sound, _CALLBACK_STEPS))
+        reruns.append(Rerun(sound, _CALLBACK_STEPS))
     kept = {name: x for name, x in old["optimizers"].items() if name not in outdated}
     trainer = old["problem"].get("trainer")
     settings = (
@@ -141,7 +145,7 @@ def merge(old: Description, new: Description, study: Recognisable, where: object
     assumed = ["the command"] if other_trainer else []
     if study.options.assume_unchanged and (changed_problem or changed_optimizers):
         assumed.append("the code")
-    return Merged(settings, superseded, warnings, doubts, assumed)
+    return Merged(settings, superseded, warnings, reruns, assumed)
 
 
 def _joined_optimizers(
@@ -188,8 +192,8 @@ def _other_settings(old: Description, new: Description) -> Iterator[str]:
     for name, now in ({x: new["options"][x] for x in FIXED_OPTIONS} | new["jax"]).items():
         if name == "eval_chunk" and before[name] is None and now and is_older:
             yield (
-                "its BatchNorm was checked in small chunks, which can overstate the steps, so it "
-                "can be read but cannot grow"
+                "its BatchNorm was evaluated in small batches, which can overstate the steps, so "
+                "it can be read but cannot grow"
             )
         elif before.get(name) != now:
             yield f"its {name} is {before.get(name)}, not {now}"

@@ -13,7 +13,7 @@ from cbs_jax.core.evidence import Evidence
 from cbs_jax.core.run import Run, Status, digest, listing
 from cbs_jax.store.checkpoints import Checkpoints
 from cbs_jax.store.folder import Folder
-from cbs_jax.store.resuming import Doubt, Merged, Recognisable, merge
+from cbs_jax.store.resuming import Merged, Recognisable, Rerun, merge
 from cbs_jax.store.states import StateStore
 
 # The longest time for which `runs.csv` lags behind the runs' own files.
@@ -58,9 +58,9 @@ class RunStore:
                     self._writable = None
 
     @property
-    def doubts(self) -> list[Doubt]:
+    def reruns(self) -> list[Rerun]:
         """Where today's code has yet to show that it repeats the folder's runs."""
-        return self._merged.doubts
+        return self._merged.reruns
 
     def evidence(self) -> Evidence:
         return Evidence(
@@ -122,7 +122,7 @@ class RunStore:
         return [Branch(*x) for x in self.settings.get("branches", {}).get(pilot.run_id, ())]
 
     def branch_checks(self, pilot: Run, batch_size: int) -> int | None:
-        """The examples that the checks of that branch took. Format 1 did not count them."""
+        """The examples that the evaluations of that branch took. Format 1 did not count them."""
         checked = self.settings.get("branch_checks", {}).get(pilot.run_id, {})
         return cast("int | None", checked.get(str(batch_size)))
 

@@ -12,7 +12,7 @@ from rich.text import Text
 from cbs_jax.core.options import MAX_STEPS
 from cbs_jax.core.run import Run, Status
 from cbs_jax.text import LossyStream, counted, in_time, printable
-from cbs_jax.trainers.progress import Progress, Watcher
+from cbs_jax.trainers.protocol import Progress, Watcher
 
 LINE_SECONDS = 10
 SHOWN_RUNS = 8

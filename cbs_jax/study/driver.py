@@ -20,8 +20,7 @@ from cbs_jax.study import signals
 from cbs_jax.study.requests import RELEASE, Requests, Strategy
 from cbs_jax.study.spending import Spending, branch_examples
 from cbs_jax.study.tuning import Series
-from cbs_jax.trainers.progress import Progress, Watcher, seconds_left
-from cbs_jax.trainers.protocol import Job, Stop, Stopped, Trainer
+from cbs_jax.trainers.protocol import Job, Progress, Stop, Stopped, Trainer, Watcher, seconds_left
 from cbs_jax.trainers.runs import make_run, rate_at
 
 

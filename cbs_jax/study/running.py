@@ -15,8 +15,7 @@ from cbs_jax.study.display import Display
 from cbs_jax.study.driver import Driver
 from cbs_jax.study.kind import Study, own_question, result_of, study_of_kind
 from cbs_jax.trainers.external.trainer import ExternalTrainer
-from cbs_jax.trainers.progress import Watcher
-from cbs_jax.trainers.protocol import Trainer
+from cbs_jax.trainers.protocol import Trainer, Watcher
 
 
 def run(kind: str, problem: Any, given: dict[str, Any]) -> Result:

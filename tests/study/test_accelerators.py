@@ -12,7 +12,7 @@ import cbs_jax as cbs
 from cbs_jax.engine.gradient import Width
 from cbs_jax.engine.task import data_of
 from cbs_jax.models.plain import CNN
-from cbs_jax.study.options import make_options
+from cbs_jax.study.checking import make_options
 from cbs_jax.trainers.compiled.block_program import BlockProgram
 from cbs_jax.trainers.compiled.design import make_design
 from cbs_jax.trainers.compiled.memory import Planner

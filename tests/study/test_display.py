@@ -3,7 +3,7 @@ import pytest
 
 from cbs_jax.core.run import Run
 from cbs_jax.study.display import Display
-from cbs_jax.trainers.progress import Progress
+from cbs_jax.trainers.protocol import Progress
 
 
 @pytest.mark.parametrize(

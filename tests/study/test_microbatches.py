@@ -11,7 +11,7 @@ from flax import nnx
 import cbs_jax as cbs
 from cbs_jax.engine.gradient import batch_gradient, loss_and_gradient
 from cbs_jax.problem.problem import model_of
-from cbs_jax.study.options import make_options
+from cbs_jax.study.checking import make_options
 from cbs_jax.trainers.compiled.design import make_design
 from cbs_jax.trainers.compiled.plan import make_width
 from tests.problems import assert_same, images, regression

@@ -15,7 +15,7 @@ from jax.ad_checkpoint import checkpoint_name
 import cbs_jax as cbs
 from cbs_jax.core.run import listing
 from cbs_jax.store.resuming import FIXED_OPTIONS, merge
-from cbs_jax.study.options import make_options
+from cbs_jax.study.checking import make_options
 from cbs_jax.trainers.compiled.trainer import CompiledTrainer
 from tests.problems import images, regression, regression_data, squared_errors
 

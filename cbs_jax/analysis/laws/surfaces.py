@@ -89,7 +89,7 @@ def _examples_by_cost(parameters: Floats, at: Place, offset: Floats | float) -> 
 
 def _examples_by_theorem(parameters: Floats, at: Place, offset: Floats | float) -> Floats:
     above = at.b - _power_law(parameters[3:], at)
-    # Below its pole the theorem allows no run to arrive. A steep line stands for that.
+    # Below its pole the theorem lets no run reach the target. A steep line stands for that.
     safe = np.maximum(above, 0.05)
     cost = safe - np.log(-np.expm1(-safe)) + 18.5 * (safe - above)
     return np.asarray(_power_law(parameters, at) + offset + cost)

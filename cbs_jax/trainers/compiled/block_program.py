@@ -2,7 +2,8 @@
 
 Its calls are the functions of `engine/blocks.py`, traced for the lanes of one row. Each takes first
 what all lanes share, and then arguments with an axis for the lanes. `state` is what a step changes,
-in its joined form, and `rest` is the lane without that.
+in its joined form, and `rest` is the lane without that. Joining spares each scalar a kernel of its
+own.
 """
 
 import functools

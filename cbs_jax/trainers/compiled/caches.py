@@ -16,8 +16,7 @@ from jax.experimental.compilation_cache import compilation_cache
 
 from cbs_jax.data import user_cache
 from cbs_jax.errors import InputError
-from cbs_jax.store.folder import write_atomically
-from cbs_jax.store.locking import can_lock
+from cbs_jax.store.folder import can_lock, write_atomically
 
 # JAX drops the programs that were used longest ago to stay within this.
 PROGRAM_BYTES = 2**31

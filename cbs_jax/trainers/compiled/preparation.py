@@ -24,7 +24,7 @@ from cbs_jax.trainers.compiled.memory import Planner, Waiter, device_memory
 from cbs_jax.trainers.compiled.plan import Costs, Plan, ProgramShape
 from cbs_jax.trainers.compiled.program import Start
 from cbs_jax.trainers.compiled.worker import LONGEST_SLICE, SLICE_STEPS
-from cbs_jax.trainers.progress import Watcher
+from cbs_jax.trainers.protocol import Watcher
 
 # Long enough that the cost of the call itself does not count.
 TRIAL_SECONDS = 0.02

@@ -17,11 +17,11 @@ from cbs_jax import hosts
 from cbs_jax.core.options import MAX_STEPS, Options
 from cbs_jax.core.run import Run, Status
 from cbs_jax.engine.control import unchecked
-from cbs_jax.errors import InputError, option
+from cbs_jax.errors import InputError
 from cbs_jax.optim.inspection import schedule_end
 from cbs_jax.problem.problem import Problem
 from cbs_jax.stats.jaxprs import jaxpr_text
-from cbs_jax.store.resuming import Doubt
+from cbs_jax.store.resuming import Rerun, if_unchanged
 from cbs_jax.store.run_store import RunStore
 from cbs_jax.trainers import COMPILER
 from cbs_jax.trainers.compiled import diagnosis, identity
@@ -32,8 +32,7 @@ from cbs_jax.trainers.compiled.plan import ProgramShape
 from cbs_jax.trainers.compiled.preparation import prepare
 from cbs_jax.trainers.compiled.threads import POLL_SECONDS, in_thread
 from cbs_jax.trainers.compiled.worker import Assignment, Shared, Worker, mark_name
-from cbs_jax.trainers.progress import Watcher
-from cbs_jax.trainers.protocol import Job, Stop, Stopped
+from cbs_jax.trainers.protocol import Job, Stop, Stopped, Watcher
 from cbs_jax.trainers.runs import stages_of
 
 T = TypeVar("T")
@@ -102,8 +101,8 @@ class CompiledTrainer:
     @contextlib.contextmanager
     def continuing(self, store: RunStore, watcher: Watcher) -> Iterator[None]:
         if not self.options.assume_unchanged:
-            for doubt in store.doubts:
-                self._retrain_and_compare(doubt, store, watcher)
+            for rerun in store.reruns:
+                self._retrain_and_compare(rerun, store, watcher)
         # An earlier command may have been stopped before it looked.
         self._note_schedule_ends(store, list(store.runs))
         yield
@@ -203,9 +202,9 @@ class CompiledTrainer:
         end = self._schedule_ends[key]
         return end if end is not None and end < run.steps else None
 
-    def _retrain_and_compare(self, doubt: Doubt, store: RunStore, watcher: Watcher) -> None:
-        """Raises unless the longest of the runs in doubt comes out again."""
-        runs = [x for x in store.runs.values() if x.optimizer_name in doubt.optimizers and x.steps]
+    def _retrain_and_compare(self, rerun: Rerun, store: RunStore, watcher: Watcher) -> None:
+        """Raises unless the longest of those optimizers' runs comes out again."""
+        runs = [x for x in store.runs.values() if x.optimizer_name in rerun.optimizers and x.steps]
         usable = [
             run
             for run in runs
@@ -217,15 +216,15 @@ class CompiledTrainer:
         if not usable:
             raise InputError(
                 f"only training a run of {where} again can show that the loss is still the same; "
-                f"add {runs[0].label} to this study. {_if_unchanged()}"
+                f"add {runs[0].label} to this study. {if_unchanged()}"
             )
         run = max(usable, key=lambda x: (x.status != Status.DIVERGED, x.steps))
         watcher.say(f"training {run.label} at b = {run.batch_size} again, to compare the code")
-        if not identity.repeats(run, self._design.problem, self.options, doubt.steps, _train_alone):
+        if not identity.repeats(run, self._design.problem, self.options, rerun.steps, _train_alone):
             raise InputError(
                 f"{where} holds a different scan: trained again, {run.label} at b = "
                 f"{run.batch_size} has another loss, so the model, loss or optimizer computes "
-                f"something else; name another folder. {_if_unchanged()}"
+                f"something else; name another folder. {if_unchanged()}"
             )
 
     def _kind(self, run: Run, step: int) -> Any:
@@ -359,10 +358,6 @@ def _train_alone(problem: Problem, options: Options, run: Run, limit: int) -> Ru
     finally:
         stop.set()  # No worker outlives a Ctrl-C.
     return trained
-
-
-def _if_unchanged() -> str:
-    return f"If the change cannot alter any run, say so with {option('assume_unchanged')}"
 
 
 def _part_of(run: Run, first: int, stage: Run) -> Run:

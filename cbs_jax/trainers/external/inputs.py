@@ -17,8 +17,9 @@ from typing import Any
 import msgspec
 
 from cbs_jax.core.run import Status
-from cbs_jax.errors import InputError, option
+from cbs_jax.errors import InputError
 from cbs_jax.store.folder import OPENED, writing
+from cbs_jax.store.resuming import if_unchanged
 from cbs_jax.store.run_store import RunStore
 from cbs_jax.trainers.external import project
 from cbs_jax.trainers.external.hook import sitecustomize as hook
@@ -298,10 +299,6 @@ def recognised(
             inputs.end()
             store.keep_inputs(inputs.to_dict())
             notes.unlink()
-
-
-def if_unchanged() -> str:
-    return f"If the change cannot alter any run, say so with {option('assume_unchanged')}"
 
 
 def listed(changes: list[str]) -> str:

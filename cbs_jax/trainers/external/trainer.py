@@ -1,6 +1,8 @@
 """The trainer that drives a user's own function or command, a few runs at a time.
 
-Each run that is alive is a `LiveRun`, which a thread of its own follows.
+Each run that is alive is a `LiveRun`, which a thread of its own follows. Such a run has no state
+that we could keep. When it reaches its step limit, the driver asks the strategy whether to extend
+it. If not, it is stopped.
 """
 
 import contextlib
@@ -23,8 +25,9 @@ from cbs_jax.core.options import OPTIONS, Options
 from cbs_jax.core.run import Run, Status, describe, place_of, plain
 from cbs_jax.errors import InputError, option
 from cbs_jax.store.folder import writing
+from cbs_jax.store.resuming import if_unchanged
 from cbs_jax.store.run_store import RunStore
-from cbs_jax.trainers.external.inputs import if_unchanged, listed, recognised
+from cbs_jax.trainers.external.inputs import listed, recognised
 from cbs_jax.trainers.external.interface import (
     GRACE_SECONDS,
     START,
@@ -34,8 +37,7 @@ from cbs_jax.trainers.external.interface import (
     UserTrainer,
 )
 from cbs_jax.trainers.external.judging import Judge, is_cut_short
-from cbs_jax.trainers.progress import Watcher
-from cbs_jax.trainers.protocol import Job, Stop, Stopped
+from cbs_jax.trainers.protocol import Job, Stop, Stopped, Watcher
 from cbs_jax.trainers.runs import OptimizerSettings, lay_out
 
 POLL_SECONDS = 0.2
