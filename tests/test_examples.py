@@ -10,6 +10,7 @@ SCRIPT = Path(__file__).parents[1] / "examples/pytorch_trainer.py"
 EXAMPLES = sorted(set(SCRIPT.parent.glob("*.py")) - {SCRIPT})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("file", EXAMPLES, ids=lambda file: file.stem)
 def test_each_loop_gives_the_theorems_constants(file):
     found = runpy.run_path(str(file))["main"]()

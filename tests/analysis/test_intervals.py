@@ -102,6 +102,7 @@ def test_hundreds_of_sizes_give_the_answer_of_a_few():
     assert limit(runs).value == pytest.approx(159, rel=0.06)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "case",
     [

@@ -84,6 +84,7 @@ def test_the_command_to_repeat_is_that_of_a_program_which_calls_ours(tmp_path):
     assert shlex.split(said.partition(": ")[2]) == command
 
 
+@pytest.mark.slow
 def test_sigterm_then_kill_then_the_same_result_bit_for_bit(launch, tmp_path, unbroken):
     folder = tmp_path / "out"
     process = launch("--checkpoint-seconds", 0.05)
@@ -134,6 +135,7 @@ on_loopback = pytest.mark.skipif(
 )
 
 
+@pytest.mark.slow
 @on_loopback
 @pytest.mark.parametrize(
     ("own", "message"),
@@ -148,6 +150,7 @@ def test_two_hosts_with_different_commands_both_say_why_they_stop(launch, own, m
         assert (process.returncode, message in err) == (2, True), err
 
 
+@pytest.mark.slow
 def test_hosts_say_so_when_a_third_never_joins(launch):
     for process in hosts(launch, "--join-seconds", 1, count=3):
         _, err = process.communicate(timeout=120)
@@ -155,6 +158,7 @@ def test_hosts_say_so_when_a_third_never_joins(launch):
         assert err.splitlines()[-1].startswith("error: not all the processes joined within 1 s")
 
 
+@pytest.mark.slow
 @on_loopback
 def test_two_hosts_one_terminated_then_killed_and_restarted(launch, tmp_path, unbroken):
     folder = tmp_path / "out"
@@ -182,6 +186,7 @@ def test_two_hosts_one_terminated_then_killed_and_restarted(launch, tmp_path, un
     assert not (tmp_path / "cache/cbs_jax/programs").exists()
 
 
+@pytest.mark.slow
 @on_loopback
 def test_two_hosts_each_save_their_own_shards_and_one_resumes_them(launch, tmp_path):
     flags = ["--problem", ROOT / "tests/sharded.py:on_own_mesh", "--optimizer", "adam(lr=0.01)"]

@@ -141,6 +141,7 @@ def test_units(name, text, value):
     assert resolve(None, {name: text}) == {name: value}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["search", "estimate"])
 def test_search_and_estimate_share_the_flags_and_account_for_every_optimizer(cli, command):
     Path("mine.py").write_text(PROBLEM)

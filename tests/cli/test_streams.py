@@ -50,6 +50,7 @@ def test_a_full_disk_under_the_output_gets_one_line(monkeypatch, capsys):
     assert capsys.readouterr().err == "error: cannot write the output: No space left on device\n"
 
 
+@pytest.mark.slow
 def test_a_scan_outlives_the_reader_of_its_output(tmp_path):
     flags = [
         "--optimizer",

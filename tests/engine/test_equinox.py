@@ -32,6 +32,7 @@ def test_full_batches_are_a_plain_equinox_loops():
     assert run.final_loss == pytest.approx(float(loss(model)), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_dropout_is_on_in_training_off_in_checks_and_unmoved_by_padding():
     def final(dropout, rate, width):
         problem = cbs.Problem.from_equinox(lambda key: network(key, dropout), data=(X, LABELS))

@@ -87,6 +87,7 @@ def test_training_drops_out_by_the_key_and_updates_the_averages(module):
     np.testing.assert_allclose(jax.tree.leaves(new)[0], 0.01 * X.mean(0), rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("module", [LinenCall(), NnxModes])
 def test_a_run_with_batch_norm_and_dropout_is_the_same_alone_and_among_others(module):
     problem = cbs.Problem.from_flax(module, data=(X, Y))

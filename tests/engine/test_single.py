@@ -74,6 +74,7 @@ def test_epoch_mean_ends_on_the_first_epoch_whose_losses_average_below_the_targe
     assert found.final_loss == pytest.approx(means[epochs - 1], rel=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("norm", ["batch", "ghost", "group"])
 def test_a_padded_vmapped_resnet_matches_a_python_loop(norm):
     model = ResNet(3, widths=(4, 8) if norm == "batch" else (8,), blocks=1, norm=norm, ghost_size=4)

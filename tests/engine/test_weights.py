@@ -56,6 +56,7 @@ def test_a_mean_of_an_epochs_batches_is_refused():
         cbs.scan(problem(), "sgd", stopping_rule="epoch-mean", target=1, **STILL)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_a_ramp_and_its_statistics_see_the_whole_batchs_gradient(seed):
     rng = np.random.default_rng(seed)

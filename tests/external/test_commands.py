@@ -52,6 +52,7 @@ def test_a_scan_leaves_the_usual_folder_and_no_process(cli, command, started, tm
     assert "trainer has changed" in cli(*flags)[2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("behaviour", "cause", "line"),
     [
@@ -118,6 +119,7 @@ def test_the_answer_says_whether_a_command_could_anneal(command):
     assert "If the command anneals" in str(told.fit())
 
 
+@pytest.mark.slow
 def test_ctrl_c_leaves_no_process_and_no_finished_run_is_repeated(command, started, tmp_path):
     flags = (
         "scan",

@@ -49,6 +49,7 @@ def test_a_scan_ends_each_run_at_its_first_report_of_the_target():
     assert "To reach a reported loss of 1" in str(result)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("jobs", [1, 3])
 @pytest.mark.parametrize("scaling", [{}, {"lr_scaling": "tuned", "learning_rates": 0.01}])
 def test_a_search_finds_the_scans_answer_for_less_and_counts_all_that_it_trains(scaling, jobs):

@@ -66,6 +66,7 @@ def test_jobs_that_would_collide_are_refused(command, jobs, message, monkeypatch
     assert not Path("seen").exists()
 
 
+@pytest.mark.slow
 def test_a_trainer_and_its_children_end_when_the_study_is_killed():
     child = (
         "import os, time; open('pid', 'w').write(f'{os.getpid()} {os.getppid()}.'); time.sleep(99)"

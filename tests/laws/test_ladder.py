@@ -72,6 +72,7 @@ def test_a_search_that_starts_from_the_rungs_below_needs_fewer_runs():
     assert (best, warm < 0.75 * cold) == (1024, True)
 
 
+@pytest.mark.slow
 def test_a_ladder_stops_resumes_and_ends_with_the_prediction(cli, no_page, monkeypatch):
     Path("family.py").write_text(FAMILY)
     Path("study.toml").write_text(STUDY)

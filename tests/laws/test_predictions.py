@@ -153,6 +153,7 @@ def test_runs_that_went_wrong_do_not_move_the_answer(wrong):
     assert ("At 5 of" if np.isnan(wrong) else "5 results") in " ".join(group.caveats)
 
 
+@pytest.mark.slow
 def test_intervals_widen_with_the_distance_and_with_the_backtests_error():
     rows = steps_table([(10**x, 10**x) for x in (4, 4.5, 5, 5.5)], noise=0.02)
     widths = [width(predict(rows, parameters=x).b_crit) for x in (1e5, 1e6, 1e7, 1e9)]

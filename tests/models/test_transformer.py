@@ -28,6 +28,7 @@ def test_no_logit_depends_on_a_later_token_or_another_example():
     assert moved.tolist() == [[False] * 3 + [True] * 3, [False] * 6]
 
 
+@pytest.mark.slow
 def test_the_commands_final_loss_is_a_plain_loops(cli, tmp_path):
     file = tmp_path / "book.txt"
     file.write_bytes(Path(pydoc_data.topics.__file__).read_bytes()[:4000] + "é".encode() * 9)

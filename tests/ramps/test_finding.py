@@ -73,6 +73,7 @@ def test_it_chooses_on_the_first_seeds_and_measures_on_fresh_ones_until_it_is_br
     assert all(x.learning_rate == pytest.approx(0.4, rel=0.01) for x in fresh)
 
 
+@pytest.mark.slow
 def test_the_command_starts_from_a_scan_reports_fresh_seeds_and_repeats_itself(cli, monkeypatch):
     Path("own.py").write_text(PROBLEM)
     study = "--problem own.py:problem --optimizer sgd --lr 0.1 --lr-scaling sqrt --lr-batch 16"
@@ -111,6 +112,7 @@ def test_the_command_starts_from_a_scan_reports_fresh_seeds_and_repeats_itself(c
     assert again["groups"] == [group]
 
 
+@pytest.mark.slow
 def test_without_a_scan_it_searches_first_and_says_so_if_no_ramp_wins(tmp_path, no_page):
     study = {"batch_sizes": SIZES[1:], "target": 0.507, "statistics": False, "timing": False}
     found = cbs.find_ramp(

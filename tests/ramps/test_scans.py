@@ -113,6 +113,7 @@ def to_a_target(tmp_path_factory):
     return cbs.scan(regression(), "sgd(lr=0.04)", **study, out=out)
 
 
+@pytest.mark.slow
 def test_a_ramp_of_one_stage_is_that_size_and_fits_leave_ramps_out(to_a_target):
     *constants, ramp, flat = to_a_target.runs[:6]
     assert (flat.steps, flat.final_loss) == (constants[1].steps, constants[1].final_loss)
@@ -140,12 +141,14 @@ def test_the_report_draws_it_by_its_own_examples(to_a_target, cli):
     assert cbs.Ramp(listed[0]["ramp"]) == RAMP
 
 
+@pytest.mark.slow
 def test_a_gpus_program_gives_the_same_runs(as_gpu):
     study = {"batch_sizes": [8, RAMP], "target": 0.01, "lanes": 2, **QUICK}
     found = as_gpu(cbs.scan, regression(), "sgd(lr=0.04)", **study)
     assert_same(found, cbs.scan(regression(), "sgd(lr=0.04)", **study))
 
 
+@pytest.mark.slow
 def test_a_killed_ramp_resumes_exactly_across_a_change_of_size(tmp_path, monkeypatch, no_page):
     """A copy of the folder between two slices is what a kill would leave."""
     ramp = cbs.Ramp({0: 4, 8: (8, 1.5), 24: 16})

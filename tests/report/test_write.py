@@ -56,6 +56,7 @@ def test_writing_loads_neither_jax_nor_pyplot(tmp_path):
     subprocess.run([sys.executable, "-c", code, folder], check=True)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(
     ("case", "words", "absent"),
@@ -123,6 +124,7 @@ def test_without_times_the_costs_still_show_steps_and_examples(tmp_path):
     assert (f"{steps:,}" in costs, f"{8 * steps:,}" in costs) == (True, True)
 
 
+@pytest.mark.slow
 def test_a_large_key_lies_inside_the_figure_and_clear_of_the_axes():
     drawing = sheet.draw(next(figures.main_sheets(scans.AWKWARD["labels"]())).panels)
     key = drawing.figure.legends[0].get_window_extent()

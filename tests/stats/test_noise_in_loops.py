@@ -114,6 +114,7 @@ def test_the_running_noise_scale_follows_the_truth_and_then_bounds_it():
         cbs.get_noise_scale(tracked().init(PARAMS))
 
 
+@pytest.mark.slow
 def test_an_equinox_model_can_stand_as_params():
     model = eqx.nn.MLP(3, 1, 4, 1, key=jax.random.key(0))
     grads = eqx.filter_grad(lambda model: model(jnp.ones(3)).sum())(model)

@@ -22,6 +22,7 @@ from cbs_jax.trainers.compiled.program import LoopProgram
 from tests.problems import images, regression, regression_data
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("platform", "precision", "operands"),
     [
@@ -54,6 +55,7 @@ def test_the_program_lowers(platform, precision, operands, monkeypatch):
     assert set(stated) == operands
 
 
+@pytest.mark.slow
 def test_a_plans_timings_come_from_the_folder_or_else_the_cache(monkeypatch, tmp_path, no_page):
     def scan(out, **options):
         options |= {"batch_sizes": [4, 16], "target": 0.01, "timing": False, "statistics": False}

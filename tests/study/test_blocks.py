@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 
 import cbs_jax as cbs
 from cbs_jax.engine.optimizer_set import OptimizerSet
@@ -28,6 +29,7 @@ def noisy():
     )
 
 
+@pytest.mark.slow
 def test_vmapped_runs_of_several_optimizers_are_the_cpus(as_gpu):
     optimizers = "sgd(lr=0.004),sgd(lr=30),amsgrad(lr=0.002),optax:adamw(lr=0.02)"
     options = {"batch_sizes": [7, 16], "target": 0.02, "max_steps": 420, "timing": False}
@@ -37,6 +39,7 @@ def test_vmapped_runs_of_several_optimizers_are_the_cpus(as_gpu):
     assert_same(as_gpu(cbs.scan, regression(), optimizers, lanes=4, **options), expected)
 
 
+@pytest.mark.slow
 def test_a_lone_run_with_state_and_keys_resumes_to_the_cpus_result(as_gpu, tmp_path, no_page):
     options = {"batch_sizes": [6], "target": 0.03, "stopping_rule": "validation", "lanes": 1}
     options |= {"eval_chunk": 10, "timing": False}
@@ -47,6 +50,7 @@ def test_a_lone_run_with_state_and_keys_resumes_to_the_cpus_result(as_gpu, tmp_p
     assert_same(found, scan(max_steps=2000, out=tmp_path / "cpu"))
 
 
+@pytest.mark.slow
 def test_a_search_pauses_and_times_its_runs(as_gpu):
     options = {"batch_sizes": [2, 32], "target": 0.01, "statistics": False, "seeds": 1}
     found = as_gpu(cbs.search, regression(), "sgd(lr=0.02)", **options)

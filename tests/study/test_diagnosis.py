@@ -60,6 +60,7 @@ def test_a_loss_that_was_never_finite_is_not_blamed_on_the_rate(loss, message):
         scan(loss)
 
 
+@pytest.mark.slow
 def test_debug_nans_points_at_the_line_of_the_loss():
     def fails_later(w, batch):
         return squared_errors(w, batch) + 0 * jnp.log(1.5 - w.max())

@@ -21,6 +21,7 @@ PROBLEM = cbs.Problem(
 OPTIONS = {"batch_sizes": [4, 8, 16, 32, 64, 128, 256], "target": 0.15, "timing": False}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", ["sgd(lr=0.3)", "optax:adam(lr=0.05)"])
 def test_a_prediction_agrees_with_a_scan_and_is_kept(optimizer, tmp_path, monkeypatch, no_page):
     truth = cbs.scan(PROBLEM, optimizer, seeds=3, statistics=False, **OPTIONS).fit().groups[0]
@@ -43,6 +44,7 @@ def test_a_prediction_agrees_with_a_scan_and_is_kept(optimizer, tmp_path, monkey
     assert cbs.estimate(PROBLEM, optimizer, out=tmp_path, **OPTIONS).to_dict() == document
 
 
+@pytest.mark.slow
 def test_a_branch_that_is_cut_short_gives_no_answer_and_goes_on_from_there(tmp_path, monkeypatch):
     def estimate(out, slices=math.inf):
         """Returns the steps that it trained too. It is stopped after so many slices of a branch."""
@@ -69,6 +71,7 @@ def test_a_branch_that_is_cut_short_gives_no_answer_and_goes_on_from_there(tmp_p
     assert not list(tmp_path.glob("checkpoints/*"))
 
 
+@pytest.mark.slow
 def test_tuned_rates_are_compared_at_a_few_sizes():
     options = OPTIONS | {"batch_sizes": [2, 8, 32, 128], "lr_scaling": "tuned", "pilot_batch": 8}
     truth = {k: v for k, v in options.items() if k != "pilot_batch"} | {"statistics": False}

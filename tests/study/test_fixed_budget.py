@@ -61,6 +61,7 @@ def test_each_run_anneals_over_its_own_budget_and_is_judged_on_held_out_data():
     assert not result.fit().notes[1:]
 
 
+@pytest.mark.slow
 def test_a_tuned_study_resumes_grows_and_is_read_back(tmp_path, cli):
     options = (
         {"lr_scaling": "tuned", "fixed_examples": 192, "seeds": 2} | OPTIONS | {"statistics": True}
@@ -124,6 +125,7 @@ def test_options_that_cannot_go_together_are_refused(options, words):
         cbs.scan(regression(), "adam", **OPTIONS | options)
 
 
+@pytest.mark.slow
 def test_an_answer_for_a_target_says_when_it_depends_on_the_budget():
     def factory(learning_rate, total_steps):
         return optax.sgd(learning_rate * (total_steps > 0))

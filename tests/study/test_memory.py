@@ -28,6 +28,7 @@ def losses(result):
     return [run.final_loss for run in result.runs]
 
 
+@pytest.mark.slow
 def test_lanes_go_first_and_then_gradients_are_accumulated_exactly():
     def scan(**options):
         result = cbs.scan(
@@ -55,6 +56,7 @@ def test_lanes_go_first_and_then_gradients_are_accumulated_exactly():
     assert fewer == pytest.approx(expected, rel=1e-5) == accumulated
 
 
+@pytest.mark.slow
 def test_ghost_batch_norm_can_be_accumulated():
     model = ResNet(3, widths=(16,), blocks=1, norm="ghost", ghost_size=4)
     problem = cbs.Problem.from_flax(model, data=images(n=100))

@@ -65,6 +65,7 @@ def assert_is_the_whole_batchs(problem, piece):
         np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("reduce", "piece"),
     [
@@ -137,6 +138,7 @@ def masked_cross_entropy(logits, targets):
     return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean(where=mask)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make", [Decoder(), lambda rngs: nnx.Sequential(nnx.Embed(7, 7, rngs=rngs), nnx.gelu)]
 )
@@ -154,6 +156,7 @@ def test_state_passes_through_each_piece_in_turn():
     assert (value, sums, gradient) == pytest.approx((5, 4 * 6 + 2 * 22 + 27, 5))
 
 
+@pytest.mark.slow
 def test_batch_norm_becomes_ghost_batch_norm_and_says_so():
     class Net(nn.Module):
         @nn.compact
@@ -176,6 +179,7 @@ def test_a_piece_holds_whole_ghost_batches():
         design(cbs.Problem.from_flax(model, data=images()), 6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("opaque", [False, True])
 def test_a_scan_is_the_same_in_pieces_and_its_folder_keeps_to_them(opaque, tmp_path, no_page):
     def shift(key, example):

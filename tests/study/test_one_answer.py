@@ -59,7 +59,12 @@ def test_every_kind_of_study_is_tried():
     assert {name.partition("-")[0] for name in CASES} == set(STUDIES)
 
 
-@pytest.mark.parametrize("name", CASES)
+QUICK = "scan-function-target", "search-function-budget", "scan-problem-budget"
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=() if x in QUICK else pytest.mark.slow) for x in CASES]
+)
 def test_the_terminal_the_json_the_page_load_and_fit_agree(name, cli):
     study, trainer, options = CASES[name]
     rng = np.random.default_rng(list(name.encode()))

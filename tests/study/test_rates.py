@@ -105,6 +105,7 @@ def test_a_ramp_brings_its_rate(tmp_path):
         cbs.follow_ramp(cbs.adam(0.1), ramp, microbatch_size=4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("goal", [{"max_steps": 900}, {"target": None, "fixed_examples": 2000}])
 @pytest.mark.parametrize(
     "optimizer",

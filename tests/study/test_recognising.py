@@ -134,6 +134,7 @@ def test_other_random_numbers_are_refused(setting, value):
         merge(old, *described(problem), "here")
 
 
+@pytest.mark.slow
 def test_after_an_upgrade_code_is_compared_by_what_it_computes(tmp_path, no_page):
     def scan(loss, late_rate, **options):
         optimizer = optax.sgd(optax.piecewise_constant_schedule(0.05, {30: late_rate}))

@@ -68,6 +68,7 @@ def folder(interrupted, tmp_path):
     return shutil.copytree(interrupted[0], tmp_path / "copy")
 
 
+@pytest.mark.slow
 def test_an_unfinished_folder_opens_and_says_so(folder, cli):
     result = cbs.load(folder)
     assert not result.finished
@@ -77,6 +78,7 @@ def test_an_unfinished_folder_opens_and_says_so(folder, cli):
         assert (code, "unfinished" in out) == (0, True)
 
 
+@pytest.mark.slow
 def test_a_damaged_checkpoint_falls_back_and_the_result_is_the_same(folder, interrupted, unbroken):
     newest = max((folder / "checkpoints" / interrupted[1]).iterdir(), key=lambda p: int(p.name))
     for file in (path for path in newest.rglob("d/*") if path.is_file()):
@@ -229,6 +231,7 @@ def test_a_folder_of_format_1_opens_whole(cli):
     assert result.theory()[0].bound > result.theory()[0].vi > 0
 
 
+@pytest.mark.slow
 def test_a_released_folder_of_a_users_own_code_resumes(tmp_path, recwarn):
     folder = shutil.copytree(Path(own_code.__file__).with_name("format-1-own-code"), tmp_path / "x")
     assert "its steps are wrong" in str(cbs.load(folder))

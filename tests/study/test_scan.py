@@ -17,6 +17,7 @@ def outcomes(result):
     return {run.run_id: (run.status, run.steps, run.sfo) for run in result.runs}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("opaque", [False, True])
 def test_layouts_agree_with_each_other_and_with_a_lone_run(opaque):
     problem = regression(opaque=opaque)
@@ -36,6 +37,7 @@ def test_layouts_agree_with_each_other_and_with_a_lone_run(opaque):
     assert (run.curve["steps"][-1], run.curve["value"][-1]) == (run.steps, run.final_loss)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["auto", "fused"])
 def test_compilations_do_not_grow_with_the_runs(layout, compilations):
     def count(optimizers, **grid):
@@ -73,6 +75,7 @@ def test_factories_get_what_they_name_traced_or_not():
     assert losses[:2] == pytest.approx(losses[2:], rel=1e-4)
 
 
+@pytest.mark.slow
 def test_named_optax_optimizers_match_their_transformations():
     x, y = regression_data()
     problem = cbs.Problem(

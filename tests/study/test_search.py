@@ -28,6 +28,7 @@ def searched():
     return cbs.search(PROBLEM, OPTIMIZER, **HELD)
 
 
+@pytest.mark.slow
 def test_a_search_takes_the_scans_own_runs_and_agrees_for_less(scanned, searched):
     whole = {run.run_id: run for run in scanned.runs}
     assert {run.status for run in searched.runs} == {"reached", "stopped"}
@@ -46,6 +47,7 @@ def test_a_search_takes_the_scans_own_runs_and_agrees_for_less(scanned, searched
     assert json.loads(json.dumps(searched.to_dict(), allow_nan=False))["groups"][0]["recommended"]
 
 
+@pytest.mark.slow
 def test_a_search_keeps_to_its_budget_and_goes_on_with_a_larger_one(searched, tmp_path, no_page):
     budget = searched.examples_used // 2
     short = cbs.search(PROBLEM, OPTIMIZER, budget=budget, out=tmp_path, **HELD)
@@ -56,6 +58,7 @@ def test_a_search_keeps_to_its_budget_and_goes_on_with_a_larger_one(searched, tm
     assert cbs.search(PROBLEM, OPTIMIZER, budget=9, out=tmp_path, **OPTIONS).examples_used > budget
 
 
+@pytest.mark.slow
 def test_an_interrupted_search_resumes_and_a_scan_completes_it(
     scanned, searched, tmp_path, monkeypatch, no_page
 ):
@@ -80,6 +83,7 @@ def test_an_interrupted_search_resumes_and_a_scan_completes_it(
     assert sorted(fingerprint(completed)) == sorted(fingerprint(scanned))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["auto", "fused"])
 def test_tuning_finds_what_training_every_rate_to_the_end_would(layout, tmp_path, no_page):
     options = OPTIONS | {"batch_sizes": [8, 32], "statistics": False, "layout": layout}
@@ -99,6 +103,7 @@ def test_tuning_finds_what_training_every_rate_to_the_end_would(layout, tmp_path
         assert cbs.report.write_report(cbs.load(tmp_path), tmp_path).exists()
 
 
+@pytest.mark.slow
 def test_a_tuned_scan_finishes_after_its_budget_is_raised(tmp_path, no_page):
     def scan(epochs):
         options = OPTIONS | {"batch_sizes": [32, 128], "max_epochs": epochs, "statistics": False}

@@ -24,6 +24,7 @@ def from_arrays():
     return pytest.approx(final_loss((X, LABELS)))
 
 
+@pytest.mark.slow
 def test_grain_of_both_kinds(from_arrays):
     import grain
 
@@ -43,6 +44,7 @@ def test_grain_of_both_kinds(from_arrays):
         final_loss(grain.MapDataset.source(ROWS).repeat())
 
 
+@pytest.mark.slow
 def test_hugging_face(from_arrays):
     import datasets
 

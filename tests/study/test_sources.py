@@ -79,6 +79,7 @@ def test_the_host_chooses_the_examples_that_the_device_does(mode, n):
     np.testing.assert_array_equal(found, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -93,6 +94,7 @@ def test_a_data_set_gives_the_runs_of_its_arrays(options):
     assert_same(found, scan((X, Y), **options))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gpu", [False, True])
 def test_a_stream_trains_as_a_plain_loop_does_whatever_the_probes_take(gpu, as_gpu):
     options = {"batch_sizes": [5, 16], "seeds": [3, 4], "lanes": 3, "target": 0, "max_steps": 300}
@@ -134,6 +136,7 @@ def test_a_huge_data_set_is_read_only_as_far_as_it_is_used():
     assert items.reads < 3000
 
 
+@pytest.mark.slow
 def test_search_and_estimate_take_a_stream():
     options = {"batch_sizes": [2, 8, 32], "target": 0.05, "max_examples": 20_000, "timing": False}
     for call in cbs.search, cbs.estimate:
@@ -149,6 +152,7 @@ def spoilt(fault):
     return start
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
@@ -172,6 +176,7 @@ def test_a_stream_that_goes_wrong_keeps_the_finished_runs(fault, message, tmp_pa
     assert [run.steps for run in mended.runs] == [100, 100]
 
 
+@pytest.mark.slow
 def test_a_stream_that_hangs_does_not_hold_up_a_stop():
     released = threading.Event()
     hanging = spoilt(lambda: [(X, Y)] * released.wait(60))

@@ -39,6 +39,7 @@ def exact_vi(steps, batch_size, rate=0.02):
     return np.mean(decay * G**2 + (1 - decay) * rate * SIGMA2 / batch_size / (2 - rate))
 
 
+@pytest.mark.slow
 def test_estimates_agree_with_the_truth_within_their_errors():
     found = [run.statistics for run in quadratic(400).runs]
     scores = np.array([(s.sigma2 - SIGMA2) / s.sigma2_error for s in found])
@@ -87,6 +88,7 @@ def test_the_bound_holds_at_a_fixed_point_on_average(steps):
             assert lower.bound(steps, size) <= exact_vi(steps, size) <= bound < 2.5 * vi
 
 
+@pytest.mark.slow
 def test_under_batch_norm_the_noise_is_that_of_whole_batches():
     class Model(nn.Module):
         @nn.compact
@@ -129,6 +131,7 @@ def test_statistics_change_no_run():
     assert "switched off" in off.theory()[0].notes[0]
 
 
+@pytest.mark.slow
 def test_on_mnist_the_tight_estimate_is_near_the_vi(tmp_path, cli, optimised):
     problem = cbs.Problem.from_flax(cbs.make_model("mlp"), data=cbs.load_data().train)
     optimizers = {
@@ -158,6 +161,7 @@ def test_on_mnist_the_tight_estimate_is_near_the_vi(tmp_path, cli, optimised):
     assert "nan" not in text
 
 
+@pytest.mark.slow
 def test_a_twin_has_the_same_start_and_other_batches():
     options = OPTIONS | {"batch_sizes": [2], "seeds": 40, "max_steps": 40}
     last, twin = (

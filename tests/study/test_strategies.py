@@ -60,6 +60,7 @@ def nested(pole, knee, spec):
     return 300 * (size + knee) / (size - pole) if size > pole else math.inf
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(16))
 def test_search_finds_the_limit_for_less_than_a_scan(seed):
     rng = np.random.default_rng(seed)
@@ -119,6 +120,7 @@ def test_rates_follow_their_rules():
     assert [grid[position] for position in range(-1, 5)] == [0.001, 0.01, 0.1, 0.3, 0.9, 2.7]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(5))
 def test_outcomes_that_come_late_and_out_of_order_change_no_choice(seed):
     def needs(spec):
