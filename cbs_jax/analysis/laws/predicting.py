@@ -189,14 +189,16 @@ def _sizes_at(scale: Scale, law: Law, tested: Backtest, known: Sequence[str]) ->
     """The `known` sizes at one scale."""
     own, point = largest(law.sweeps), law.span.point(scale)
 
-    def curves(*names: str) -> CostCurves:
-        # Beyond the sweeps, an exponent may drift as it usually does and as the backtest shows.
-        drift = max(map(tested.drift, names)) * law.span.distance(scale) ** 2
-        return law.curves(point, names[0], drift)
+    def curves(name: str) -> CostCurves:
+        # Beyond the sweeps, an exponent may drift as it usually does and as its backtest shows.
+        drift = tested.drift(name) * law.span.distance(scale) ** 2
+        return law.curves(point, name, drift)
 
-    names = [name for name in known if name != "b_crit"]
-    answer = reading.read_answer(curves(*names), own.sweep, own.question)
+    headline = known[0]
+    answer = reading.read_answer(curves(headline), own.sweep, own.question)
     changes: dict[str, Any] = {name: UNKNOWN for name in SIZES if name not in known}
+    if "b_star" in known and headline != "b_star":
+        changes["b_star"] = curves("b_star").cheapest()
     if "b_crit" in known:
         b_crit = curves("b_crit").largest_efficient(law.overhead_of("b_crit"))
         changes |= {"b_crit": b_crit, "b_overhead": reading.overhead_rule(b_crit, own.question)}
