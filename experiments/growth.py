@@ -1,6 +1,6 @@
 """How a scan's time and memory grow with its steps and its runs, and what saving costs.
 
-python experiments/growth.py
+python -m experiments.growth
 """
 
 import resource

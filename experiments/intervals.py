@@ -1,4 +1,4 @@
-"""How often the limit's 90% interval holds the true limit, where the truth is a formula.
+"""How often the 90% interval of `recommended` holds the truth, where the truth is a formula.
 
 The trainer is a function with a known cost at each size, and `scan` and `search` drive it as they
 would a user's. Without --measure, this prints the kept results.
@@ -16,7 +16,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import cbs_jax as cbs
-from cbs_jax.results.scan import fit_of
 from experiments.markdown import table
 
 RESULTS = Path(__file__).parent / "results/intervals.json"
@@ -41,7 +40,7 @@ class Case(NamedTuple):
     seeds: int
 
 
-def true_limit(cost: Callable[[Any], Any]) -> int:
+def true_recommended(cost: Callable[[Any], Any]) -> int:
     sizes = np.arange(SIZES[0], SIZES[-1] + 1, dtype=float)
     return int(sizes[cost(sizes) <= 1.2 * cost(sizes).min()].max())
 
@@ -67,13 +66,13 @@ def interval(case: Case, repeat: int) -> tuple[float, float]:
         result = study(to_target, batch_sizes=SIZES, seeds=seeds, target=1, max_steps=10**8)
     else:
         result = study(on_budget, batch_sizes=SIZES, seeds=seeds, fixed_examples=BUDGET)
-    (group,) = fit_of(result, looser_targets=False).groups
+    (group,) = result.groups
     low, high = group.recommended.interval or (1, None)
     return max(low, SIZES[0]), min(high or math.inf, SIZES[-1])
 
 
 def measure(case: Case, repeats: range) -> dict[str, Any]:
-    truth = true_limit(CURVES[case.curve])
+    truth = true_recommended(CURVES[case.curve])
     intervals = [interval(case, repeat) for repeat in repeats]
     return case._asdict() | {
         "studies": len(intervals),

@@ -1,6 +1,6 @@
 """Kills a chaotic scan at random moments, and compares each resumed result with an unbroken one.
 
-python experiments/kill_and_resume.py [--kills 20] [--seed 0]
+python -m experiments.kill_and_resume [--kills 20] [--seed 0]
 """
 
 import argparse

@@ -1,8 +1,8 @@
 """A step inside the compiled scan against a hand-written loop around one jitted step.
 
-It also gives what statistics add: their sums at each step, and a long run's share of probes.
+It also gives what statistics add: their sums at each step, and a long run's share of noise samples.
 
-python experiments/loop_speed.py [--models NAME,…] [--batch-sizes N,…]
+python -m experiments.loop_speed [--models NAME,…] [--batch-sizes N,…]
 """
 
 import argparse
@@ -18,7 +18,7 @@ import optax
 
 import cbs_jax as cbs
 from cbs_jax.engine.timetable import STEPS_PER_GRADIENT
-from cbs_jax.study.options import make_options
+from cbs_jax.study.checking import make_options
 from cbs_jax.trainers.compiled.design import make_design
 from cbs_jax.trainers.compiled.memory import Planner, device_memory
 from cbs_jax.trainers.compiled.plan import Group
@@ -66,7 +66,7 @@ def by_hand(model: nn.Module, data: tuple[np.ndarray, np.ndarray], batch_size: i
 
 
 def compiled(model: nn.Module, data: Any, sizes: list[int], **options: Any) -> dict[int, Steps]:
-    """For each size, the program that a scan under `auto` runs on a CPU, with no checks."""
+    """For each size, the program that a scan under `auto` runs on a CPU, never evaluating."""
     problem = cbs.Problem.from_flax(model, data=data)
     options |= {"optimizers": "adam(lr=1e-3)", "batch_sizes": sizes, "target": 0.0}
     design = make_design(problem, make_options(problem.num_examples, **options))

@@ -1,4 +1,4 @@
-"""Tables for the docs."""
+"""Markdown tables for the records."""
 
 import statistics
 from collections.abc import Iterable, Sequence

@@ -20,12 +20,12 @@ STUDY: dict[str, Any] = {
 SCAN_SEEDS, SEARCHES = 3, 5
 
 
-def timed(call: Callable[..., cbs.ScanResult], **options: Any) -> tuple[cbs.ScanResult, float]:
+def timed(call: Callable[..., cbs.Result], **options: Any) -> tuple[cbs.Result, float]:
     started = time.perf_counter()
     return call(**STUDY, **options), time.perf_counter() - started
 
 
-def examples(result: cbs.ScanResult) -> int:
+def examples(result: cbs.Result) -> int:
     return sum(run.sfo + run.examples_repeated for run in result.runs)
 
 
@@ -34,15 +34,15 @@ def row(scaling: str) -> list[str]:
     scan, seconds = timed(cbs.scan, lr_scaling=scaling, seeds=SCAN_SEEDS)
     seeds = (range(100 + 3 * trial, 103 + 3 * trial) for trial in range(SEARCHES))
     found = [timed(cbs.search, lr_scaling=scaling, seeds=own) for own in seeds]
-    limits = [f"{x.fit().groups[0].recommended.value}" for x in (scan, *(x for x, _ in found))]
+    picks = [str(search.groups[0].recommended.value) for search, _ in found]
     costs = [SCAN_SEEDS * examples(x) / examples(scan) for x, _ in found]
     times = [SCAN_SEEDS * own / seconds for _, own in found]
     shares = (f"{statistics.median(x):.2f} ({max(x):.2f})" for x in (costs, times))
-    return [scaling, limits[0], ", ".join(limits[1:]), *shares]
+    return [scaling, str(scan.groups[0].recommended.value), ", ".join(picks), *shares]
 
 
 def main() -> None:
-    header = "`--lr-scaling`", "The scan's limit", "The searches'", "Examples", "Time"
+    header = "`--lr-scaling`", "The scan's `recommended`", "The searches'", "Examples", "Time"
     print(table(header, [row(scaling) for scaling in ("none", "tuned")]))
 
 

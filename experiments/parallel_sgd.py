@@ -1,6 +1,6 @@
 """Parallelizing SGD on least squares, on P = 1, 2, 4 and 8 devices, beside Theorem A.1.
 
-python experiments/parallel_sgd.py
+python -m experiments.parallel_sgd
 
 With x ~ N(0, I) and y = xᵀθ⋆ + noise, ∇f(θ) = θ − θ⋆, so VI(K, θ⋆) is the mean of ‖θ_k − θ⋆‖² and
 one example's gradient has the variance (d+1)‖θ − θ⋆‖² + d·Var(noise). Both are exact.

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from cbs_jax.results.prediction import ACCURACY
+from cbs_jax.report.wording import PILOT_ACCURACY
 from experiments import intervals, language_model
 from experiments.benchmark import rounds, tables
 from experiments.commands import __main__ as commands
@@ -16,11 +16,12 @@ from experiments.gpu_program.compiler import Dump
 from experiments.laws import ladder, simulation
 from experiments.ramps import __main__ as ramps
 from experiments.suite import coverage, scoring
-from experiments.suite.sweeps import Sweep
+from experiments.suite.sweeps import Reference
 from experiments.suite.workloads import workloads
 
 ROOT = Path(__file__).parents[1]
-RESULTS = ROOT / "experiments/results"
+RECORDS = ROOT / "experiments"
+RESULTS = RECORDS / "results"
 
 
 def assert_published(markdown, *pages):
@@ -28,26 +29,54 @@ def assert_published(markdown, *pages):
     assert set(markdown.splitlines()) <= published
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize(
+    "page", sorted(RECORDS.rglob("*.md")), ids=lambda page: str(page.relative_to(RECORDS))
+)
+def test_a_records_links_lead_somewhere(page):
+    for link in re.findall(r"\]\((?!https:)([^)]+)\)", page.read_text()):
+        name, _, anchor = link.partition("#")
+        target = page.parent / name if name else page
+        assert target.exists(), link
+        assert not anchor or anchor in anchors(target), link
+
+
 def test_the_benchmarks_tables():
     measured = json.loads((RESULTS / "benchmark/cpu.json").read_text())
-    pages = ROOT / "docs/performance.md", RESULTS / "benchmark/cpu.md"
+    pages = RECORDS / "benchmark/README.md", RESULTS / "benchmark/cpu.md"
     assert_published(tables.tables(measured), *pages)
 
 
 def test_the_transformers_tables():
-    assert_published(language_model.results_table(), ROOT / "docs/language-models.md")
+    assert_published(language_model.results_table(), RECORDS / "language_model.md")
     measured = json.loads((RESULTS / "benchmark/transformer.json").read_text())
-    assert_published(transformer.markdown(measured), ROOT / "docs/performance.md")
+    assert_published(transformer.markdown(measured), RECORDS / "benchmark/README.md")
 
 
 def test_the_record_of_the_laws():
-    page = ROOT / "docs/extrapolate.md"
+    page = RECORDS / "laws/README.md"
     assert_published(simulation.markdown(json.loads(simulation.RESULTS.read_text())), page)
     assert_published(ladder.markdown(), page)
 
 
+def test_a_simulated_law_still_gets_its_kept_prediction():
+    kept = json.loads(simulation.RESULTS.read_text())
+    for place, design in enumerate(simulation.DESIGNS):
+        found = simulation.trial(design, simulation.FIRST_SEED + place * simulation.TRIALS)
+        for name, ratios in kept[design][0].items():
+            assert found[name] == pytest.approx(ratios, rel=0.02)
+
+
 def test_the_record_of_the_ramps():
-    assert_published(measured := ramps.markdown(), ROOT / "docs/ramps.md")
+    assert_published(ramps.markdown(), RECORDS / "ramps/README.md")
+
+
+def test_the_readmes_record_of_the_ramps_is_the_measured_one():
+    measured = ramps.markdown()
     text = [int(x) for x in re.findall(r"(?:transformer|markov).*?\| (\d+)%", measured)]
     median = re.search(r"Median \| (\d+%)", measured)[1]
     shown = f"{min(text)} to {max(text)}% of the steps on three small language models, but a "
@@ -57,7 +86,7 @@ def test_the_record_of_the_ramps():
 def suite():
     """In the order of the published tables."""
     development, held_out = workloads("", None)
-    return [Sweep.read(RESULTS / f"suite/{x.name}.json") for x in development + held_out]
+    return [Reference.read(RESULTS / f"suite/{x.name}.json") for x in development + held_out]
 
 
 def held_out_record(method):
@@ -68,20 +97,20 @@ def held_out_record(method):
 
 
 def test_the_suites_tables_and_the_record_that_estimate_prints():
-    assert_published(scoring.tables(suite()), ROOT / "docs/evidence.md")
-    assert held_out_record("estimate")[0].partition(" (")[0] in ACCURACY
+    assert_published(scoring.tables(suite()), RECORDS / "suite/README.md")
+    assert held_out_record("estimate")[0].partition(" (")[0] in PILOT_ACCURACY
 
 
 def test_the_published_coverage_of_held_out_budgets():
     # The whole table takes minutes, and needs MLPerf's runs.
     budgets = [x for x in suite() if x.held_out and x.fixed_budget]
     row = next(x for x in coverage.tables(budgets).splitlines() if "budget, held out" in x)
-    assert_published(row, ROOT / "docs/intervals.md")
+    assert_published(row, RECORDS / "intervals.md")
 
 
 def test_the_simulated_coverage():
     measured = json.loads(intervals.RESULTS.read_text())
-    assert_published(intervals.markdown(measured), ROOT / "docs/intervals.md")
+    assert_published(intervals.markdown(measured), RECORDS / "intervals.md")
 
 
 def test_the_benchmark_refuses_contenders_whose_losses_differ():
@@ -109,7 +138,7 @@ def test_the_readmes_speeds_are_the_measured_ones():
 
 def test_the_whole_commands_tables_and_the_readmes_figures():
     measured = commands.markdown(json.loads((RESULTS / "benchmark/commands.json").read_text()))
-    assert_published(measured, ROOT / "docs/performance.md")
+    assert_published(measured, RECORDS / "benchmark/README.md")
     ratios = [float(x) for x in re.findall(r"([\d.]+)×", measured)]
     for first, kind in enumerate(["from cold", "repeated"]):
         shown = [float(x) for x in readme_rows()[f"The default scan, {kind}"]]
@@ -150,7 +179,7 @@ condition:
 
 def test_the_gpus_table_and_its_guard():
     cases = json.loads(gpu_program.RECORDED.read_text())["cases"]
-    assert_published(gpu_program.markdown(cases), ROOT / "docs/devices.md")
+    assert_published(gpu_program.markdown(cases), RECORDS / "benchmark/README.md")
     assert not gpu_program.changes(cases, cases)
     for change in {"host_reads_per_step": 0.2}, {"kernels_per_step": 0}:
         assert gpu_program.changes([cases[0] | change], cases)

@@ -4,7 +4,6 @@ import csv
 import dataclasses
 import shutil
 import tomllib
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,8 +11,10 @@ from PIL import Image
 
 import cbs_jax as cbs
 from cbs_jax.cli.flags import resolve
+from cbs_jax.core.evidence import Evidence
 from cbs_jax.core.run import Run
 from cbs_jax.store.resuming import FIXED_OPTIONS
+from cbs_jax.study.kind import result_of
 from experiments.paper import evidence
 from experiments.paper.__main__ import main
 from experiments.paper.evidence import FAILS, HOLDS, NOT_RUN, TIES, UNDECIDED
@@ -23,7 +24,9 @@ from experiments.paper.studies import BORROWED, EXPERIMENTS, MAIN, RESULTS, STUD
 from experiments.paper.tables import long_tables
 from tests.problems import regression
 
-DOCS = Path(__file__).parents[1] / "docs"
+
+def study_of(runs, settings):
+    return result_of(Evidence(runs, settings))
 
 
 def options_of(study):
@@ -72,14 +75,15 @@ def test_equation_11_on_the_papers_workloads():
 def test_the_page_and_figures_rebuild_without_training(tmp_path, capsys, compilations):
     assert main(["--figures", str(tmp_path)]) == 0
     rows = {line for line in capsys.readouterr().out.splitlines() if line.startswith("|")}
-    findings = (DOCS / "paper.md").read_text().partition("## How the paper is read")[0]
+    page = (EXPERIMENTS / "paper/README.md").read_text()
+    findings = page.partition("## How the paper is read")[0]
     assert rows == {line for line in findings.splitlines() if line.startswith("|")} != set()
     assert not compilations
     assert (tmp_path / "paper.md").read_text() == (RESULTS / "paper.md").read_text()
     names = {file.name for file in tmp_path.glob("*.png")}
     assert names == {"paper.png", "cifar10_resnet20.png", "mnist_resnet18.png"}
     for name in names:
-        with Image.open(tmp_path / name) as new, Image.open(DOCS / "figures" / name) as old:
+        with Image.open(tmp_path / name) as new, Image.open(RESULTS / "figures" / name) as old:
             assert new.width == old.width
 
 
@@ -105,7 +109,7 @@ def test_one_scan_under_both_rules_equals_a_scan_under_each():
 
 def test_one_command_runs_a_study_and_keeps_a_short_run_as_a_lower_bound(tmp_path, monkeypatch):
     monkeypatch.setattr("cbs_jax.report.write_report", lambda result, folder: folder)
-    monkeypatch.setattr("cbs_jax.api._write_page", lambda result: None)
+    monkeypatch.setattr("cbs_jax.study.running.write_page", lambda result: None)
     results = tmp_path / "results"
     flags = "--data mnist5k --model mlp --optimizer adam(lr=0.01),sgd --batch-sizes 256 -q"
     places = ["--out", str(tmp_path / "scan"), "--results", str(results)]
@@ -120,7 +124,7 @@ def test_one_command_runs_a_study_and_keeps_a_short_run_as_a_lower_bound(tmp_pat
     assert (results / "figures/paper.png").exists()
 
 
-def test_the_full_loss_is_kept_apart_and_checked_in_large_chunks(tmp_path, no_page, monkeypatch):
+def test_the_full_loss_is_kept_apart_and_evaluated_in_large_batches(tmp_path, no_page, monkeypatch):
     monkeypatch.setattr("experiments.paper.__main__._rebuild", lambda options: None)
     flags = "--full-loss --data mnist5k --model mlp --lr 0.01 --batch-sizes 256 -q"
     places = ["--out", str(tmp_path / "scan"), "--results", str(tmp_path)]
@@ -133,7 +137,7 @@ def test_the_full_loss_is_kept_apart_and_checked_in_large_chunks(tmp_path, no_pa
 
 
 def runs(optimizer="adam", **epochs):
-    """From `b8=3` for a run that arrived after 3 epochs, `-3` if cut short, 0 if it never does."""
+    """From `b8=3` for a run that took 3 epochs, `-3` if cut short, 0 if it misses the target."""
     made = {}
     for name, count in epochs.items():
         size, examples = int(name[1:]), 4096 * (abs(count) or 200)
@@ -216,7 +220,7 @@ def test_keeping_adds_runs_and_loses_none(tmp_path):
     first = before.runs[0]
     shorter = dataclasses.replace(first, status="stopped", steps=5)
     another = dataclasses.replace(first, run_id="another", seed=1)
-    keep(cbs.ScanResult([shorter, another], before.settings), folder)
+    keep(study_of([shorter, another], before.settings), folder)
     after = cbs.load(folder).runs
     assert {run.run_id: run for run in after} == {x.run_id: x for x in [*before.runs, another]}
 
@@ -232,10 +236,10 @@ def test_a_short_trial_leaves_the_kept_results_as_they_are(tmp_path):
     folder = shutil.copytree(RESULTS / "betas", tmp_path / "kept")
     before, kept = contents(folder), cbs.load(folder)
     short = [dataclasses.replace(kept.runs[0], status="exhausted", steps=5)]
-    assert keep(cbs.ScanResult(short, kept.settings), folder) == []
+    assert keep(study_of(short, kept.settings), folder) == []
     options = kept.settings["options"] | {"max_epochs": 1}
     with pytest.raises(cbs.InputError, match="its max_epochs differs"):
-        keep(cbs.ScanResult(short, kept.settings | {"options": options}), folder)
+        keep(study_of(short, kept.settings | {"options": options}), folder)
     assert contents(folder) == before
 
 
@@ -255,10 +259,10 @@ def test_a_fit_says_where_whole_epochs_cannot_tell_sizes_apart():
     assert "too coarse" not in " ".join(cifar.split())
 
 
-def test_a_run_that_arrives_after_200_epochs_has_missed_the_target():
+def test_a_run_that_needs_over_200_epochs_has_missed_the_target():
     result = cbs.load(RESULTS / "cifar10_resnet20")
     run = evidence.sweep(result.runs, "adam")[2048]
     curve = run.curve | {"steps": run.curve["steps"] * 8}
     late = dataclasses.replace(run, epoch_mean_steps=25 * 201, curve=curve)
-    (read,) = under(cbs.ScanResult([late], result.settings), "epoch-mean").runs
+    (read,) = under(study_of([late], result.settings), "epoch-mean").runs
     assert (read.status, read.sfo) == ("exhausted", 200 * 50_000)

@@ -1,8 +1,9 @@
 """cbs_jax with its default settings, in the middle of a scan.
 
 The runs of a real scan last minutes or hours. So each lane is set halfway through a run of
-`RUN_EXAMPLES`, and goes on from there with its statistics and slices. Probes and checks come in
-lumps that a short window would hit or miss, so the tables charge them at their share of such a run.
+`RUN_EXAMPLES`, and goes on from there with its statistics and slices. Gradient-noise samples and
+evaluations come in lumps that a short window would hit or miss, so the tables charge them at their
+share of such a run.
 """
 
 import math
@@ -19,20 +20,20 @@ from cbs_jax.engine import timetable
 from cbs_jax.engine.evaluation import eval_batch_size
 from cbs_jax.engine.lane import Lane
 from cbs_jax.engine.timetable import GRID
-from cbs_jax.study.options import make_options
+from cbs_jax.study.checking import make_options
 from cbs_jax.trainers.compiled.design import Design, make_design
 from cbs_jax.trainers.compiled.plan import Group
 from cbs_jax.trainers.compiled.preparation import prepare
 from cbs_jax.trainers.compiled.snapshots import without_weights
 from cbs_jax.trainers.compiled.worker import slice_seconds
-from cbs_jax.trainers.progress import Watcher
+from cbs_jax.trainers.protocol import Watcher
 from experiments.benchmark.contest import RATE, Workload
 from experiments.benchmark.flax_peer import jax_peak
 
 # The least N in the paper's experiment on CIFAR-10.
 RUN_EXAMPLES = 2**20
-# What checks came to in real runs on CIFAR-10, in passes over the data; see docs/performance.md.
-CHECK_PASSES = 4.5
+# What evaluations came to in real runs on CIFAR-10, in passes over the data; see README.md.
+EVALUATION_PASSES = 4.5
 
 
 def design_of(
@@ -41,15 +42,15 @@ def design_of(
     """A scan whose runs never end: no loss is below its target."""
     problem = cbs.Problem.from_flax(cbs.make_model(model), data=data)
     options = {"batch_sizes": batch_sizes, "target": -1, "max_steps": 2**30, "learning_rates": RATE}
-    # Checks are charged at the speed of small batches, so they have that size under BatchNorm too.
+    # Evaluations are charged at the speed of small batches, so they use those under BatchNorm too.
     options["eval_chunk"] = eval_batch_size(len(data[1]), None)
     return make_design(
         problem, make_options(problem.num_examples, optimizers=optimizers, **options)
     )
 
 
-def probe_share(batch_size: int) -> float:
-    """The gradients that probes take for each step of a run of `RUN_EXAMPLES`."""
+def noise_sample_share(batch_size: int) -> float:
+    """The gradients that noise samples take for each step of a run of `RUN_EXAMPLES`."""
     steps = RUN_EXAMPLES // batch_size
     return timetable.gradients_within(steps) / steps
 
@@ -116,9 +117,9 @@ class Ours:
 
 def _halfway(lane: Any) -> Any:
     step = RUN_EXAMPLES // 2 // int(lane.choice.batch_size)
-    checks = lane.evaluations._replace(done=np.searchsorted(GRID, step, "right"), last_step=step)
+    passed = lane.evaluations._replace(done=np.searchsorted(GRID, step, "right"), last_step=step)
     far_off = lane.noise_samples._replace(done=np.searchsorted(timetable.MIDDLES, 2**29))
     moved = lane._replace(
-        training=lane.training._replace(step=step), evaluations=checks, noise_samples=far_off
+        training=lane.training._replace(step=step), evaluations=passed, noise_samples=far_off
     )
     return jax.tree.map(lambda new, old: np.asarray(new, old.dtype), moved, lane)

@@ -3,7 +3,7 @@
 import statistics
 from typing import Any
 
-from experiments.benchmark.ours import CHECK_PASSES, RUN_EXAMPLES, probe_share
+from experiments.benchmark.ours import EVALUATION_PASSES, RUN_EXAMPLES, noise_sample_share
 from experiments.markdown import ratios, table
 
 NAMES = {"cbs_jax": "cbs_jax", "eager": "(a) eager", "tuned": "(b) tuned", "flax": "(c) Flax"}
@@ -42,13 +42,14 @@ def tables(results: dict[str, Any]) -> str:
 
 
 def _charged(found: dict[str, Any]) -> dict[str, Any]:
-    """Our times, with what comes in lumps added: probes, and the checks near the target."""
+    """Our times, with what comes in lumps added: gradient-noise samples and evaluations."""
     ours, flops = found["contenders"]["cbs_jax"], found["flops"]
-    # A check goes in chunks of about 128 examples.
-    chunk = min(ours["sizes"], key=lambda size: abs(int(size) - 128))
-    checked = CHECK_PASSES * found["examples"] / RUN_EXAMPLES * flops["loss"] / flops["gradient"]
-    checks = checked * statistics.median(ours["sizes"][chunk])
-    factors = {size: 1 + probe_share(int(size)) for size in ours["sizes"]}
-    sizes = {b: [factors[b] * t + checks for t in times] for b, times in ours["sizes"].items()}
-    scan = [max(factors.values()) * t + checks * len(sizes) for t in ours["scan"]]
+    # An evaluation batch has about 128 examples.
+    eval_batch = min(ours["sizes"], key=lambda size: abs(int(size) - 128))
+    evaluated = EVALUATION_PASSES * found["examples"] / RUN_EXAMPLES
+    in_gradients = evaluated * flops["loss"] / flops["gradient"]
+    evaluating = in_gradients * statistics.median(ours["sizes"][eval_batch])
+    factors = {size: 1 + noise_sample_share(int(size)) for size in ours["sizes"]}
+    sizes = {b: [factors[b] * t + evaluating for t in times] for b, times in ours["sizes"].items()}
+    scan = [max(factors.values()) * t + evaluating * len(sizes) for t in ours["scan"]]
     return dict(ours, sizes=sizes, scan=scan)

@@ -19,7 +19,7 @@ PHASES = {
     "Compiling": f"{COMPILED}.program.LoopProgram.compile",
     "Timing steps": f"{COMPILED}.preparation.time_steps",
     "Training": f"{COMPILED}.trainer.CompiledTrainer.wait",
-    "The page": "cbs_jax.api._write_page",
+    "The page": "cbs_jax.study.running.write_page",
 }
 
 
@@ -35,7 +35,7 @@ def main() -> None:
 
         return call
 
-    timed("Importing", importlib.import_module)("cbs_jax.study.studies")
+    timed("Importing", importlib.import_module)(f"{COMPILED}.trainer")
     for phase, name in PHASES.items():
         mock.patch(name, timed(phase, pkgutil.resolve_name(name))).start()
     with contextlib.redirect_stdout(io.StringIO()) as output:

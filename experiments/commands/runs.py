@@ -1,4 +1,4 @@
-"""The default scan's runs and checks, for a script that has only NumPy and its own framework."""
+"""The default scan's runs and evaluations, for a script with only NumPy and its framework."""
 
 import json
 import sys
@@ -9,7 +9,7 @@ from scipy.special import stdtrit
 
 RATES = {"sgd": 0.3, "momentum": 0.3, "adam": 0.01}
 SIZES = [2**power for power in range(3, 11)]
-TARGET, EPOCHS, CHUNK = 0.1, 200, 125
+TARGET, EPOCHS, EVAL_BATCH = 0.1, 200, 125
 # Takes a step on the examples at some indices, and gives the losses of others.
 Trainer = tuple[Callable[[np.ndarray], None], Callable[[np.ndarray], np.ndarray]]
 
@@ -36,12 +36,12 @@ def steps_to_target(
     size: int,
     n: int,
 ) -> int:
-    """The loss is checked at steps that are 3% apart."""
-    due, chunks = 1, np.random.default_rng(1).permutation(n).reshape(-1, CHUNK)
+    """The loss is evaluated at steps that are 3% apart."""
+    due, eval_batches = 1, np.random.default_rng(1).permutation(n).reshape(-1, EVAL_BATCH)
     for steps, batch in enumerate(_batches(size, n), 1):
         step(batch)
         if steps == due:
-            if _passes(map(losses, np.roll(chunks, steps, axis=0)), n):
+            if _passes(map(losses, np.roll(eval_batches, steps, axis=0)), n):
                 return steps
             due = max(due + 1, due * 103 // 100)
     raise RuntimeError("a run missed the target")
@@ -56,11 +56,11 @@ def _batches(size: int, n: int) -> Iterator[np.ndarray]:
         yield batch
 
 
-def _passes(chunks: Iterator[np.ndarray], n: int) -> bool:
+def _passes(eval_batches: Iterator[np.ndarray], n: int) -> bool:
     """Like cbs_jax, it gives up as soon as a t-test puts the mean above the target."""
-    seen, total, squares, quantile = 0, 0.0, 0.0, stdtrit(CHUNK - 1, 0.999)
-    for losses in chunks:
-        seen, total, squares = seen + CHUNK, total + losses.sum(), squares + losses @ losses
+    seen, total, squares, quantile = 0, 0.0, 0.0, stdtrit(EVAL_BATCH - 1, 0.999)
+    for losses in eval_batches:
+        seen, total, squares = seen + EVAL_BATCH, total + losses.sum(), squares + losses @ losses
         variance = max(squares - total**2 / seen, 0) / (seen - 1)
         if total / seen - TARGET > quantile * (variance / seen * (1 - seen / n)) ** 0.5:
             return False

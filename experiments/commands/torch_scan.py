@@ -35,11 +35,11 @@ def main() -> None:
             losses(indices, "mean").backward()
             optimizer.step()
 
-        def check(indices: np.ndarray) -> np.ndarray:
+        def evaluate(indices: np.ndarray) -> np.ndarray:
             with torch.inference_mode():
                 return np.asarray(losses(indices, "none"))
 
-        return step, check
+        return step, evaluate
 
     runs.train_all(start, len(y))
 

@@ -14,7 +14,7 @@ from torch.nn import functional
 
 import cbs_jax as cbs
 
-WIDTH, DEPTH, HEADS, CONTEXT, VOCABULARY, CHUNK = 64, 2, 2, 64, 256, 128
+WIDTH, DEPTH, HEADS, CONTEXT, VOCABULARY, EVAL_BATCH = 64, 2, 2, 64, 256, 128
 
 
 def make_model() -> Any:
@@ -61,8 +61,8 @@ def final_loss(train: list[Any], test: list[Any], size: int, steps: int, rate: f
         optimizer.step()
         schedule.step()
     with torch.inference_mode():
-        chunks = zip(*(x.split(CHUNK) for x in test), strict=True)
-        return float(sum(loss(model, x, y) * len(x) for x, y in chunks) / len(test[0]))
+        batches = zip(*(x.split(EVAL_BATCH) for x in test), strict=True)
+        return float(sum(loss(model, x, y) * len(x) for x, y in batches) / len(test[0]))
 
 
 def main() -> None:

@@ -1,6 +1,6 @@
 """Counts the kernels and the host's waits in a scan's step on an H100, with no GPU.
 
-It needs XLA's CUDA compiler; docs/devices.md says how to install that.
+It needs XLA's CUDA compiler; experiments/benchmark/README.md says how to install that.
 """
 
 import argparse
@@ -24,7 +24,7 @@ from cbs_jax.engine.evaluation import eval_batch_size
 from cbs_jax.engine.gradient import Width
 from cbs_jax.engine.task import data_of
 from cbs_jax.problem.sources import count_examples
-from cbs_jax.study.options import make_options
+from cbs_jax.study.checking import make_options
 from cbs_jax.trainers.compiled.block_program import BlockProgram
 from cbs_jax.trainers.compiled.design import Design, make_design
 from cbs_jax.trainers.compiled.memory import Planner, task_on_gpu
@@ -43,7 +43,7 @@ COLUMNS = {
     "host_reads_per_step": "Host reads a step",
     "kernels_per_step": "Kernels a step",
     "plain_kernels_per_step": "In a plain Adam step",
-    "reads_per_short_check": "Reads in a short check",
+    "reads_per_short_check": "Reads in a short evaluation",
     "reads_per_full_check": "In a full one",
 }
 
@@ -116,7 +116,8 @@ def count_case(
     calls = {path[0].name: x.lower() for path, x in jax.tree.leaves_with_path(program.trace(place))}
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         dumps = dict(zip(calls, pool.map(compile_to_dump, calls.values()), strict=True))
-    check, counts = dumps.pop("evaluate"), {name: x.counts() for name, x in dumps.items()}
+    evaluation = dumps.pop("evaluate")
+    counts = {name: x.counts() for name, x in dumps.items()}
     # The host itself reads each plan's agenda, and the lanes at the end of each slice.
     reads = made["plan"] + made["end"] + sum(made[name] * x.reads for name, x in counts.items())
     n = design.task.sampler.n
@@ -125,8 +126,8 @@ def count_case(
         "host_reads_per_step": reads / STEPS,
         "kernels_per_step": sum(made[name] * x.kernels for name, x in counts.items()) / STEPS,
         "checks": made["evaluate"],
-        "reads_per_short_check": check.counts([1, 1]).reads,
-        "reads_per_full_check": check.counts([1, groups]).reads,
+        "reads_per_short_check": evaluation.counts([1, 1]).reads,
+        "reads_per_full_check": evaluation.counts([1, groups]).reads,
     }
 
 

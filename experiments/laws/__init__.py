@@ -1,1 +1,1 @@
-"""The measurements behind `docs/extrapolate.md`."""
+"""Measures how well `extrapolate` and `ladder` predict."""

@@ -1,11 +1,12 @@
 """A ladder of small transformers predicts the answer on eight times its data, and a scan checks it.
 
 Run `python -m experiments.laws.ladder predict`, and only then `confirm`. Both can be stopped and
-resumed. Without either it prints the kept results. The text is the source of Python's standard
-library, so it differs a little between versions of Python.
+resumed. Without either it answers again from the kept runs. The text is the source of Python's
+standard library, so it differs a little between versions of Python.
 """
 
 import argparse
+import collections
 import json
 import random
 import sysconfig
@@ -15,6 +16,14 @@ from typing import Any
 import jax
 
 import cbs_jax as cbs
+from cbs_jax.analysis.fit import fit
+from cbs_jax.analysis.laws.predicting import extrapolate
+from cbs_jax.core.answer import Question
+from cbs_jax.core.curves import Estimate
+from cbs_jax.core.evidence import Evidence
+from cbs_jax.core.objective import FixedData
+from cbs_jax.core.run import Status
+from cbs_jax.core.sweep import Sweep
 from cbs_jax.engine.task import parameter_shapes
 from cbs_jax.store.folder import write_atomically
 from experiments.language_model import adamw
@@ -34,12 +43,12 @@ _COLUMNS = "batch_size", "learning_rate", "seed", "fixed_examples", "shortened_b
 
 
 def write_text(file: Path) -> None:
-    """The library's modules in pieces of 4 KiB, shuffled so that the held-out end is typical."""
+    """The library's modules in blocks of 4 KiB, shuffled so that the held-out end is typical."""
     modules = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
     text = b"".join(module.read_bytes() for module in modules)
-    pieces = [text[start : start + 4096] for start in range(0, len(text), 4096)]
-    random.Random(0).shuffle(pieces)
-    write_atomically(file, b"".join(pieces))
+    blocks = [text[start : start + 4096] for start in range(0, len(text), 4096)]
+    random.Random(0).shuffle(blocks)
+    write_atomically(file, b"".join(blocks))
 
 
 def problem_of(file: Path, width: int) -> cbs.Problem:
@@ -65,7 +74,7 @@ def predict(text: Path, out: Path) -> None:
         **STUDY,
     )
     print(found)
-    _keep("ladder", [cbs.load(x) for x in sorted(out.glob("size-*"))], found.groups[0].to_dict())
+    _keep("ladder", [cbs.load(rung) for rung in sorted(out.glob("size-*"))], found)
 
 
 def confirm(text: Path, out: Path) -> None:
@@ -74,10 +83,12 @@ def confirm(text: Path, out: Path) -> None:
         problem, batch_sizes=SCAN_SIZES, seeds=SCAN_SEEDS, fixed_tokens=tokens, out=out, **STUDY
     )
     print(result)
-    _keep("scan", [result], result.fit().groups[0].to_dict())
+    _keep("scan", [result], result)
 
 
-def _keep(name: str, results: list[cbs.ScanResult], answer: dict[str, Any]) -> None:
+def _keep(name: str, results: list[cbs.Result], found: cbs.Result) -> None:
+    """Keeps the runs, and the answer as it was when they ended."""
+    (answer,) = found.to_dict()["groups"]
     runs = [
         {"parameters": result.settings["problem"]["parameters"], "examples": run.sfo}
         | {column: getattr(run, column) for column in _COLUMNS}
@@ -87,27 +98,60 @@ def _keep(name: str, results: list[cbs.ScanResult], answer: dict[str, Any]) -> N
     write_atomically(RESULTS / f"{name}.json", json.dumps({"answer": answer, "runs": runs}))
 
 
+def evidence_of(rows: list[dict[str, Any]]) -> Evidence:
+    """The kept runs, as a sweep for each model and budget."""
+    by_scale = collections.defaultdict(list)
+    for row in rows:
+        run = cbs.Run(
+            **{column: row[column] for column in _COLUMNS},
+            status=Status.DIVERGED if row["final_loss"] is None else Status.COMPLETED,
+            max_steps=row["examples"] // row["batch_size"],
+        )
+        by_scale[row["parameters"], row["fixed_examples"]].append(run)
+    sweeps = [
+        Sweep(
+            FixedData(examples, CONTEXT * examples),
+            runs,
+            parameters=parameters,
+            tokens_per_example=CONTEXT,
+            rate_varies=True,
+        )
+        for (parameters, examples), runs in by_scale.items()
+    ]
+    return Evidence.of_sweeps(sweeps)
+
+
 def markdown() -> str:
     """The answers and the costs, with that of the scan's first seed, which tunes the rates."""
-    ladder, scan = (json.loads((RESULTS / f"{x}.json").read_text()) for x in ("ladder", "scan"))
-    one_seed = [run for run in scan["runs"] if run["seed"] == SCAN_SEEDS[0]]
-
-    def row(name: str, answer: dict[str, Any], runs: list[dict[str, Any]]) -> list[str]:
-        sizes = (
-            "{:.0f} ({:.0f} to {:.0f})".format(answer[x], *answer[f"{x}_interval"])
-            for x in ("recommended", "b_star")
-        )
-        use, tokens = answer["use"], CONTEXT * sum(run["examples"] for run in runs)
-        work = CONTEXT * sum(run["examples"] * run["parameters"] for run in runs)
-        setting = f"{use['batch_size']} at {use['learning_rate']:.2g}"
-        return [name, *sizes, setting, f"{tokens / 1e6:.1f}M", f"{6 * work / 1e12:.1f}"]
-
+    ladder = json.loads((RESULTS / "ladder.json").read_text())["runs"]
+    scan = json.loads((RESULTS / "scan.json").read_text())["runs"]
+    larger_run = Question(parameters=scan[0]["parameters"], tokens=BEYOND * max(BUDGETS))
+    (predicted,) = extrapolate(evidence_of(ladder), larger_run)
+    (measured,) = fit(evidence_of(scan), Question())
+    first_seed = [run for run in scan if run["seed"] == SCAN_SEEDS[0]]
     rows = [
-        row("The ladder", ladder["answer"], ladder["runs"]),
-        row("The scan", scan["answer"], scan["runs"]),
-        ["Its first seed", "", "", "", *row("", scan["answer"], one_seed)[-2:]],
+        ["The ladder", *_sizes(predicted), *_costs(ladder)],
+        ["The scan", *_sizes(measured), *_costs(scan)],
+        ["Its first seed", "", "", "", *_costs(first_seed)],
     ]
     return table(["", "`recommended`", "`b_star`", "`use`", "Tokens", "TFLOP"], rows)
+
+
+def _sizes(answer: cbs.Answer) -> list[str]:
+    def with_interval(size: Estimate) -> str:
+        assert size.interval
+        low, high = size.interval
+        return f"{size.value:.0f} ({low:.0f} to {high:.0f})"
+
+    assert answer.use
+    setting = f"{answer.use['batch_size']} at {answer.use['learning_rate']:.2g}"
+    return [with_interval(answer.recommended), with_interval(answer.b_star), setting]
+
+
+def _costs(runs: list[dict[str, Any]]) -> list[str]:
+    tokens = CONTEXT * sum(run["examples"] for run in runs)
+    flops = 6 * CONTEXT * sum(run["examples"] * run["parameters"] for run in runs)
+    return [f"{tokens / 1e6:.1f}M", f"{flops / 1e12:.1f}"]
 
 
 def main() -> None:

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 import cbs_jax as cbs
+from cbs_jax.core.curves import Estimate
 from experiments.markdown import table
 
 RESULTS = Path(__file__).parents[1] / "results" / "laws" / "simulation.json"
@@ -72,8 +73,8 @@ class World:
         curve = (self.cost if has_target else self.loss)(n, d, _SIZES)
 
         def within(factor: float) -> float:
-            limit = factor * curve.min() if has_target else self.loss(n, d / factor, _SIZES).min()
-            return float(_SIZES[curve <= limit].max())
+            allowed = factor * curve.min() if has_target else self.loss(n, d / factor, _SIZES).min()
+            return float(_SIZES[curve <= allowed].max())
 
         found = {"recommended": within(1.2), "b_crit": within(2)}
         return found if has_target else found | {"b_star": float(_SIZES[curve.argmin()])}
@@ -103,18 +104,18 @@ def trial(design: str, seed: int) -> dict[str, list[float] | None]:
     world, n = World.draw(rng, has_target), 1 if "1 model" in design else BEYOND
     truth, rows = world.answers(n, BEYOND, has_target), sweeps(world, design, rng)
     try:
-        (group,) = cbs.extrapolate(
-            rows, parameters=n * PARAMETERS, examples=BEYOND * EXAMPLES
-        ).groups
+        result = cbs.extrapolate(rows, parameters=n * PARAMETERS, examples=BEYOND * EXAMPLES)
     except cbs.InputError:
         return dict.fromkeys(truth)
-    found = {
-        name: (group.answers[name].value, *(group.answers[name].interval or ())) for name in truth
-    }
-    return {
-        name: [round((x or 0) / truth[name], 3) for x in own] if own[0] else None
-        for name, own in found.items()
-    }
+    (group,) = result.groups
+    return {name: _ratios(group.estimates[name], size) for name, size in truth.items()}
+
+
+def _ratios(estimate: Estimate, truth: float) -> list[float] | None:
+    if estimate.value is None or estimate.interval is None:
+        return None
+    low, high = estimate.interval
+    return [round(size / truth, 3) for size in (estimate.value, low, high or _SIZES[-1])]
 
 
 def markdown(results: dict[str, list[dict[str, list[float] | None]]]) -> str:
@@ -137,9 +138,10 @@ def main() -> None:
     parser.add_argument("--first-seed", type=int, default=FIRST_SEED)
     parser.add_argument("--trials", type=int, default=TRIALS)
     parser.add_argument("--out", type=Path, default=RESULTS)
+    parser.add_argument("--jobs", type=int, help="processes (default: one for each core)")
     arguments = parser.parse_args()
     seeds = iter(itertools.count(arguments.first_seed))
-    with multiprocessing.Pool() as pool:
+    with multiprocessing.Pool(arguments.jobs) as pool:
         results = {
             design: pool.starmap(trial, [(design, next(seeds)) for _ in range(arguments.trials)])
             for design in DESIGNS

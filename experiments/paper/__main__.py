@@ -17,7 +17,7 @@ from experiments.paper.keeping import keep, keep_prediction
 from experiments.paper.rules import under
 from experiments.paper.studies import (
     EXPERIMENTS,
-    LARGE_CHUNK,
+    LARGE_EVAL_BATCH,
     RESULTS,
     RULES,
     STUDIES,
@@ -26,10 +26,9 @@ from experiments.paper.studies import (
 )
 from experiments.paper.tables import long_tables, stand_in_note, tables
 
-DOCS_FIGURES = EXPERIMENTS.parent / "docs/figures"
 # A branch needs a K that is finer than whole epochs.
 _ESTIMATE = "--optimizer", "adam", "--stopping-rule", "full", "--no-timing"
-_FULL_LOSS = *_ESTIMATE, "--eval-chunk", str(LARGE_CHUNK), "--no-statistics"
+_FULL_LOSS = *_ESTIMATE, "--eval-chunk", str(LARGE_EVAL_BATCH), "--no-statistics"
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -39,16 +38,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("study", nargs="?", help=", ".join(STUDIES))
     instead = parser.add_mutually_exclusive_group()
     instead.add_argument("--estimate", action="store_true", help="predict Adam's answer instead")
-    instead.add_argument("--full-loss", action="store_true", help="check Adam in large chunks")
+    instead.add_argument("--full-loss", action="store_true", help="evaluate Adam in large batches")
     parser.add_argument("--out", type=Path, help="the scan's folder (default: in cbs-results)")
     parser.add_argument("--results", type=Path, default=RESULTS, help="where results are kept")
-    parser.add_argument("--figures", type=Path, help="default: the docs', or in another --results")
+    parser.add_argument("--figures", type=Path, help="another folder for the figures and tables")
     options, flags = parser.parse_known_args(arguments)
     if options.study not in (None, *STUDIES):
         parser.error(f"name the study before any flag, as one of: {', '.join(STUDIES)}")
-    own = options.results / "figures"
     options.tables = (options.figures or options.results) / "paper.md"
-    options.figures = options.figures or (DOCS_FIGURES if options.results == RESULTS else own)
+    options.figures = options.figures or options.results / "figures"
     if not options.study:
         if flags or options.out or options.estimate or options.full_loss:
             parser.error("those flags need a study; name it first")
@@ -64,9 +62,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if options.full_loss:
         command, kept = ["scan", *_FULL_LOSS], full_loss_folder(options.results, options.study)
     folder = options.out or Path("cbs-results", f"{command[0]}-{kept.name}")
-    if (
-        code := cli.main([*command, str(file), "--out", str(folder), *flags])
-    ) or "--dry-run" in flags:
+    code = cli.main([*command, str(file), "--out", str(folder), *flags])
+    if code or "--dry-run" in flags:
         return code
     if options.estimate:
         keep_prediction(folder, prediction_file(options.results, options.study))
@@ -78,7 +75,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _report_and_keep(result: cbs.ScanResult, folder: Path, kept: Path) -> None:
+def _report_and_keep(result: cbs.Result, folder: Path, kept: Path) -> None:
     if result.settings["options"]["stopping_rule"] == "both":
         for rule in RULES:
             page = cbs.report.write_report(under(result, rule), folder / rule)

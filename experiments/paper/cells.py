@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import cbs_jax as cbs
-from cbs_jax.results.summary import series_of
+from cbs_jax.core.run import grouped
+from cbs_jax.report.assessments import assess
 
 
 class Cell(NamedTuple):
@@ -17,11 +18,12 @@ class Cell(NamedTuple):
     bound: float
 
 
-def cells_of(result: cbs.ScanResult) -> list[Cell]:
+def cells_of(result: cbs.Result) -> list[Cell]:
     cells = []
-    for series in series_of(run for run in result.runs if run.status != "running"):
-        runs, first = series.runs, series.runs[0]
-        assessed = cbs.ScanResult(runs, result.settings).theory()
+    ended = [run for run in result.runs if run.status != "running"]
+    for runs in grouped(ended, lambda run: run.series).values():
+        first = runs[0]
+        assessed = [assess(run) for run in runs]
         cells.append(
             Cell(
                 {"optimizer": first.optimizer, "rate": first.learning_rate} | first.hyperparameters,

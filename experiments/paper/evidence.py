@@ -79,12 +79,12 @@ def scales_perfectly(runs: Sweep, up_to: int) -> Finding:
     small = {size: run for size, run in runs.items() if size <= up_to}
     if len(small) < 2 or not (reached := costs(small)):
         return NOTHING
-    dearest = max(small.values(), key=lambda run: _at_least(run, "sfo"))
-    if math.isinf(spread := _at_least(dearest, "sfo") / min(reached.values())):
-        return Finding(f"misses the target at {dearest.batch_size}", FAILS)
+    most_expensive = max(small.values(), key=lambda run: _at_least(run, "sfo"))
+    if math.isinf(spread := _at_least(most_expensive, "sfo") / min(reached.values())):
+        return Finding(f"misses the target at {most_expensive.batch_size}", FAILS)
     known = up_to in reached and len(reached) == len(small)
     return Finding(
-        f"N varies {_over(dearest)}{spread:.2f}-fold from b = {min(small)} to {max(small)}",
+        f"N varies {_over(most_expensive)}{spread:.2f}-fold from b = {min(small)} to {max(small)}",
         FAILS if spread > CLOSE else HOLDS if known else UNDECIDED,
     )
 
@@ -116,10 +116,10 @@ def adam_wins(runs: Sequence[Run], size: int, column: str) -> Finding:
     if not (others and (adam := sweep(runs, "adam").get(size))):
         return NOTHING
     own = _at_least(adam, column)
-    arrived = [run for run in others if run.status == "reached"]
-    best = min(arrived, key=lambda run: getattr(run, column), default=None)
+    reached = [run for run in others if run.status == "reached"]
+    best = min(reached, key=lambda run: getattr(run, column), default=None)
     rival = getattr(best, column) if best else math.inf
-    measured = "no other run arrives"
+    measured = "no other run reaches the target"
     if best:
         name = f"{OPTIMIZERS[best.optimizer]} at {best.batch_size}"
         measured = f"the best other, {name}, takes {rival / own:.1f} times as many"
@@ -153,7 +153,7 @@ def listed(sizes: Iterable[int]) -> str:
 
 
 def _at_least(run: Run, column: str) -> float:
-    """As in the paper, a run that has used up its epochs never arrives."""
+    """As in the paper, a run that has used up its epochs never reaches the target."""
     return (getattr(run, column) or 0) if run.status in ("reached", "stopped") else math.inf
 
 

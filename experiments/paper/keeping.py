@@ -10,12 +10,12 @@ import numpy as np
 import cbs_jax as cbs
 from cbs_jax.core.run import Run, listing
 from cbs_jax.store.folder import Folder, write_atomically
-from cbs_jax.store.resuming import FIXED_OPTIONS, IMPLIED_OPTIONS
+from cbs_jax.store.resuming import FIXED_OPTIONS
 
 CURVE_ROWS, HISTORY_ROWS, DIGITS = 60, 16, 5
 
 
-def keep(result: cbs.ScanResult, path: Path) -> list[Run]:
+def keep(result: cbs.Result, path: Path) -> list[Run]:
     """Adds the runs to those in `path`, and returns the ones that it took.
 
     A run that is there gives way only to one that reached the target or got as far.
@@ -26,14 +26,20 @@ def keep(result: cbs.ScanResult, path: Path) -> list[Run]:
         _check_same_study(old, settings, path)
         runs = {run.run_id: run for run in folder.read_runs(old)}
         settings = settings | {"optimizers": old["optimizers"] | settings["optimizers"]}
-    if not (taken := [x for x in result.runs if x.steps and _replaces(x, runs.get(x.run_id))]):
+    taken = [run for run in result.runs if run.steps and _replaces(run, runs.get(run.run_id))]
+    if not taken:
         return []
     runs |= {run.run_id: _thinned(run) for run in taken}
     listed = [listing(run) for run in runs.values()]
     grid = {f"{x}s": sorted({run[x] for run in listed}) for x in ("batch_size", "seed")}
     options = settings["options"] | grid | {"time_limit": None}
     options["statistics"] = any(run.statistics for run in runs.values())
-    folder.write_settings(settings | {"runs": listed, "plan": {}, "options": options})
+    # The folder joins the runs of several scans, so what the latest asked for no longer holds.
+    labels = list(dict.fromkeys(run.label for run in runs.values()))
+    study = {"kind": "scan", "batch_sizes": grid["batch_sizes"], "labels": labels}
+    folder.write_settings(
+        settings | {"runs": listed, "plan": {}, "options": options, "study": study}
+    )
     for run in runs.values():
         folder.write_run(run)
     folder.write_table(list(runs.values()))
@@ -58,7 +64,7 @@ def _check_same_study(old: dict[str, Any], new: dict[str, Any], path: Path) -> N
     options += ["max_epochs", "max_steps"]
     for part, names in ("problem", ["model", "data"]), ("options", options):
         for name in names:
-            if (IMPLIED_OPTIONS | old[part])[name] != (IMPLIED_OPTIONS | new[part])[name]:
+            if old[part][name] != new[part][name]:
                 raise cbs.InputError(
                     f"the scan is saved, but its {name} differs from that of the runs in {path}; "
                     "name another folder with --results to keep it"

@@ -5,7 +5,9 @@ import dataclasses
 import numpy as np
 
 import cbs_jax as cbs
+from cbs_jax.core.evidence import Evidence
 from cbs_jax.core.run import Run, Status
+from cbs_jax.study.kind import result_of
 from experiments.paper.studies import EPOCHS, RULES
 
 NOTE = (
@@ -14,13 +16,13 @@ NOTE = (
 )
 
 
-def under(result: cbs.ScanResult, rule: str) -> cbs.ScanResult:
+def under(result: cbs.Result, rule: str) -> cbs.Result:
     """The runs that have started, with K by `rule`. What it returns can be read again."""
     n = result.settings["problem"]["examples"]
     runs = [_under(run, rule, n) for run in result.runs if run.steps]
     budget = {"max_epochs": EPOCHS, "max_steps": None}
     options = result.settings["options"] | {"stopping_rule": rule} | budget
-    return cbs.ScanResult(runs, result.settings | {"options": options, "notes": [NOTE]})
+    return result_of(Evidence(runs, result.settings | {"options": options}, notes=[NOTE]))
 
 
 def _under(run: Run, rule: str, n: int) -> Run:
@@ -33,7 +35,8 @@ def _under(run: Run, rule: str, n: int) -> Run:
 
     # The curve spans the whole run, whichever rule `run.steps` follows.
     last, budget = int(curve["steps"][-1]), EPOCHS * epoch
-    if (steps := getattr(run, RULES[rule])) and steps <= budget:
+    steps = getattr(run, RULES[rule])
+    if steps and steps <= budget:
         status = "reached"
     elif last >= budget:
         steps, status = budget, "exhausted"

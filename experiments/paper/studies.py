@@ -4,7 +4,7 @@ import dataclasses
 from pathlib import Path
 
 import cbs_jax as cbs
-from cbs_jax.results.prediction import GUESSED_EPSILON, GUESSED_SIGMA2
+from cbs_jax.analysis.pilots import GUESSED_EPSILON, GUESSED_SIGMA2
 
 EXPERIMENTS = Path(__file__).parents[1]
 RESULTS = EXPERIMENTS / "results"
@@ -14,8 +14,8 @@ OPTIMIZERS = {"adam": "Adam", "heavy-ball": "Heavy ball", "momentum": "Momentum"
 RATE, EPOCHS = 1e-3, 200
 # Each stopping rule, with the column that holds its K.
 RULES = {"epoch-mean": "epoch_mean_steps", "full": "full_loss_steps"}
-# The chunks of the checks in the main studies, and in the runs that measure the full loss alone.
-SMALL_CHUNK, LARGE_CHUNK = 125, 2500
+# The evaluation batches of the main studies, and of the runs that measure the full loss alone.
+SMALL_EVAL_BATCH, LARGE_EVAL_BATCH = 125, 2500
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +39,7 @@ BORROWED = (
 MAIN = CIFAR, MNIST
 STUDIES = CIFAR.study, MNIST.study, "betas", "schedules", "schedules_at_equal_steps"
 
-Results = dict[str, cbs.ScanResult]
+Results = dict[str, cbs.Result]
 
 
 def load_results(folder: Path) -> Results:
@@ -58,7 +58,7 @@ def full_loss_folder(folder: Path, study: str) -> Path:
 
 
 def full_loss_runs(folder: Path, study: str) -> list[cbs.Run]:
-    """The runs that were checked in large chunks: those in `folder`, or else the published ones."""
+    """The runs with large evaluation batches: those in `folder`, or else the published ones."""
     kept = (full_loss_folder(x, study) for x in (folder, RESULTS))
     return next((list(cbs.load(x).runs) for x in kept if x.exists()), [])
 

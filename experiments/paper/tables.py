@@ -1,4 +1,4 @@
-"""The tables of `docs/paper.md`, and the longer ones of each run, from the kept results."""
+"""The tables of this folder's README, and the longer ones of each run, from the kept results."""
 
 import json
 import math
@@ -15,10 +15,10 @@ from experiments.paper.rules import under
 from experiments.paper.studies import (
     BORROWED,
     GRID,
-    LARGE_CHUNK,
+    LARGE_EVAL_BATCH,
     MAIN,
     OPTIMIZERS,
-    SMALL_CHUNK,
+    SMALL_EVAL_BATCH,
     Results,
     equation_11,
     full_loss_runs,
@@ -32,12 +32,12 @@ PILOT = 256
 _CLAIMS = "Claim", "Measured", "Verdict"
 _PREFACE = f"""# The runs behind the paper's verdicts
 
-`python -m experiments.paper` writes this page, and the manual's `docs/paper.md` has the method.
+`python -m experiments.paper` writes this page, and [the record](../paper/README.md) has the method.
 
-A `>` marks a lower bound. A ResNet's K follows the authors' rule. Its full loss was checked in
-chunks of {SMALL_CHUNK}, which overstates it at large sizes. Its seconds are K times the time of
-a step, measured alone on the machine. Its last loss and accuracy are over the training set, once
-both rules had passed.
+A `>` marks a lower bound. A ResNet's K follows the authors' rule. Its full loss was evaluated in
+batches of {SMALL_EVAL_BATCH}, which overstates it at large sizes. Its seconds are K times the
+time of a step, measured alone on the machine. Its last loss and accuracy are over the training set,
+once both rules had passed.
 
 The last two tables have medians of three seeds. A run fell short if 200 epochs did not suffice, or
 in the last table 2,000 steps; the other columns there are from runs that took all of those steps.
@@ -46,7 +46,7 @@ A negative VI means that the loss mostly rose in the direction of the twin's end
 
 
 def tables(folder: Path) -> dict[str, str]:
-    """Those of the manual's page, by name."""
+    """Those of the README, by name."""
     results, made = load_results(folder), {}
     for workload in MAIN:
         runs = under(results[workload.study], "epoch-mean").runs
@@ -84,8 +84,8 @@ def _full_loss(results: Results, folder: Path) -> str:
         for size, large in sweep(full_loss_runs(folder, workload.study), "adam").items():
             before = _epochs(small[size], workload.n) if size in small else NOT_RUN
             rows.append([workload.title, size, before, _epochs(large, workload.n)])
-    chunks = f"Epochs, in chunks of {SMALL_CHUNK}", f"In chunks of {LARGE_CHUNK:,}"
-    return table(["Adam on", "b", *chunks], rows)
+    small_batches = f"Epochs, evaluated in batches of {SMALL_EVAL_BATCH}"
+    return table(["Adam on", "b", small_batches, f"In batches of {LARGE_EVAL_BATCH:,}"], rows)
 
 
 def _epochs(run: Run, n: int) -> str:
@@ -94,7 +94,7 @@ def _epochs(run: Run, n: int) -> str:
     return f"{'>' * (run.status != 'reached')}{run.sfo / n:.{3 if run.sfo < 10 * n else 4}g}"
 
 
-def _runs(result: cbs.ScanResult) -> str:
+def _runs(result: cbs.Result) -> str:
     n, rows, missing = result.settings["problem"]["examples"], [], []
 
     def cost(run: Run) -> list[str]:
@@ -134,7 +134,7 @@ def _estimates(results: Results, folder: Path) -> str:
     return table(["", *(workload.title for workload in MAIN)], rows)
 
 
-def _estimates_of(result: cbs.ScanResult, prediction: Path) -> Iterator[tuple[str, str]]:
+def _estimates_of(result: cbs.Result, prediction: Path) -> Iterator[tuple[str, str]]:
     n, d = (result.settings["problem"][name] for name in ("examples", "parameters"))
     yield "Measured d", f"{d:,}"
     yield "(11) with that d", f"{equation_11(n, d):,.0f}"
@@ -151,10 +151,10 @@ def _estimates_of(result: cbs.ScanResult, prediction: Path) -> Iterator[tuple[st
             shown = "none" if not interval else "{} ({}-{})".format(group[name], *interval)
             yield f"`estimate`'s {title}, with its 90% interval", shown
     runs = sweep(under(result, "full").runs, "adam")
-    yield "Measured N, with the same checks", where_least(runs)
+    yield "Measured N, with the same evaluations", where_least(runs)
 
 
-def _betas(result: cbs.ScanResult) -> str:
+def _betas(result: cbs.Result) -> str:
     rows = []
     for cell in cells_of(result):
         name, rate, b1 = (cell.settings[x] for x in ("optimizer", "rate", "b1"))

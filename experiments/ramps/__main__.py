@@ -4,6 +4,7 @@ Whatever is missing from the kept results is measured first, so repeating the co
 """
 
 import argparse
+import dataclasses
 import json
 import math
 import re
@@ -12,9 +13,8 @@ from pathlib import Path
 from typing import Any
 
 import cbs_jax as cbs
-from cbs_jax.analysis.ramps.comparing import Goal, compare
-from cbs_jax.results.ramps import endings_of
-from cbs_jax.results.summary import Cell, series_of
+from cbs_jax.analysis.ramps import compare
+from cbs_jax.report import document
 from experiments.markdown import table
 from experiments.ramps.workloads import Workload, workloads
 
@@ -30,37 +30,40 @@ def by_rule(power: float, start: int, largest: int, budget: int) -> cbs.Ramp:
     return cbs.Ramp({int(t * budget): (start << x, 2 ** (power * x)) for x, t in enumerate(shares)})
 
 
-def measure_rules(workload: Workload, found: cbs.RampResult, out: Path) -> dict[str, Any]:
-    """The rules start from the measured size that is nearest to the limit, at its tuned rate."""
-    fresh, (known,) = found.settings["fresh_seeds"], found.settings["ramp_evidence"].values()
-    (series,) = series_of(x for x in found.runs if x.seed in fresh and not x.ramp)
-    start: Cell = min(series.cells, key=lambda x: abs(math.log(x.batch_size / known["limit"])))
-    budget, largest = int(workload.goal), min(workload.largest, int(workload.goal) // 20)
-    ramps = {name: by_rule(x, start.batch_size, largest, budget) for name, x in RULES.items()}
-    optimizer = re.sub(r"lr=[\d.]+", f"lr={start.runs[0].learning_rate}", workload.optimizer)
+def measure_rules(workload: Workload, found: cbs.Result, out: Path) -> dict[str, Any]:
+    """The rules start from the measured size that is nearest to `recommended`, at its best rate."""
+    fresh_seeds = found.settings["fresh_seeds"]
+    (baseline,) = found.settings["ramp_evidence"].values()
+    fresh_runs = [run for run in found.runs if run.seed in fresh_seeds]
+    (sweep,) = dataclasses.replace(found.evidence, runs=fresh_runs).series().values()
+    start = min(sweep.best_runs, key=lambda size: abs(math.log(size / baseline["limit"])))
+    rate = sweep.best_runs[start][0].learning_rate
+
+    budget = int(workload.goal)
+    largest = min(workload.largest, budget // 20)
+    ramps = {name: by_rule(power, start, largest, budget) for name, power in RULES.items()}
     own: dict[str, Any] = {
-        "optimizers": optimizer,
+        "optimizers": re.sub(r"lr=[\d.]+", f"lr={rate}", workload.optimizer),
         "lr_scaling": "none",
         "batch_sizes": [*ramps.values()],
     }
-    runs = cbs.scan(workload.problem(), **workload.options | own, seeds=fresh, out=out).runs
-    by_size = {cell.batch_size: endings_of(cell.runs) for cell in series.cells}
-    return {
-        name: compare(
-            name, ramp, endings_of([x for x in runs if x.ramp == ramp]), by_size, Goal(budget, None)
-        ).to_dict()
-        for name, ramp in ramps.items()
-    }
+    result = cbs.scan(workload.problem(), **workload.options | own, seeds=fresh_seeds, out=out)
+    measured = {}
+    for name, ramp in ramps.items():
+        runs = [run for run in result.runs if run.ramp == ramp]
+        measured[name] = document.of_ramp(compare(runs, sweep.best_runs, sweep.objective))
+    return measured
 
 
 def measure(workload: Workload, out: Path) -> dict[str, Any]:
     found = cbs.find_ramp(workload.problem(), **workload.options, seeds=SEEDS, out=out / "found")
-    (group,), has_budget = found.groups, isinstance(workload.goal, int)
+    (group,) = found.to_dict()["groups"]
+    has_budget = isinstance(workload.goal, int)
     print(found)
-    # What the search for the limit took, which the rules need too. It ends before any ramp begins.
+    # The rules need the search among constant sizes too. It ends before any ramp begins.
     searched = found.runs[: next(i for i, run in enumerate(found.runs) if run.ramp)]
     return {
-        "found": group.to_dict(),
+        "found": group,
         "examples_to_search": sum(run.sfo for run in searched),
         "rules": measure_rules(workload, found, out / "rules") if has_budget else {},
     }

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from experiments.suite import coverage, scoring, trials
-from experiments.suite.sweeps import Sweep, mlperf_sweeps
+from experiments.suite.sweeps import Reference, mlperf_sweeps
 from experiments.suite.workloads import Workload, workloads
 
 
@@ -44,7 +44,7 @@ def main() -> None:
         if not options.only or workload.name in options.only.split(","):
             complete(workload, options.out / f"{workload.name}.json", workload in held_out, options)
     if not options.only:
-        sweeps = [Sweep.read(options.out / f"{x.name}.json") for x in development + held_out]
+        sweeps = [Reference.read(options.out / f"{x.name}.json") for x in development + held_out]
         published = mlperf_sweeps(options.mlperf) if options.mlperf else []
         print(coverage.tables(sweeps + published), scoring.tables(sweeps), sep="\n\n")
 

@@ -1,20 +1,19 @@
 """How often the interval that a scan gives from a few seeds holds the answer of many."""
 
 import collections
-import math
 import statistics
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from cbs_jax.analysis.budget_results import FinalLoss
-from cbs_jax.analysis.final_loss import fit_budget
-from cbs_jax.analysis.limits import limits_of
-from cbs_jax.analysis.observations import Observation
-from cbs_jax.analysis.question import Question
-from cbs_jax.analysis.results import Estimate
-from cbs_jax.analysis.sample import summarise
+from cbs_jax.analysis.fit import fit_sweep
+from cbs_jax.analysis.steps import read_sizes
+from cbs_jax.core.answer import Question
+from cbs_jax.core.curves import Estimate
+from cbs_jax.core.objective import FixedData, Target
+from cbs_jax.core.run import NO_SEED, Run, Status
+from cbs_jax.core.sweep import Sweep
 from experiments.markdown import table
-from experiments.suite.sweeps import OVERHEAD, Row, Sweep
+from experiments.suite.sweeps import OVERHEAD, Reference, Row
 
 SEED_COUNTS = 1, 2, 3, 5
 # Each sweep is scored on as many scans, so that all weigh the same.
@@ -29,7 +28,7 @@ class Score(NamedTuple):
     width: float
 
 
-def scans(sweep: Sweep, seeds: int, count: int = SCANS) -> Iterator[list[Row]]:
+def scans(sweep: Reference, seeds: int, count: int = SCANS) -> Iterator[list[Row]]:
     """The runs of `count` scans. Each takes the next few seeds, going round when they run out."""
     cells = collections.defaultdict(list)
     for run in sorted(sweep.runs, key=lambda run: run.seed):
@@ -38,31 +37,40 @@ def scans(sweep: Sweep, seeds: int, count: int = SCANS) -> Iterator[list[Row]]:
         yield [cell[(first + i) % len(cell)] for cell in cells.values() for i in range(seeds)]
 
 
-def limit_from(sweep: Sweep, rows: Sequence[Row]) -> Estimate:
+def recommended_from(sweep: Reference, rows: Sequence[Row]) -> Estimate:
     """The `recommended` that a scan with these runs reports."""
+    question = Question(OVERHEAD)
     if sweep.fixed_budget:
-        losses = [
-            FinalLoss(size, loss or math.inf, rate, seed, 1.2 if status == "shorter" else None)
-            for size, seed, rate, status, loss in rows
-        ]
-        return fit_budget(losses, Question(OVERHEAD)).recommended
-    runs = [
-        Observation(
-            size,
-            steps,
-            reached=status == "reached",
-            seed=None if sweep.published else seed,
-            diverged=status == "diverged",
-            rate_varies=sweep.tuned,
-        )
-        for size, seed, _, status, steps in rows
-    ]
-    return limits_of(summarise(runs).points, runs, OVERHEAD).recommended
+        runs = [_run_on_a_budget(row) for row in rows]
+        return fit_sweep(Sweep(FixedData(), runs, rate_varies=sweep.tuned), question).recommended
+    runs = [_run_to_a_target(row, shares_seeds=not sweep.published) for row in rows]
+    return read_sizes(Sweep(Target(), runs, rate_varies=sweep.tuned), question).recommended
 
 
-def scores(sweep: Sweep, seeds: int, count: int = SCANS) -> list[Score]:
+def _run_to_a_target(row: Row, shares_seeds: bool) -> Run:
+    return Run(
+        batch_size=row.batch_size,
+        seed=row.seed if shares_seeds else NO_SEED,
+        learning_rate=row.learning_rate,
+        status=Status(row.status),
+        steps=row.result or 0,
+    )
+
+
+def _run_on_a_budget(row: Row) -> Run:
+    return Run(
+        batch_size=row.batch_size,
+        seed=row.seed,
+        learning_rate=row.learning_rate,
+        status=Status.DIVERGED if row.result is None else Status.COMPLETED,
+        final_loss=row.result,
+        shortened_by=1 + OVERHEAD if row.status == "shorter" else None,
+    )
+
+
+def scores(sweep: Reference, seeds: int, count: int = SCANS) -> list[Score]:
     def score(rows: Sequence[Row]) -> Score:
-        interval = limit_from(sweep, rows).interval
+        interval = recommended_from(sweep, rows).interval
         low, high = sweep.ends(interval)
         truths = sweep.truth(), sweep.truth(without=rows)
         return Score(
@@ -72,11 +80,11 @@ def scores(sweep: Sweep, seeds: int, count: int = SCANS) -> list[Score]:
     return list(map(score, scans(sweep, seeds, count)))
 
 
-def tables(sweeps: Sequence[Sweep]) -> str:
+def tables(sweeps: Sequence[Reference]) -> str:
     """Coverage by the number of seeds, and then by the kind of sweep."""
     found = {(x.name, seeds): scores(x, seeds) for x in sweeps for seeds in SEED_COUNTS}
 
-    def cells(chosen: Sequence[Sweep], seeds: int) -> list[str]:
+    def cells(chosen: Sequence[Reference], seeds: int) -> list[str]:
         if not (own := [score for x in chosen for score in found[x.name, seeds]]):
             return ["–"] * 3
         covers, others, widths = zip(*own, strict=True)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from experiments.markdown import table
-from experiments.suite.sweeps import Sweep
+from experiments.suite.sweeps import Reference
 
 CONSTANT_GUESS = 32
 Trial = dict[str, Any]
@@ -15,15 +15,15 @@ class Method(NamedTuple):
     source: str  # Whose trials it reads.
     pick: Callable[[Trial], float | None] = lambda trial: trial["recommended"]
 
-    def trials(self, sweeps: Sequence[Sweep]) -> list[tuple[Sweep, Trial]]:
+    def trials(self, sweeps: Sequence[Reference]) -> list[tuple[Reference, Trial]]:
         return [(sweep, trial) for sweep in sweeps for trial in getattr(sweep, self.source)]
 
-    def is_good(self, sweep: Sweep, trial: Trial) -> bool:
+    def is_good(self, sweep: Reference, trial: Trial) -> bool:
         """Within a factor of 2, once moved onto the range of sizes. No answer is a miss."""
         pick, sizes, truth = self.pick(trial), sweep.batch_sizes, sweep.truth()
         return pick is not None and truth / 2 <= min(max(pick, sizes[0]), sizes[-1]) <= 2 * truth
 
-    def good_picks(self, sweeps: Sequence[Sweep]) -> str:
+    def good_picks(self, sweeps: Sequence[Reference]) -> str:
         return _share([self.is_good(*pair) for pair in self.trials(sweeps)])
 
 
@@ -37,13 +37,13 @@ GUESSES = {
 }
 
 
-def cost(sweep: Sweep, trial: Trial) -> float:
-    """Against a one-seed scan. An example that is only checked counts like one that is trained."""
+def cost(sweep: Reference, trial: Trial) -> float:
+    """Against a one-seed scan. An evaluated example counts like a trained one."""
     spent = trial["examples_used"] + trial["examples_checked"]
     return float(spent / (sweep.scan_examples + sweep.scan_checked))
 
 
-def tables(sweeps: Sequence[Sweep]) -> str:
+def tables(sweeps: Sequence[Reference]) -> str:
     """The methods, then the guesses, then each workload."""
     held, others = ([x for x in sweeps if x.held_out == side] for side in (True, False))
     subsets = {
@@ -71,7 +71,7 @@ def tables(sweeps: Sequence[Sweep]) -> str:
     return "\n\n".join(parts)
 
 
-def _record(method: Method, sweeps: Sequence[Sweep]) -> list[str]:
+def _record(method: Method, sweeps: Sequence[Reference]) -> list[str]:
     trials = method.trials(sweeps)
     costs = [cost(*pair) for pair in trials]
     training = [trial["examples_used"] / sweep.scan_examples for sweep, trial in trials]
@@ -89,7 +89,7 @@ def _share(hits: Sequence[bool]) -> str:
     return f"{sum(hits)} of {len(hits)} ({statistics.mean(hits):.0%})" if hits else "–"
 
 
-def _picks(method: Method, sweep: Sweep) -> str:
+def _picks(method: Method, sweep: Reference) -> str:
     def show(trial: Trial) -> str:
         text = "none" if (pick := method.pick(trial)) is None else f"{pick:.0f}"
         return text if method.is_good(sweep, trial) else f"**{text}**"

@@ -1,4 +1,4 @@
-"""Real runs with many seeds at each size, and the limit that all of them show together.
+"""Real runs with many seeds at each size, and the `recommended` that they show together.
 
 That truth is read off the means with plain NumPy, so it shares no model with what it judges.
 """
@@ -31,8 +31,11 @@ class Row(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Sweep:
-    """A workload's file. `between` has runs at more sizes, which serve only to pin the truth."""
+class Reference:
+    """A workload's sweep with many seeds, and the picks that are scored against it.
+
+    `between` has runs at more sizes, which serve only to pin the truth.
+    """
 
     name: str
     held_out: bool
@@ -48,7 +51,7 @@ class Sweep:
     estimate: Sequence[dict[str, Any]] = ()
 
     @classmethod
-    def read(cls, file: Path) -> "Sweep":
+    def read(cls, file: Path) -> "Reference":
         kept = json.loads(file.read_text())
         rows = {name: [Row(*row) for row in kept[name]] for name in ("runs", "between")}
         return cls(file.stem, **kept | rows)
@@ -60,7 +63,7 @@ class Sweep:
         return "tuned rates" if self.tuned else "one rate"
 
     def truth(self, without: Iterable[Row] = ()) -> int:
-        """The largest size within the limit, with the means joined by straight lines in log b."""
+        """The largest efficient size, with the means joined by straight lines in log b."""
         left_out = {run[:2] for run in without}
         runs = [run for run in (*self.runs, *self.between) if run[:2] not in left_out]
         if self.fixed_budget:
@@ -74,7 +77,8 @@ class Sweep:
             allowed = min(finished.values()) + math.log1p(OVERHEAD)
         allowed = max(allowed, min(finished.values()))
         last = max(size for size, cost in finished.items() if cost <= allowed)
-        if (beyond := min((size for size in costs if size > last), default=None)) is None:
+        beyond = min((size for size in costs if size > last), default=None)
+        if beyond is None:
             return last
         share = (allowed - costs[last]) / (max(costs[beyond], allowed) - costs[last])
         return int(last * (beyond / last) ** share)
@@ -91,7 +95,7 @@ class Sweep:
         return max(low or smallest, smallest), min(high or largest, largest)
 
 
-def mlperf_sweeps(file: Path) -> list[Sweep]:
+def mlperf_sweeps(file: Path) -> list[Reference]:
     """From a table with the columns benchmark, batch_size, run, to_converge and unit."""
     runs = collections.defaultdict(list)
     with file.open(newline="") as lines:
@@ -101,7 +105,7 @@ def mlperf_sweeps(file: Path) -> list[Sweep]:
             row = Row(size, int(line["run"]), None, "reached", examples / size)
             runs[line["benchmark"]].append(row)
     return [
-        Sweep(name, name in MLPERF_HELD_OUT, sorted({x[0] for x in own}), own, published=True)
+        Reference(name, name in MLPERF_HELD_OUT, sorted({x[0] for x in own}), own, published=True)
         for name, own in sorted(runs.items())
     ]
 

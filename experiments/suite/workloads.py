@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import cbs_jax as cbs
 from experiments.suite import problems
 
-# For a run to a target. The text's loss is checked on a sample, as a language model's would be.
+# For a run to a target. The text's loss is evaluated on a sample, as a language model's would be.
 _CAPS = {"max_epochs": 100, "max_steps": 50_000}
 _RESNET_CAPS = _CAPS | {"eval_chunk": 125}
 _TEXT_CAPS = {"max_epochs": 1, "eval_examples": 256, "eval_chunk": 32}

@@ -1,9 +1,9 @@
-"""The share of a run's time that goes to checking the loss.
+"""The share of a run's time that goes to evaluating the loss.
 
-python experiments/check_cost.py [--data NAME|PATH] [--model NAME] [--optimizer SPEC] [--target X]
+python -m experiments.evaluation_cost [--data NAME|PATH] [--model NAME] [--optimizer SPEC]
 
-Each run is timed as it is, then again for the same steps with no checks. That second pass takes no
-probes either, so their gradients are counted at the price of a step.
+Each run is timed as it is, then again for the same steps with no evaluations. That second pass
+takes no gradient-noise samples either, so their gradients are counted at the price of a step.
 """
 
 import argparse
@@ -13,9 +13,10 @@ import cbs_jax as cbs
 from cbs_jax.core.options import MAX_STEPS
 from cbs_jax.engine.noise_samples import gradients_taken
 from cbs_jax.problem.sources import count_examples
-from cbs_jax.study.options import make_options
+from cbs_jax.study.checking import make_options
 from cbs_jax.trainers.compiled.design import make_design
 from cbs_jax.trainers.compiled.memory import Planner, device_memory
+from experiments.markdown import table
 
 
 def main() -> None:
@@ -34,12 +35,7 @@ def main() -> None:
     options = {"optimizers": arguments.optimizer, "batch_sizes": sizes, "target": arguments.target}
     design = make_design(problem, make_options(n, lanes=1, **options))
     planner = Planner(design, device_memory())
-    print(
-        "| Optimizer | b | Epochs | Checks, in full passes | Share of the time |"
-        + "\n"
-        + "|---" * 5
-        + "|"
-    )
+    print(table(["Optimizer", "b", "Epochs", "Evaluated, in passes", "Share of the time"], []))
     for shape, width, (index,) in sorted(planner.plan().groups, key=lambda group: group.runs):
         program, work = planner.program(shape), MAX_STEPS
         times: dict[bool, list[float]] = {False: [], True: []}
@@ -54,7 +50,7 @@ def main() -> None:
                 (lane,) = program.get(rows[0])
                 assert lane.noise_samples is not None
                 run = design.record(design.runs[index], lane, None)
-                work = run.steps + int(gradients_taken(lane.noise_samples))
+                work = int(run.steps) + int(gradients_taken(lane.noise_samples))
         share = 1 - min(times[True]) / min(times[False])
         cells = f"{run.sfo / n:.1f} | {run.examples_checked / n:.1f} | {share:.0%}"
         print(f"| {run.label} | {run.batch_size} | {cells} |", flush=True)
