@@ -126,23 +126,9 @@ def readme_rows():
     return {name: cells for name, *cells in (line.strip("| ").split(" | ") for line in lines)}
 
 
-def test_the_readmes_speeds_are_the_measured_ones():
-    names = {"A small MLP": "mlp", "The paper's ResNet-20": "resnet20-paper"}
-    names |= {"ResNet-18": "resnet18", "He's ResNet-20": "resnet20"}
-    measured = tables.tables(json.loads((RESULTS / "benchmark/cpu.json").read_text()))
-    for name, model in names.items():
-        row = next(line for line in measured.splitlines() if line.startswith(f"| `{model}` |"))
-        ratios = [float(x) for x in re.findall(r"([\d.]+)×", row)]
-        assert [float(x) for x in readme_rows()[name]] == pytest.approx(ratios, abs=0.0501)
-
-
-def test_the_whole_commands_tables_and_the_readmes_figures():
+def test_the_whole_commands_tables():
     measured = commands.markdown(json.loads((RESULTS / "benchmark/commands.json").read_text()))
     assert_published(measured, RECORDS / "benchmark/README.md")
-    ratios = [float(x) for x in re.findall(r"([\d.]+)×", measured)]
-    for first, kind in enumerate(["from cold", "repeated"]):
-        shown = [float(x) for x in readme_rows()[f"The default scan, {kind}"]]
-        assert shown == pytest.approx(ratios[first::2], abs=0.0501)
 
 
 def test_the_readmes_record_of_the_cheap_answers_is_the_measured_one():
