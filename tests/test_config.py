@@ -11,7 +11,6 @@ from cbs_jax.cli.flags import FLAGS, resolve
 from cbs_jax.cli.train import default_folder
 from cbs_jax.core.options import OPTIONS, STUDIES, Options
 from cbs_jax.study.checking import make_options
-from tests.test_docs import ROOT
 
 REQUIRED = {"optimizers": "sgd", "batch_sizes": [4], "target": 0.1}
 
@@ -40,10 +39,8 @@ def test_search_and_estimate_show_the_types_that_scan_does():
     assert [field.name for field in msgspec.structs.fields(Options)] == list(OPTIONS)
 
 
-def test_the_manual_names_every_flag():
-    manual = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
-    flags = (name.replace("_", "-") for name, option in FLAGS.items() if option.is_flag)
-    assert [x for x in flags if f"--{x}" not in manual and f"--no-{x}" not in manual] == []
+def test_every_flag_has_help():
+    assert [name for name, option in FLAGS.items() if option.is_flag and not option.help] == []
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,7 @@ def test_python_examples_run(page, tmp_path, monkeypatch, optimised):
 
 
 @each_page
-def test_commands_parse_and_links_lead_somewhere(page):
+def test_commands_parse(page):
     commands = typer.main.get_command(app).commands
     lines = "".join(blocks(page, "(?:sh|bash|console)")).replace("\\\n", " ")
     for line in re.findall(r"cbs-jax ([^\n|>&]+)", lines):
@@ -46,8 +46,28 @@ def test_commands_parse_and_links_lead_somewhere(page):
             resolve(None, {k: v for k, v in flags.items() if k not in own})
     for block in blocks(page, "toml"):
         assert tomllib.loads(block).keys() <= {option.name for option in commands["scan"].params}
-    for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
-        assert (page.parent / target).exists()
+
+
+@each_page
+def test_flags_in_the_text_exist(page):
+    commands = typer.main.get_command(app).commands.values()
+    options = [option for command in commands for option in command.params]
+    flags = {flag for option in options for flag in (*option.opts, *option.secondary_opts)}
+    # The page on trainers shows `--api-key` as a flag of the reader's own script.
+    assert set(re.findall(r"`(--[\w-]+)", page.read_text())) <= flags | {"--help", "--api-key"}
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.+)", page.read_text(), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@each_page
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists()
+        assert not anchor or anchor in anchors(target)
 
 
 def test_the_page_on_architecture_lists_the_package_in_the_order_of_its_layers():
