@@ -25,6 +25,7 @@ _IDENTITY = (
 _OPTIONAL = (
     *("full_loss_steps", "examples_repeated", "failure", "schedule_end", "rate_rule"),
     *("accumulation", "fixed_examples", "shortened_by", "scaled_hyperparameters", "ramp"),
+    *("devices", "microbatch_size"),
 )
 
 

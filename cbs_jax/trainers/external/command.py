@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import json
 import os
 import re
 import shlex
@@ -13,16 +12,17 @@ import subprocess
 import threading
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TextIO
 
 from cbs_jax import redaction
 from cbs_jax.core.run import digest
 from cbs_jax.errors import InputError, option
+from cbs_jax.logs.reports import Failure, fields_in
 from cbs_jax.store.migration import command_identity
 from cbs_jax.text import counted
 from cbs_jax.trainers.external import processes, project
 from cbs_jax.trainers.external.hook import sitecustomize as hook
-from cbs_jax.trainers.external.interface import GRACE_SECONDS, START, Failure, Trial
+from cbs_jax.trainers.external.interface import GRACE_SECONDS, START, Trial
 from cbs_jax.trainers.external.reachable import Reach
 
 _PLACEHOLDER = re.compile(r"\{([\w.-]+)\}")
@@ -145,7 +145,7 @@ class Process:
         self._starting = threading.Lock()
         self._is_ended = False
 
-    def reports(self, log: TextIO) -> Generator[tuple[Any, Any], None, None]:
+    def reports(self, log: TextIO) -> Generator[object, None, None]:
         print(START + shlex.join(map(self._hidden, self._arguments)), file=log)
         process = self._start()
         if process is None or process.stdout is None:
@@ -154,7 +154,7 @@ class Process:
         threading.Thread(target=self._end_with, args=[process], daemon=True).start()
         try:
             while line := output.readline(_LONGEST_LINE):
-                if report := _report_in(line):
+                if report := fields_in(line):
                     yield report
                 else:
                     log.write(self._hidden(line))
@@ -203,18 +203,6 @@ class Process:
 
     def _hidden(self, text: str) -> str:
         return redaction.hide(text, self._secrets)
-
-
-def _report_in(line: str) -> tuple[Any, Any] | None:
-    """The step and loss of a line's JSON object, before which a launcher may have put a label."""
-    with contextlib.suppress(ValueError, RecursionError, KeyError):
-        report, _ = json.JSONDecoder().raw_decode(line, line.index('{"' if '{"' in line else "{"))
-        step = report["step"]
-        loss = report["loss"]
-        # Strict JSON has no NaN, so some write it as text.
-        if type(step) in (int, float) and type(loss) in (int, float, str):
-            return step, float(loss)
-    return None
 
 
 def check_jobs(words: Sequence[str], scripts: Iterable[Path], jobs: int) -> None:

@@ -9,16 +9,17 @@ import sys
 import threading
 import traceback
 import types
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
 from cbs_jax.core.run import digest
+from cbs_jax.logs.reports import Failure
 from cbs_jax.trainers.external.hook import sitecustomize as hook
-from cbs_jax.trainers.external.interface import START, Failure, Trial
+from cbs_jax.trainers.external.interface import START, Trial
 from cbs_jax.trainers.external.reachable import Reach, nested_code, reach_of
 
-Train = Callable[[Trial], Iterable[tuple[Any, Any]]]
+Train = Callable[[Trial], Iterable[tuple[Any, Any] | Mapping[str, Any]]]
 # The audit hook of each study that is running, by the thread that drives it.
 _AUDITORS: dict[int, Callable[[str, tuple[Any, ...]], None]] = {}
 
@@ -113,7 +114,7 @@ class Call(NamedTuple):
     train: Train
     trial: Trial
 
-    def reports(self, log: TextIO) -> Generator[tuple[Any, Any], None, None]:
+    def reports(self, log: TextIO) -> Generator[object, None, None]:
         print(f"{START}{self.trial}", file=log)
         try:
             reports = self.train(self.trial)

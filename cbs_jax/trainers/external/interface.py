@@ -24,15 +24,11 @@ class Trial(NamedTuple):
     job: int
 
 
-class Failure(Exception):
-    """A run gave no measurement. The message completes the sentence "The trainer …"."""
-
-
 class Training(Protocol):
     """One run of a user's trainer."""
 
-    def reports(self, log: TextIO) -> Generator[tuple[Any, Any], None, None]:
-        """Starts it, and yields each step and loss. Closing this ends it."""
+    def reports(self, log: TextIO) -> Generator[object, None, None]:
+        """Starts it, and yields each report. Closing this ends it."""
 
     def end(self, grace: float) -> None:
         """Ends it from another thread, as far as that can be done."""

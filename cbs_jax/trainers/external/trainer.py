@@ -24,6 +24,8 @@ from cbs_jax.core.option_types import as_list, check_run_count
 from cbs_jax.core.options import OPTIONS, Options
 from cbs_jax.core.run import Run, Status, describe, place_of, plain
 from cbs_jax.errors import InputError, option
+from cbs_jax.logs.judging import Judge, is_cut_short
+from cbs_jax.logs.reports import Failure
 from cbs_jax.store.folder import writing
 from cbs_jax.store.resuming import if_unchanged
 from cbs_jax.store.run_store import RunStore
@@ -31,12 +33,10 @@ from cbs_jax.trainers.external.inputs import listed, recognised
 from cbs_jax.trainers.external.interface import (
     GRACE_SECONDS,
     START,
-    Failure,
     Training,
     Trial,
     UserTrainer,
 )
-from cbs_jax.trainers.external.judging import Judge, is_cut_short
 from cbs_jax.trainers.protocol import Job, Stop, Stopped, Watcher
 from cbs_jax.trainers.runs import OptimizerSettings, lay_out
 
@@ -126,6 +126,8 @@ class LiveRun:
             # The steps before the first report are given the same pace, and starting up no time.
             timed = self._judge.step - step if self._is_timed else 0
             seconds = (self._heard - then) * run.steps / timed if timed > 0 else None
+            # A trainer's own timing leaves out its evaluations and our pauses.
+            seconds = (run.seconds or seconds) if self._options.timing else None
             status = Status.STOPPED if self.is_paused else run.status
             return dataclasses.replace(run, status=status, seconds=seconds)
 

@@ -7,13 +7,13 @@ import bisect
 import dataclasses
 import math
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy import special
 
 from cbs_jax.core.run import Floats, Run, Status
-from cbs_jax.trainers.external.interface import Failure
+from cbs_jax.logs.reports import Failure, Report, checked
 
 # The curve keeps reports that are this share of the steps apart. A final loss may be as far off.
 _SPACING = 0.01
@@ -66,6 +66,7 @@ class Judge:
 
     Attributes:
         step: The latest that was reported.
+        report: The one of that step.
     """
 
     def __init__(self, run: Run, target: float | None) -> None:
@@ -73,6 +74,7 @@ class Judge:
         self._target = target
         self.status = Status.RUNNING
         self.step = 0
+        self.report = Report(0, math.nan)
         self._steps: list[int] = []
         self._losses: list[float] = []
         self._kept: list[int] = []  # The places of the curve's reports.
@@ -82,9 +84,15 @@ class Judge:
         self._claimed: int | None = None  # Where a noisy loss's trend met it.
         self._next_look = 0.0
 
-    def add(self, report: Any, limit: int) -> None:
-        """Takes in a step and its loss. The first at or beyond `limit` is kept in the curve."""
-        step, loss = _checked(report)
+    def add(self, given: object, limit: float = math.inf) -> None:
+        """Takes in a report. The first at or beyond the step `limit` is kept in the curve."""
+        report = checked(given)
+        step, loss = report.step, report.loss
+        if report.global_batch_size not in (None, self._run.batch_size):
+            raise Failure(
+                f"took {report.global_batch_size:,} examples for an update, and not "
+                f"{self._run.batch_size:,}; divide the batch size by your devices and accumulation"
+            )
         if step == loss == 0:  # A meter that has seen nothing yet.
             return None
         if self._steps and step <= self.step:
@@ -96,7 +104,7 @@ class Judge:
             self._kept.append(len(self._steps))
         self._steps.append(step)
         self._losses.append(loss)
-        self.step = step
+        self.step, self.report = step, report
         if self._has_diverged():
             self.status = Status.DIVERGED
         elif self._target is not None:
@@ -136,7 +144,7 @@ class Judge:
         # A curve whose errors are unknown is smoothed wherever it is read.
         errors = np.full(len(losses), math.nan if is_noisy(losses) else 0.0)
         counted = self._reached_at or self.step
-        size = self._run.batch_size
+        size, pace = self._run.batch_size, self.report.seconds_per_step
         return dataclasses.replace(
             self._run,
             status=self.status,
@@ -144,6 +152,9 @@ class Judge:
             sfo=counted * size,
             examples_repeated=self._run.examples_repeated + (self.step - counted) * size,
             final_loss=self._final_loss(),
+            seconds=pace and pace * counted,
+            devices=self.report.devices,
+            microbatch_size=self.report.microbatch_size,
             schedule_end=self._frozen_from(),
             curve={"steps": steps, "value": losses, "error": errors, "batch_loss": losses},
         )
@@ -273,16 +284,6 @@ def is_cut_short(run: Run, others: Iterable[Run], is_told_budget: bool) -> bool:
         for other in others
         if other.optimizer_name == run.optimizer_name
     )
-
-
-def _checked(report: Any) -> tuple[int, float]:
-    try:
-        step, loss = map(float, report)
-    except (TypeError, ValueError, OverflowError, RuntimeError):
-        raise Failure(f"gave {report!r:.80}, and not a step and a loss") from None
-    if not (step.is_integer() and 0 <= step < 2**53):
-        raise Failure(f"reported step {step:g}, where a step counts all updates so far")
-    return int(step), loss
 
 
 def is_noisy(losses: Floats) -> bool:
