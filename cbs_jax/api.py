@@ -53,6 +53,7 @@ class ScanOptions(TypedDict, total=False):
     mesh: Mesh | None
     multiple_of: int | None
     command: str | Sequence[str] | None
+    queue: bool
     jobs: int
     silence_limit: float
     layout: str
@@ -111,6 +112,7 @@ def scan(
     mesh: Mesh | None = None,
     multiple_of: int | None = None,
     command: str | Sequence[str] | None = None,
+    queue: bool = False,
     jobs: int = 1,
     silence_limit: float = 1800,
     layout: str = "auto",
@@ -359,10 +361,10 @@ def extrapolate(
 
 @_listing_options
 def ladder(
-    family: Callable[[int], Problem],
-    optimizers: Optimizers,
+    family: Callable[[int], Problem | Train] | None = None,
+    optimizers: Optimizers | None = None,
     *,
-    model_sizes: int | Iterable[int],
+    model_sizes: int | Iterable[int] = 1,
     batch_sizes: Iterable[int],
     paired: bool = False,
     parameters: float | None = None,
@@ -375,8 +377,9 @@ def ladder(
     """Searches at each model size and budget, and predicts the batch size for a larger run.
 
     Args:
-      family: A function from one of `model_sizes` to the problem of that size.
-      model_sizes: Whole numbers, such as widths.
+      family: A function from one of `model_sizes` to the problem of that size, or to your own
+        function that trains it; or nothing, with a `command` that has `{model_size}`.
+      model_sizes: Whole numbers, such as widths. One model needs none.
       paired: Give each model one of the budgets, in order of size, and not all of them.
       parameters: Those of the run to predict for.
       tokens: Those that it will train on.

@@ -110,7 +110,8 @@ class LadderFlags(msgspec.Struct):
         list[int] | None,
         _of_a_ladder(
             types.WIDTHS,
-            "The transformer's widths, or the arguments for the function in --problem.",
+            "The transformer's widths, the arguments for the function in --problem, or the values "
+            "of {model_size} in --command.",
             Role.FREE,
         ),
     ] = None
@@ -163,7 +164,7 @@ SECTIONS = {
         *("lr_scaling", "lr_batch", "hyper", "hyper_scaling", *declared(HyperparameterFlags)),
     ],
     "Built-in models and data": list(declared(ProblemFlags)),
-    "Your own trainer": ["jobs", "silence_limit"],
+    "Your own trainer": ["queue", "jobs", "silence_limit"],
     "How runs are measured": [
         *("stopping_rule", "metric", "eval_examples", "eval_chunk", "sampling", "timing"),
         *("statistics", "reference"),

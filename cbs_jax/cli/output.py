@@ -51,6 +51,8 @@ def render(result: "Result", *, as_json: bool, details: bool, has_files: bool = 
     if as_json:
         return to_json(result.to_dict())
     parts = [str(result), result.details() if details else ""]
+    if result.next:
+        return str(result)
     if has_files and result.folder is None:
         parts.append("For the figure and the page, add --out DIR.")
     elif has_files and result.folder:

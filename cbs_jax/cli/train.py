@@ -79,7 +79,7 @@ def _train(command: str, values: dict[str, Any], quiet: bool, as_json: bool, det
             print(describe_plan(result))
         elif leads:
             print(render(result, as_json=as_json, details=details, has_files=True))
-            if not (result.finished or dry_run):
+            if not (result.finished or result.next or dry_run):
                 earlier = "Runs from an earlier command are unfinished; repeat that command."
                 print(how_to_resume() if "time_limit" in values else earlier, file=sys.stderr)
 
@@ -88,10 +88,7 @@ def _arguments(values: dict[str, Any]) -> dict[str, Any]:
     """The arguments of the Python call that these flags stand for."""
     is_fixed = bool(values.keys() & {"fixed_examples", "fixed_tokens"})
     if "command" in values:
-        if clash := [name.replace("_", "-") for name in values if name not in KEYWORDS]:
-            raise InputError(f"--command brings its own model and data; drop --{clash[0]}")
-        values = _defaults(values, is_fixed, None) | values
-        return {KEYWORDS[name]: value for name, value in values.items()}
+        return _of_a_command(values, is_fixed)
     from cbs_jax.cli import problems
 
     if values.get("metric") == "accuracy" and "target" not in values:
@@ -102,17 +99,28 @@ def _arguments(values: dict[str, Any]) -> dict[str, Any]:
     return {"problem": problem} | _options(values, is_fixed, problem.num_examples)
 
 
+def _of_a_command(values: dict[str, Any], is_fixed: bool) -> dict[str, Any]:
+    if clash := [name.replace("_", "-") for name in values if name not in KEYWORDS]:
+        raise InputError(f"--command brings its own model and data; drop --{clash[0]}")
+    values = _defaults(values, is_fixed, None) | values
+    return {KEYWORDS[name]: value for name, value in values.items()}
+
+
 def _of_a_ladder(values: dict[str, Any]) -> dict[str, Any]:
     """The arguments of `ladder` that these flags stand for."""
+    has_models = values.keys() & {"model_sizes", "command"}
+    if not (has_models and values.keys() & {"fixed_examples", "fixed_tokens"}):
+        raise InputError("give a ladder --model-sizes, and --fixed-tokens or --fixed-examples")
+    values = resolve(None, {"batch_sizes": LADDER_SIZES}) | values
+    own = take(values, LadderFlags)
+    if "command" in values:
+        return own | _of_a_command({x: values[x] for x in values if x not in own}, is_fixed=True)
     from cbs_jax.cli import problems
 
-    if not ("model_sizes" in values and values.keys() & {"fixed_examples", "fixed_tokens"}):
-        raise InputError("give a ladder --model-sizes, and --fixed-tokens or --fixed-examples")
     values = values if "problem" in values else {"model": "transformer"} | values
     needs_validation = values.get("stopping_rule", "validation") == "validation"
     family = problems.make_family(take(values, ProblemFlags), needs_validation)
-    sizes = resolve(None, {"batch_sizes": LADDER_SIZES})
-    return {"family": family} | take(values, LadderFlags) | _options(sizes | values, True, None)
+    return {"family": family} | own | _options(values, True, None)
 
 
 def _options(values: dict[str, Any], is_fixed: bool, n: int | None) -> dict[str, Any]:

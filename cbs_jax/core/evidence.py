@@ -68,6 +68,11 @@ class Evidence:
         return not (is_running or has_more)
 
     @property
+    def wanted(self) -> list[dict[str, Any]]:
+        """The runs that a queue is to start next, each with its `command` and `log`."""
+        return [run for part in self.parts or [self] for run in part.study.get("next", ())]
+
+    @property
     def asked_runs(self) -> list[Run]:
         """Those that the latest study wanted, among any of earlier ones. Without a record, all."""
         asked = self.study.get("asked")
@@ -102,14 +107,16 @@ class Evidence:
     def _sweep(self, runs: Sequence[Run]) -> Sweep:
         name = sweep_name(runs[0])
         options, problem = self.options, self.settings["problem"]
-        length = problem.get("tokens_per_example")
+        # A user's own trainer may report these.
+        length = problem.get("tokens_per_example") or _shared(x.tokens_per_example for x in runs)
+        parameters = problem["parameters"] or _shared(run.parameters for run in runs)
         was_stopped = any(run.status == Status.STOPPED for run in runs)
         return Sweep(
             objective_of(runs[0], options, length),
             _as_measured(runs, options["target"]),
             name=name,
             labels={"optimizer": name},
-            parameters=problem["parameters"],
+            parameters=parameters,
             tokens_per_example=length,
             rate_varies=runs[0].rate_rule is not None,
             rate_is_held=True,
@@ -122,6 +129,12 @@ class Evidence:
 def sweep_name(run: Run) -> str:
     """Its label without any fixed rate, since a sweep takes each size at its best."""
     return describe(run.optimizer, run.hyperparameters, run.rate_rule)
+
+
+def _shared(values: Iterable[int | None]) -> int | None:
+    """The value of those that are known, if they agree."""
+    known = set(values) - {None}
+    return known.pop() if len(known) == 1 else None
 
 
 def is_untimed(run: Run) -> bool:

@@ -36,7 +36,7 @@ class StudyKind(NamedTuple):
     lacks: set[str]  # The options that it does not take.
 
 
-_OF_A_COMMAND = {"command", "jobs", "silence_limit"}
+_OF_A_COMMAND = {"command", "queue", "jobs", "silence_limit"}
 _OF_A_TARGET = {"target", "metric", "max_epochs", "max_steps", "max_examples"}
 STUDIES = {
     "scan": StudyKind(
@@ -56,7 +56,7 @@ STUDIES = {
     ),
     "ladder": StudyKind(
         "Search at several model sizes and budgets, and predict for a larger run.",
-        lacks={"dry_run", "pilot_batch", "budget", *_OF_A_COMMAND, *_OF_A_TARGET},
+        lacks={"dry_run", "pilot_batch", "budget", *_OF_A_TARGET},
     ),
 }
 
@@ -243,6 +243,16 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
             recorded=False,
         ),
     ] = None
+    queue: Annotated[
+        bool,
+        Option(
+            types.SWITCH,
+            "Start no run of the command, but print those that are wanted next. Repeating the "
+            "study reads their logs.",
+            Role.OPERATIONAL,
+            recorded=False,
+        ),
+    ] = False
     jobs: Annotated[
         int,
         Option(
@@ -397,6 +407,6 @@ OPTIONS = declared(Options)
 OWN_TRAINER_OPTIONS = {
     *("batch_sizes", "target", "fixed_examples", "max_steps", "max_examples", "seeds"),
     *("learning_rates", "lr_scaling", "lr_batch", "hyperparameters", "multiple_of"),
-    *("command", "jobs", "silence_limit", "timing", "out", "time_limit", "progress"),
+    *("command", "queue", "jobs", "silence_limit", "timing", "out", "time_limit", "progress"),
     *("handle_signals", "overhead", "budget", "statistics", "cache", "assume_unchanged"),
 }

@@ -117,9 +117,11 @@ class Run:
     failure: str | None = None
     # If the run went on after its rate had decayed for good: the step at which that was.
     schedule_end: int | None = None
-    # What `seconds` was measured on, if a user's own trainer says so.
+    # What a user's own trainer reports of itself.
     devices: int | None = None
     microbatch_size: int | None = None
+    parameters: int | None = None
+    tokens_per_example: int | None = None
     # At each evaluation: "steps", the watched "value" with its "error", "batch_loss" and
     # "epoch_mean". A log has only the first two.
     curve: dict[str, np.ndarray] = dataclasses.field(

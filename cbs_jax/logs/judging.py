@@ -155,6 +155,8 @@ class Judge:
             seconds=pace and pace * counted,
             devices=self.report.devices,
             microbatch_size=self.report.microbatch_size,
+            parameters=self.report.parameters,
+            tokens_per_example=self.report.tokens_per_example,
             schedule_end=self._frozen_from(),
             curve={"steps": steps, "value": losses, "error": errors, "batch_loss": losses},
         )

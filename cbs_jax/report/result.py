@@ -17,7 +17,7 @@ from cbs_jax.core.evidence import Evidence
 from cbs_jax.core.objective import Target
 from cbs_jax.core.run import COLUMNS, Run, plain
 from cbs_jax.errors import InputError, check_choice
-from cbs_jax.report import document, tables, terminal, wording
+from cbs_jax.report import document, queue, tables, terminal, wording
 from cbs_jax.report.assessments import Assessments, assess_all
 from cbs_jax.report.caveats import sentence
 from cbs_jax.report.notes import notes_on
@@ -72,6 +72,11 @@ class Result:
     def finished(self) -> bool:
         """Whether every run has ended, and the study has no more to choose."""
         return self.evidence.finished
+
+    @property
+    def next(self) -> list[dict[str, Any]]:
+        """The runs that a queued study wants: each with its `command`, and a `log` to write."""
+        return self.evidence.wanted
 
     @property
     def target(self) -> float | None:
@@ -161,7 +166,7 @@ class Result:
         """Plain values that strict JSON can hold. A study's runs come without their curves."""
         is_study = bool(self.evidence.options)
         series = self.evidence.series().values() if is_study else ()
-        named = "examples_used", "examples_checked", "out_of_budget", "finished", "target"
+        named = "examples_used", "examples_checked", "out_of_budget", "finished", "next", "target"
         entries = {
             "groups": list(map(document.of_answer, self.groups)),
             "ramps": list(map(document.of_ramp, self.ramps)),
@@ -205,6 +210,8 @@ class Result:
         return [ramp for ramp in self.ramps if (ramp.label, ramp.steps) not in found]
 
     def __str__(self) -> str:
+        if self.next and self.folder:
+            return queue.as_text(self.next, self.folder)
         first = 0 if self.finished else 1  # That it is unfinished is said before any answer.
         kind, after, evidence = self.evidence.study.get("kind"), [*self.notes[first:]], []
         if kind == "scan":

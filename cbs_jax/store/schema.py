@@ -25,7 +25,7 @@ _IDENTITY = (
 _OPTIONAL = (
     *("full_loss_steps", "examples_repeated", "failure", "schedule_end", "rate_rule"),
     *("accumulation", "fixed_examples", "shortened_by", "scaled_hyperparameters", "ramp"),
-    *("devices", "microbatch_size"),
+    *("devices", "microbatch_size", "parameters", "tokens_per_example"),
 )
 
 
@@ -117,6 +117,12 @@ class _Inputs(TypedDict):
     started: float
 
 
+class _Wanted(TypedDict):
+    run_id: str
+    command: list[str]
+    log: str
+
+
 class _Study(TypedDict):
     kind: str
     batch_sizes: list[_Count]
@@ -126,6 +132,7 @@ class _Study(TypedDict):
     asked: NotRequired[dict[str, int]]
     examples_checked: NotRequired[int | None]
     out_of_budget: NotRequired[bool]
+    next: NotRequired[list[_Wanted]]
 
 
 class _Settings(TypedDict):

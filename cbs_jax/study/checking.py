@@ -103,6 +103,8 @@ def _of_a_problem(study: type[Study], problem: "Problem", given: dict[str, Any])
     with hosts.failing_together():
         model_of(problem)
         options = checked(_with_rate_rule(study, given, kept, is_tunable))
+        if options.queue:
+            raise InputError(f"{option('queue')} prints commands, so it needs {option('command')}")
         if options.jobs != 1:
             raise InputError(
                 f"{option('jobs')} is for your own trainer; a Problem's runs share the machine"
@@ -140,6 +142,8 @@ def _of_a_user_trainer(study: type[Study], train: Any, given: dict[str, Any]) ->
     options = make_options(None, **given | {"optimizers": None, "statistics": False})
     if options.ramps:
         raise InputError("your own trainer is given one batch size a run; drop the ramp")
+    if options.queue:
+        _check_queue(trainer, options)
     if isinstance(trainer, Command):
         check_jobs(trainer.words, trainer.named_paths, options.jobs)
     rates = [FIRST_RATE] if options.lr_scaling == "tuned" else []
@@ -175,6 +179,22 @@ def _refuse_what_needs_a_problem(given: dict[str, Any]) -> None:
             )
 
 
+def _check_queue(trainer: UserTrainer, options: Options) -> None:
+    queue = option("queue")
+    if not isinstance(trainer, Command):
+        raise InputError(f"{queue} prints commands, so it needs {option('command')}")
+    if options.out is None:
+        raise InputError(f"{queue} needs {option('out')}, the folder for its logs")
+    if options.jobs != 1 or options.budget:
+        name = option("budget" if options.budget else "jobs")
+        raise InputError(f"with {queue} your scheduler starts and ends the runs; drop {name}")
+    if redaction.secrets_in(trainer.words):
+        raise InputError(
+            f"{queue} prints and saves each command, and {trainer.identity()['text']} seems to "
+            "hold a secret; put that in the environment or in a script"
+        )
+
+
 def _check_hyperparameters(grid: Any) -> None:
     if not isinstance(grid, Mapping) or not all(
         x not in Trial._fields and as_list(grid[x]) for x in grid
@@ -199,6 +219,8 @@ def _for_command(
     # A study that chooses its runs takes the seeds as the most that it may use.
     if study.kind != "scan" and "seed" not in placeholders:
         given, seeds = given | {"seeds": seeds[:1]}, seeds[:1]
+    if "model_size" in placeholders - set(given.get("hyperparameters", ())):
+        raise InputError("only a ladder fills in {model_size}; write the size in its place")
     if "lr" in placeholders - set(given.get("hyperparameters", ())):
         raise InputError("the command has {lr}, which nothing fills in; write {learning_rate}")
     has_rate = "learning_rates" in given or given.get("lr_scaling", "none") != "none"

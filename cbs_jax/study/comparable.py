@@ -39,7 +39,9 @@ def _differences(*studies: Evidence) -> Iterator[str]:
     one, other = (study.settings for study in studies)
     problems = one["problem"], other["problem"]
     if any("trainer" in problem for problem in problems):
-        yield from _of_trainers(one, other, _data(studies[1]) / _data(studies[0]))
+        models = [{sweep.parameters for sweep in study.sweeps} - {None} for study in studies]
+        is_resized = all(models) and models[0].isdisjoint(models[1])
+        yield from _of_trainers(one, other, _data(studies[1]) / _data(studies[0]), is_resized)
         return
 
     def differ(name: str) -> bool:
@@ -80,12 +82,20 @@ def _inputs_of(settings: dict[str, Any], kind: str) -> dict[str, str]:
     return {name.removeprefix(project): x for name, x in inputs.get(kind, {}).items()}
 
 
-def _of_trainers(one: dict[str, Any], other: dict[str, Any], growth: float) -> Iterator[str]:
-    """A number that grows as the data does, by `growth`, is the scale itself."""
+def _of_trainers(
+    one: dict[str, Any], other: dict[str, Any], growth: float, is_resized: bool
+) -> Iterator[str]:
+    """A number that grows as the data does, by `growth`, is the scale itself.
+
+    So is any whole number, such as a width, if the model `is_resized`.
+    """
 
     def is_scale(before: str, after: str) -> bool:
+        before, after = before.rpartition("=")[2], after.rpartition("=")[2]
+        if is_resized and before.isdigit() and after.isdigit():
+            return True
         try:
-            ratio = float(after.rpartition("=")[2]) / float(before.rpartition("=")[2])
+            ratio = float(after) / float(before)
         except (ValueError, ZeroDivisionError):
             return False
         return ratio > 0 and abs(math.log(ratio / growth)) < _SAME_GROWTH * abs(math.log(growth))

@@ -8,7 +8,7 @@ import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -22,6 +22,7 @@ from cbs_jax.core.answer import NoAnswer, Question
 from cbs_jax.core.evidence import Evidence, sweep_name
 from cbs_jax.core.options import OPTIONS, STUDIES, Options
 from cbs_jax.core.ramp import Ramp
+from cbs_jax.core.run import Status
 from cbs_jax.core.sweep import MAX_SWEEPS, Scale
 from cbs_jax.errors import InputError, blaming, check_count, check_local, option
 from cbs_jax.report.caveats import sentence
@@ -34,14 +35,14 @@ from cbs_jax.study.kind import Study, result_of
 from cbs_jax.study.requests import Strategy, together
 from cbs_jax.study.search import Search
 from cbs_jax.study.sources import predicted
+from cbs_jax.trainers.external.command import fill, split
 
-if TYPE_CHECKING:
-    from cbs_jax.problem.problem import Problem
-
+Family = Callable[[int], Any]
 # A rung leaves out the batch sizes that would give it fewer steps than this.
 FEWEST_STEPS = 10
 _OWN_FILES = re.compile(
     r"size-\d+-examples-\d+|ladder\.json.*|report\.html.*|extrapolation\..*|figures|tables|\..*"
+    r"|next\.sh.*"
 )
 
 
@@ -60,6 +61,8 @@ class RungSearch(Search):
         self._guesses = guesses
 
     def strategy(self, driver: Driver) -> Strategy[None]:
+        if self.options.queue:
+            return super().strategy(driver)
         sizes, seeds, rungs = self.options.batch_sizes, self.options.seeds, []
         for series in driver.series:
             run = driver.run_of(series.spec(sizes[0], seeds[0]))
@@ -69,16 +72,21 @@ class RungSearch(Search):
 
 
 class Rung(NamedTuple):
-    """One model on one budget, with the options of its search."""
+    """One model on one budget, with the options of its search.
+
+    Attributes:
+        scale: For a user's own trainer, it has no parameters until a run has reported them.
+        problem: A `Problem`, a user's function, or None for a command.
+    """
 
     scale: Scale
     size: int
-    problem: "Problem"
+    problem: Any
     options: Options
 
 
 def climb(
-    family: Callable[[int], "Problem"],
+    family: Family | None,
     model_sizes: Sequence[int],
     paired: bool,
     question: Question,
@@ -86,7 +94,7 @@ def climb(
 ) -> Result:
     """Runs a ladder, with the `given` options of its searches, for the run in `question`."""
     if others := {x for x in given if given[x] is not None} & STUDIES["ladder"].lacks:
-        raise InputError(f"a ladder trains a Problem on fixed budgets; drop {option(min(others))}")
+        raise InputError(f"a ladder trains on fixed budgets; drop {option(min(others))}")
     started, out = time.monotonic(), _checked_folder(given.get("out"))
     rungs = _rungs(family, model_sizes, paired, given, out)
     first = rungs[0].options
@@ -94,24 +102,64 @@ def climb(
     _check_reach(rungs, question)
 
     parts: list[Evidence] = []
-    for number, (scale, _, problem, options) in enumerate(rungs, 1):
-        if options.progress:
-            print(f"Rung {number} of {len(rungs)}: {scale}", file=sys.stderr)
+    for number, rung in enumerate(rungs, 1):
+        options = rung.options
+        if options.progress and not options.queue:
+            print(f"Rung {number} of {len(rungs)}: {rung.scale}", file=sys.stderr)
         if options.time_limit:
             left = max(options.time_limit - (time.monotonic() - started), 1e-9)
             options = msgspec.structs.replace(options, time_limit=left)
-        below = [ScaledSweep(sweep, question) for part in parts for sweep in part.sweeps]
-        guesses = hosts.decide(functools.partial(guesses_from, below, scale, options.batch_sizes))
-        parts.append(running.run_study(RungSearch(options, guesses), problem).evidence)
+        # A queue takes all the rungs at once, so none can start from the others.
+        below = [] if options.queue else list(zip(rungs, parts, strict=False))
+        guesses = hosts.decide(functools.partial(_guesses_for, rung, below, question))
+        parts.append(running.run_study(RungSearch(options, guesses), rung.problem).evidence)
         evidence = ladder_of(parts, len(rungs), question, out)
-        hosts.decide(functools.partial(write_ladder, evidence))
-        if not parts[-1].finished:
-            return result_of(evidence)
+        hosts.decide(functools.partial(_keep, evidence))
+        _check_reports(parts[-1], question, needs_parameters=len(set(model_sizes)) > 1)
+        if not (parts[-1].finished or options.queue):
+            break
+    if not evidence.finished:
+        return result_of(evidence)
     try:
         return predicted(result_of(evidence))
     except InputError as error:
         kept = f". The ladder's runs are kept in {out}" if out else ""
         raise InputError(f"{error}{kept}") from None
+
+
+def _keep(ladder: Evidence) -> None:
+    write_ladder(ladder)
+    running.write_script(ladder)
+
+
+def _check_reports(rung: Evidence, question: Question, *, needs_parameters: bool) -> None:
+    """Raises as soon as it shows that a user's own trainer does not report what the law needs."""
+    for sweep in rung.sweeps:
+        if not any(run.status == Status.COMPLETED for run in sweep.runs):
+            continue
+        if (needs_parameters or question.parameters) and not sweep.parameters:
+            raise InputError(
+                'the trainer does not say how large its model is; add "parameters" to its reports, '
+                "as BatchSizeCallback does, and name another folder"
+            )
+        if question.tokens and not sweep.tokens_per_example:
+            raise InputError(
+                f"the trainer reports no fixed length of its examples; give {option('examples')} "
+                f"in place of {option('tokens')}, which keeps the runs so far"
+            )
+
+
+def _guesses_for(
+    rung: Rung, below: Sequence[tuple[Rung, Evidence]], question: Question
+) -> dict[str, Guess]:
+    sweeps = [ScaledSweep(sweep, question) for _, part in below for sweep in part.sweeps]
+    scale = rung.scale
+    if sweeps and scale.parameters is None:
+        # The nearest model that has reported its size stands in for this one.
+        _, nearest = min(below, key=lambda pair: abs(pair[0].size - rung.size))
+        like = nearest.sweeps[0]
+        scale = Scale(like.parameters, scale.data * (like.tokens_per_example or 1))
+    return guesses_from(sweeps, scale, rung.options.batch_sizes)
 
 
 def guesses_from(
@@ -145,17 +193,13 @@ def _checked_folder(out: Any) -> Path | None:
 
 
 def _rungs(
-    family: Callable[[int], "Problem"],
+    family: Family | None,
     model_sizes: Sequence[int],
     paired: bool,
     given: dict[str, Any],
     out: Path | None,
 ) -> list[Rung]:
     """Every rung, the cheapest first. All are checked before any is trained."""
-    import jax
-
-    from cbs_jax.engine.task import parameter_shapes
-
     names = [name for name in ("fixed_tokens", "fixed_examples") if given.get(name) is not None]
     if len(names) != 1:
         either = f"{option('fixed_tokens')} or {option('fixed_examples')}"
@@ -177,13 +221,14 @@ def _rungs(
         )
         kept: dict[str, Any] = next(filter(None, rules), {})
         given = given | {name: value for name, value in kept.items() if given.get(name) is None}
-    problems = {size: _problem(family, size) for size in model_sizes}
-    if len({problem.tokens_per_example for problem in problems.values()}) > 1:
+    command = _command(family, given.get("command"), model_sizes)
+    problems = {size: None if command else _problem(family, size) for size in model_sizes}
+    if len(set(map(_tokens_per_example, problems.values()))) > 1:
         raise InputError("the models of a ladder must have the same tokens_per_example")
 
     def rung(size: int, budget: int) -> Rung:
-        problem, length = problems[size], problems[size].tokens_per_example or 1
-        examples = budget // length if names == ["fixed_tokens"] else budget
+        problem, length = problems[size], _tokens_per_example(problems[size])
+        examples = budget // (length or 1) if names == ["fixed_tokens"] else budget
         sizes = {
             x
             for x in (check_count("a batch size", b) for b in batch_sizes)
@@ -196,44 +241,69 @@ def _rungs(
             )
         folder = out and out / f"size-{size}-examples-{examples}"
         own = given | {names[0]: budget, "batch_sizes": sorted(sizes), "out": folder}
+        if command:
+            own["command"] = [fill(word, {"model_size": size}) for word in command]
         options = checking.checked_options(Search, problem, own)
-        parameters = sum(leaf.size for leaf in jax.tree.leaves(parameter_shapes(problem)[0]))
-        return Rung(
-            Scale(
-                parameters,
-                examples * length,
-                "tokens" if problem.tokens_per_example else "examples",
-            ),
-            size,
-            problem,
-            options,
-        )
+        data = (examples * length, "tokens") if length else (examples, "examples")
+        return Rung(Scale(_parameters(problem), *data), size, problem, options)
 
     rungs = itertools.starmap(rung, pairs)
-    return sorted(rungs, key=lambda x: (x.scale.parameters or 0) * x.scale.data)
+    return sorted(rungs, key=lambda x: (x.scale.parameters or x.size) * x.scale.data)
 
 
-def _problem(family: Callable[[int], "Problem"], size: int) -> "Problem":
-    from cbs_jax.problem.problem import Problem
+def _command(family: Family | None, command: Any, model_sizes: Sequence[int]) -> list[str]:
+    """The words of the command; none if the ladder has a family."""
+    if (family is None) == (command is None):
+        raise InputError(
+            f"give a ladder either a function from a size to a Problem, or {option('command')}"
+        )
+    words = [] if command is None else split(command)
+    if words and model_sizes[1:] and not any("{model_size}" in word for word in words):
+        raise InputError("the command has no {model_size}; put that where it takes the value")
+    return words
 
+
+def _problem(family: Any, size: int) -> Any:
+    """A `Problem`, or a user's function that trains."""
     if not callable(family):
         raise InputError(
             f"a ladder needs a function from a size to a Problem, not a {type(family).__name__}"
         )
     with blaming(f"making the problem of size {size}"):
         problem = family(size)
+    if callable(problem):
+        return problem
+    from cbs_jax.problem.problem import Problem
+
     if not isinstance(problem, Problem):
         raise InputError(
-            f"for size {size} the function gave a {type(problem).__name__}, and not a Problem"
+            f"for size {size} the function gave a {type(problem).__name__}, and not a Problem or "
+            "a function that trains"
         )
     return problem
 
 
+def _tokens_per_example(problem: Any) -> int | None:
+    return getattr(problem, "tokens_per_example", None)
+
+
+def _parameters(problem: Any) -> int | None:
+    if problem is None or callable(problem):
+        return None
+    import jax
+
+    from cbs_jax.engine.task import parameter_shapes
+
+    return sum(leaf.size for leaf in jax.tree.leaves(parameter_shapes(problem)[0]))
+
+
 def _check_reach(rungs: Sequence[Rung], question: Question) -> None:
     """Raises if these rungs could not speak for the wanted run, whatever they showed."""
-    span = Span([rung.scale for rung in rungs])
+    span = Span([x.scale._replace(parameters=x.scale.parameters or x.size) for x in rungs])
     if span.is_one_scale:
         raise InputError("a ladder needs several scales; give budgets or model sizes further apart")
+    if rungs[0].scale.parameters is None:
+        return _check_named(span, question)
     try:
         data = data_asked_for(question, span.unit, rungs[0].problem.tokens_per_example)
         span.locate(question.parameters, data)
@@ -243,6 +313,18 @@ def _check_reach(rungs: Sequence[Rung], question: Question) -> None:
         raise InputError(
             f"{sentence(reason.caveat)}. The models' parameters are {listed}"
         ) from None
+
+
+def _check_named(span: Span, question: Question) -> None:
+    """What can be told before a user's own trainer has reported its models' sizes."""
+    has_data, (models_vary, data_varies) = question.tokens or question.examples, span.varies
+    if span.is_confounded:
+        return
+    if models_vary and not question.parameters:
+        raise InputError(f"the answer depends on the parameters too; give {option('parameters')}")
+    if data_varies and not has_data:
+        amounts = f"{option('tokens')} or {option('examples')}"
+        raise InputError(f"the answer depends on the data too; give {amounts}")
 
 
 STUDY = Ladder

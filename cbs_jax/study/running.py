@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -9,12 +10,16 @@ import msgspec
 from cbs_jax import hosts
 from cbs_jax.core.evidence import Evidence
 from cbs_jax.core.scaling import FIRST_CANDIDATES
+from cbs_jax.report import queue
 from cbs_jax.report.result import Result
+from cbs_jax.store.folder import write_atomically
 from cbs_jax.study import checking
 from cbs_jax.study.display import Display
 from cbs_jax.study.driver import Driver
 from cbs_jax.study.kind import Study, own_question, result_of, study_of_kind
-from cbs_jax.trainers.external.trainer import ExternalTrainer
+from cbs_jax.trainers.external.command import Command
+from cbs_jax.trainers.external.queue import QueuedTrainer
+from cbs_jax.trainers.external.trainer import DrivenTrainer
 from cbs_jax.trainers.protocol import Trainer, Watcher
 
 
@@ -34,6 +39,7 @@ def run_study(study: Study, problem: Any) -> Result:
     def keep(evidence: Evidence) -> None:
         if evidence.folder:
             study.save(result(evidence))
+            write_script(evidence)
             write_page(result_of(evidence))
 
     with contextlib.ExitStack() as stack:
@@ -45,6 +51,15 @@ def run_study(study: Study, problem: Any) -> Result:
         if options.dry_run:
             return result(driver.plan())
         return result(driver.run(study.strategy(driver), keep))
+
+
+def write_script(evidence: Evidence) -> None:
+    """Keeps the script that starts the runs which a queue wants. It goes once none is wanted."""
+    if evidence.folder and evidence.wanted:
+        text = queue.as_script(evidence.wanted, Path.cwd())
+        write_atomically(evidence.folder / queue.SCRIPT, text)
+    elif evidence.folder:
+        (evidence.folder / queue.SCRIPT).unlink(missing_ok=True)
 
 
 def write_page(result: Result) -> None:
@@ -60,7 +75,10 @@ def _trainer(study: Study, problem: Any) -> Iterator[Trainer]:
     options = study.options
     if checking.is_external(problem, options.command):
         with hosts.alone():
-            yield ExternalTrainer(checking.user_trainer(problem, options.command), options)
+            if options.queue:
+                yield QueuedTrainer(Command(options.command), options)
+            else:
+                yield DrivenTrainer(checking.user_trainer(problem, options.command), options)
         return
 
     import jax

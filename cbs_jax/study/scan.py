@@ -9,6 +9,7 @@ from cbs_jax.study.budget_search import BudgetSearch
 from cbs_jax.study.driver import Driver
 from cbs_jax.study.kind import Needs, Study
 from cbs_jax.study.requests import Strategy, middle, to_the_end, together
+from cbs_jax.study.rounds import Rounds
 from cbs_jax.study.tuning import RateTuner, Series
 
 
@@ -36,7 +37,9 @@ class Scan(Study):
             )
         strategies = []
         for series in driver.series if sizes else ():
-            if isinstance(series.objective, FixedData):
+            if self.options.queue and series.grid:
+                strategies.append(Rounds(series, sizes, seeds, self.options.overhead).scan())
+            elif isinstance(series.objective, FixedData):
                 strategies.append(BudgetSearch(series, sizes, seeds, self.options.overhead).scan())
             else:
                 strategies += [every_size(series, sizes, seed) for seed in seeds]

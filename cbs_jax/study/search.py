@@ -6,6 +6,7 @@ from cbs_jax.study.budget_search import BudgetSearch
 from cbs_jax.study.driver import Driver
 from cbs_jax.study.kind import Study
 from cbs_jax.study.requests import Strategy, together
+from cbs_jax.study.rounds import Rounds
 from cbs_jax.study.target_search import TargetSearch
 from cbs_jax.study.tuning import Series
 
@@ -20,8 +21,11 @@ class Search(Study):
 
 
 def search_of(series: Series, options: Options) -> Strategy[None]:
+    arguments = series, options.batch_sizes, options.seeds, options.overhead
+    if options.queue:
+        return Rounds(*arguments).search()
     kind = BudgetSearch if isinstance(series.objective, FixedData) else TargetSearch
-    return kind(series, options.batch_sizes, options.seeds, options.overhead).search()
+    return kind(*arguments).search()
 
 
 STUDY = Search

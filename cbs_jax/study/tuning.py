@@ -19,6 +19,8 @@ IN_STEP = 1.2
 FIRST_LOOK = 32
 # A run has stalled if doubling its steps closed less than this share of its gap to the target.
 _STALLED = 0.1
+# Where the best rate is the last that was tried, a round tries those so many positions further.
+_BEYOND_AN_END = 1, 2, 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,11 +65,12 @@ class RateTuner:
         *,
         start: int | None = None,
         most: int = MAX_CANDIDATES,
+        positions: Sequence[int] | None = None,
     ) -> None:
-        """It starts around the position `start`, or else at the best of a similar size, `near`."""
+        """It starts at `positions`, or around `start`, or at the best of a similar size, `near`."""
         self.series, self.spec, self._most = series, spec, most
         start = near.leader if start is None and near else start
-        positions = series.grid.around(start) if series.grid else [0]
+        positions = positions or (series.grid.around(start) if series.grid else [0])
         self._runs = {position: self._unstarted(position) for position in positions}
         self._guess = positions[len(positions) // 2]
         self._level = FIRST_LOOK
@@ -140,6 +143,20 @@ class RateTuner:
         yield from self._catch_up(steps, is_race=False)
         yield from self._release()
 
+    def one_round(self) -> Strategy[None]:
+        """Trains at once, to their ends, the candidates that wait, or else the best's neighbours.
+
+        It is for a queue, where a further round costs more than a further run.
+        """
+        if self.series.grid and not self._paused() and self._may_improve():
+            leader = self.leader
+            for way in -1, 1:
+                is_at_end = not any((position - leader) * way > 0 for position in self._runs)
+                for distance in _BEYOND_AN_END if is_at_end else [1]:
+                    position = leader + way * distance
+                    self._runs.setdefault(position, self._unstarted(position))
+        yield from self._train(self._paused(), MAX_STEPS)
+
     def _catch_up(self, steps: float, *, is_race: bool = True) -> Strategy[None]:
         """Brings every candidate to so many steps, or in a race to those of the winner."""
         while True:
@@ -181,25 +198,29 @@ class RateTuner:
 
     def _next_position(self, steps: int) -> int | None:
         """One more candidate, if no rate on one side of the best has been measured."""
-        best, leader = self.best, self.leader
         is_early = steps < FIRST_LOOK and not self.ended
-        if not self.series.grid or is_early or len(self._runs) >= self._most:
+        if not self.series.grid or is_early or not self._may_improve():
             return None
-        if best.reached and best.steps == 1 and leader == min(self._runs):
-            return None  # No rate can beat one step.
-        losses = [run.final_loss for run in self._runs.values() if run.status == Status.COMPLETED]
-        if losses.count(best.final_loss) > 1:
-            return None  # A tie points in no direction.
-
+        leader = self.leader
         failed = {position for position, run in self._runs.items() if run.status == Status.FAILED}
         measured = self._runs.keys() - failed
-        for way in (-1, 1) if leader in measured else ():
+        for way in -1, 1:
             if not any((position - leader) * way > 0 for position in measured):
                 # A failure says nothing of its rate, so one is stepped over. Two end that side.
                 for position in leader + way, leader + 2 * way:
                     if position not in failed:
                         return position
         return None
+
+    def _may_improve(self) -> bool:
+        best = self.best
+        if len(self._runs) >= self._most or best.status == Status.FAILED:
+            return False
+        if best.reached and best.steps == 1 and self.leader == min(self._runs):
+            return False  # No rate can beat one step.
+        # A tie points in no direction.
+        losses = [run.final_loss for run in self._runs.values() if run.status == Status.COMPLETED]
+        return losses.count(best.final_loss) <= 1
 
     def _spec_at(self, position: int) -> RunSpec:
         grid = self.series.grid

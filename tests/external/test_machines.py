@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 import cbs_jax as cbs
-from cbs_jax.trainers.external.trainer import ExternalTrainer
+from cbs_jax.trainers.external.trainer import DrivenTrainer
 
 pytestmark = pytest.mark.usefixtures("no_page", "cli")
 TRAINER = """
@@ -92,13 +92,13 @@ def test_a_trainer_and_its_children_end_when_the_study_is_killed():
 def test_a_full_disk_stops_the_study_at_once(whose, monkeypatch):
     failure = f"OSError({errno.ENOSPC}, {os.strerror(errno.ENOSPC)!r})"
     Path("train.py").write_text(f"raise {failure}")
-    started, log_of = [], ExternalTrainer._log_of
+    started, log_of = [], DrivenTrainer._log_of
 
     def log(self, run):
         started.append(run)
         return Path("/dev/full").open("w", 1) if whose == "the log's" else log_of(self, run)
 
-    monkeypatch.setattr(ExternalTrainer, "_log_of", log)
+    monkeypatch.setattr(DrivenTrainer, "_log_of", log)
     with pytest.raises(cbs.InputError, match="cannot write.*No space left"):
         cbs.scan(
             command=f"{sys.executable} train.py {{batch_size}}", batch_sizes=[1, 2, 4], target=1

@@ -226,7 +226,7 @@ def test_a_folder_of_format_1_opens_whole(cli):
         found = json.loads(fingerprint(Evidence([run]))[0])
         assert (found["statistics"] or {}).pop("noise_scale_lower_bound", None) is None
         unknown = ["seconds", "full_loss_steps", "failure", "schedule_end", *SETUP_COLUMNS]
-        unknown += "devices", "microbatch_size"
+        unknown += "devices", "microbatch_size", "parameters", "tokens_per_example"
         assert stored | dict.fromkeys(unknown) | {"examples_repeated": 0} == found
     assert result.fit().groups[0].use
     assert result.theory()[0].bound > result.theory()[0].vi > 0

@@ -10,7 +10,7 @@ import signal
 import socket
 import subprocess
 import threading
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TextIO
 
@@ -30,7 +30,7 @@ _SHELL_WORDS = {"|", "||", "&", "&&", ";", "<", ">", ">>", "2>", "2>&1"}
 # A trainer is named after the first such file among its arguments. That is part of its runs' IDs.
 _SCRIPTS = ".py", ".sh", ".yaml", ".yml", ".toml", ".gin", ".jl", ".r"
 _INTERPRETER = re.compile(r"python[\d.]*t?$")
-_LONGEST_LINE = 2**20
+LONGEST_LINE = 2**20
 
 # Where a command numbers the machine's devices, and not those that it was allotted.
 _VARIABLE = r"(?:CUDA|HIP|NVIDIA|ROCR|TPU|ASCEND_RT)_VISIBLE_(?:DEVICES|CHIPS)|ZE_AFFINITY_MASK"
@@ -47,6 +47,11 @@ def split(command: str | Sequence[str]) -> list[str]:
         return shlex.split(command) if isinstance(command, str) else list(map(os.fspath, command))
     except (ValueError, TypeError) as error:
         raise InputError(f"cannot split the command into arguments: {error}") from None
+
+
+def fill(word: str, values: Mapping[str, object]) -> str:
+    """Braces around any other name are the user's own, and stay."""
+    return _PLACEHOLDER.sub(lambda match: str(values.get(match[1], match[0])), word)
 
 
 class Command:
@@ -101,12 +106,18 @@ class Command:
         with processes.Watchdog(GRACE_SECONDS) as self._watchdog:
             yield
 
-    def training(self, trial: Trial) -> "Process":
-        port = _free_port()
+    def filled(self, trial: Trial, port: int, words: Sequence[str] = ()) -> list[str]:
+        """Its arguments, or those `words`, with the trial's values in their placeholders."""
         values = {"port": port, **trial.hyperparameters, **trial._asdict()}
         del values["hyperparameters"]
-        words = _with_device(self.words, trial.job)
-        filled = [_PLACEHOLDER.sub(lambda x: str(values.get(x[1], x[0])), word) for word in words]
+        return [fill(word, values) for word in words or self.words]
+
+    def hidden(self, text: str) -> str:
+        return redaction.hide(text, self._secrets)
+
+    def training(self, trial: Trial) -> "Process":
+        port = _free_port()
+        filled = self.filled(trial, port, _with_device(self.words, trial.job))
         # Our hook goes first on Python's path, also where the command sets that path itself.
         folder = str(Path(hook.__file__).parent)
         arguments = [re.sub(r"^PYTHONPATH=", lambda x: f"{x[0]}{folder}:", word) for word in filled]
@@ -153,7 +164,7 @@ class Process:
         output = process.stdout
         threading.Thread(target=self._end_with, args=[process], daemon=True).start()
         try:
-            while line := output.readline(_LONGEST_LINE):
+            while line := output.readline(LONGEST_LINE):
                 if report := fields_in(line):
                     yield report
                 else:

@@ -10,7 +10,7 @@ import json
 import math
 import os
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -113,6 +113,16 @@ class TrainerInputs:
         record.files = self._digests_of(files | record.files.keys())
         record.variables = project.variables_named(words)
         record.values = {x: y for x, y in self._reach.digests.items() if x not in record.outputs}
+
+    def after_queued_runs(self, last_run: float) -> None:
+        """Nobody saw those runs, so what changed until the last one's end may be their output."""
+        self._find_outputs([], last_run + GRACE_SECONDS)
+
+    def before_queued_runs(self) -> None:
+        """Nobody will see what they open, so a module counts if some input names it."""
+        files, _ = self._used_files(by_module_name=True)
+        self._record.opened |= {path for path in files if path.endswith(project.CODE)}
+        self.begin()
 
     def before_runs(self) -> None:
         """No run is going, so only what changes from now on may be the trainer's doing."""
@@ -277,17 +287,11 @@ def recognised(
         notes = (store.folder.path if store.folder else Path(scratch)).absolute() / OPENED
         recorded = store.settings.get("inputs")
         inputs = TrainerInputs(trainer, recorded, notes)
-        has_results = any(x.curve and x.status != Status.FAILED for x in store.runs.values())
-        if store.folder and has_results:
+        if store.folder and _has_results(store):
             changes = (
                 inputs.changes() if recorded else _changes_since_format_2(trainer, store, inputs)
             )
-            if changes and not assume_unchanged:
-                raise InputError(
-                    f"{store.folder.path} holds a different scan: its trainer has changed "
-                    f"since, in {listed(changes)}; name another folder. {if_unchanged()}"
-                )
-            store.note_assumption(listed(changes))
+            _accept(changes, store, assume_unchanged)
         store.settings["problem"]["trainer"].pop("code", None)
         with writing(notes):
             inputs.begin()
@@ -299,6 +303,40 @@ def recognised(
             inputs.end()
             store.keep_inputs(inputs.to_dict())
             notes.unlink()
+
+
+def recognise_queued(
+    trainer: UserTrainer, store: RunStore, assume_unchanged: bool, logs: Sequence[Path]
+) -> None:
+    """Records the inputs, or raises if they are not those of the queued runs with these `logs`."""
+    assert store.folder
+    notes, recorded = store.folder.path.absolute() / OPENED, store.settings.get("inputs")
+    inputs = TrainerInputs(trainer, recorded, notes)
+    if logs:
+        inputs.after_queued_runs(max(log.stat().st_mtime for log in logs))
+    if recorded and (logs or _has_results(store)):
+        _accept(inputs.changes(), store, assume_unchanged)
+    elif _has_results(store):
+        _accept(_changes_since_format_2(trainer, store, inputs), store, assume_unchanged)
+    store.settings["problem"]["trainer"].pop("code", None)
+    with writing(notes):
+        inputs.before_queued_runs()
+    notes.unlink()
+    store.settings["inputs"] = inputs.to_dict()
+
+
+def _has_results(store: RunStore) -> bool:
+    return any(run.curve and run.status != Status.FAILED for run in store.runs.values())
+
+
+def _accept(changes: list[str], store: RunStore, assume_unchanged: bool) -> None:
+    assert store.folder
+    if changes and not assume_unchanged:
+        raise InputError(
+            f"{store.folder.path} holds a different scan: its trainer has changed since, in "
+            f"{listed(changes)}; name another folder. {if_unchanged()}"
+        )
+    store.note_assumption(listed(changes))
 
 
 def listed(changes: list[str]) -> str:

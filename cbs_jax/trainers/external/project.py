@@ -12,6 +12,7 @@ from pathlib import Path
 
 from cbs_jax import redaction
 from cbs_jax.core.run import digest
+from cbs_jax.store import ladders
 from cbs_jax.store.folder import Folder
 
 CODE = ".py", ".sh", ".bash", ".sbatch", ".jl", ".r", ".lua", ".js"
@@ -46,7 +47,8 @@ def files_under(folders: Iterable[Path]) -> Iterator[Path]:
             entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
         names = {entry.name for entry in entries}
         is_environment = not names.isdisjoint(["pyvenv.cfg", "conda-meta"])
-        is_results = "settings.json" in names and Folder(folder).holds_a_scan()
+        is_study = "settings.json" in names and Folder(folder).holds_a_scan()
+        is_results = is_study or ladders.RECORD in names
         is_other = is_environment or len(entries) > MOST_ENTRIES
         if is_results or (is_other and folder not in roots):
             continue

@@ -8,37 +8,32 @@ it. If not, it is stopped.
 import contextlib
 import dataclasses
 import errno
-import itertools
 import math
 import os
-import platform
 import shutil
 import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
-from importlib.metadata import version
 from typing import Any, TextIO
 
-from cbs_jax.core.option_types import as_list, check_run_count
-from cbs_jax.core.options import OPTIONS, Options
-from cbs_jax.core.run import Run, Status, describe, place_of, plain
+from cbs_jax.core.options import Options
+from cbs_jax.core.run import Run, Status, place_of
 from cbs_jax.errors import InputError, option
 from cbs_jax.logs.judging import Judge, is_cut_short
 from cbs_jax.logs.reports import Failure
 from cbs_jax.store.folder import writing
 from cbs_jax.store.resuming import if_unchanged
 from cbs_jax.store.run_store import RunStore
+from cbs_jax.trainers.external.base import ExternalTrainer
 from cbs_jax.trainers.external.inputs import listed, recognised
 from cbs_jax.trainers.external.interface import (
     GRACE_SECONDS,
     START,
     Training,
-    Trial,
     UserTrainer,
 )
 from cbs_jax.trainers.protocol import Job, Stop, Stopped, Watcher
-from cbs_jax.trainers.runs import OptimizerSettings, lay_out
 
 POLL_SECONDS = 0.2
 _CUT_SHORT = (
@@ -190,69 +185,17 @@ class LiveRun:
                     self.disk_error = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
-class ExternalTrainer:
+class DrivenTrainer(ExternalTrainer):
     """Meets the protocol `Trainer`. A run that is ended before its time has to start again."""
 
-    examples, can_pause, has_eval_params = None, False, False
-
     def __init__(self, trainer: UserTrainer, options: Options) -> None:
-        self._user = trainer
-        self.options = options
-        grid = {name: as_list(values) for name, values in (options.hyperparameters or {}).items()}
-        check_run_count(math.prod(map(len, grid.values())))
-        self.optimizers = [
-            OptimizerSettings(trainer.name, dict(zip(grid, x, strict=True)), options.learning_rates)
-            for x in itertools.product(*grid.values())
-        ]
-        self.runs = [run for _, run in lay_out(self.optimizers, options, None)]
-        self._given = {describe(x.name, plain(x.hyperparameters), None): x for x in self.optimizers}
+        super().__init__(trainer, options)
         self._waiting: list[Job] = []
         self._live: dict[int, LiveRun] = {}  # By the number of the job that each takes up.
         self._news = threading.Event()
         # The runs that ended by themselves in this study, and may prove to have been cut short.
         self._ended_alone: set[str] = set()
         self._has_looked_through_project = False
-
-    def can_branch(self, run: Run) -> bool:
-        return False
-
-    def describe(self, *, with_digests: bool) -> dict[str, Any]:
-        unknown = (
-            "model",
-            "parameters",
-            "examples",
-            "shapes",
-            "code",
-            "data",
-            "eval_data",
-            "augment",
-        )
-        options = {name: getattr(self.options, name) for name, x in OPTIONS.items() if x.recorded}
-        description = {
-            "problem": dict.fromkeys(unknown) | {"trainer": self._user.identity()},
-            "options": options,
-            "optimizers": {name: {"kind": None, "code": []} for name in self._given},
-            "annealed": [],
-            "jax": {},
-            "versions": {"python": platform.python_version(), "cbs-jax": version("cbs-jax")},
-        }
-        return dict(plain(description))
-
-    def update_digest(self, run: Run, *, with_eval_params: bool = True) -> str | None:
-        """A trainer that is told its budget may anneal over it."""
-        return str(run.max_steps) if self._user.knows_budget else None
-
-    def accumulation(self, run: Run) -> None:
-        return None
-
-    def had_varying_digest(self) -> bool:
-        return False
-
-    def seconds_a_step(self, run: Run) -> None:
-        return None
-
-    def explain_divergence(self) -> None:
-        """Only the user's trainer knows."""
 
     @contextlib.contextmanager
     def continuing(self, store: RunStore, watcher: Watcher) -> Iterator[None]:
@@ -383,11 +326,8 @@ class ExternalTrainer:
             before = self._store.runs[job.run.run_id]
             run = job.run
             run = dataclasses.replace(run, examples_repeated=before.examples_repeated + before.sfo)
-            settings = self._given[run.optimizer_name].hyperparameters
-            trial = Trial(
-                run.batch_size, run.learning_rate, run.seed, run.max_steps, settings, number
-            )
-            work = job._replace(run=run), self._user.training(trial), self._log_of(run)
+            training = self._user.training(self._trial(run, number))
+            work = job._replace(run=run), training, self._log_of(run)
             self._live[number] = LiveRun(*work, self.options, self._news)
 
     def _log_of(self, run: Run) -> TextIO:
