@@ -168,13 +168,14 @@ def test_a_trainers_own_cap_is_believed_once_a_run_has_ended_there_twice():
 @pytest.mark.filterwarnings("ignore:asking again")
 def test_an_edit_between_rounds_is_noticed_once_a_run_has_reported():
     Path("model.py").write_text("WIDTH = 1")
-    Path("train.py").write_text("import model\nsave('checkpoint.pt')")
+    Path("train.py").write_text("import model\nsave('checkpoint.pt', 'best.pt')")
     Path("checkpoint.pt").write_bytes(b"\xff earlier work")
     (run,) = queued(**ONE_RUN, **BUDGET).next
     write(run, "SyntaxError")
     Path("model.py").write_text("WIDTH = 2")
     (run,) = queued(**ONE_RUN, **BUDGET).next
     Path("checkpoint.pt").write_bytes(b"\xff what the run saved")
+    Path("best.pt").write_bytes(b"\xff a new output")
     Path("slurm-1_1.out").write_text("")
     write(run, output_of(run))
     assert queued(**ONE_RUN, **BUDGET).next

@@ -115,8 +115,11 @@ class TrainerInputs:
         record.values = {x: y for x, y in self._reach.digests.items() if x not in record.outputs}
 
     def after_queued_runs(self, last_run: float) -> None:
-        """Nobody saw those runs, so what changed until the last one's end may be their output."""
+        """Nobody saw those runs, so new files, and changes until the last one's end, are theirs."""
         self._find_outputs([], last_run + GRACE_SECONDS)
+        for path in self._all_files() - self._record.files.keys():
+            if _changed_at(path) > self._record.started and not self._is_source(path):
+                self._set_apart(path)
 
     def before_queued_runs(self) -> None:
         """Nobody will see what they open, so a module counts if some input names it."""
