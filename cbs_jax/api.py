@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from cbs_jax.trainers.compiled.optimizers import Optimizers
     from cbs_jax.trainers.external.function import Train
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+F = TypeVar("F", bound=Callable[..., Any])
 _OF_A_LOOP = "batch_sizes", "overhead", "multiple_of"
 
 
@@ -72,7 +72,7 @@ class ScanOptions(TypedDict, total=False):
     handle_signals: bool
 
 
-def _listing_options(function: Function) -> Function:
+def _listing_options(function: F) -> F:
     """Puts the help of each option that `function` names at the `{options}` in its docstring."""
     lines = (
         f"{name}: {OPTIONS[name].help}" for name in function.__annotations__ if name in OPTIONS
@@ -298,7 +298,7 @@ def fit(
         default a study's own, or 0.2.
       reference_batch: B_ref in `b_overhead`.
       multiple_of: what the size to use must be a multiple of, such as devices × micro-batch.
-      **reading: how to read logs, as the manual's page on logs lists.
+      **reading: how to read logs, with a keyword for each flag in `cbs-jax fit --help`.
 
     Returns:
       The answers for each optimizer and rate. Print it to read them.

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 _PACKAGE = str(Path(__file__).parent)
-# While a command runs: the flag that stands for each keyword.
+# While a command runs: the flags that are not spelt as their keywords are.
 _FLAGS: dict[str, str] = {}
 
 
@@ -36,12 +36,12 @@ class HostLost(RuntimeError):
 
 def option(keyword: str) -> str:
     """An option as the user writes it: a keyword in Python, and a flag at the command line."""
-    return _FLAGS.get(keyword, keyword)
+    return _FLAGS.get(keyword, f"--{keyword.replace('_', '-')}") if _FLAGS else keyword
 
 
 @contextlib.contextmanager
 def naming_flags(flags: Mapping[str, str]) -> Iterator[None]:
-    """Makes `option` give these flags, in every thread."""
+    """Makes `option` give flags, in every thread. `flags` has the irregular ones."""
     _FLAGS.update(flags)
     try:
         yield

@@ -53,7 +53,7 @@ class PilotFit:
 
 def predict(evidence: Evidence, question: Question) -> list[Answer]:
     """An answer for each optimizer and rate of an estimate, unless another target is asked for."""
-    if question.target is not None:
+    if not evidence.has_target(question.target):
         return fit(evidence, question)
     series = dataclasses.replace(evidence, runs=evidence.asked_runs).series()
     unbegun = {label: Sweep(Target(), (), label) for label in evidence.study["labels"]}

@@ -83,11 +83,12 @@ class FoundRamp(RampComparison):
 
 def find(evidence: Evidence, question: Question) -> list[Answer]:
     """For each series of a search for ramps, the best constant size with the ramp beside it."""
-    if question.target is not None:
+    if not evidence.has_target(question.target):
         return fit(evidence, question)
     ended = [run for run in evidence.runs if run.status != Status.RUNNING]
-    series = dataclasses.replace(evidence, runs=ended).series().values()
-    return [_with_ramp(fit_sweep(x, question), evidence) for x in series if x.by_size]
+    series = dataclasses.replace(evidence, runs=ended).series()
+    answers = {label: fit_sweep(x, question) for label, x in series.items() if x.by_size}
+    return [_with_ramp(answer, label, evidence) for label, answer in answers.items()]
 
 
 def comparisons_of(evidence: Evidence) -> Iterator[RampComparison]:
@@ -96,13 +97,19 @@ def comparisons_of(evidence: Evidence) -> Iterator[RampComparison]:
     A ramp that `find_ramp` chose was lucky on the seeds that chose it, so those do not count. On
     its fresh seeds it is compared as `find_ramp` compared it.
     """
-    fresh, tried = (set(evidence.settings.get(x, ())) for x in ("fresh_seeds", "tried_ramps"))
+    fresh_seeds = set(evidence.settings.get("fresh_seeds", ()))
+    tried = set(evidence.settings.get("tried_ramps", ()))
     ended = [run for run in evidence.runs if run.status != Status.RUNNING]
-    found = {(run.series, run.ramp) for run in ended if run.ramp and try_key(run) in tried}
-    others = [run for run in ended if not (run.ramp and try_key(run) in tried)]
-    is_found = {run.run_id: (run.series, run.ramp) in found for run in others}
-    chosen = [x for x in others if x.seed in fresh and (not x.ramp or is_found[x.run_id])]
-    given = [x for x in others if not (x.seed in fresh and is_found[x.run_id])]
+    choosing = {run.run_id: run for run in ended if run.ramp and try_key(run) in tried}
+    searched = {(run.series, run.ramp) for run in choosing.values()}
+    others = [run for run in ended if run.run_id not in choosing]
+
+    def measures_a_choice(run: Run) -> bool:
+        return run.seed in fresh_seeds and (run.series, run.ramp) in searched
+
+    fresh_constants = [run for run in others if run.seed in fresh_seeds and not run.ramp]
+    chosen = [*fresh_constants, *filter(measures_a_choice, others)]
+    given = [run for run in others if not measures_a_choice(run)]
     for runs in chosen, given:
         yield from _comparisons(dataclasses.replace(evidence, runs=runs))
 
@@ -124,8 +131,8 @@ def _comparisons(evidence: Evidence) -> Iterator[RampComparison]:
         yield dataclasses.replace(compare(best, by_size, objective), learning_rate=rate)
 
 
-def _with_ramp(constant: Answer, evidence: Evidence) -> Answer:
-    label, fresh_seeds = constant.label, evidence.settings.get("fresh_seeds", ())
+def _with_ramp(constant: Answer, label: str, evidence: Evidence) -> Answer:
+    fresh_seeds = evidence.settings.get("fresh_seeds", ())
     own = [
         x for x in evidence.asked_runs if label == dataclasses.replace(x, shortened_by=None).series
     ]
@@ -135,12 +142,12 @@ def _with_ramp(constant: Answer, evidence: Evidence) -> Answer:
         "examples_to_measure": evidence.examples_used(fresh),
     }
     chosen = next((run for run in reversed(fresh) if run.ramp), None)
-    if chosen is None or not evidence.finished:
-        reason = Caveat("no ramp tried" if evidence.finished else "ramp unfinished")
+    reason = _why_no_ramp(chosen, evidence, constant.question)
+    if reason or chosen is None:
         return dataclasses.replace(
             constant,
             basis=(FoundRamp(label=label, **costs), *constant.basis),
-            warnings=(reason, *constant.warnings),
+            warnings=(*filter(None, [reason]), *constant.warnings),
         )
     compared = [run for run in fresh if run.ramp in (None, chosen.ramp)]
     (comparison,) = _comparisons(dataclasses.replace(evidence, runs=compared))
@@ -152,6 +159,16 @@ def _with_ramp(constant: Answer, evidence: Evidence) -> Answer:
     found = FoundRamp(**vars(comparison) | to_paste | costs)
     warnings = *_caveats(found, constant, evidence), *(() if found.wins else constant.warnings)
     return dataclasses.replace(constant, basis=(found, *constant.basis), warnings=warnings)
+
+
+def _why_no_ramp(chosen: Run | None, evidence: Evidence, question: Question) -> Caveat | None:
+    if not evidence.finished:
+        return Caveat("ramp unfinished")
+    if not (chosen and chosen.ramp):
+        return Caveat("no ramp tried")
+    if any(stage.batch_size % (question.multiple_of or 1) for stage in chosen.ramp.stages):
+        return Caveat("ramp does not divide", {"multiple": question.multiple_of})
+    return None
 
 
 def _to_paste(run: Run, evidence: Evidence) -> Ramp:

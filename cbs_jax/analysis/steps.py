@@ -310,12 +310,14 @@ def caveats_of(answer: Answer, spikes: Sequence[int]) -> Iterator[Caveat]:
 
 def refusal_of(answer: Answer) -> Caveat:
     """Why an answer has no curves."""
+    statuses = {run.status for runs in answer.sweep.best_runs.values() for run in runs}
+    if Status.RUNNING in statuses:
+        return Caveat("not ended")
     reached = _reached(answer)
     if reached:
         following = answer.next_batch_sizes
         kind = "one size reached" if following else "one size reached, none to add"
         return Caveat(kind, {"size": reached[0], "sizes": following})
-    statuses = {run.status for runs in answer.sweep.best_runs.values() for run in runs}
     if statuses == {Status.STOPPED}:
         return Caveat("all stopped")
     return Caveat("all diverged" if statuses == {Status.DIVERGED} else "all fell short")

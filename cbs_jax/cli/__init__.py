@@ -30,7 +30,7 @@ for command in (
     *map(train.make_command, STUDIES),
     *(answers.fit, answers.report, answers.extrapolate, answers.theory),
 ):
-    app.command(cls=SectionedCommand)(command)
+    app.command(cls=SectionedCommand, short_help=command.__doc__)(command)
 
 
 def _print_version(wanted: bool) -> None:

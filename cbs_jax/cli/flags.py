@@ -8,7 +8,7 @@ import msgspec
 import typer
 
 from cbs_jax.cli.output import MAIN
-from cbs_jax.cli.study_file import read_study
+from cbs_jax.cli.study_file import read_study_file
 from cbs_jax.core import option_types as types
 from cbs_jax.core.options import OPTIONS, STUDIES, Option, Options, Role, declared
 from cbs_jax.errors import InputError
@@ -146,9 +146,8 @@ DEFAULTS: dict[str, Any] = {
 LADDER_SIZES = "1..512"
 
 
-# By keyword, each flag as it is typed.
-SPELLINGS = {name: f"--{name.replace('_', '-')}" for name in (*FLAGS, "reference_batch", "epsilon")}
-SPELLINGS |= {keyword: SPELLINGS[flag] for flag, keyword in KEYWORDS.items()}
+# By keyword, the flags of another name.
+SPELLINGS = {name: f"--{x.flag.replace('_', '-')}" for name, x in OPTIONS.items() if x.flag}
 SPELLINGS |= {"dtype": "--token-dtype"}
 # The help lists the flags in this order. Any others come last, as those of the machine.
 SECTIONS = {
@@ -206,7 +205,7 @@ def _parameter(name: str, default: Any, section: str) -> inspect.Parameter:
 
 def resolve(study: Path | None, flags: dict[str, Any]) -> dict[str, Any]:
     """The values that are set, parsed, by flag. A flag overrides the study file."""
-    given = read_study(study, list(flags)) if study else {}
+    given = read_study_file(study, list(flags)) if study else {}
     given |= {name: value for name, value in flags.items() if value not in (None, [], ())}
     values = {}
     for name, value in given.items():

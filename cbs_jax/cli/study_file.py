@@ -13,7 +13,7 @@ _ALIASES = {"optimizers": "optimizer", "learning_rates": "lr", "learning_rate": 
 _PATHS = ("data", "problem", "out", "cache_dir", "reference")
 
 
-def read_study(file: Path, names: list[str]) -> dict[str, Any]:
+def read_study_file(file: Path, names: list[str]) -> dict[str, Any]:
     """The file's values by flag, each one of `names`. Paths in it start from its own folder."""
     try:
         with check_local(file).open("rb") as stream:

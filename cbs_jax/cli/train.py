@@ -175,5 +175,6 @@ def default_folder(command: str, values: dict[str, Any]) -> Path:
     parts = [flags.problem] if flags.problem else [flags.data, flags.model]
     parts = parts[:1] if command == "ladder" else parts
     parts = ["command"] if "command" in values else parts
-    name = "-".join([command] * (command != "scan") + [Path(part).stem for part in parts])
+    stems = [Path(part).stem for part in parts]
+    name = "-".join(stems if command == "scan" else [command, *stems])
     return Path("cbs-results", f"{re.sub(r'[^A-Za-z0-9]+', '-', name)}-{digest(study)}")

@@ -223,7 +223,9 @@ class Answer:
         raise AttributeError(f"this answer has no {name!r}")
 
     def __repr__(self) -> str:
-        size = self.use["batch_size"] if self.use else None
+        size: object = self.use["batch_size"] if self.use else None
+        if getattr(self, "wins", False):
+            size = f"a ramp from {self.ramp.stages[0].batch_size}, or else {size}"
         cheapest = self.b_star.value and round(self.b_star.value)
         found = f"use {size}, recommended {self.recommended.value}, b_star {cheapest}"
         return f"Answer({self.label!r}: {found})"

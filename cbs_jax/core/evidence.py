@@ -25,6 +25,7 @@ class Evidence:
         settings: A study's, as `settings.json` has them. Logs have none.
         folder: Where the study is kept.
         name: That of the file or folder of any logs.
+        prefix: What its sweeps' names start with, to tell them from those of other parts.
         notes: How any logs were read.
         given_sweeps: Without these, its sweeps follow from a study's runs and settings.
         parts: The studies and logs that it joins, if there are several.
@@ -34,6 +35,7 @@ class Evidence:
     settings: dict[str, Any] = dataclasses.field(default_factory=dict)
     folder: Path | None = None
     name: str = ""
+    prefix: str = ""
     notes: Sequence[str] = ()
     given_sweeps: Sequence[Sweep] = ()
     parts: Sequence["Evidence"] = ()
@@ -59,6 +61,10 @@ class Evidence:
         """The record of the latest study: its `kind`, what it was given and what it asked for."""
         study: Mapping[str, Any] = self.settings.get("study", {})
         return study
+
+    def has_target(self, asked: float | None) -> bool:
+        """Whether its study's runs stopped at the target that is `asked` for, if any is."""
+        return asked is None or asked == self.options.get("target")
 
     @property
     def finished(self) -> bool:
@@ -86,22 +92,30 @@ class Evidence:
     @functools.cached_property
     def sweeps(self) -> Sequence[Sweep]:
         """One for each optimizer, model and objective."""
-        return self.given_sweeps or (self._sweeps_of_study() if self.options else ())
+        sweeps = self.given_sweeps or (self._sweeps_of_study() if self.options else ())
+        return list(map(self._with_prefix, sweeps))
+
+    def _with_prefix(self, sweep: Sweep) -> Sweep:
+        if not self.prefix:
+            return sweep
+        name = f"{self.prefix}: {sweep.name}" if sweep.name else self.prefix
+        return dataclasses.replace(sweep, name=name, labels={**sweep.labels, "source": self.prefix})
 
     def _sweeps_of_study(self) -> list[Sweep]:
         groups = grouped(constant(self.runs), lambda x: (sweep_name(x), x.fixed_examples or 0))
-        places = {name: place for place, name in enumerate(dict(groups.keys()))}
-        in_order = sorted(groups, key=lambda key: (places[key[0]], key[1]))
+        names = list(dict.fromkeys(name for name, _ in groups))
+        in_order = sorted(groups, key=lambda key: (names.index(key[0]), key[1]))
         return [self._sweep(groups[key]) for key in in_order]
 
     def series(self) -> dict[str, Sweep]:
-        """By `Run.series`: a sweep for each optimizer, given rate and budget."""
-        budgets = grouped(constant(self.runs), lambda run: (run.label, run.fixed_examples))
+        """By `Run.series`: a sweep for each optimizer, given rate and budget of one study."""
+        runs = constant(self.runs) if self.options else []
+        budgets = grouped(runs, lambda run: (run.label, run.fixed_examples))
         found = {}
-        for (label, _), runs in budgets.items():
-            objective = objective_of(runs[0], self.options)
-            sweep = dataclasses.replace(self._sweep(runs), name=label, objective=objective)
-            found[sweep.label] = sweep
+        for (label, _), own in budgets.items():
+            objective = objective_of(own[0], self.options)
+            sweep = dataclasses.replace(self._sweep(own), name=label, objective=objective)
+            found[sweep.label] = self._with_prefix(sweep)
         return found
 
     def _sweep(self, runs: Sequence[Run]) -> Sweep:

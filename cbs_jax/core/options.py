@@ -33,30 +33,35 @@ class StudyKind(NamedTuple):
     """A kind of study, as the command line offers it. `study/` has a module of its name."""
 
     summary: str
-    lacks: set[str]  # The options that it does not take.
+    takes: set[str]  # Its own options. One that no kind lists here is taken by all.
+
+    @property
+    def lacks(self) -> set[str]:
+        return {name for kind in STUDIES.values() for name in kind.takes} - self.takes
 
 
-_OF_A_COMMAND = {"command", "queue", "jobs", "silence_limit"}
-_OF_A_TARGET = {"target", "metric", "max_epochs", "max_steps", "max_examples"}
+OF_A_COMMAND = {"command", "queue", "jobs", "silence_limit"}
+OF_A_TARGET = {"target", "metric", "max_epochs", "max_steps", "max_examples"}
 STUDIES = {
     "scan": StudyKind(
         "Train at many batch sizes, to a target or on a fixed budget, and compare them.",
-        lacks={"overhead", "budget", "pilot_batch"},
+        takes={"dry_run", *OF_A_COMMAND, *OF_A_TARGET},
     ),
     "search": StudyKind(
         "Find the batch size to use, from the few runs of a scan that decide it.",
-        lacks={"dry_run", "pilot_batch"},
+        takes={"overhead", "budget", *OF_A_COMMAND, *OF_A_TARGET},
     ),
     "estimate": StudyKind(
-        "Predict the batch size to use, from one pilot run.", lacks={"dry_run", *_OF_A_COMMAND}
+        "Predict the batch size to use, from one pilot run.",
+        takes={"overhead", "budget", "pilot_batch", *OF_A_TARGET},
     ),
     "ramp": StudyKind(
         "Find a batch size that grows during training, and measure the steps that it saves.",
-        lacks={"dry_run", "pilot_batch", "budget", *_OF_A_COMMAND},
+        takes={"overhead", *OF_A_TARGET},
     ),
     "ladder": StudyKind(
         "Search at several model sizes and budgets, and predict for a larger run.",
-        lacks={"dry_run", "pilot_batch", "budget", *_OF_A_TARGET},
+        takes={"overhead", *OF_A_COMMAND},
     ),
 }
 

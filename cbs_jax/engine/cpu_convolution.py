@@ -33,7 +33,7 @@ LEAST_SUM = 1024
 INPUT, TAP, OUTPUT = INDICES = ("input", "tap", "output")
 BATCH, DEPTH, FEATURE = "batch", "depth", "feature"  # Depth is the channel that is summed over.
 Label = str | tuple[str, int]  # One of the last three, or an index and its axis.
-Form = tuple[str, ...]
+Spreading = tuple[str, ...]
 
 
 class Axis(NamedTuple):
@@ -133,7 +133,7 @@ class _Convolution:
         live = {index: _live([m[index] for m in meetings], size) for index, size in sizes.items()}
         return Axis(live, [{i: live[i].index(m[i]) for i in INDICES} for m in meetings])
 
-    def _cost(self, form: Form, rows: int, length: int, columns: int) -> float:
+    def _cost(self, form: Spreading, rows: int, length: int, columns: int) -> float:
         sizes = {INPUT: rows * length, TAP: length * columns, OUTPUT: rows * columns}
         copied = sum(sizes[index] for index in set(form))
         # Only one form leaves the weights, or their gradient, in their own order.
@@ -182,7 +182,7 @@ def _chunk(examples: int, rows: int, length: int, columns: int) -> int:
     return best if 4 * best >= ideal else examples
 
 
-def product_sizes(x: Labelled, w: Labelled, axes: Sequence[Axis], form: Form) -> list[int]:
+def product_sizes(x: Labelled, w: Labelled, axes: Sequence[Axis], form: Spreading) -> list[int]:
     """The product's rows, the length of its sum, and its columns."""
 
     def size(label: Label) -> int:
@@ -194,7 +194,7 @@ def product_sizes(x: Labelled, w: Labelled, axes: Sequence[Axis], form: Form) ->
 
 
 def as_product(
-    x: Labelled, w: Labelled, y: Labelled, axes: Sequence[Axis], form: Form, precision: Any
+    x: Labelled, w: Labelled, y: Labelled, axes: Sequence[Axis], form: Spreading, precision: Any
 ) -> jax.Array:
     """The convolution of `x` with `w`, laid out like `y`."""
     _, summed, _ = _groups(form)
@@ -213,7 +213,7 @@ def as_product(
     return result
 
 
-def _groups(form: Form) -> tuple[set[Label], set[Label], set[Label]]:
+def _groups(form: Spreading) -> tuple[set[Label], set[Label], set[Label]]:
     """The labels of the product's rows, its sum and its columns."""
     rows, summed, columns = (set[Label]([name]) for name in (BATCH, DEPTH, FEATURE))
     homes = {
@@ -227,7 +227,7 @@ def _groups(form: Form) -> tuple[set[Label], set[Label], set[Label]]:
     return rows, summed, columns
 
 
-def _spread(array: Labelled, index: str, axes: Sequence[Axis], form: Form) -> Labelled:
+def _spread(array: Labelled, index: str, axes: Sequence[Axis], form: Spreading) -> Labelled:
     """The live part of the array that `index` belongs to, spread where `form` removes it."""
     last = [label for label in array.labels if isinstance(label, str)][-1]
     labels = [*(label for label in array.labels if label != last), last]

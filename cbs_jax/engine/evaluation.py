@@ -26,7 +26,7 @@ from cbs_jax.engine.totals import Scoring, find_scoring, with_totals_of
 from cbs_jax.errors import InputError, blaming
 from cbs_jax.problem.model import Model, PyTree
 from cbs_jax.problem.sources import batch_shapes, count_examples, take
-from cbs_jax.stats.averaging import Analysis
+from cbs_jax.stats.averaging import LossTrace
 
 # The watched value, its standard error, and two means of the mini-batch losses: since the last
 # evaluation, and over the last whole epoch.
@@ -403,4 +403,4 @@ def _normalises(model: Model, variables: tuple[PyTree, PyTree], data: PyTree, si
     trace = jax.make_jaxpr(model.evaluate)
     with blaming("the loss"):
         small, large = (trace(*variables, batch_shapes(data, x)) for x in (size, 2 * size))
-    return Analysis(small, large, len(jax.tree.leaves(variables)), None).normalises
+    return LossTrace(small, large, len(jax.tree.leaves(variables)), None).normalises

@@ -19,7 +19,7 @@ from jax.interpreters import partial_eval
 from cbs_jax.errors import InputError, blaming, option
 from cbs_jax.problem.model import Model, PyTree
 from cbs_jax.problem.sources import batch_shapes, count_examples
-from cbs_jax.stats.averaging import Analysis, Kind
+from cbs_jax.stats.averaging import Kind, LossTrace
 
 # Takes a total, and whether it is about to be divided by. Returns the value to use in its place.
 Visit = Callable[[jax.Array, bool], Any]
@@ -108,7 +108,7 @@ def find_accumulation(
         totals = jax.eval_shape(functools.partial(batch_totals, model), *whole)
         fixed = len(jax.tree.leaves((params, state, key, totals)))
         for shared in (False, True) if totals else (False,):
-            analysis = Analysis(
+            analysis = LossTrace(
                 trace(microbatch, shared), trace(2 * microbatch, shared), fixed, None
             )
             if analysis.kinds[0] in (Kind.MEAN, Kind.ROWS, Kind.SUM):

@@ -37,7 +37,7 @@ class Assessments(list[theory.Assessment]):
     def to_rows(self) -> list[dict[str, Any]]:
         """Each run beside its assessment and its optimizer's measured b⋆, as JSON data."""
         measured = {}
-        for label, sweep in self._evidence.series().items() if self._evidence.options else ():
+        for label, sweep in self._evidence.series().items():
             points = points_of(sweep)
             cheapest = cheapest_point(points)
             measured[label] = (

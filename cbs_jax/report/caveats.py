@@ -27,7 +27,7 @@ _OFF_LINE = "so they say nothing of {scale}; ask for a scale on their line, such
 _MORE_DATA = "a sweep of one of the models on 4 times its data, or on a quarter"
 
 # Warnings, each of which stands alone.
-_OF_STEPS = {
+_STEPS_WARNINGS = {
     "fell short": "Runs at b = {sizes} fell short of the target, and count as bounds.",
     "stopped or fell short": "Runs at b = {sizes} were stopped or fell short, and count as bounds.",
     "no steps": "Runs at b = {sizes} have no steps, and do not bound the curve.",
@@ -69,7 +69,7 @@ _OF_STEPS = {
         "The rate for b = {size} is a guess from the best rates of the sizes beside it."
     ),
 }
-_OF_FINAL_LOSSES = {
+_LOSS_WARNINGS = {
     "least loss at the smallest": (
         "The loss is least at the smallest size run; a smaller one may lower every answer."
     ),
@@ -85,7 +85,7 @@ _OF_FINAL_LOSSES = {
     ),
     "diverged": "Runs diverged at b = {sizes}.",
 }
-_OF_PILOTS = {
+_PILOT_WARNINGS = {
     "annealed": (
         "The rate of {name} anneals over each run's budget, so this answer depends on that budget "
         "as well as on the target. To judge annealed runs, give --fixed-examples or --fixed-tokens "
@@ -99,9 +99,13 @@ _OF_PILOTS = {
         "The largest efficient size is the {side} on offer, so it may lie beyond."
     ),
 }
-_OF_RAMPS = {
+_RAMP_WARNINGS = {
     "no ramp tried": "No ramp was tried, since under two constant sizes gave a sound result.",
     "ramp unfinished": "No ramp has been measured yet.",
+    "ramp does not divide": (
+        "The ramp that was found has sizes that are no multiples of {multiple}; find another with "
+        "that --multiple-of."
+    ),
     "ramp is costly": (
         "That constant size is above the largest efficient one, {size:.0f}, so the ramp may cost "
         "over {overhead:.0%} more data. A smaller --overhead gives a gentler one."
@@ -116,7 +120,7 @@ _OF_RAMPS = {
     "ramp includes the rule": "The factors include the rule {rule}; do not apply it again.",
     "ramp scales settings": "Each stage also had its own settings, by the rule {rule}.",
 }
-_OF_LAWS = {
+_LAW_WARNINGS = {
     "scales left out": (
         "The fit leaves out {count:scale} at which under {sizes} sizes have a finite result."
     ),
@@ -159,7 +163,7 @@ _OF_LAWS = {
 }
 
 # Refusals, each of which follows "No recommendation:", or is the message of an error.
-_OF_A_FIT = {
+_FIT_REFUSALS = {
     "target for a fixed budget": (
         "these runs had a fixed budget, and are judged at their ends; drop the target"
     ),
@@ -179,6 +183,7 @@ _OF_A_FIT = {
     "one size reached, none to add": (
         "only b = {size} reached the target, so train the others for longer"
     ),
+    "not ended": "the runs have not ended yet",
     "all stopped": "every run was stopped short of the target; allow more time or budget",
     "all diverged": f"every run diverged, so {_AFTER_DIVERGING}",
     "all fell short": "train for longer, loosen the target or change the learning rate",
@@ -203,7 +208,7 @@ _OF_A_FIT = {
         "number of micro-batches? Report the mean over the batch."
     ),
 }
-_OF_A_PILOT = {
+_PILOT_REFUSALS = {
     "pilot diverged": "the pilot diverged; lower the rate, or try a larger --pilot-batch",
     "pilot exhausted": (
         "the pilot ran out of epochs or steps short of the target; allow it more, loosen the "
@@ -233,7 +238,7 @@ _OF_A_PILOT = {
         "give estimate a Problem"
     ),
 }
-_OF_A_LAW = {
+_LAW_REFUSALS = {
     "too many sweeps": (
         "the runs fall into {count:,} sweeps, and the limit is {most}; check that the runs of one "
         "sweep have the same parameters and data, or give a part of them"
@@ -300,19 +305,20 @@ _OF_A_LAW = {
     ),
 }
 SENTENCES = (
-    _OF_STEPS
-    | _OF_FINAL_LOSSES
-    | _OF_PILOTS
-    | _OF_RAMPS
-    | _OF_LAWS
-    | _OF_A_FIT
-    | _OF_A_PILOT
-    | _OF_A_LAW
+    _STEPS_WARNINGS
+    | _LOSS_WARNINGS
+    | _PILOT_WARNINGS
+    | _RAMP_WARNINGS
+    | _LAW_WARNINGS
+    | _FIT_REFUSALS
+    | _PILOT_REFUSALS
+    | _LAW_REFUSALS
 )
 
 
 def sentence(caveat: Caveat) -> str:
-    return _Formatter().format(SENTENCES[caveat.kind], **caveat.values)
+    """A kind that is not listed here is its own sentence."""
+    return _Formatter().format(SENTENCES.get(caveat.kind, caveat.kind), **caveat.values)
 
 
 class _Formatter(string.Formatter):

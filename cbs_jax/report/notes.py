@@ -18,25 +18,26 @@ _ENOUGH_EPOCHS = 5
 
 
 def notes_on(evidence: Evidence) -> list[str]:
-    """Each note once. If the evidence is unfinished, the first says so."""
-    notes = list(_progress(evidence))
+    """Each note once."""
+    notes = progress_of(evidence)
     for part in evidence.parts or [evidence]:
         notes += part.notes
         notes += _about_study(part.runs, part.settings) if part.options else ()
     return list(dict.fromkeys(notes))
 
 
-def _progress(evidence: Evidence) -> Iterator[str]:
+def progress_of(evidence: Evidence) -> list[str]:
+    """The note that it is unfinished, if it is."""
     if evidence.finished:
-        return
+        return []
     left = sum(run.status == Status.RUNNING for run in evidence.runs)
     state = f"{left} of {len(evidence.runs)} runs have not ended"
     if evidence.settings.get("unfinished") or not left:
         state = "it has more runs to choose"
-    yield (
+    return [
         f"This {evidence.study.get('kind', 'study')} is unfinished: {state}. Any answer may still "
         "move; repeat the command to go on."
-    )
+    ]
 
 
 def _about_study(runs: Sequence[Run], settings: dict[str, Any]) -> Iterator[str]:

@@ -26,7 +26,7 @@ from cbs_jax.store import ladders
 from cbs_jax.store.folder import Folder, write_atomically
 from cbs_jax.text import counted, printable
 
-PAGE = "report.html"
+PAGE, PREDICTION = "report.html", "extrapolation.json"
 _PIXELS_AN_INCH = 108
 
 
@@ -81,13 +81,26 @@ def write_report(
 def write_files(result: Result, folder: Path, complete: bool) -> list[Path]:
     """Returns what it wrote, the page last."""
     folder, written = check_local(folder), []
-    is_own = result.folder and result.folder.resolve() == folder.resolve()
-    if not is_own and (Folder(folder).holds_a_scan() or (folder / ladders.RECORD).exists()):
-        raise InputError(f"{folder} holds another study, and its page; name another folder")
+    check_free(folder, result)
     for name, content in _contents(result, complete):
         written.append(folder / name)
         write_atomically(written[-1], content)
     return written
+
+
+def check_free(folder: Path, result: Result) -> None:
+    """Raises if the result's page would take the place of one about other work."""
+    is_law, has_law = result.question.names_a_run, (folder / PREDICTION).exists()
+    is_own = result.folder is not None and result.folder.resolve() == folder.resolve()
+    has_study = Folder(folder).holds_a_scan()
+    if is_law:
+        is_taken = has_study or ((folder / PAGE).exists() and not has_law)
+    else:
+        is_taken = not is_own and (has_study or has_law)
+    if is_taken or (not is_own and (folder / ladders.RECORD).exists()):
+        raise InputError(
+            f"{folder} holds other work, whose page would be lost; name another folder"
+        )
 
 
 def notes_with_fonts(result: Result) -> list[str]:

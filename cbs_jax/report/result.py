@@ -20,7 +20,7 @@ from cbs_jax.errors import InputError, check_choice
 from cbs_jax.report import document, queue, tables, terminal, wording
 from cbs_jax.report.assessments import Assessments, assess_all
 from cbs_jax.report.caveats import sentence
-from cbs_jax.report.notes import notes_on
+from cbs_jax.report.notes import notes_on, progress_of
 from cbs_jax.report.table import ReportTable
 from cbs_jax.text import counted, encodable
 
@@ -112,8 +112,9 @@ class Result:
     @functools.cached_property
     def ramps(self) -> tuple[RampComparison, ...]:
         """The study's ramps, each beside the constant size that does as well."""
-        is_own_target = self.target == self.evidence.options.get("target")
-        return tuple(comparisons_of(self.evidence)) if is_own_target else ()
+        studies = (x for x in self.evidence.parts or [self.evidence] if x.options)
+        alike = (study for study in studies if study.has_target(self.question.target))
+        return tuple(ramp for study in alike for ramp in comparisons_of(study))
 
     @functools.cached_property
     def notes(self) -> tuple[str, ...]:
@@ -157,15 +158,15 @@ class Result:
         """By name, those of its tables that have rows."""
         found = [tables.about_answers(name, self.groups) for name in tables.OF_ANSWERS]
         # Times and accuracies were recorded at the study's own target, and at no other.
-        if self.target == self.evidence.options.get("target"):
+        if self.evidence.has_target(self.question.target):
             found += tables.at_the_target(self.evidence)
-        found += tables.of_statistics(self.evidence)
+        found += [tables.of_ramps(self.ramps), *tables.of_statistics(self.evidence)]
         return {table.name: table for table in found if table.rows}
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values that strict JSON can hold. A study's runs come without their curves."""
         is_study = bool(self.evidence.options)
-        series = self.evidence.series().values() if is_study else ()
+        series = self.evidence.series().values()
         named = "examples_used", "examples_checked", "out_of_budget", "finished", "next", "target"
         entries = {
             "groups": list(map(document.of_answer, self.groups)),
@@ -206,25 +207,27 @@ class Result:
     @property
     def other_ramps(self) -> list[RampComparison]:
         """Those of `ramps` that no answer speaks of already."""
-        found = {(x.label, x.steps) for x in self.groups if x.basis_of(FoundRamp)}
+        bases = filter(None, (answer.basis_of(FoundRamp) for answer in self.groups))
+        found = {(ramp.label, ramp.steps) for ramp in bases}
         return [ramp for ramp in self.ramps if (ramp.label, ramp.steps) not in found]
 
     def __str__(self) -> str:
         if self.next and self.folder:
             return queue.as_text(self.next, self.folder)
-        first = 0 if self.finished else 1  # That it is unfinished is said before any answer.
-        kind, after, evidence = self.evidence.study.get("kind"), [*self.notes[first:]], []
+        before = progress_of(self.evidence)
+        after = [note for note in self.notes if note not in before]
+        kind, evidence = self.evidence.study.get("kind"), []
         if kind == "scan":
             evidence = [
-                tables.of_series(self.evidence),
+                tables.of_sizes(self.evidence),
                 tables.about_answers("losses", self.groups),
             ]
         elif kind and self.examples_used is not None:
             checked = self.examples_checked
             more = f", and its evaluations {checked:,} more" if checked else ""
-            after.append(f"The {kind} used {self.examples_used:,} examples{more}.")
+            after.append(f"The study used {self.examples_used:,} examples{more}.")
         answers = [answer for answer in self.groups if answer.is_headline]
-        return terminal.summary(answers, self.other_ramps, self.notes[:first], after, evidence)
+        return terminal.summary(answers, self.other_ramps, before, after, evidence)
 
     def __repr__(self) -> str:
         answers = [answer for answer in self.groups if answer.is_headline]

@@ -11,6 +11,7 @@ from cbs_jax.analysis.final_loss import LossFit
 from cbs_jax.analysis.laws.predicting import LawFit
 from cbs_jax.analysis.pilots import PilotFit
 from cbs_jax.analysis.points import cheapest_point, points_of, summarise
+from cbs_jax.analysis.ramps import FoundRamp, RampComparison
 from cbs_jax.analysis.steps import StepsFit
 from cbs_jax.core.answer import Answer
 from cbs_jax.core.curves import CONFIDENCE, Estimate
@@ -189,10 +190,28 @@ def of_group(answer: Answer) -> Row:
     use = answer.use or {"batch_size": None, "learning_rate": None}
     row: Row = {"label": answer.label, "use": use["batch_size"]}
     row["learning_rate"] = use["learning_rate"]
+    if found := answer.basis_of(FoundRamp):
+        row["ramp"] = as_text(found.ramp) if found.ramp and found.wins else None
     for name, estimate in answer.estimates.items():
         low, high = estimate.interval or (None, None)
         row |= {name: estimate.value, f"{name}_low": low, f"{name}_high": high}
     return row | {"recommendation": answer.recommendation}
+
+
+def of_ramps(ramps: Sequence[RampComparison]) -> ReportTable:
+    rows: list[Row] = [
+        {
+            "optimizer": found.label,
+            "ramp": as_text(found.ramp) if found.ramp else None,
+            "seeds": found.seeds,
+            "steps": found.steps,
+            "loss": found.loss,
+            "equal constant size": found.constant.batch_size if found.constant else None,
+            **_estimate("share of steps saved", found.steps_saved),
+        }
+        for found in ramps
+    ]
+    return ReportTable.of("ramps", "Each ramp beside the constant size that does as well.", rows)
 
 
 def doublings(answer: Answer) -> ReportTable:
@@ -209,7 +228,7 @@ def doublings(answer: Answer) -> ReportTable:
     return ReportTable.of("doublings", "", rows)
 
 
-def of_series(evidence: Evidence) -> ReportTable:
+def of_sizes(evidence: Evidence) -> ReportTable:
     """A row for each size and ramp of a study to a target, with how its runs ended."""
     ramps = grouped((run for run in evidence.runs if run.ramp), lambda x: (x.series, x.ramp))
     rows = [row for sweep in _series_to_target(evidence) for row in _sizes(sweep)]
@@ -218,8 +237,7 @@ def of_series(evidence: Evidence) -> ReportTable:
 
 
 def _series_to_target(evidence: Evidence) -> list[Sweep]:
-    series = evidence.series().values() if evidence.options else ()
-    return [sweep for sweep in series if isinstance(sweep.objective, Target)]
+    return [sweep for sweep in evidence.series().values() if isinstance(sweep.objective, Target)]
 
 
 def _sizes(sweep: Sweep) -> Iterator[Row]:
@@ -304,7 +322,7 @@ def of_statistics(evidence: Evidence) -> Iterator[ReportTable]:
     """What was measured of the gradients, and what the theorem makes of it."""
     measured: list[Row] = []
     predicted: list[Row] = []
-    for sweep in evidence.series().values() if evidence.options else ():
+    for sweep in evidence.series().values():
         cheapest = cheapest_point(summarise(sweep.best_runs).points)
         for size, runs in sweep.best_runs.items():
             start: Row = {"optimizer": sweep.label, "batch size": size}

@@ -19,7 +19,7 @@ from cbs_jax.text import amount, counted, number
 INTERVAL = f"{CONFIDENCE:.0%} interval"
 PILOT_ACCURACY = (
     "This is a rough prediction. On small held-out workloads it was within a factor of 2 of a full "
-    "scan's answer in 35 of 50 trials, and with tuned rates in only 10 of 20. It was up to 5 times "
+    "scan's answer in 35 of 50 trials, and with tuned rates in only 10 of 20. It was up to 6 times "
     "too low or too high. Use search to measure it."
 )
 PILOT_MEANINGS = {
@@ -99,7 +99,7 @@ def _size(estimate: Estimate) -> str:
 
 def _recommend(answer: Answer) -> str:
     if answer.refusal is None:
-        return _recommendation(answer.basis[0], answer)
+        return _recommendation(answer.basis[0] if answer.basis else None, answer)
     reason = sentence(answer.refusal).removesuffix(".")
     looser = answer.looser_targets if answer.refusal.kind.startswith("all ") else ()
     offers = (
@@ -143,11 +143,15 @@ def _no_setting(answer: Answer) -> str:
 def _recommendation(basis: Any, answer: Answer) -> str:
     """For any answer whose curves count the examples to a target."""
     curves, question = answer.curves, answer.question
-    assert curves
+    if curves is None:
+        return _instruction(answer)
     cheapest = round(answer.b_star.value or 0)
     size = answer.use["batch_size"] if answer.use else question.multiple_of or cheapest
     steps, extra = float(curves.steps(size)), curves.extra(size)
-    saved = 1 - steps / curves.steps(cheapest)
+    saved = 1 - steps / float(curves.steps(cheapest))
+    if question.overhead < extra < math.inf and answer.use:
+        # Where b⋆ is vague, the usual excess over the least overstates that over any one size.
+        extra = min(extra, max((1 - saved) * size / cheapest - 1, 0))
     subject, best = "it" if answer.use else f"b = {size}", f"the cheapest size, b⋆ = {cheapest}"
     takes = f"{subject} takes about {counted(round(float(f'{steps:.2g}')), 'step')}"
     if extra == math.inf:
@@ -160,7 +164,7 @@ def _recommendation(basis: Any, answer: Answer) -> str:
         buys = f"{takes}, and {extra:.0%} more examples than {best}"
     return (
         f"{_instruction(answer)} To reach {answer.sweep.objective.description}, {buys}. The "
-        f"largest efficient size, at {_share(question.overhead)} more examples, is "
+        f"largest efficient size, within {_share(question.overhead)} more examples, is "
         f"{_size(answer.recommended)}."
     )
 
@@ -185,7 +189,7 @@ def _for_final_losses(basis: LossFit, answer: Answer) -> str:
         )
     else:
         bound = (
-            f"The largest efficient size, at {_share(overhead)} more data for that loss, is "
+            f"The largest efficient size, within {_share(overhead)} more data for that loss, is "
             f"{_size(answer.recommended)}."
         )
     return (
@@ -204,7 +208,7 @@ def _for_a_law(basis: LawFit, answer: Answer) -> str:
     found = f"the cheapest size is predicted to be b⋆ = {_size(answer.b_star)}"
     if answer.recommended.value:
         found = (
-            f"the largest efficient size, at {_share(answer.question.overhead)} more data, is "
+            f"the largest efficient size, within {_share(answer.question.overhead)} more data, is "
             f"predicted to be {_size(answer.recommended)}"
         )
     setting = _instruction(answer, basis.tokens_per_example)
@@ -250,7 +254,8 @@ def measurement(found: RampComparison) -> str:
         "lower": f"No constant size does as well on that data. The best, {size},",
         "upper": f"The nearest to it on that data is the largest constant size. That, {size},",
     }[saved.edge]
-    text = f"{gave} {which} takes {equal.steps:,.0f} steps, so the ramp saves {_saving(found)}."
+    verdict = "is slower, and saves" if (saved.value or 0) < 0 else "saves"
+    text = f"{gave} {which} takes {equal.steps:,.0f} steps, so the ramp {verdict} {_saving(found)}."
     # The answer of `find_ramp` starts with this.
     is_unproven = saved.interval and not found.wins and not is_fresh
     return f"{text} It is not shown to win." if is_unproven else text

@@ -58,7 +58,7 @@ class _Value:
     invariant: bool = False  # The same, for a function of the parameters under `shard_map`.
 
 
-class Analysis:
+class LossTrace:
     """Of two jaxprs whose inputs are so many `parameters` and then a batch, of sizes n and 2n.
 
     Attributes:

@@ -16,7 +16,7 @@ from jax.typing import ArrayLike
 
 from cbs_jax.errors import InputError, check_count
 from cbs_jax.optim.rules import PyTree, squared_modulus
-from cbs_jax.stats.averaging import Analysis, Kind, batch_axes
+from cbs_jax.stats.averaging import Kind, LossTrace, batch_axes
 from cbs_jax.stats.noise import GradientNoise
 from cbs_jax.stats.view import widen
 
@@ -33,7 +33,7 @@ _COSTLY = "So each gradient now costs two, and its noise may go unmeasured."
 _INEXACT = "the loss does not look like a plain mean, so its parts may not add up to the batch."
 
 # params, batch -> (value, aux)
-Loss = Callable[[PyTree, PyTree], tuple[jax.Array, PyTree]]
+LossWithAux = Callable[[PyTree, PyTree], tuple[jax.Array, PyTree]]
 
 
 @jax.tree_util.register_pytree_node_class
@@ -133,7 +133,7 @@ def value_and_grad(
 
 
 def _in_parts(
-    loss: Loss,
+    loss: LossWithAux,
     weigh: Callable[[PyTree], ArrayLike] | None,
     params: PyTree,
     batch: dict[int, Any],
@@ -252,7 +252,12 @@ class PartedLoss:
     """A loss, and what its traces show of how it treats a batch that is cut into equal parts."""
 
     def __init__(
-        self, loss: Loss, params: PyTree, batch: PyTree, examples: int, axis_name: Hashable | None
+        self,
+        loss: LossWithAux,
+        params: PyTree,
+        batch: PyTree,
+        examples: int,
+        axis_name: Hashable | None,
     ) -> None:
         """`examples` is the size of a part."""
 
@@ -273,7 +278,7 @@ class PartedLoss:
             small, large = trace(size), trace(2 * size)
         except Exception:  # It may need one size of batch, or real values. Its call will tell.
             return
-        analysis = Analysis(small, large, len(jax.tree.leaves(params)), axis_name)
+        analysis = LossTrace(small, large, len(jax.tree.leaves(params)), axis_name)
         if analysis.is_invariant:
             raise InputError(
                 f"the loss is averaged over {axis_name!r} here, so drop its pmean or psum; for a "

@@ -39,6 +39,8 @@ _LARGEST_BATCH = 2**31 - 1
 
 
 def checked_options(study: type[Study], problem: Any, given: dict[str, Any]) -> Options:
+    if unknown := given.keys() - OPTIONS.keys():
+        raise TypeError(f"got an unexpected keyword argument {min(unknown)!r}")
     if is_external(problem, given.get("command")):
         return _of_a_user_trainer(study, problem, given)
     if given.get("optimizers") is None:
@@ -215,7 +217,7 @@ def _for_command(
     study: type[Study], placeholders: set[str], given: dict[str, Any]
 ) -> dict[str, Any]:
     """Whatever varies between runs has to reach the command, or they would be one run."""
-    seeds = SEEDS.check("seeds", given.get("seeds", 1))
+    seeds = SEEDS.check(option("seeds"), given.get("seeds", 1))
     # A study that chooses its runs takes the seeds as the most that it may use.
     if study.kind != "scan" and "seed" not in placeholders:
         given, seeds = given | {"seeds": seeds[:1]}, seeds[:1]
@@ -224,9 +226,10 @@ def _for_command(
     if "lr" in placeholders - set(given.get("hyperparameters", ())):
         raise InputError("the command has {lr}, which nothing fills in; write {learning_rate}")
     has_rate = "learning_rates" in given or given.get("lr_scaling", "none") != "none"
-    needed = ["batch_size", *["learning_rate"] * has_rate, *["seed"] * (len(seeds) > 1)]
-    for key in (*needed, *given.get("hyperparameters", ())):
-        if key not in placeholders:
+    varies = {"batch_size": True, "learning_rate": has_rate, "seed": len(seeds) > 1}
+    varies |= dict.fromkeys(given.get("hyperparameters", ()), True)
+    for key in varies:
+        if varies[key] and key not in placeholders:
             raise InputError(f"the command has no {{{key}}}; put that where it takes the value")
     if has_rate or "learning_rate" not in placeholders:
         return given

@@ -18,20 +18,20 @@ def check_comparable(studies: Sequence[Evidence], assume_unchanged: bool) -> Non
     """Raises unless they are finished, judge their runs alike, and trained the same thing."""
     for study in studies:
         if not study.finished:
-            raise InputError(f"{place_of(study)} is unfinished; finish it, or leave it out")
+            raise InputError(f"{name_of(study)} is unfinished; finish it, or leave it out")
     measures = sorted({watched(study.options) for study in studies})
     if measures[1:]:
         raise InputError(f"some scans watch the {' and others the '.join(measures)}; give one kind")
     for one, other in () if assume_unchanged else itertools.combinations(studies, 2):
         for difference in _differences(one, other):
             raise InputError(
-                f"{place_of(one)} and {place_of(other)} {difference}, so no one law holds for "
+                f"{name_of(one)} and {name_of(other)} {difference}, so no one law holds for "
                 f"both; extrapolate from each kind alone, or give {option('assume_unchanged')} "
                 "if they are one"
             )
 
 
-def place_of(study: Evidence) -> str:
+def name_of(study: Evidence) -> str:
     return str(study.folder or study.name or "a scan")
 
 

@@ -105,6 +105,13 @@ def own_question(evidence: Evidence) -> Question:
 
 def result_of(evidence: Evidence) -> Result:
     """What some evidence says, by the analysis of the latest study that made it."""
+    if evidence.parts and not evidence.study:
+        return Result(evidence, own_question(evidence), _each_by_its_kind)
     study = study_of_kind(evidence.study.get("kind", "scan"))
     has_better = study.only_predicts and evidence.study.get("follows_others")
     return Result(evidence, own_question(evidence), fit if has_better else study.analyse)
+
+
+def _each_by_its_kind(evidence: Evidence, question: Question) -> list[Answer]:
+    parts = evidence.parts or [evidence]
+    return [answer for part in parts for answer in result_of(part).analysis(part, question)]

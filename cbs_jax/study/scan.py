@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from cbs_jax.core.objective import FixedData
+from cbs_jax.core.options import Options
 from cbs_jax.core.ramp import Ramp
 from cbs_jax.study.budget_search import BudgetSearch
 from cbs_jax.study.driver import Driver
@@ -35,16 +36,19 @@ class Scan(Study):
             return to_the_end(
                 x.spec(b, seed) for x in driver.series for seed in seeds for b in every
             )
-        strategies = []
-        for series in driver.series if sizes else ():
-            if self.options.queue and series.grid:
-                strategies.append(Rounds(series, sizes, seeds, self.options.overhead).scan())
-            elif isinstance(series.objective, FixedData):
-                strategies.append(BudgetSearch(series, sizes, seeds, self.options.overhead).scan())
-            else:
-                strategies += [every_size(series, sizes, seed) for seed in seeds]
+        strategies = [scan_of(series, sizes, self.options) for series in driver.series if sizes]
         strategies += [_one_ramp(x, ramp, seeds) for ramp in ramps for x in driver.series]
         return together(strategies)
+
+
+def scan_of(series: Series, sizes: Sequence[int], options: Options) -> Strategy[None]:
+    """Trains these sizes with every seed, each at its best rate if that is tuned."""
+    arguments = series, sizes, options.seeds, options.overhead
+    if options.queue and series.grid:
+        return Rounds(*arguments).scan()
+    if isinstance(series.objective, FixedData):
+        return BudgetSearch(*arguments).scan()
+    return together([every_size(series, sizes, seed) for seed in options.seeds])
 
 
 def every_size(series: Series, sizes: Sequence[int], seed: int) -> Strategy[None]:

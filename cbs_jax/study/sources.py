@@ -17,7 +17,7 @@ from cbs_jax.report.result import Result
 from cbs_jax.store import ladders
 from cbs_jax.store.folder import Folder, read_study, study_of_table, write_atomically
 from cbs_jax.study import running
-from cbs_jax.study.comparable import check_comparable, place_of
+from cbs_jax.study.comparable import check_comparable, name_of
 from cbs_jax.study.kind import own_question, result_of
 
 _PATH = str, os.PathLike
@@ -39,7 +39,8 @@ def opened(source: Any, reading: dict[str, Any], **asked: Any) -> Result:
         result = load(first)
     else:
         parts = _parts(sources, asked.get("target"), reading, across_scales=False)
-        result = result_of(Evidence.joining(list(map(_named, parts))) if parts[1:] else parts[0])
+        named = [dataclasses.replace(part, prefix=name_of(part)) for part in parts]
+        result = result_of(Evidence.joining(named) if parts[1:] else parts[0])
     return dataclasses.replace(result, question=result.question.changed(**asked))
 
 
@@ -53,7 +54,7 @@ def predict(
     """The prediction for the larger run that `asked` names, with its files in `out`."""
     Question().changed(**asked)
     sources = _listed(source)
-    folder = None if out is None else checked_folder(out, "extrapolation.json")
+    folder = None if out is None else check_local(out)
     for path in (check_local(x) for x in sources if isinstance(x, _PATH)):
         if (path / ladders.UNFINISHED).exists():
             raise InputError(
@@ -81,23 +82,15 @@ def predicted(result: Result) -> Result:
         raise InputError(reason)
 
     def write(folder: Path) -> None:
-        write_atomically(folder / "extrapolation.json", json.dumps(result.to_dict(), indent=1))
+        from cbs_jax.report.page import PREDICTION, check_free
+
+        check_free(folder, result)
+        write_atomically(folder / PREDICTION, json.dumps(result.to_dict(), indent=1))
         running.write_page(result)
 
     if folder := result.folder:
         hosts.decide(lambda: write(folder))
     return result
-
-
-def checked_folder(out: str | os.PathLike[str], sign: str) -> Path:
-    """The folder for a page, unless it has one of other work. Ours leaves the file `sign`."""
-    folder = check_local(out)
-    has_page = (folder / "report.html").exists() and not (folder / sign).exists()
-    if has_page or Folder(folder).holds_a_scan():
-        raise InputError(
-            f"{folder} holds other work, whose page would be lost; name another folder"
-        )
-    return folder
 
 
 def _listed(source: Any) -> list[Any]:
@@ -162,15 +155,3 @@ def _logs(source: Any, across_scales: bool, **reading: Any) -> Evidence:
 
     logs = (read_across_scales if across_scales else read_logs)(source, **reading)
     return dataclasses.replace(logs, name=os.fspath(source) if isinstance(source, _PATH) else "")
-
-
-def _named(part: Evidence) -> Evidence:
-    """Puts its source before the name of each sweep, so that no two are taken for one."""
-    place = place_of(part)
-    sweeps = [
-        dataclasses.replace(
-            x, name=f"{place}: {x.name}" if x.name else place, labels={**x.labels, "source": place}
-        )
-        for x in part.sweeps
-    ]
-    return dataclasses.replace(part, given_sweeps=sweeps)

@@ -31,7 +31,7 @@ _BINS = 8
 
 
 class TargetSearch:
-    """The search of one series; `docs/search.md` has its steps."""
+    """The search of one series; `experiments/suite/README.md` has its steps."""
 
     def __init__(
         self, series: Series, sizes: Sequence[int], seeds: Sequence[int], overhead: float

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from cbs_jax.core.objective import Objective
+from cbs_jax.core.objective import FixedData, Objective
 from cbs_jax.core.options import MAX_STEPS
 from cbs_jax.core.ramp import Ramp, first_size
 from cbs_jax.core.run import Run, RunSpec, Status
@@ -112,7 +112,9 @@ class RateTuner:
 
     def advance(self, steps: float = math.inf) -> Strategy[None]:
         """Takes the race to about so many steps, unless a candidate reaches the target sooner."""
-        if not self.series.grid:
+        if isinstance(self.series.objective, FixedData):  # Only a run's end can be judged.
+            yield from self.finish()
+        elif not self.series.grid:
             yield from self._catch_up(steps)
         elif self.series.in_turn:
             # One candidate trains for as long as it gains. The others then only have to beat it.

@@ -1,12 +1,16 @@
 """The command line speaks of flags, and shows the few that most people need first."""
 
 import re
+import shlex
+from pathlib import Path
 
 import pytest
 
 import cbs_jax as cbs
 from cbs_jax.cli.flags import FLAGS
 from cbs_jax.core.options import STUDIES
+
+FOLDER = shlex.quote(str(Path(__file__).parents[1] / "folders/format-1"))
 
 
 @pytest.mark.parametrize("command", [*STUDIES, "fit", "report", "extrapolate"])
@@ -32,12 +36,14 @@ def test_help_leads_with_a_few_flags(command, cli):
         ("estimate --pilot-batch 0", "--pilot-batch"),
         ("ramp --sampling epochs", "--sampling"),
         ("ladder --model-sizes 8", "--"),
+        ("scan --command 'true {batch_size}' --target 1 --seeds 0", "--seeds"),
+        (f"fit {FOLDER} --last-loss", "--last-loss"),
         ("fit runs.csv --multiple-of 0", "--multiple-of"),
         ("extrapolate runs.csv", "--tokens or --examples"),
     ],
 )
 def test_a_message_names_flags_and_no_python_argument(arguments, flag, cli):
-    code, _, message = cli(*arguments.split())
+    code, _, message = cli(*shlex.split(arguments))
     assert (code, flag in message) == (2, True), message
     assert [name for name in FLAGS if "_" in name and name in message] == []
 

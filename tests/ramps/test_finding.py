@@ -107,6 +107,11 @@ def test_the_command_starts_from_a_scan_reports_fresh_seeds_and_repeats_itself(c
     for text in page, cli("fit", "out")[1], str(cbs.load("out")):
         assert ("Use this ramp" in text, "Use batch size" in text) == (True, False)
 
+    assert "a ramp from" in repr(result)
+    assert (result.to_frame()["ramp"].notna().all(), len(result.to_frame("ramps"))) == (True, 1)
+    coarser = cbs.fit("out", multiple_of=64)
+    assert ("Use this ramp" in str(coarser), "no multiples of 64" in str(coarser)) == (False, True)
+
     monkeypatch.delattr(CompiledTrainer, "prepare")
     again = json.loads(cli("ramp", *study.split(), "--multiple-of", 4, "--json")[1])
     assert again["groups"] == [group]

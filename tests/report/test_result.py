@@ -102,7 +102,7 @@ def test_data_frames_hold_what_the_json_does():
 
 def test_a_page_does_not_replace_that_of_another_study(tmp_path):
     folder = scans.save(scans.make_scan(), tmp_path)
-    with pytest.raises(cbs.InputError, match="holds another study"):
+    with pytest.raises(cbs.InputError, match="holds other work"):
         cbs.report.write_report(cbs.fit({16: 660, 64: 180, 256: 60}), folder)
     assert not (folder / "report.html").exists()
 

@@ -35,6 +35,11 @@ def problem(size=6):
     )
 
 
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
 OWN = {"learning_rates": 0.03}
 COMPILED = {"optimizers": "sgd(lr=0.2)", "lr_scaling": "none", "timing": False}
 RUNGS = {"model_sizes": 6, "fixed_examples": [400, 800, 1600], "examples": 5000}
@@ -87,11 +92,28 @@ def test_the_terminal_the_json_the_page_load_and_fit_agree(name, cli):
         assert json.loads(cli("fit", source, "--json")[1]) == document
         assert cli("fit", source)[1] == f"{found}\n"
 
+    if "target" in options:
+        assert cbs.fit("out", target=options["target"]).to_dict() == document
+    if study is not cbs.ladder:  # Beside another source, it keeps its answers.
+        beside = cbs.fit(["out", Path(__file__).parents[1] / "folders/format-1"], overhead=0.7)
+        alone = cbs.fit("out", overhead=0.7).groups
+        asked = beside.fit(multiple_of=options["multiple_of"]).groups[: len(alone)]
+        assert [x.recommendation for x in asked] == [x.recommendation for x in alone]
+        assert all(f"out: {x.label}" in str(beside) for x in alone)
+
     terminal, page = " ".join(str(found).split()), Path("out/report.html").read_text()
     for group in found.groups:
         assert group.recommendation in terminal
         assert group.recommendation in html.unescape(page)
     assert cbs.report.write_report(cbs.load("out"), "again", complete=False).read_text() == page
+
+
+def test_a_search_in_the_folder_of_a_scan_keeps_its_answer_at_the_best_rate(no_page):
+    study = {"batch_sizes": SIZES, "learning_rates": [0.01, 0.03, 0.1], "target": 1, "seeds": 1}
+    study |= {"max_steps": 10**5, "out": "out"}
+    scanned = cbs.scan(train, **study).groups[-1]
+    (searched,) = (x for x in cbs.search(train, **study).groups if x.is_headline)
+    assert (searched.label, searched.use) == (scanned.label, scanned.use)
 
 
 def test_a_table_that_was_copied_or_edited_is_read_as_it_stands(cli, no_page):

@@ -53,7 +53,7 @@ _ERRORS = 4
 # A changed loss shows at once, so these few steps come first.
 _FIRST_STEPS = 8
 # (problem, options, run, step) -> that run, trained up to that step
-Train = Callable[[Problem, Options, Run, int], Run]
+Retrain = Callable[[Problem, Options, Run, int], Run]
 
 
 def describe_scan(design: Design, *, with_digests: bool) -> dict[str, Any]:
@@ -247,7 +247,7 @@ def _version(library: str) -> str | None:
         return None
 
 
-def repeats(earlier: Run, problem: Problem, options: Options, most: int, train: Train) -> bool:
+def repeats(earlier: Run, problem: Problem, options: Options, most: int, train: Retrain) -> bool:
     """Whether the `earlier` run's losses come out again, over at `most` so many steps."""
     own = _options_for(earlier, options)
     fresh = Run(**listing(earlier))
