@@ -22,8 +22,16 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S)
 
 
+SLOW = "budget", "devices", "optimizers", "search"
+
+
 @pytest.mark.parametrize(
-    "page", [p for p in each_page.args[1] if blocks(p, "python")], ids=lambda page: page.name
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=pytest.mark.slow if page.stem in SLOW else ())
+        for page in each_page.args[1]
+        if blocks(page, "python")
+    ],
 )
 def test_python_examples_run(page, tmp_path, monkeypatch, optimised):
     monkeypatch.chdir(tmp_path)

@@ -101,6 +101,7 @@ def test_the_suites_tables_and_the_record_that_estimate_prints():
     assert held_out_record("estimate")[0].partition(" (")[0] in PILOT_ACCURACY
 
 
+@pytest.mark.slow
 def test_the_published_coverage_of_held_out_budgets():
     # The whole table takes minutes, and needs MLPerf's runs.
     budgets = [x for x in suite() if x.held_out and x.fixed_budget]

@@ -87,6 +87,7 @@ def test_the_page_and_figures_rebuild_without_training(tmp_path, capsys, compila
             assert new.width == old.width
 
 
+@pytest.mark.slow
 def test_one_scan_under_both_rules_equals_a_scan_under_each():
     options = {"batch_sizes": [7, 50], "target": 0.008, "sampling": "epochs", "timing": False}
 
@@ -107,6 +108,7 @@ def test_one_scan_under_both_rules_equals_a_scan_under_each():
             np.testing.assert_allclose(*losses, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_one_command_runs_a_study_and_keeps_a_short_run_as_a_lower_bound(tmp_path, monkeypatch):
     monkeypatch.setattr("cbs_jax.report.write_report", lambda result, folder: folder)
     monkeypatch.setattr("cbs_jax.study.running.write_page", lambda result: None)
@@ -124,6 +126,7 @@ def test_one_command_runs_a_study_and_keeps_a_short_run_as_a_lower_bound(tmp_pat
     assert (results / "figures/paper.png").exists()
 
 
+@pytest.mark.slow
 def test_the_full_loss_is_kept_apart_and_evaluated_in_large_batches(tmp_path, no_page, monkeypatch):
     monkeypatch.setattr("experiments.paper.__main__._rebuild", lambda options: None)
     flags = "--full-loss --data mnist5k --model mlp --lr 0.01 --batch-sizes 256 -q"

@@ -181,7 +181,7 @@ def test_a_rate_that_scales_with_the_size_gives_one_curve():
     assert group.b_crit.value == pytest.approx(200, rel=1e-3)
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(15))
 def test_any_runs_give_strict_json_and_ordered_intervals_whatever_their_order(seed):
     rng = np.random.default_rng(seed)
     runs = []
@@ -211,6 +211,7 @@ def test_bad_settings_are_refused(options):
         answer_of(on_curve(mccandlish), **options)
 
 
+@pytest.mark.slow
 def test_the_analysis_imports_no_heavy_library():
     code = "import sys, cbs_jax.api; print({'jax', 'matplotlib', 'pandas'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

@@ -28,6 +28,7 @@ def width(estimate):
     return estimate.interval[1] / estimate.interval[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "widest"), [("default-sgd", 2.5), ("default-adam", 5)])
 def test_one_seed_of_the_default_scan_covers_the_answer_of_24(name, widest):
     covers, _, widths = zip(
@@ -78,6 +79,7 @@ def test_the_interval_is_open_below_if_n_rises_at_once_from_the_smallest_size():
     assert limit(took(size, 150) for size in (8, 32)).interval[0] == 1
 
 
+@pytest.mark.slow
 def test_the_limit_does_not_jump_where_another_form_wins():
     def fit(power):
         runs = [took(b, 300 + 1e5 / b**power) for b in SIZES]
@@ -88,6 +90,7 @@ def test_the_limit_does_not_jump_where_another_form_wins():
     assert np.abs(np.diff(np.log([group.recommended.value for group in groups]))).max() < 0.25
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(20))
 def test_the_limit_stays_below_sizes_that_were_all_measured_as_plainly_too_dear(seed):
     rng = np.random.default_rng(seed)

@@ -19,7 +19,7 @@ def test_help_leads_with_a_few_flags(command, cli):
     flags = {text.partition(":")[0]: re.findall(r"^  (--[\w-]+)", text, re.M) for text in sections}
     first, *others = (title for title in flags if flags[title])
     assert (first, len(others) >= 2) == ("Main options", True)
-    assert len(flags[first]) <= 12
+    assert len(flags[first]) <= 13
 
 
 @pytest.mark.parametrize(

@@ -101,6 +101,6 @@ def test_a_study_that_began_with_small_chunks_opens_but_cannot_grow(tmp_path, no
     settings["format"], settings["options"]["eval_chunk"] = 1, None
     file.write_text(json.dumps(settings))
 
-    with pytest.raises(cbs.InputError, match="small chunks.*cannot grow"):
+    with pytest.raises(cbs.InputError, match="small batches.*cannot grow"):
         cbs.scan(problem, "sgd(lr=0.1)", max_steps=60, out=tmp_path, **SCAN)
     assert [run.steps for run in cbs.load(tmp_path).runs] == [30]

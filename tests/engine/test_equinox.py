@@ -18,6 +18,7 @@ def network(key, dropout=0.0):
     return eqx.nn.Sequential(layers)
 
 
+@pytest.mark.slow
 def test_full_batches_are_a_plain_equinox_loops():
     def loss(model):
         logits = jax.vmap(model)(X)

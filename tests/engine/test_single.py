@@ -41,6 +41,7 @@ def loss_on(data, w):
     return np.mean((data[0] @ w - data[1]) ** 2) / 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rule", ["full", "validation"])
 def test_steps_are_the_first_passing_grid_point_under_jit_and_vmap(rule):
     held_out = regression_data(301, seed=1)

@@ -228,6 +228,7 @@ LADDER = {
 }
 
 
+@pytest.mark.slow
 def test_a_queued_ladder_asks_for_all_its_rungs_at_once(cli):
     result, rounds = to_the_end(cbs.ladder, **LADDER)
     assert len({Path(run["log"]).parent for run in rounds[0]}) == 6

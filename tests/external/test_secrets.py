@@ -105,6 +105,7 @@ def test_a_secret_that_a_script_exports_stays_out_of_the_logs(no_page, tmp_path,
     assert (OLD in log, "WANDB_API_KEY=***" in log) == (False, True)
 
 
+@pytest.mark.slow
 def test_nothing_that_a_study_writes_or_says_holds_a_secret(cli, tmp_path, monkeypatch):
     Path("train.py").write_text(TRAINER)
     monkeypatch.setenv("OTHER_API_KEY", "madeUp-inherited-1")

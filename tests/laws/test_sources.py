@@ -123,6 +123,7 @@ def test_scans_to_several_targets_and_their_folders(tmp_path, no_page):
         cbs.extrapolate(tmp_path, examples=1e6)
 
 
+@pytest.mark.slow
 def test_the_command_prints_the_law_and_writes_a_page_that_leads_with_the_prediction(cli):
     LOSSES.assign(optimizer="<b>$x$").to_csv("runs.csv", index=False)
     arguments = "extrapolate", "runs.csv", "--parameters", "4e7", "--examples", "1e8"

@@ -57,6 +57,7 @@ def annealed(seen):
     return 0.05 * (1 + jnp.cos(jnp.pi * seen / BUDGET)) / 2 * jnp.minimum((seen + 4) / 150, 1)
 
 
+@pytest.mark.slow
 def test_it_equals_a_plain_loop_and_follow_ramp_on_the_same_examples():
     optimizer = "adam(lr=0.05, schedule=cosine, warmup_examples=150)"
     result = cbs.scan(in_order(), optimizer, batch_sizes=[RAMP], fixed_examples=BUDGET)
@@ -127,6 +128,7 @@ def test_a_ramp_of_one_stage_is_that_size_and_fits_leave_ramps_out(to_a_target):
     assert fingerprint(cbs.load(to_a_target.folder)) == fingerprint(to_a_target)
 
 
+@pytest.mark.slow
 def test_the_report_draws_it_by_its_own_examples(to_a_target, cli):
     found, _ = to_a_target.fit().ramps
     ax = cbs.report.plot_tradeoff(to_a_target, Figure().add_subplot())
@@ -174,6 +176,7 @@ def test_a_killed_ramp_resumes_exactly_across_a_change_of_size(tmp_path, monkeyp
     assert [scan(copy) == whole for copy in copies.values()] == [True] * 3
 
 
+@pytest.mark.slow
 def test_a_tuned_ramp_has_its_own_best_rate():
     study = {"batch_sizes": [RAMP], "lr_scaling": "tuned", "seeds": 2, **QUICK}
     runs = cbs.scan(regression(), "sgd(lr=0.01)", **study, fixed_examples=BUDGET).runs

@@ -124,6 +124,7 @@ def test_the_noise_of_weighted_parts_is_the_variance_of_the_gradient():
     assert np.mean(noise.variance[0] / noise.parts) == pytest.approx(4 / mask.sum(), rel=0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "fun",
     [
@@ -237,6 +238,7 @@ def test_only_the_keys_that_draw_for_each_example_are_varied():
     assert (len(np.unique(shared)), len(np.unique(own))) == (1, 4)
 
 
+@pytest.mark.slow
 def test_a_loss_that_cannot_be_traced_at_other_sizes_still_works(recwarn):
     def eager(w, x):
         return jnp.mean((w - x.reshape(4)) ** 2) * (2 if w > 0 else 1)

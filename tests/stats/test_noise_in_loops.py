@@ -40,6 +40,7 @@ def frozen(optimizer):
     return optax.selective_transform(optimizer, freeze_mask=BODY)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("optimizer", "scale", "sigma2", "noted"),
     [
@@ -75,6 +76,7 @@ def test_frozen_parameters_are_left_out_and_v_is_found(optimizer):
     assert found.v_max == pytest.approx((1 - 0.999**300) * 17 / 16, rel=0.1)
 
 
+@pytest.mark.slow
 def test_v_is_gathered_from_the_parts_of_a_partition():
     def split(body):
         return tracked(optax.partition({False: optax.adam(TINY), True: body}, BODY))

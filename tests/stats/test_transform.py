@@ -90,6 +90,7 @@ def test_the_tight_estimate_is_the_sum_over_training_gradients(make):
     assert found.tight_estimate == pytest.approx(expected, rel=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 @pytest.mark.parametrize(
     "inner",

@@ -74,6 +74,7 @@ def test_only_cheap_optimizers_all_take_their_step():
     assert among(looping, clipped) is None
 
 
+@pytest.mark.slow
 def test_checks_that_cannot_be_vmapped_run_under_a_global_search_for_nans(as_gpu):
     def loss(w, state, batch, key, train):
         errors = batch[0] @ w - batch[1]

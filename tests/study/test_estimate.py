@@ -82,6 +82,7 @@ def test_tuned_rates_are_compared_at_a_few_sizes():
     assert not group.branches
 
 
+@pytest.mark.slow
 def test_an_annealed_pilot_is_all_that_is_paid_for():
     def annealed(learning_rate, total_steps):
         return optax.sgd(optax.cosine_decay_schedule(learning_rate, total_steps))

@@ -39,6 +39,7 @@ def summing():
     return optax.GradientTransformation(optax.tree.zeros_like, update)
 
 
+@pytest.mark.slow
 def test_a_scan_checks_each_optimizer_at_the_weights_that_it_names():
     free = contrib.schedule_free_adamw(0.1)
 
@@ -64,6 +65,7 @@ def test_a_scan_checks_each_optimizer_at_the_weights_that_it_names():
     assert loss(checked) > 1.01 * loss(params)
 
 
+@pytest.mark.slow
 def test_a_single_run_returns_the_weights_that_it_checked():
     optimizer = optax.partition(
         {0: contrib.schedule_free_sgd(0.1), 1: optax.sgd(0.1)}, {"w": 0, "b": 1}

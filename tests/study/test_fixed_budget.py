@@ -43,6 +43,7 @@ def plain_loss(problem, optimizer, steps):
     return float(squared_errors(w, problem.eval_data).mean())
 
 
+@pytest.mark.slow
 def test_each_run_anneals_over_its_own_budget_and_is_judged_on_held_out_data():
     def annealed(learning_rate, total_steps):
         return optax.sgd(optax.cosine_decay_schedule(learning_rate, total_steps))

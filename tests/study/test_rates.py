@@ -46,6 +46,7 @@ def test_a_scan_holds_the_rate_and_says_so():
     assert "held at every size" in first_sentence(result)
 
 
+@pytest.mark.slow
 def test_a_folder_keeps_the_rule_that_it_began_with(tmp_path):
     options = OWN | {"learning_rates": 0.0013}
     cbs.search(train, lr_scaling="none", out=tmp_path / "held", **options)
@@ -62,6 +63,7 @@ def test_a_search_tunes_the_optimizers_that_it_can_and_holds_the_others():
     assert "was held as you set it" in held.recommendation.partition(". ")[0]
 
 
+@pytest.mark.slow
 def test_the_usual_optax_recipe_is_tuned():
     options = QUICK | {"target": None, "fixed_examples": 400, "learning_rates": 0.05}
     found = cbs.search(regression(), recipe, seeds=1, **options)

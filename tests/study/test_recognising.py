@@ -153,6 +153,7 @@ def test_after_an_upgrade_code_is_compared_by_what_it_computes(tmp_path, no_page
     assert len(scan(reworded, 0.5, batch_sizes=[8]).runs) == 2
 
 
+@pytest.mark.slow
 def test_a_change_inside_a_callback_is_noticed(tmp_path, no_page):
     def scan(factor):
         def loss(w, batch):
@@ -174,6 +175,7 @@ def digests_with_names():
     return str(described(**with_loss(loss))[0]["problem"])
 
 
+@pytest.mark.slow
 def test_a_checkpoint_policy_has_one_digest_in_every_process():
     program = f"import runpy; print(runpy.run_path({__file__!r})['digests_with_names']())"
     root, env = Path(__file__).parents[2], os.environ | {"PYTHONHASHSEED": "1"}

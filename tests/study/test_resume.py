@@ -88,6 +88,7 @@ def test_a_damaged_checkpoint_falls_back_and_the_result_is_the_same(folder, inte
     assert fingerprint(result) == fingerprint(cbs.load(folder)) == unbroken
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_named_and_loses_nothing(folder, unbroken, monkeypatch, caplog):
     def full(manager, step, _):
         (manager.directory / f"{step}.orbax-checkpoint-tmp").mkdir()
@@ -225,7 +226,8 @@ def test_a_folder_of_format_1_opens_whole(cli):
         stored = json.loads((folder / "runs" / f"{run.run_id}.json").read_text())
         found = json.loads(fingerprint(Evidence([run]))[0])
         assert (found["statistics"] or {}).pop("noise_scale_lower_bound", None) is None
-        unknown = ["seconds", "full_loss_steps", "failure", "schedule_end", *SETUP_COLUMNS]
+        later_setup = set(SETUP_COLUMNS) - stored.keys()
+        unknown = ["seconds", "full_loss_steps", "failure", "schedule_end", *later_setup]
         unknown += "devices", "microbatch_size", "parameters", "tokens_per_example"
         assert stored | dict.fromkeys(unknown) | {"examples_repeated": 0} == found
     assert result.fit().groups[0].use

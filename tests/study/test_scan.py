@@ -97,6 +97,7 @@ def test_named_optax_optimizers_match_their_transformations():
     assert (first[0].hyperparameters, second[0].learning_rate) == ({"weight_decay": 0.5}, None)
 
 
+@pytest.mark.slow
 def test_multi_steps_is_an_optimizer_and_may_stand_beside_a_factory():
     optimizers = {
         "made": optax.MultiSteps(optax.sgd(0.1), 2),

@@ -55,6 +55,7 @@ def test_hugging_face(from_arrays):
     assert final_loss(lambda seed: table.repeat(2).iter(16)) == pytest.approx(expected)
 
 
+@pytest.mark.slow
 def test_tensorflow_datasets(from_arrays, tmp_path):
     import tensorflow_datasets as tfds
 

@@ -105,6 +105,7 @@ def test_a_stream_trains_as_a_plain_loop_does_whatever_the_probes_take(gpu, as_g
         assert 5 < run.statistics.sigma2 < 100
 
 
+@pytest.mark.slow
 def test_a_resumed_run_gets_the_same_examples(tmp_path):
     scan(stream, target=0, max_steps=130, out=tmp_path)
     resumed = scan(stream, target=0, max_steps=400, out=tmp_path)
@@ -256,6 +257,7 @@ def test_augmentation_on_the_host_may_be_random(tmp_path):
     assert "other values of data[0]." in " ".join(str(result).split())
 
 
+@pytest.mark.slow
 def test_augmentation_on_the_device_keeps_padding_and_stays_out_of_checks(tmp_path):
     def flipping(chance):
         def augment(key, example):

@@ -65,6 +65,7 @@ def test_estimates_agree_with_the_truth_within_their_errors():
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps", [30, 400])
 def test_the_bound_holds_at_a_fixed_point_on_average(steps):
     result, cells = quadratic(steps), collections.defaultdict(list)
@@ -121,6 +122,7 @@ def test_under_batch_norm_the_noise_is_that_of_whole_batches():
     assert abs(found.full_grad_norm2 - (grads.mean(0) ** 2).sum()) < 3 * found.full_grad_norm2_error
 
 
+@pytest.mark.slow
 def test_statistics_change_no_run():
     options = {"batch_sizes": [4], "target": 0.0, "max_steps": 300, "timing": False}
     optimizers = "sgd(lr=0.5),momentum(lr=0.5),adam(lr=0.5),optax:yogi(lr=0.5)"

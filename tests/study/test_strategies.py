@@ -89,6 +89,7 @@ def test_search_ends_when_nothing_reaches_the_target(steps):
     assert {spec.seed for spec in known} == {0}
 
 
+@pytest.mark.slow
 def test_more_runs_are_spent_on_a_vague_answer_than_on_a_sharp_one():
     def runs(examples):
         search = TargetSearch(series(), SIZES, [0, 1, 2], 0.2).search()
