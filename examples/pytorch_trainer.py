@@ -1,4 +1,4 @@
-"""An ordinary PyTorch training script. Its one line for cbs_jax is the print of JSON."""
+"""An ordinary PyTorch training script. It prints the callbacks' lines itself."""
 
 import argparse
 import json
@@ -24,14 +24,19 @@ loader = DataLoader(TensorDataset(x, y), args.batch_size, shuffle=True)
 model = nn.Sequential(nn.Linear(784, 128), nn.ReLU(), nn.Linear(128, 10))
 optimizer = torch.optim.Adam(model.parameters(), args.lr)
 
-step = 0
+last_step = args.epochs * len(loader)
+run = {"global_batch_size": min(args.batch_size, len(x)), "learning_rate": args.lr}
+run |= {"parameters": sum(weights.numel() for weights in model.parameters())}
+run |= {"max_steps": last_step, "seed": args.seed}
+step = examples = 0
 for _ in range(args.epochs):
     for inputs, targets in loader:
         optimizer.zero_grad()
         nn.functional.cross_entropy(model(inputs), targets).backward()
         optimizer.step()
         step += 1
-        if step % args.eval_every == 0:
+        examples += len(inputs)
+        if step % args.eval_every == 0 or step == last_step:
             with torch.no_grad():
                 loss = nn.functional.cross_entropy(model(x), y).item()
-            print(json.dumps({"step": step, "loss": loss}))
+            print(json.dumps({"step": step, "loss": loss, "examples": examples, **run}), flush=True)

@@ -6,8 +6,9 @@ import pytest
 
 import cbs_jax as cbs
 
-SCRIPT = Path(__file__).parents[1] / "examples/pytorch_trainer.py"
-EXAMPLES = sorted(set(SCRIPT.parent.glob("*.py")) - {SCRIPT})
+FOLDER = Path(__file__).parents[1] / "examples"
+# `integrations/test_searches.py` drives the two that have callbacks.
+EXAMPLES = sorted(set(FOLDER.glob("*.py")) - set(FOLDER.glob("*_trainer.py")))
 
 
 @pytest.mark.slow
@@ -19,7 +20,8 @@ def test_each_loop_gives_the_theorems_constants(file):
 
 
 @pytest.mark.slow
-def test_the_pytorch_script_can_be_driven():
-    command = [sys.executable, SCRIPT, "--batch-size", "{batch_size}"]
+@pytest.mark.parametrize("name", ["jax_trainer.py", "pytorch_trainer.py"])
+def test_a_plain_loop_can_be_driven(name):
+    command = [sys.executable, FOLDER / name, "--batch-size", "{batch_size}"]
     (run,) = cbs.scan(command=command, batch_sizes=[64], target=0.4).runs
     assert (run.status, run.steps < 200) == ("reached", True)

@@ -1,0 +1,97 @@
+"""Real scripts go from a search to an answer and a page, with only the callback added."""
+
+import csv
+import json
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+
+pytestmark = pytest.mark.slow
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+TWO_RANKS = ["-m", "torch.distributed.run", "--nproc-per-node", "2"]
+
+
+class Case(NamedTuple):
+    script: list
+    flags: list
+    target: list  # The only flags that a fit of the logs gets.
+    devices: int
+    accumulation: int
+
+
+CASES = {
+    "transformers": Case(
+        [*TWO_RANKS, EXAMPLES / "transformers_trainer.py", "--accumulation", "2", "--steps", "999"],
+        ["--batch-sizes", "4,16,64,256", "--lr", "0.03"],
+        ["--target", "1.55"],
+        devices=2,
+        accumulation=2,
+    ),
+    "lightning": Case(
+        [EXAMPLES / "lightning_trainer.py", "--steps", "{max_steps}"],
+        ["--batch-sizes", "2,8,32,128", "--lr", "0.25", "--fixed-examples", "2048"],
+        [],
+        devices=1,
+        accumulation=1,
+    ),
+}
+
+
+def answer(folder, *arguments):
+    command = [sys.executable, "-m", "cbs_jax", *arguments, "--json"]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-5000:]
+    (group,) = json.loads(done.stdout)["groups"]
+    return group
+
+
+def search(folder, case):
+    words = [
+        sys.executable,
+        *case.script,
+        "--batch-size",
+        "{batch_size}",
+        "--lr",
+        "{learning_rate}",
+    ]
+    command = shlex.join(map(str, words))
+    usual = ["--lr-scaling", "none", "--seeds", "1", "--out", "study"]
+    return answer(folder, "search", "--command", command, *usual, *case.flags, *case.target)
+
+
+@pytest.fixture(scope="module", params=CASES)
+def searched(request, tmp_path_factory):
+    folder, case = tmp_path_factory.mktemp(request.param), CASES[request.param]
+    return folder, case, search(folder, case)
+
+
+def test_a_search_gives_an_answer_and_a_page(searched, lines_in):
+    folder, case, found = searched
+    assert found["recommended"] is not None
+    page = (folder / "study/report.html").read_text()
+    assert f"Use batch size {found['use']['batch_size']}" in page
+
+    runs = list(csv.DictReader((folder / "study/runs.csv").read_text().splitlines()))
+    assert "failed" not in {run["status"] for run in runs}
+    lines = lines_in(folder / "runs")
+    assert {x["global_batch_size"] for x in lines} == {int(run["batch_size"]) for run in runs}
+    assert {(x["devices"], x["accumulation"]) for x in lines} == {(case.devices, case.accumulation)}
+
+
+def test_repeating_it_trains_nothing(searched):
+    folder, case, found = searched
+    starts = set(folder.rglob("cbs_jax-*.jsonl"))
+    assert search(folder, case) == found
+    assert set(folder.rglob("cbs_jax-*.jsonl")) == starts
+
+
+def test_a_fit_of_the_runs_own_folders_gives_the_same_size(searched):
+    folder, case, found = searched
+    fitted = answer(folder, "fit", "runs", *case.target)
+    for name in "batch_size", "learning_rate":
+        assert fitted["use"][name] == found["use"][name]
