@@ -55,7 +55,8 @@ class BatchSizeCallback(*_BASES):  # type: ignore[misc]
             raise ValueError("with several optimizers, resume from a run that had this callback")
         max_steps = trainer.estimated_stepping_batches if module.automatic_optimization else -1
         sampling = getattr(trainer.strategy, "distributed_sampler_kwargs", None) or {}
-        has_cadence = trainer.enable_validation and trainer.val_check_interval != 1
+        is_timed = getattr(trainer, "_val_check_time_interval", None)
+        has_cadence = trainer.enable_validation and (is_timed or trainer.val_check_interval != 1)
         self._meter = Meter(
             model=trainer.model,
             optimizers=trainer.optimizers,
@@ -133,9 +134,10 @@ class BatchSizeCallback(*_BASES):  # type: ignore[misc]
         # Checkpoints, early stopping, schedules and the logs never hear of this validation.
         # A callback that averages the weights does, since it decides which are validated.
         averaging = [x for x in trainer.callbacks if _AVERAGES_WEIGHTS.search(str(type(x).mro()))]
+        timer = {"_last_val_time": 0} if hasattr(trainer, "_last_val_time") else {}
         with (
             self._meter.undisturbed(generators),
-            replaced(trainer, callbacks=[*averaging, self], loggers=[]),
+            replaced(trainer, callbacks=[*averaging, self], loggers=[], **timer),
             replaced(trainer.state, stage=type(trainer.state.stage).VALIDATING),
             replaced(loop, batch_progress=copy.deepcopy(loop.batch_progress), _has_run=False),
             replaced(logs, _callback_metrics={}, _logged_metrics={}, _progress_bar_metrics={}),
@@ -145,7 +147,7 @@ class BatchSizeCallback(*_BASES):  # type: ignore[misc]
 
 
 def _loss_in(outputs: Any) -> Any:
-    loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
+    loss: Any = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
     return loss.detach() if torch.is_tensor(loss) and loss.ndim == 0 else None
 
 

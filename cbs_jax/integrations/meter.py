@@ -83,7 +83,7 @@ class Meter:
             # A collator may pack its examples into one row, or put time first.
             self._are_rows_examples = self.loader_size in (None, rows[0])
         is_counted = self._are_rows_examples is not False
-        sizes = rows if is_counted else (self.loader_size,) * len(rows)
+        sizes: Sequence[Any] = rows if is_counted else (self.loader_size,) * len(rows)
         losses = [float(loss) for loss in given if loss is not None]
         finite = list(filter(math.isfinite, losses))
         # A batch with no labels also has a NaN loss, so the weights decide.
@@ -216,18 +216,18 @@ def replaced(owner: object, **values: object) -> Iterator[None]:
 
 def count_batch(batch: Any) -> tuple[float, Any]:
     """Its rows, and its tokens without padding."""
-    ids = batch.get("input_ids") if isinstance(batch, Mapping) else None
+    ids: Any = batch.get("input_ids") if isinstance(batch, Mapping) else None
     if not torch.is_tensor(ids):
         lengths = set(_lengths(batch))
         return lengths.pop() if len(lengths) == 1 else math.nan, math.nan
-    mask = batch.get("attention_mask")
+    mask: Any = batch.get("attention_mask")
     is_padded = torch.is_tensor(mask) and mask.shape == ids.shape
     return len(ids), mask.count_nonzero() if is_padded else ids.numel()
 
 
 def count_parameters(model: Any) -> int:
     """FSDP and ZeRO keep only shards, but know the whole sizes. A DTensor gives its whole size."""
-    flat = {getattr(module, "_flat_param", None) for module in model.modules()} - {None}
+    flat: set[Any] = {getattr(x, "_flat_param", None) for x in model.modules()} - {None}
     others = (x for x in model.parameters() if not getattr(x, "_fsdp_flattened", False))
     sizes = [getattr(x, "ds_numel", x.numel()) for x in others]
     return int(sum(sizes) + sum(sum(x._numels) for x in flat))

@@ -127,6 +127,11 @@ def test_the_loss_is_found(pl, callback, lines_in, tmp_path, way):
     assert last["loss"] == pytest.approx(pl.loss_on(model))
 
 
+def test_a_script_that_validates_by_the_clock_keeps_to_that(pl, callback, lines_in, tmp_path):
+    pl.fit(tmp_path, callback(), **by_batches({"hours": 1}))
+    assert [line["step"] for line in lines_in(tmp_path)] == [11]
+
+
 def test_a_wrong_metric_is_named(pl, callback, lines_in, tmp_path, caplog):
     pl.fit(tmp_path, callback(metric="loss"), **by_batches(4))  # Only training logs that.
     assert lines_in(tmp_path) == []
