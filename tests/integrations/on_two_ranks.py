@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import torch
+from lightning.pytorch.strategies import ModelParallelStrategy
 from torch.distributed.fsdp import FullyShardedDataParallel
 
 from cbs_jax.integrations import lightning, meter, transformers
@@ -46,6 +47,18 @@ for case, settings in CASES.items():
     callback = lightning.BatchSizeCallback(every=20)
     _, model = with_lightning.fit(OUT / name, callback, devices=2, strategy="ddp", **settings)
     notes[name] = {"seen": model.seen, "loss": with_lightning.loss_on(model)}
+
+
+class Unsplit(with_lightning.Model):
+    def configure_model(self):
+        """Each rank keeps the whole model, but is fed as if it had half."""
+
+
+name = "lightning/tensor-parallel"
+strategy = ModelParallelStrategy(data_parallel_size=1, tensor_parallel_size=2)
+callback = lightning.BatchSizeCallback(every=20)
+_, model = with_lightning.fit(OUT / name, callback, kind=Unsplit, devices=2, strategy=strategy)
+notes[name] = {"seen": model.seen}
 
 for keeps_parameters in False, True:
     sharded = FullyShardedDataParallel(

@@ -67,9 +67,17 @@ def test_a_nan_on_the_second_rank_is_reported(two_ranks, lines_in, framework):
     assert (first["step"], math.isnan(first["loss"])) == (3, True)
 
 
+def test_ranks_that_share_their_examples_count_them_once(two_ranks, lines_in):
+    folder, notes, _ = two_ranks
+    last = lines_in(folder / "lightning/tensor-parallel")[-1]
+    seen = [count for count, _ in notes[0]["lightning/tensor-parallel"]["seen"]]
+    assert (last["global_batch_size"], last["examples"]) == (sum(seen[:2]), sum(seen))
+    assert last["devices"] == 2
+
+
 def test_one_rank_prints_and_writes(two_ranks, lines_in):
     folder, _, printed = two_ranks
-    assert len(list(folder.rglob("*.jsonl"))) == 7
+    assert len(list(folder.rglob("*.jsonl"))) == 8
     assert json.dumps(printed) == json.dumps(lines_in(folder))
 
 
