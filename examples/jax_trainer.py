@@ -23,7 +23,7 @@ held_out = np.random.default_rng(0).normal(size=(512, 20))
 rng = np.random.default_rng([1, args.seed])
 weights, gradient = jax.numpy.zeros(20), jax.jit(jax.grad(loss))
 run = {"global_batch_size": args.batch_size, "learning_rate": args.lr, "seed": args.seed}
-run |= {"parameters": weights.size, "max_steps": args.steps}
+run |= {"parameters": weights.size, "max_steps": args.steps, "held_out": True}
 for step in range(1, args.steps + 1):
     weights -= args.lr * gradient(weights, rng.normal(size=(args.batch_size, 20)))
     if step % 5 == 0 or step == args.steps:

@@ -1,7 +1,6 @@
 """An ordinary Hugging Face script, on made-up text. Its one line for cbs_jax is the callback."""
 
 import argparse
-import os
 
 import torch
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments, set_seed
@@ -9,7 +8,7 @@ from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
 from cbs_jax.integrations.transformers import BatchSizeCallback
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--batch-size", type=int, default=32, help="over all devices")
+parser.add_argument("--batch-size", type=int, default=32, help="for one device")
 parser.add_argument("--accumulation", type=int, default=1)
 parser.add_argument("--lr", type=float, default=0.01)
 parser.add_argument("--steps", type=int, default=100)
@@ -24,10 +23,9 @@ texts = [{"input_ids": row, "labels": row} for row in tokens]
 
 set_seed(args.seed)
 model = GPT2LMHeadModel(GPT2Config(vocab_size=64, n_positions=8, n_embd=16, n_layer=1, n_head=2))
-devices = int(os.environ.get("WORLD_SIZE", 1))
 settings = TrainingArguments(
     args.out,
-    per_device_train_batch_size=args.batch_size // (devices * args.accumulation),
+    per_device_train_batch_size=args.batch_size,
     gradient_accumulation_steps=args.accumulation,
     per_device_eval_batch_size=256,
     learning_rate=args.lr,

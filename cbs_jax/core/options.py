@@ -242,9 +242,9 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
         Any,
         Option(
             types.COMMAND,
-            "Your own trainer, with {batch_size} and any of {learning_rate}, {seed}, {max_steps}, "
-            "{job} and {port} among its arguments. It prints lines such as "
-            '{"step": 10, "loss": 2.3}.',
+            "Your own trainer, with {batch_size}, or a share such as {batch_size/8}, and any of "
+            "{learning_rate}, {seed}, {max_steps}, {job} and {port} among its arguments. It prints "
+            'lines such as {"step": 10, "loss": 2.3}.',
             recorded=False,
         ),
     ] = None

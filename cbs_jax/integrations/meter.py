@@ -122,11 +122,11 @@ class Meter:
     def report_training_loss(self) -> None:
         if self._loss_count:
             warn("there is no held-out data, so the mean training loss is reported")
-            self.report(self._loss_sum / self._loss_count)
+            self.report(self._loss_sum / self._loss_count, held_out=False)
         else:
             warn("there is no held-out data, and the training step returned no finite loss")
 
-    def report(self, loss: float) -> None:
+    def report(self, loss: float, *, held_out: bool = True) -> None:
         """Only the first loss of a step counts."""
         if not math.isnan(self._clock):
             self._clock = time.perf_counter()  # An evaluation is no part of the next update.
@@ -135,7 +135,8 @@ class Meter:
         self._reported = self.step
         self._loss_sum = self._loss_count = 0
         if self.is_rank_zero:
-            self._write(json.dumps({"step": self.step, "loss": float(loss), **self._fields()}))
+            line = {"step": self.step, "loss": float(loss), "held_out": held_out}
+            self._write(json.dumps(line | self._fields()))
 
     @contextlib.contextmanager
     def undisturbed(self, generators: Iterable[Any] = ()) -> Iterator[None]:

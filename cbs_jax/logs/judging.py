@@ -91,7 +91,8 @@ class Judge:
         if report.global_batch_size not in (None, self._run.batch_size):
             raise Failure(
                 f"took {report.global_batch_size:,} examples for an update, and not "
-                f"{self._run.batch_size:,}; divide the batch size by your devices and accumulation"
+                f"{self._run.batch_size:,}; divide the batch size by your devices and accumulation, "
+                "as {batch_size/4} does in a command"
             )
         if step == loss == 0:  # A meter that has seen nothing yet.
             return None
@@ -258,7 +259,9 @@ class Judge:
         if not self._losses or self.status == Status.DIVERGED:
             return None
         recent = np.array(self._losses[-4 * _RECENT :])
-        if self.status == Status.COMPLETED and is_noisy(recent) and not self._is_restated:
+        # However it wavered on the way, an evaluation at the end is that of the final weights.
+        is_exact = self._is_restated or self.report.held_out
+        if self.status == Status.COMPLETED and is_noisy(recent) and not is_exact:
             return self._trend(_FINAL_SHARE).loss
         return self._losses[-1]
 

@@ -15,6 +15,7 @@ class Report(NamedTuple):
     """The loss after so many updates. A trainer may leave out everything else.
 
     Attributes:
+        held_out: Whether the loss is that of a fixed set, and so has no noise of sampling.
         global_batch_size: The examples in an update, over all devices and accumulation.
         microbatch_size: The examples that one device takes at a time.
         learning_rate: The peak of any schedule.
@@ -25,6 +26,7 @@ class Report(NamedTuple):
 
     step: int
     loss: float
+    held_out: bool | None = None
     global_batch_size: int | None = None
     microbatch_size: int | None = None
     accumulation: int | None = None
@@ -72,6 +74,8 @@ def checked(given: Any) -> Report:
 
 
 def _number(name: str, value: Any) -> Any:
+    if name == "held_out":
+        return value is True
     if isinstance(value, str | bool):
         return None
     with contextlib.suppress(TypeError, ValueError, OverflowError):

@@ -103,7 +103,7 @@ def _own_trainer(runs: Sequence[Run]) -> Iterator[str]:
 def _command_length(command: str, runs: Sequence[Run]) -> Iterator[str]:
     """Whether a command anneals cannot be seen, but only whether it is told over how many steps."""
     is_fixed, is_told = any(run.fixed_examples for run in runs), "{max_steps}" in command
-    if is_fixed and not is_told and "{batch_size}" in command:
+    if is_fixed and not is_told and "{batch_size" in command:
         yield (
             "The command has no {max_steps}, so its rate cannot anneal over each run's budget. "
             "This answer holds only for a constant rate."

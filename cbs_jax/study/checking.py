@@ -148,6 +148,7 @@ def _of_a_user_trainer(study: type[Study], train: Any, given: dict[str, Any]) ->
         _check_queue(trainer, options)
     if isinstance(trainer, Command):
         check_jobs(trainer.words, trainer.named_paths, options.jobs)
+        options = _in_multiples(options, trainer.size_multiple)
     rates = [FIRST_RATE] if options.lr_scaling == "tuned" else []
     if "learning_rates" in given:
         rates = [
@@ -179,6 +180,18 @@ def _refuse_what_needs_a_problem(given: dict[str, Any]) -> None:
             raise InputError(
                 f"{option(key)} is for a Problem, and not for your own trainer; drop it"
             )
+
+
+def _in_multiples(options: Options, multiple: int) -> Options:
+    """For a command that divides the batch size, which the size to use must then allow too."""
+    if odd := [size for size in options.batch_sizes if size % multiple]:
+        raise InputError(
+            f"the command divides the batch size by {multiple}, so {odd[0]} cannot be run; give "
+            f"{option('batch_sizes')} that are multiples of {multiple}"
+        )
+    if multiple == 1 or options.multiple_of:
+        return options
+    return msgspec.structs.replace(options, multiple_of=multiple)
 
 
 def _check_queue(trainer: UserTrainer, options: Options) -> None:

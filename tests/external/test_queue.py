@@ -89,6 +89,14 @@ def test_runs_that_have_not_started_are_asked_for_as_they_were():
         assert queued(**options).next == [second] == cbs.load("out").next
 
 
+def test_a_command_may_take_one_devices_share_of_the_batch():
+    command = [*COMMAND[:3], "--per-device={batch_size/8}", "{learning_rate}"]
+    result = queued(command=command, **ONE_RUN, **TARGET)
+    assert (result.next[0]["command"][3], result.question.multiple_of) == ("--per-device=8", 8)
+    with pytest.raises(cbs.InputError, match="by 8, so 12 cannot be run"):
+        queued(command=command, **ONE_RUN | {"batch_sizes": [12]}, **TARGET)
+
+
 def cut(text, lines=150):
     return "".join(text.splitlines(keepends=True)[:lines])
 

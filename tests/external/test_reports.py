@@ -170,3 +170,15 @@ def test_a_loss_that_stops_moving_gets_a_question():
     (group,) = cbs.scan(train, batch_sizes=SIZES, target=1, max_steps=3000).fit().groups
     assert group.use is None
     assert "at b = 8, 32 the loss stopped moving by step 300" in group.recommendation
+
+
+@pytest.mark.parametrize(("held_out", "expected"), [(True, 1.1), (False, 1)])
+def test_a_wavering_loss_ends_at_its_trend_unless_it_is_of_a_fixed_set(held_out, expected):
+    def train(trial):
+        for step in range(1, trial.max_steps + 1):
+            setup = {"held_out": held_out, "devices": 4, "seconds_per_step": 0.5}
+            yield {"step": step, "loss": 1 + 0.1 * (-1) ** step, **setup}
+
+    run = cbs.scan(train, batch_sizes=[4], fixed_examples=4000).runs[0]
+    assert run.final_loss == pytest.approx(expected, abs=0.01)
+    assert (run.devices, run.seconds) == (4, 500)

@@ -51,14 +51,8 @@ def answer(folder, *arguments):
 
 
 def search(folder, case):
-    words = [
-        sys.executable,
-        *case.script,
-        "--batch-size",
-        "{batch_size}",
-        "--lr",
-        "{learning_rate}",
-    ]
+    size = f"{{batch_size/{case.devices * case.accumulation}}}"
+    words = [sys.executable, *case.script, "--batch-size", size, "--lr", "{learning_rate}"]
     command = shlex.join(map(str, words))
     usual = ["--lr-scaling", "none", "--seeds", "1", "--out", "study"]
     return answer(folder, "search", "--command", command, *usual, *case.flags, *case.target)

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import os
 import re
 import shlex
@@ -26,6 +27,8 @@ from cbs_jax.trainers.external.interface import GRACE_SECONDS, START, Trial
 from cbs_jax.trainers.external.reachable import Reach
 
 _PLACEHOLDER = re.compile(r"\{([\w.-]+)\}")
+# The share of one device and micro-batch, for a script that takes that.
+_DIVIDED_SIZE = re.compile(r"\{batch_size ?/ ?([1-9]\d{0,8})\}")
 _SHELL_WORDS = {"|", "||", "&", "&&", ";", "<", ">", ">>", "2>", "2>&1"}
 # A trainer is named after the first such file among its arguments. That is part of its runs' IDs.
 _SCRIPTS = ".py", ".sh", ".yaml", ".yml", ".toml", ".gin", ".jl", ".r"
@@ -75,6 +78,9 @@ class Command:
                 "the command with one, or with env to set variables"
             )
         self.placeholders = {x for word in words for x in _PLACEHOLDER.findall(word)}
+        divisors = [int(x) for word in words for x in _DIVIDED_SIZE.findall(word)]
+        self.placeholders |= {"batch_size"} if divisors else set()
+        self.size_multiple = math.lcm(*divisors)
         self.knows_budget = self.uses_budget = "max_steps" in self.placeholders
 
         modules = (x.replace(".", "/") for flag, x in itertools.pairwise(words) if flag == "-m")
@@ -110,7 +116,11 @@ class Command:
         """Its arguments, or those `words`, with the trial's values in their placeholders."""
         values = {"port": port, **trial.hyperparameters, **trial._asdict()}
         del values["hyperparameters"]
-        return [fill(word, values) for word in words or self.words]
+
+        def share(match: re.Match[str]) -> str:
+            return str(trial.batch_size // int(match[1]))
+
+        return [fill(_DIVIDED_SIZE.sub(share, word), values) for word in words or self.words]
 
     def hidden(self, text: str) -> str:
         return redaction.hide(text, self._secrets)
