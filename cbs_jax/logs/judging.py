@@ -91,8 +91,8 @@ class Judge:
         if report.global_batch_size not in (None, self._run.batch_size):
             raise Failure(
                 f"took {report.global_batch_size:,} examples for an update, and not "
-                f"{self._run.batch_size:,}; divide the batch size by your devices and accumulation, "
-                "as {batch_size/4} does in a command"
+                f"{self._run.batch_size:,}; divide the batch size by your devices and "
+                "accumulation, as {batch_size/4} does in a command"
             )
         if step == loss == 0:  # A meter that has seen nothing yet.
             return None

@@ -6,6 +6,9 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+# The lines that a queue's script writes before and after a run, the second with its exit code.
+START_MARK, EXIT_MARK = "cbs_jax: the run starts", "cbs_jax: the run exits with"
+
 
 class Failure(Exception):
     """A run gave no measurement. The message completes the sentence "The trainer …"."""

@@ -30,7 +30,7 @@ _MORE_DATA = "a sweep of one of the models on 4 times its data, or on a quarter"
 _STEPS_WARNINGS = {
     "fell short": "Runs at b = {sizes} fell short of the target, and count as bounds.",
     "stopped or fell short": "Runs at b = {sizes} were stopped or fell short, and count as bounds.",
-    "no steps": "Runs at b = {sizes} have no steps, and do not bound the curve.",
+    "no steps": "Runs at b = {sizes} measured nothing, and are left out.",
     "diverged and left out": (
         "Runs diverged at b = {sizes}. The curve describes the others, and leaves out any size at "
         "which most diverged."

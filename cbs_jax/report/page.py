@@ -92,12 +92,12 @@ def check_free(folder: Path, result: Result) -> None:
     """Raises if the result's page would take the place of one about other work."""
     is_law, has_law = result.question.names_a_run, (folder / PREDICTION).exists()
     is_own = result.folder is not None and result.folder.resolve() == folder.resolve()
-    has_study = Folder(folder).holds_a_scan()
+    has_study, has_ladder = Folder(folder).holds_a_scan(), (folder / ladders.RECORD).exists()
     if is_law:
-        is_taken = has_study or ((folder / PAGE).exists() and not has_law)
+        is_taken = has_study or ((folder / PAGE).exists() and not (has_law or has_ladder))
     else:
         is_taken = not is_own and (has_study or has_law)
-    if is_taken or (not is_own and (folder / ladders.RECORD).exists()):
+    if is_taken or (has_ladder and not is_own):
         raise InputError(
             f"{folder} holds other work, whose page would be lost; name another folder"
         )

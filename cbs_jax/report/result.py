@@ -213,16 +213,16 @@ class Result:
 
     def __str__(self) -> str:
         if self.next and self.folder:
-            return queue.as_text(self.next, self.folder)
+            return queue.as_text(self.next, self.evidence.study["kind"], self.folder)
         before = progress_of(self.evidence)
         after = [note for note in self.notes if note not in before]
         kind, evidence = self.evidence.study.get("kind"), []
-        if kind == "scan":
+        if kind == "scan" and self.evidence.has_target(self.question.target):
             evidence = [
                 tables.of_sizes(self.evidence),
                 tables.about_answers("losses", self.groups),
             ]
-        elif kind and self.examples_used is not None:
+        elif kind not in (None, "scan") and self.examples_used is not None:
             checked = self.examples_checked
             more = f", and its evaluations {checked:,} more" if checked else ""
             after.append(f"The study used {self.examples_used:,} examples{more}.")

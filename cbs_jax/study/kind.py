@@ -71,7 +71,8 @@ class Study:
 
     def record(self) -> dict[str, Any]:
         """What its analysis has to know of it, which the settings keep as `study`."""
-        return {"kind": self.kind, "batch_sizes": list(self.options.batch_sizes)}
+        record = {"kind": self.kind, "batch_sizes": list(self.options.batch_sizes)}
+        return record | {"next": []} if self.options.queue else record
 
     def strategy(self, driver: Driver) -> Strategy[Any]:
         """Asks for the runs that it wants, of each of `driver.series`."""

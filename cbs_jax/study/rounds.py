@@ -12,7 +12,7 @@ import numpy as np
 from cbs_jax.analysis.fit import fit_sweep
 from cbs_jax.core.answer import Question
 from cbs_jax.core.objective import FixedData
-from cbs_jax.core.run import Run, RunSpec
+from cbs_jax.core.run import Run, RunSpec, Status
 from cbs_jax.core.scaling import shortening
 from cbs_jax.core.sweep import Sweep
 from cbs_jax.study.requests import Strategy, middle, to_the_end, together
@@ -39,7 +39,7 @@ class Rounds:
 
     def scan(self) -> Strategy[None]:
         yield from self._explore(self._sizes)
-        yield from self._add_seeds(self._sizes)
+        yield from self._add_seeds(self._tuners)
 
     def search(self) -> Strategy[None]:
         places = np.linspace(0, len(self._sizes) - 1, _FIRST_SIZES).round().astype(int)
@@ -60,15 +60,19 @@ class Rounds:
 
     def _round(self, sizes: Iterable[int], specs: Iterable[RunSpec]) -> Strategy[None]:
         """Tries these sizes and runs, and more rates wherever the best is still in doubt."""
-        known = list(self._tuners.values())
-        for size in sorted(set(sizes) - self._tuners.keys()):
+        known, best = list(self._tuners.values()), self._best_size() or math.inf
+        # Above a size that failed, as by running out of memory, the others would too.
+        failed = (b for b, x in self._tuners.items() if x.best.status == Status.FAILED and b > best)
+        too_large = min(failed, default=math.inf)
+        for size in sorted({size for size in sizes if size < too_large} - self._tuners.keys()):
             self._tuners[size] = tuner_among(known, self._series, size, self._seeds[0])
         tunings = [tuner.one_round() for tuner in self._tuners.values()]
         yield from together([*tunings, self._train(specs)])
 
     def _add_seeds(self, sizes: Iterable[int]) -> Strategy[None]:
         if self._best_size():
-            specs = [self._at(size, seed) for size in sizes for seed in self._seeds[1:]]
+            tried = (x for x in sizes if self._tuners[x].best.status != Status.FAILED)
+            specs = [self._at(size, seed) for size in tried for seed in self._seeds[1:]]
             yield from self._train([*specs, *self._shorter(self._seeds)])
 
     def _train(self, specs: Iterable[RunSpec]) -> Strategy[None]:
@@ -101,8 +105,8 @@ class Rounds:
     def _best_size(self) -> int | None:
         """None until some run has ended well."""
         scores = {size: self._series.objective.score(x.best) for size, x in self._tuners.items()}
-        best = min(sorted(scores), key=scores.__getitem__)
-        return best if scores[best] < math.inf else None
+        best = min(sorted(scores), key=scores.__getitem__, default=None)
+        return best if best and scores[best] < math.inf else None
 
     def _shorter(self, seeds: Sequence[int]) -> list[RunSpec]:
         """On a fixed budget, the runs of the best size on less data."""

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import cbs_jax as cbs
+from cbs_jax.logs.reports import EXIT_MARK, START_MARK
 from cbs_jax.trainers.external.queue import ATTEMPTS
 from tests.external import queued_trainer
 
@@ -106,6 +107,7 @@ SPOILT = {
     "pre-empted": lambda text: cut(text, 60),
     "cut in a line": lambda text: cut(text, 60) + '{"step": 90, "loss": 0.',
     "crashed": lambda text: cut(text, 60) + "torch.OutOfMemoryError: CUDA out of memory\n",
+    "killed just short": lambda text: f"{START_MARK}\n{cut(text, 60)}",
     "another size": lambda text: text.replace('"loss"', '"global_batch_size": 7, "loss"'),
 }
 
@@ -121,11 +123,12 @@ def test_a_run_that_did_not_finish_is_asked_for_again_up_to_a_limit_and_never_me
             is_spoilt = "16" in run["command"]
             write(run, SPOILT[how](output_of(run)) if is_spoilt else output_of(run))
             logs += [run["log"]] * is_spoilt
-    assert len(set(logs)) == len(logs) == ATTEMPTS
+    assert len(set(logs)) == len(logs) == (2 if how == "crashed" else ATTEMPTS)
     result = queued(**options)
     assert (result.finished, result.runs[0].status, result.runs[0].steps) == (True, "failed", 0)
     assert all(not (x.batch_size == 16 and x.examples_at_least) for x in result.groups[0].points)
     assert "1 run failed, at b = 16" in str(result)
+    assert "delete its logs" in " ".join(result.notes)
 
     Path(logs[0]).unlink()
     assert [run["log"] for run in queued(**options).next] == logs[:1]
@@ -155,6 +158,50 @@ def test_a_trainer_may_stop_by_itself_at_the_target():
     (run,) = queued(**ONE_RUN, **TARGET).next
     write(run, '{"step": 10, "loss": 3}\n{"step": 20, "loss": 0.9}\n')
     assert [(x.status, x.steps) for x in queued(**ONE_RUN, **TARGET).runs] == [("reached", 20)]
+
+
+def lines_of(losses):
+    return "".join(f'{{"step": {10 * k}, "loss": {x}}}\n' for k, x in enumerate(losses, 1))
+
+
+NOISY = lines_of([3, 2, 2.5, 2, 2.4, 1.9, 2.2, 1.8, 2, 0.9])
+LEVEL = lines_of([3, 2.5, 2.2, 2.1])
+EXITED = f"{START_MARK}\n%s{EXIT_MARK} 0\n"
+
+
+@pytest.mark.filterwarnings("ignore:asking again")
+@pytest.mark.parametrize(
+    ("text", "cap", "rounds", "status"),
+    [
+        (EXITED % NOISY, 9999, 1, "exhausted"),  # It stopped at a dip, which is only a bound.
+        (NOISY, 9999, 2, "exhausted"),
+        (EXITED % LEVEL, None, 1, "exhausted"),
+        (EXITED % LEVEL, 9999, 2, "exhausted"),
+        (f"{START_MARK}\n{LEVEL}", None, 3, "failed"),  # A time limit ends it at one step.
+        (LEVEL, 9999, 3, "failed"),
+        (LEVEL.replace('"loss"', '"max_steps": 40, "loss"'), 9999, 1, "exhausted"),
+        (f"{START_MARK}\n{LEVEL}{EXIT_MARK} 1\n", None, 2, "failed"),
+        (EXITED % LEVEL + f"{START_MARK}\n{lines_of([3])}", None, 1, "exhausted"),
+    ],
+)
+def test_how_a_run_ended_decides_whether_it_bounds_the_steps(text, cap, rounds, status):
+    study = {"command": COMMAND[:4], "batch_sizes": [16, 64], "target": 1, "max_steps": cap}
+    for _ in range(rounds):
+        wanted = queued(**study).next
+        assert wanted
+        for run in wanted:
+            write(run, text if "16" in run["command"] else lines_of([3, 2, 0.9, 0.8]))
+    assert [run.status for run in queued(**study).runs] == [status, "reached"]
+
+
+def test_it_is_refused_from_a_folder_that_lacks_the_script(tmp_path, monkeypatch):
+    study = {"command": COMMAND, "queue": True, "out": tmp_path / "out"} | ONE_RUN | TARGET
+    wanted = cbs.scan(**study).next
+    Path("elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    with pytest.raises(cbs.InputError, match=r"began in .*, and train\.py is not here"):
+        cbs.scan(**study)
+    assert cbs.load(study["out"]).next == wanted
 
 
 @pytest.mark.filterwarnings("ignore:asking again")
@@ -238,6 +285,7 @@ LADDER = {
 
 @pytest.mark.slow
 def test_a_queued_ladder_asks_for_all_its_rungs_at_once(cli):
+    cbs.report.write_report(queued(cbs.ladder, **LADDER), "out", complete=False)
     result, rounds = to_the_end(cbs.ladder, **LADDER)
     assert len({Path(run["log"]).parent for run in rounds[0]}) == 6
     assert len(rounds) <= 5

@@ -342,7 +342,7 @@ def _caveats(answer: Answer, basis: LawFit, headline: str) -> Iterator[Caveat]:
     estimate, use = answer.estimates[headline], answer.use
     reference = answer.question.reference_batch
     if answer.b_overhead.value and (estimate.value or 0) < reference:
-        yield Caveat("reference is expensive", {"size": reference})
+        yield Caveat("reference is expensive", {"size": reference}, about="b_overhead")
     if basis.law.is_confounded:
         yield Caveat("confounded")
     if not basis.backtest.has_trend:

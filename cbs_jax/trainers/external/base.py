@@ -79,4 +79,5 @@ class ExternalTrainer:
 
     def _trial(self, run: Run, job: int) -> Trial:
         settings = self._given[run.optimizer_name].hyperparameters
-        return Trial(run.batch_size, run.learning_rate, run.seed, run.max_steps, settings, job)
+        setup = run.batch_size, run.learning_rate, run.seed, run.max_steps
+        return Trial(*setup, settings, job, run.run_id)

@@ -286,6 +286,7 @@ def recognised(
     trainer: UserTrainer, store: RunStore, assume_unchanged: bool
 ) -> Iterator[TrainerInputs]:
     """The trainer's inputs, for the length of a study. Raises if they are not the folder's."""
+    _check_found(trainer, store)
     with tempfile.TemporaryDirectory() as scratch:
         notes = (store.folder.path if store.folder else Path(scratch)).absolute() / OPENED
         recorded = store.settings.get("inputs")
@@ -313,6 +314,7 @@ def recognise_queued(
 ) -> None:
     """Records the inputs, or raises if they are not those of the queued runs with these `logs`."""
     assert store.folder
+    _check_found(trainer, store)
     notes, recorded = store.folder.path.absolute() / OPENED, store.settings.get("inputs")
     inputs = TrainerInputs(trainer, recorded, notes)
     if logs:
@@ -326,6 +328,16 @@ def recognise_queued(
         inputs.before_queued_runs()
     notes.unlink()
     store.settings["inputs"] = inputs.to_dict()
+
+
+def _check_found(trainer: UserTrainer, store: RunStore) -> None:
+    """A command is named after its script, so another name means that the script is not here."""
+    began_in = store.settings.get("inputs", {}).get("working_folder")
+    names = {run.optimizer for run in store.runs.values()}
+    if names and trainer.name not in names and began_in not in (None, str(Path.cwd())):
+        raise InputError(
+            f"this study began in {began_in}, and {min(names)} is not here; repeat it from there"
+        )
 
 
 def _has_results(store: RunStore) -> bool:

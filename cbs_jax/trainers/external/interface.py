@@ -22,6 +22,7 @@ class Trial(NamedTuple):
     max_steps: int
     hyperparameters: Mapping[str, Any]
     job: int
+    run_id: str = ""
 
 
 class Training(Protocol):

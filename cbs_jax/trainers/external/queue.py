@@ -1,6 +1,6 @@
 """The trainer that starts nothing. It names the runs that it wants, and reads their logs later.
 
-It knows no scheduler, so a run that is still going looks like one that was pre-empted. Either is
+It knows no scheduler, so a run that is still going looks like one that was killed. Either is
 asked for again, with a new log, and whichever log is whole first counts.
 """
 
@@ -8,16 +8,17 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import math
 import re
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from cbs_jax.core.options import Options
+from cbs_jax.core.options import MAX_STEPS, Options
 from cbs_jax.core.run import Run, Status, place_of
 from cbs_jax.logs.judging import Judge
-from cbs_jax.logs.reports import Failure, Report, checked, fields_in
+from cbs_jax.logs.reports import EXIT_MARK, START_MARK, Failure, Report, checked, fields_in
 from cbs_jax.store.folder import writing
 from cbs_jax.store.run_store import RunStore
 from cbs_jax.trainers.external.base import ExternalTrainer
@@ -29,25 +30,43 @@ ATTEMPTS = 3
 _LAST_LINES, _LAST_CHARACTERS = 10, 200
 # A trainer may round its budget down to this share, as to whole epochs.
 _SHORT = 0.9
-# What Python, a shell or a scheduler says when a run does not end by itself.
-_ABORTED = re.compile(r"Traceback|Error\b|error:|Killed|Terminated|CANCELLED|(?i:pre-?empt)")
+# What Python says of a crash, and what a shell or a scheduler says of a job that it ends.
+_CRASH = re.compile(r"Traceback|Error\b")
+_KILLED = re.compile(r"error:|Killed|Terminated|CANCELLED|(?i:pre-?empt)")
+_EXIT = re.compile(rf"{EXIT_MARK} (\d+)")
 # Each run has its own, below those that a system hands out, since two may share a node.
 _PORTS = range(20_000, 32_000)
 
 
 class Attempt(NamedTuple):
-    """What one log holds: its reports, and the last lines after them."""
+    """One start of a run, as its log has it.
+
+    Attributes:
+        last_lines: Those after its last report.
+        is_marked: Whether our script started it, and so notes its `exit_code` unless it is killed.
+    """
 
     reports: list[Report]
     last_lines: list[str]
+    is_marked: bool = False
+    exit_code: int | None = None
 
     @property
     def step(self) -> int:
         return self.reports[-1].step if self.reports else 0
 
     @property
+    def has_crashed(self) -> bool:
+        if self.exit_code is not None:
+            return self.exit_code != 0
+        return any(map(_CRASH.search, self.last_lines))
+
+    @property
     def may_have_ended(self) -> bool:
-        return bool(self.reports) and not any(map(_ABORTED.search, self.last_lines))
+        """Whether nothing speaks against its having ended by itself."""
+        if self.is_marked or self.has_crashed:
+            return self.exit_code == 0
+        return not any(map(_KILLED.search, self.last_lines))
 
     def ends_near(self, steps: float) -> bool:
         """Whether it came within 1% of so many steps, or had no further report due by then."""
@@ -70,7 +89,7 @@ class QueuedTrainer(ExternalTrainer):
         self._store, self._watcher = store, watcher
         self._folder = store.folder.path.absolute() / "queue"
         # A trainer that has not reported anything yet may still be mended.
-        logs = [log for log in self._folder.glob("*.log") if self._read(log).reports]
+        logs = [log for log in self._folder.glob("*.log") if self._read(log)[0].reports]
         recognise_queued(self._command, store, self.options.assume_unchanged, logs)
         yield
 
@@ -96,99 +115,133 @@ class QueuedTrainer(ExternalTrainer):
         raise Stopped
 
     def _request(self, run: Run) -> dict[str, Any]:
-        log = self._log_of(run, len(self._attempts_at(run)) + 1)
+        log = self._log_of(run, len(self._logs_of(run)) + 1)
         port = _PORTS[zlib.crc32(str(log).encode()) % len(_PORTS)]
         command = self._command.filled(self._trial(run, job=0), port)
         return {"run_id": run.run_id, "command": command, "log": str(log)}
 
     def _outcome(self, run: Run) -> Run:
-        """The run as its first whole log has it. Without one, it is running or has failed."""
-        attempts, failure = self._attempts_at(run), None
-        trained = run.batch_size * sum(attempt.step for attempt in attempts)
-        for attempt in attempts:
+        """The run as its first whole attempt has it. Without one, it is running or has failed."""
+        logs, failures = self._logs_of(run), []
+        trained = run.batch_size * sum(attempts[-1].step for attempts in logs)
+        for attempt in itertools.chain(*logs):
             try:
                 measured = self._judged(run, attempt)
             except Failure as cause:
-                failure = "\n".join([f"The trainer {cause}.", *attempt.last_lines])
+                failures.append("\n".join([f"The trainer {cause}.", *attempt.last_lines]))
             else:
                 seconds = measured.seconds if self.options.timing else None
-                repeated = trained - measured.sfo
+                repeated = max(trained - measured.sfo, 0)
                 return dataclasses.replace(measured, seconds=seconds, examples_repeated=repeated)
-        if len(attempts) >= ATTEMPTS:
-            return dataclasses.replace(
-                run, status=Status.FAILED, failure=failure, examples_repeated=trained
-            )
-        return dataclasses.replace(run, failure=failure)
+        run = dataclasses.replace(run, failure=failures[-1] if failures else None)
+        # A crash that comes twice at one step, as when memory runs out, would come again.
+        crashes = [attempts[-1].step for attempts in logs if attempts[-1].has_crashed]
+        is_hopeless = len(set(crashes)) < len(crashes)
+        if len(logs) >= ATTEMPTS or is_hopeless:
+            return dataclasses.replace(run, status=Status.FAILED, examples_repeated=trained)
+        return run
 
     def _judged(self, run: Run, attempt: Attempt) -> Run:
-        """Raises `Failure` unless the log shows how the run ended."""
-        judge = Judge(run, self.options.target)
+        """Raises `Failure` unless the attempt shows how the run ended."""
+        judge, target = Judge(run, self.options.target), self.options.target
         for report in attempt.reports:
             judge.add(report._asdict())
             if judge.status.has_ended:
                 return judge.record()
-        has_ended = judge.has_final_loss or not attempt.reports
-        if self.options.target is not None and attempt.reports:
-            # A trainer may stop by itself at the target.
-            is_at_target = judge.report.loss <= self.options.target
-            has_ended = is_at_target or self._is_at_its_cap(run, attempt)
-        if has_ended:
+        if target is None:
+            is_near = judge.has_final_loss and attempt.may_have_ended
+            if is_near or attempt.step >= run.max_steps:
+                judge.finish()
+                return judge.record()
+        elif attempt.reports and attempt.may_have_ended:
             judge.finish()
-        is_bound = judge.status == Status.EXHAUSTED
-        if not has_ended or (is_bound and not self._is_at_its_cap(run, attempt)):
-            raise Failure(
-                f"has not finished: its log ends at step {attempt.step:,}, as when a job is "
-                "pre-empted or still running"
-            )
-        return judge.record()
+            is_past_target = judge.status == Status.REACHED and judge.report.loss <= target
+            if is_past_target or self._ended_by_itself(run, attempt, target):
+                return judge.record()
+        raise Failure(_why_unfinished(attempt, target))
 
-    def _is_at_its_cap(self, run: Run, attempt: Attempt) -> bool:
+    def _ended_by_itself(self, run: Run, attempt: Attempt, target: float) -> bool:
         """Whether it took all the steps that it was given, or that it gives itself."""
-        if not attempt.may_have_ended:
-            return False
-        cap = attempt.reports[-1].max_steps or (run.max_steps if self._command.uses_budget else 0)
-        if cap and attempt.ends_near(cap):
+        last = attempt.reports[-1]
+        given_cap = run.max_steps if run.max_steps < MAX_STEPS else math.inf
+        if attempt.ends_near(min(last.max_steps or math.inf, given_cap)):
             return True
-        if attempt.step < _SHORT * cap:
+        # Short of a cap, a time limit also ends a job twice at one step. It leaves no exit code.
+        has_cap = last.max_steps or given_cap < math.inf
+        if attempt.exit_code == 0 and (last.loss <= target or not has_cap):
+            return True
+        if attempt.exit_code is None and has_cap and last.loss > target:
             return False
         # A trainer's own cap is in steps or in epochs. It shows where one run has ended twice.
         return any(
             attempt.ends_near(own) and _SHORT * attempt.step <= own
-            for size, steps in self._own_caps()
+            for size, steps in self._repeated_ends()
             for own in (steps, steps * size / run.batch_size)
         )
 
-    def _own_caps(self) -> Iterator[tuple[int, int]]:
+    def _repeated_ends(self) -> Iterator[tuple[int, int]]:
         for run in self._store.runs.values():
-            ends = [attempt.step for attempt in self._attempts_at(run) if attempt.may_have_ended]
+            attempts = itertools.chain(*self._logs_of(run))
+            ends = [attempt.step for attempt in attempts if attempt.may_have_ended]
             if ends.count(max(ends, default=0)) > 1:
                 yield run.batch_size, max(ends)
 
-    def _attempts_at(self, run: Run) -> Sequence[Attempt]:
+    def _logs_of(self, run: Run) -> list[list[Attempt]]:
+        """The attempts in each of its logs."""
         logs = (self._log_of(run, number) for number in itertools.count(1))
         return list(map(self._read, itertools.takewhile(Path.exists, logs)))
 
-    def _log_of(self, run: Run, attempt: int) -> Path:
-        return self._folder / f"{run.run_id}.{attempt}.log"
+    def _log_of(self, run: Run, number: int) -> Path:
+        return self._folder / f"{run.run_id}.{number}.log"
 
-    def _read_log(self, log: Path) -> Attempt:
-        reports: list[Report] = []
-        lines: list[str] = []
+    def _read_log(self, log: Path) -> list[Attempt]:
         with log.open(encoding="utf-8", errors="replace") as stream:
-            while line := stream.readline(LONGEST_LINE):
-                report = _report_in(line)
-                if report is None:
-                    lines = [*lines[1 - _LAST_LINES :], line.strip()] if line.strip() else lines
-                    continue
-                # A job that is requeued goes on in the same log, from its start or a checkpoint.
-                if reports and report.step < reports[-1].step:
-                    reports = [earlier for earlier in reports if earlier.step < report.step]
-                reports.append(report)
-                lines = []
-        return Attempt(reports, [self._command.hidden(x)[:_LAST_CHARACTERS] for x in lines])
+            attempts = list(_attempts_in(iter(lambda: stream.readline(LONGEST_LINE), "")))
+
+        def shown(lines: list[str]) -> list[str]:
+            return [self._command.hidden(line)[:_LAST_CHARACTERS] for line in lines]
+
+        return [attempt._replace(last_lines=shown(attempt.last_lines)) for attempt in attempts]
+
+
+def _attempts_in(lines: Iterable[str]) -> Iterator[Attempt]:
+    """A job that is requeued goes on in the same log, from its start or from a checkpoint."""
+    attempt = Attempt([], [])
+    for line in filter(None, map(str.strip, lines)):
+        report, exited = _report_in(line), _EXIT.search(line)
+        if line.endswith(START_MARK):
+            yield from [attempt] if attempt.reports else []
+            attempt = Attempt([*attempt.reports], [], is_marked=True)
+        elif exited:
+            attempt = attempt._replace(exit_code=int(exited[1]))
+        elif report is None:
+            attempt.last_lines[:] = [*attempt.last_lines[1 - _LAST_LINES :], line]
+        else:
+            if report.step < attempt.step:
+                yield from [] if attempt.is_marked else [attempt]
+                kept = [earlier for earlier in attempt.reports if earlier.step < report.step]
+                attempt = Attempt(kept, [], attempt.is_marked)
+            attempt.reports.append(report)
+            attempt.last_lines.clear()
+    yield attempt
 
 
 def _report_in(line: str) -> Report | None:
     with contextlib.suppress(Failure):
         return checked(fields) if (fields := fields_in(line)) else None
     return None
+
+
+def _why_unfinished(attempt: Attempt, target: float | None) -> str:
+    where = f"after step {attempt.step:,}" if attempt.reports else "before it reported a loss"
+    if attempt.has_crashed:
+        return f"ended with an error {where}"
+    if not attempt.may_have_ended:
+        return f"was killed {where}, or is still running"
+    if not attempt.reports:
+        return 'has reported nothing such as {"step": 10, "loss": 2.3}'
+    cure = "report at its last step" if target is None else 'report that as "max_steps"'
+    return (
+        f"has no report after step {attempt.step:,}, as when a job is pre-empted or still "
+        f"running; if it means to end there, make it {cure}"
+    )
