@@ -68,8 +68,7 @@ def at_asked_target(sweep: Sweep, question: Question) -> Sweep:
 def _by_rate(sweep: Sweep, question: Question) -> list[Answer]:
     rates = sweep.by_rate()
     # A search runs each rate at sizes of its own, so there is no best rate to take at each.
-    is_grid = all(own.by_size.keys() == sweep.by_size.keys() for own in rates)
-    if len(rates) == 1 or (sweep.is_sparse and not is_grid):
+    if len(rates) == 1 or sweep.is_sparse:
         return [fit_sweep(own, question) for own in rates]
     # A rate that was tried at one size, as under a rule of scaling, has no curve of its own.
     single = [fit_sweep(own, question) for own in rates if len(own.by_size) > 1]

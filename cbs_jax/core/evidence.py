@@ -118,6 +118,14 @@ class Evidence:
             found[sweep.label] = self._with_prefix(sweep)
         return found
 
+    def _is_scanned(self, runs: Sequence[Run]) -> bool:
+        """Whether a scan made them, even if another study has used its folder since."""
+        if self.study.get("kind", "scan") == "scan":
+            return True
+        cells = {(run.learning_rate, run.batch_size) for run in runs}
+        every = {(rate, size) for rate, _ in cells for size in self.options["batch_sizes"]}
+        return bool(self.study.get("follows_others")) and cells >= every
+
     def _sweep(self, runs: Sequence[Run]) -> Sweep:
         name = sweep_name(runs[0])
         options, problem = self.options, self.settings["problem"]
@@ -135,7 +143,7 @@ class Evidence:
             rate_varies=runs[0].rate_rule is not None,
             rate_is_held=True,
             hyper_scaling=options["hyper_scaling"],
-            is_sparse=was_stopped or self.study.get("kind", "scan") != "scan",
+            is_sparse=was_stopped or not self._is_scanned(runs),
             largest_batch=problem["examples"] or math.inf,
         )
 

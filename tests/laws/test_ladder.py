@@ -113,7 +113,7 @@ def test_a_ladder_stops_resumes_and_ends_with_the_prediction(cli, no_page, monke
     family = runpy.run_path("family.py")["family"]
     stopped = cbs.ladder(family, "sgd(lr=0.5)", examples=1e4, **study, **options)
     assert (stopped.finished, stopped.groups) == (False, ())
-    with pytest.raises(cbs.InputError, match="2000 is unfinished"):
+    with pytest.raises(cbs.InputError, match="is unfinished; repeat it"):
         cbs.extrapolate("ladder", examples=1e4)
 
 
