@@ -1,13 +1,13 @@
 """The answer for each sweep of some evidence, whatever its objective."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from cbs_jax.analysis.crossings import at_target
 from cbs_jax.analysis.final_loss import fit_final_losses, least_losses
 from cbs_jax.analysis.objections import objection_to
 from cbs_jax.analysis.steps import fit_steps
-from cbs_jax.core.answer import Answer, NoAnswer, Question
+from cbs_jax.core.answer import Answer, Caveat, NoAnswer, Question
 from cbs_jax.core.evidence import Evidence
 from cbs_jax.core.objective import FixedData, Target
 from cbs_jax.core.sweep import Sweep
@@ -38,7 +38,7 @@ def fit_sweep(sweep: Sweep, question: Question, others: Sequence[Sweep] = ()) ->
         answer = fit_steps(sweep, question, is_envelope=is_envelope)
     objection = objection_to(sweep, question.overhead)
     if objection is None:
-        return answer
+        return dataclasses.replace(answer, warnings=(*answer.warnings, *about_sizes(answer)))
     return Answer(
         label=sweep.label,
         sweep=sweep,
@@ -47,6 +47,16 @@ def fit_sweep(sweep: Sweep, question: Question, others: Sequence[Sweep] = ()) ->
         basis=tuple(part.withdrawn() for part in answer.basis),
         refusal=objection,
     )
+
+
+def about_sizes(answer: Answer) -> Iterator[Caveat]:
+    """What it takes to set the answer's sizes in the trainer whose logs it rests on."""
+    if answer.sweep.is_per_device:
+        yield Caveat("per device")
+    named = {*answer.next_batch_sizes, *([answer.use["batch_size"]] if answer.use else [])}
+    if small := sorted(size for size in named if size < answer.sweep.nominal_batch):
+        settings = ", or ".join(f"batch={size} nbs={size}" for size in small)
+        yield Caveat("nominal batch", {"nominal": answer.sweep.nominal_batch, "settings": settings})
 
 
 def at_asked_target(sweep: Sweep, question: Question) -> Sweep:

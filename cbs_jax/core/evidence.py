@@ -106,7 +106,7 @@ class Evidence:
         was_stopped = any(run.status == Status.STOPPED for run in runs)
         return Sweep(
             objective_of(runs[0], options, length),
-            _as_measured(runs, options["target"]),
+            as_measured(runs, options["target"]),
             name=name,
             labels={"optimizer": name},
             parameters=problem["parameters"],
@@ -138,7 +138,7 @@ def is_coarse(run: Run) -> bool:
     return bool(steps[-1] == run.steps and 0 < steps[:-1].max(initial=0) < (1 - _RARE) * run.steps)
 
 
-def _as_measured(runs: Sequence[Run], target: float) -> list[Run]:
+def as_measured(runs: Sequence[Run], target: float) -> list[Run]:
     """The runs in whole updates, without the steps that rare reports would overstate."""
     untimed = {(run.label, run.batch_size) for run in runs if is_untimed(run)}
 

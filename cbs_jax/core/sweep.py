@@ -39,6 +39,8 @@ class Sweep:
         hyper_scaling: The rule by which the other settings follow the size.
         is_sparse: Whether its runs were chosen to be few, so that gaps are no oversight.
         largest_batch: No size above this can be run.
+        is_per_device: Whether its sizes are one device's batch, in logs that count no devices.
+        nominal_batch: The size up to which its trainer accumulates by itself, or 0.
     """
 
     objective: Objective
@@ -53,6 +55,8 @@ class Sweep:
     hyper_scaling: str = "none"
     is_sparse: bool = False
     largest_batch: float = math.inf
+    is_per_device: bool = False
+    nominal_batch: int = 0
 
     @property
     def label(self) -> str:

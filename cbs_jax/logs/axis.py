@@ -12,7 +12,7 @@ from cbs_jax.logs import names
 from cbs_jax.logs.names import quoted
 from cbs_jax.logs.options import UNITS, ReadingOptions
 from cbs_jax.logs.series import LoggedCurve
-from cbs_jax.logs.settings import RunSettings, read_counts
+from cbs_jax.logs.settings import RunSettings, read_lengths
 from cbs_jax.logs.table import Table
 from cbs_jax.text import counted
 
@@ -79,25 +79,22 @@ def updates_in_one(
         return np.maximum(
             (np.floor if drops_last else np.ceil)(options.examples_per_epoch / sizes), 1
         )
-    if options.tokens_per_example:
-        return 1 / (sizes * options.tokens_per_example)
-    if not (column := table.find("tokens an example")):
+    lengths = options.tokens_per_example or read_lengths(table, options)
+    if np.isnan(lengths).any():
         raise table.error(f"{counts}; give --tokens-per-example, which is 1 if batches do too")
-    lengths = read_counts(table, column, "tokens an example")
-    table.require(np.isfinite(lengths), column, "give it for every run")
     return 1 / (sizes * lengths)
 
 
 def scale_of_curves(
+    unit: str | None,
     name: str,
     metric: str,
     runs: RunSettings,
-    logged: Sequence[LoggedCurve],
     series: Sequence[LoggedCurve],
     options: ReadingOptions,
 ) -> StepUnits:
-    """`series` has the metric alone, and `logged` also the steps of the run's other metrics."""
-    unit, sizes = unit_of(runs.table, name, options), runs.batch_sizes
+    """How the column `name` becomes updates. Without a `unit`, the curves may tell."""
+    sizes = runs.batch_sizes
     if unit is None and _has_every_step(series):
         length = runs.table.text(x) if (x := runs.table.find("epochs")) else pd.Series([""])
         is_as_long = (length == [str(own.counts.size) for own in series][: len(length)]).any()
@@ -105,7 +102,7 @@ def scale_of_curves(
         unit = "epochs" if is_as_long or re.match("(train|validation)/epoch_", metric) else None
     if unit in (None, "epochs") and not options.examples_per_epoch and _has_every_step(series):
         epochs = [own.counts.max(initial=max(own.counts.size, 1)) for own in series]
-        each = np.array([np.fmax.reduce(own.counts) for own in logged]) / epochs
+        each = np.array([own.furthest for own in series]) / epochs
         # If another metric is logged by update, every run's epoch comes to the same examples.
         is_alike = (sizes * (each - 1)).max() <= 1.1 * (sizes * each).min()
         if is_alike and each.max() > 1.5 and np.ptp(sizes):

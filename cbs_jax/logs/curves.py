@@ -1,103 +1,272 @@
-"""From logged curves to the steps that each run took to reach the target."""
+"""From a table of curves to runs: which metric, which size, in updates, and each run whole."""
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from cbs_jax.analysis.crossings import at_target
-from cbs_jax.core.objective import Target
-from cbs_jax.core.run import Run, Status
-from cbs_jax.core.sweep import Sweep
-from cbs_jax.logs import axis, names
-from cbs_jax.logs.finished import check_ended_at
-from cbs_jax.logs.groups import Labels, sweeps_to
-from cbs_jax.logs.layouts import is_wide, read_long, read_wide
-from cbs_jax.logs.names import quoted
+from cbs_jax.core.run import Floats, Run
+from cbs_jax.logs import axis, names, sizes
+from cbs_jax.logs.formats import BATCHES, DEVICES, NOMINAL, PLANNED, UNRECORDED
+from cbs_jax.logs.layouts import SCHEDULED, Layout, is_wide, read_long, read_wide
+from cbs_jax.logs.names import listed, quoted
 from cbs_jax.logs.options import ReadingOptions
 from cbs_jax.logs.series import LoggedCurve
-from cbs_jax.logs.settings import RunSettings, read_settings
+from cbs_jax.logs.settings import RunSettings, read_lengths, read_settings
+from cbs_jax.logs.sweeps import Labels
 from cbs_jax.logs.table import Table
 
-_COARSE = 0.2
-# So many values after a crossing tell whether it was noise.
-_FEWEST_LATER = 8
-_DELAY = 0.2
+# A held-out loss is used if it serves this share of the runs, since some may have crashed early.
+_MOST = 0.75
+# An evaluation after this share of a run is at its end.
+_AT_THE_END = 0.98
 
 
-class LoggedRuns(NamedTuple):
-    """Each run's settings and its values by update, and how the logged `column` became updates."""
+class LoggedRun(NamedTuple):
+    """A run with its curve by update.
+
+    Attributes:
+        steps: The updates at which it logged this loss or its training loss.
+        planned: The update at which it was meant to end, or NaN.
+        length: The tokens in one of its examples.
+        epoch: The updates in one of its epochs, or 0.
+        has_schedule: Whether its rate is only the highest of those that it logged.
+    """
+
+    name: str
+    labels: Labels
+    run: Run
+    curve: LoggedCurve
+    steps: Floats
+    planned: float
+    length: int | None
+    epoch: float
+    has_schedule: bool
+
+
+class Curves(NamedTuple):
+    """The runs of a table, with the fields of `Sweep` that they share."""
 
     metric: str
-    runs: RunSettings
-    series: list[LoggedCurve]
     rising: bool
-    column: str
-    scale: axis.StepUnits
-    as_logged: list[LoggedCurve]
+    runs: list[LoggedRun]
+    traits: dict[str, int]
 
 
-def read_logged(table: Table, options: ReadingOptions) -> LoggedRuns:
-    reader = read_wide if is_wide(table, options) else read_long
-    metric, column, rows, logged = reader(table.whole(), options)
-    runs, called = read_settings(rows, options), [""] * len(rows)
-    if name := rows.find("run", rows.own(options.run_column)):
-        called = rows.labels(name, "run name").tolist()
-    sizes = runs.batch_sizes.astype(int).tolist()
-    series = [
-        own.in_order(quoted(name) if name else f"batch size {size}", table)
-        for own, name, size in zip(logged, called, sizes, strict=True)
-    ]
-    _refuse_changing_batch(table, called, sizes, series)
-    if (rising := options.higher_is_better) is None:
-        rising = _rises(table, metric, series)
-    scale = axis.scale_of_curves(column, metric, runs, logged, series, options)
-    by_update = [
-        own._replace(counts=(own.counts + scale.behind) * scale.updates[row])
-        for row, own in enumerate(series)
-    ]
-    return LoggedRuns(metric, runs, by_update, rising, column, scale, series)
+def read_curves(table: Table, options: ReadingOptions) -> Curves:
+    layout = (read_wide if is_wide(table, options) else read_long)(table.whole(), options)
+    metric, training = _choose_metrics(layout, options)
+    table.used |= {metric: "loss"} if metric in table.names else {}
+    layout = _without_empty_runs(layout, metric, options)
+    called = _names(layout.runs, options)
+    curves, trained = _in_order(layout, metric, training, called, options)
+    rising = _rises(table, metric, curves, options)
 
+    unit = axis.unit_of(table, layout.axis, options)
+    figures = sizes.read_figures(layout.curves_of(training), _counters(layout, unit), options)
+    settings = read_settings(layout.runs, options)
+    settings, traits = _with_checked_sizes(settings, figures, called, unit, options)
+    # Beside a count of epochs, a plain step is something else.
+    if unit is None and options.examples_per_epoch and all(x.epoch_steps.low > 1 for x in figures):
+        unit = "updates"
+    scale = axis.scale_of_curves(unit, layout.axis, metric, settings, curves, options)
 
-def read_curves(table: Table, options: ReadingOptions, value: float) -> list[Sweep]:
-    """The sweeps, with the steps that each run took to bring its metric to `value`."""
-    metric, settings, curves, rising, column, units, as_logged = read_logged(table, options)
-    target = Target(value, higher_is_better=rising)
-    smoothed = f", after --smooth {options.smooth:g}," if options.smooth else ""
-    table.notes.append(
-        f"A run reaches the target at the first logged step where {quoted(metric)}{smoothed} "
-        f"is at {'least' if rising else 'most'} {value:g}."
-    )
+    planned = layout.runs.optional(PLANNED if unit == "updates" else "") * scale.updates
+    # A rate that the settings name is the same in each part of a run.
+    is_logged = settings.table.find("learning rate") in layout.runs.names
+    scheduled = (layout.runs.optional(SCHEDULED) > 0) & is_logged
+    lengths = np.full(len(curves), options.tokens_per_example or 0)
+    if "tokens_per_example" in settings.table.names:
+        lengths = np.nan_to_num(read_lengths(settings.table, options))
 
-    def run_in(row: int, own: LoggedCurve) -> Run:
-        values = own.smoothed(options.smooth) if options.smooth else own.values
-        logged = settings.run(
-            row, status=Status.FAILED, curve={"steps": own.counts, "value": values}
+    def run_in(row: int, own: LoggedCurve) -> LoggedRun:
+        each = scale.updates[row]
+        return LoggedRun(
+            name=called[row],
+            labels=settings.groups[row],
+            run=settings.run(row),
+            curve=own._replace(counts=(own.counts + scale.behind) * each),
+            steps=(np.union1d(own.counts, trained[row]) + scale.behind) * each,
+            planned=planned[row],
+            length=int(lengths[row]) or None,
+            epoch=figures[row].epoch_steps.low or (each if unit == "epochs" else 0),
+            has_schedule=scheduled[row],
         )
-        (run,) = at_target([logged], target)
-        return dataclasses.replace(run, seconds=own.seconds_to(run.steps))
 
     runs = list(itertools.starmap(run_in, enumerate(curves)))
-    taken = np.array([run.steps if run.reached else None for run in runs], float)
-    if all(own.values.size <= 1 for own in curves):
-        ends = np.array([own.values.sum() for own in curves])
-        check_ended_at(table, value, settings.batch_sizes, taken, ends)
-    if units.is_guess:
-        axis.check_guess(column, settings, taken / units.updates, options, as_logged)
-    if options.smooth != 1:
-        check_dips(table, metric, runs, target)
-    if options.smooth:
-        note_delays(table, runs, curves, target)
-    return sweeps_to(target, _timed(zip(settings.groups, runs, strict=True), table, target))
+    kept = table.leave_out(_ramps(runs, figures), len(runs))
+    if scale.is_guess and options.target is not None and any(x.values.size > 1 for x in curves):
+        taken = np.full(len(runs), np.nan)
+        taken[kept] = [curves[row].first_at(options.target, rising) for row in kept]
+        axis.check_guess(layout.axis, settings, taken, options, curves)
+    if not rising:
+        _check_undivided(settings.table, metric, runs)
+    return Curves(metric, rising, _joined([runs[row] for row in kept], table), traits)
 
 
-def _rises(table: Table, metric: str, series: Sequence[LoggedCurve]) -> bool:
+def _choose_metrics(layout: Layout, options: ReadingOptions) -> tuple[str, str]:
+    """The metric that judges the runs, and the training loss that it stands in for, or itself."""
+    metrics = [name for name in layout.metrics if names.rank(name, "steps") is None]
+
+    def only(best: Sequence[str]) -> str:
+        if len(best) != 1:
+            raise layout.runs.error(
+                f"the metrics are {listed(best or metrics)}; name one with --loss-column"
+            )
+        return best[0]
+
+    def varies(metric: str) -> bool:
+        """A summary, with one value a run, is no curve."""
+        values = (x.values[np.isfinite(x.values)] for x in layout.curves_of(metric))
+        return any(own.size and np.ptp(own) for own in values)
+
+    losses, held_out = names.having(metrics, "loss"), names.having(metrics, "held-out loss")
+    others = [name for name in losses if name not in held_out]
+    training = names.best(filter(varies, others) if losses[1:] else others, "loss")
+    if options.loss_column is not None:
+        metric = only(names.meant(options.loss_column, metrics))
+        if training and metric in held_out and _have_one_axis(layout, metric, training[0]):
+            return metric, training[0]
+        return metric, metric
+    if not training:
+        unusual = [x for x in metrics if names.is_loss(x) or x not in layout.runs.names]
+        metric = only(names.best(list(filter(varies, losses)) or losses, "loss") or unusual)
+        return metric, metric
+    for metric in sorted(held_out, key=lambda name: names.rank(name, "loss") or 0):
+        is_alike = _have_one_axis(layout, metric, training[0])
+        if is_alike and _serves(layout, metric, training[0], options):
+            note = f"The held-out loss is used; --loss-column {quoted(training[0])} says otherwise."
+            layout.runs.notes.append(note)
+            return metric, training[0]
+    if held_out:
+        layout.runs.notes.append(f"{listed(held_out)} is logged too rarely to judge every run.")
+    return only(training), training[0]
+
+
+def _have_one_axis(layout: Layout, metric: str, training: str) -> bool:
+    """Under TensorBoard's one "step", a loop may count one loss in epochs and one in updates."""
+    last, end = (
+        sum(own.counts[np.isfinite(own.values)].max(initial=0) for own in layout.curves_of(name))
+        for name in (metric, training)
+    )
+    return bool(end / 2 <= last <= 2 * end)
+
+
+def _serves(layout: Layout, metric: str, training: str, options: ReadingOptions) -> bool:
+    """Whether a held-out loss can judge all the runs that the training loss could."""
+    served, target = [], options.target
+    pairs = layout.curves_of(metric), layout.curves_of(training)
+    for own, other, planned in zip(*pairs, layout.runs.optional(PLANNED), strict=True):
+        own, other = own.at(np.isfinite(own.values)), other.at(~np.isnan(other.values))
+        if not other.values.size or not 0 < abs(other.values[other.counts.argmax()]) < np.inf:
+            continue  # It has diverged, by whichever loss.
+        last, end = own.counts.max(initial=0), other.counts.max()
+        if target is None:
+            served.append(last >= _AT_THE_END * end)
+            matters = end >= _AT_THE_END * planned
+        else:
+            is_curve = own.values.size and np.ptp(own.values)
+            served.append(bool(is_curve and own.values[own.counts.argmin()] > target))
+            matters = other.values.min() <= target
+        if matters and not served[-1]:
+            return False
+    return bool(served) and sum(served) >= _MOST * len(served)
+
+
+def _without_empty_runs(layout: Layout, metric: str, options: ReadingOptions) -> Layout:
+    table, curves = layout.runs, layout.curves_of(metric)
+    if not any(np.isfinite(own.values).any() for own in curves):
+        raise table.error(f"{quoted(metric)} has no values; name another with --loss-column")
+    pairs = enumerate(zip(_names(table, options), curves, strict=True))
+    empty = {row: name for row, (name, own) in pairs if np.isnan(own.values).all()}
+    causes = {row: f"{name} has no {quoted(metric)}" for row, name in empty.items()}
+    rows = table.leave_out(causes, len(curves))
+
+    def curves_of(name: str) -> list[LoggedCurve]:
+        return list(map(layout.curves_of(name).__getitem__, rows))
+
+    return layout._replace(runs=table.holding(table.frame.iloc[rows]), curves_of=curves_of)
+
+
+def _names(runs: Table, options: ReadingOptions) -> list[str]:
+    """What to call each run in a message."""
+    if column := runs.find("run", runs.own(options.run_column)):
+        return list(map(quoted, runs.labels(column, "run name")))
+    if column := runs.find("batch size", runs.own(options.batch_column)):
+        return [f"batch size {size}" for size in runs.text(column)]
+    return ["the run"] * len(runs)
+
+
+def _in_order(
+    layout: Layout, metric: str, training: str, called: Sequence[str], options: ReadingOptions
+) -> tuple[list[LoggedCurve], list[Floats]]:
+    """Each run's curve, and the counts at which it logged its training loss."""
+    is_loss = (names.is_loss(metric) or metric.lower() == "value") and not options.higher_is_better
+    pairs = zip(called, layout.curves_of(metric), strict=True)
+    curves = [own.in_order(name, layout.runs, is_loss=is_loss) for name, own in pairs]
+    if training == metric:
+        return curves, [own.counts for own in curves]
+    trained = []
+    for row, own in enumerate(layout.curves_of(training)):
+        # Several values at a count do no harm here, as when the axis is of epochs.
+        own = own.at(~np.isnan(own.values))
+        own = own.at(np.unique(own.counts, return_index=True)[1])
+        in_order = own.in_order(called[row], layout.runs, is_loss=True)
+        # A run that is stopped at its first NaN has no evaluation to show it.
+        if in_order.diverged and own.counts[-1] > curves[row].counts.max(initial=0):
+            curves[row] = curves[row]._replace(diverged=True)
+        trained.append(in_order.counts)
+    return curves, trained
+
+
+def _counters(layout: Layout, unit: str | None) -> dict[str, list[LoggedCurve]]:
+    """The curves of whatever else the runs counted that bears on their sizes."""
+    found = {}
+    for role in sizes.RATES + (sizes.COUNTERS if unit in (None, "updates") else ()):
+        logged = (x for x in names.best(layout.metrics, role) if not names.SETTING.match(x))
+        name = next(logged, None)
+        if name and (name not in layout.runs.names or layout.runs.is_numeric(name).all()):
+            found[role] = layout.curves_of(name)
+    return found
+
+
+def _with_checked_sizes(
+    settings: RunSettings,
+    figures: Sequence[sizes.Figures],
+    called: Sequence[str],
+    unit: str | None,
+    options: ReadingOptions,
+) -> tuple[RunSettings, dict[str, int]]:
+    """Also returns what an answer has to say about the sizes."""
+    table = settings.table
+    traits = {"nominal_batch": int(np.fmax.reduce(table.optional(NOMINAL), initial=0))}
+    if options.runs is not None or options.pattern or options.batch_column:
+        return settings, traits
+    whole, measured = sizes.checked_sizes(
+        table, settings.batch_sizes, figures, called, options, counts_updates=unit == "updates"
+    )
+    groups: dict[str, list[tuple[str, float, sizes.Bounds]]] = {}
+    for row, labels in enumerate(settings.groups):
+        groups.setdefault(str(labels), []).append(
+            (called[row], whole[row], figures[row].epoch_steps)
+        )
+    for runs in groups.values() if not measured.all() else ():
+        sizes.check_epochs(table, runs, options, is_guess=unit is None)
+    is_whole = options.devices or names.rank(table.find("batch size") or "", "batch size") == 0
+    is_unknown = (table.optional(DEVICES) == UNRECORDED) & ~measured
+    traits["is_per_device"] = bool(is_unknown.any() and not is_whole)
+    return settings._replace(batch_sizes=whole), traits
+
+
+def _rises(
+    table: Table, metric: str, curves: Sequence[LoggedCurve], options: ReadingOptions
+) -> bool:
     """A loss falls, even if it diverges. Any other metric improves the way that its curves go."""
-    if names.is_loss(metric):
-        return False
-    moving = (own.values for own in series if own.values.size and np.ptp(own.values))
+    if options.higher_is_better is not None or names.is_loss(metric):
+        return bool(options.higher_is_better)
+    moving = (own.values for own in curves if own.values.size and np.ptp(own.values))
     ups = [np.median(values[len(values) // 2 :]) > values[0] for values in moving]
     if ups and not 0.25 < np.mean(ups) < 0.75:
         return bool(np.mean(ups) > 0.5)
@@ -109,96 +278,82 @@ def _rises(table: Table, metric: str, series: Sequence[LoggedCurve]) -> bool:
     return names.is_score(metric)
 
 
-def _refuse_changing_batch(
-    table: Table, called: Sequence[str], sizes: Sequence[int], series: Sequence[LoggedCurve]
-) -> None:
-    """A name may be reused at each size, but then its curves do not follow one another."""
-    runs = zip(called, sizes, (own.counts for own in series), strict=True)
-    spans = sorted((name, x[0], x[-1], size) for name, size, x in runs if name and len(x) > 1)
-    for (name, _, end, size), (other, start, _, larger) in itertools.pairwise(spans):
-        if name == other and start > end and larger > size:
-            raise table.error(
-                f"the batch size of {quoted(name)} changes from {size} to {larger} during "
-                "training; remove that run, since a fit needs one size for each"
-            )
-
-
-def _timed(
-    runs: Iterable[tuple[Labels, Run]], table: Table, target: Target
-) -> list[tuple[Labels, Run]]:
-    """The runs whose logs can time their crossings."""
-    kept, at_once, coarse = [], [], 0
-    for labels, run in runs:
-        steps = run.curve["steps"]
-        if run.reached and steps.size > 1:
-            at_once.append(run.steps == steps[0])
-            if at_once[-1] and steps[0] > 3 * (steps[1] - steps[0]):
-                table.notes.append("Logs that start late, and beyond the target, are left out.")
-                continue
-            coarse += steps[steps < run.steps].max(initial=0) < (1 - _COARSE) * run.steps
-        kept.append((labels, run))
-    if at_once and all(at_once):
-        other_way = "lower" if target.higher_is_better else "higher"
-        raise table.error(
-            f"every run that meets {target.description} does so at its first logged step; "
-            f"choose a harder target, or give --{other_way}-is-better"
-        )
-    if coarse:
-        table.notes.append(
-            f"{coarse} of the runs are logged so rarely that their steps may be overstated by "
-            f"more than {_COARSE:.0%}."
-        )
-    return kept
-
-
-def _only_dips(run: Run, target: Target) -> bool:
-    """Whether a run that met the target goes on to stay, noisily, on the wrong side of it."""
-    sign = -1 if target.higher_is_better else 1
-    first, end = np.searchsorted(run.curve["steps"], np.array([1, 1.5]) * run.steps, "right")
-    later = sign * run.curve["value"][first : max(end, first + _FEWEST_LATER)]
-    is_uneven = len(later) >= _FEWEST_LATER and 0.25 < np.mean(np.diff(later) > 0) < 0.75
-    return bool(is_uneven and np.median(later) > sign * (target.value or 0))
-
-
-def check_dips(table: Table, metric: str, runs: Sequence[Run], target: Target) -> None:
-    """Noise brings a small batch to the target first, which would make it look the cheapest."""
-    reached = [run for run in runs if run.reached]
-    dipping = [run for run in reached if _only_dips(run, target)]
-    if not dipping:
+def _check_undivided(table: Table, metric: str, runs: Sequence[LoggedRun]) -> None:
+    """Some trainers log the loss as they scaled it for accumulation, which favours large sizes."""
+    column = BATCHES if BATCHES in table.names else table.find("accumulation")
+    has_values = any(own.curve.counts.size for own in runs)
+    if not (has_values and column and table.is_numeric(column).all()):
         return
-    fault = (
-        f"{quoted(metric)} only dips to the target by noise at b = {_sizes(dipping)}, which "
-        "understates the steps there"
-    )
-    if len(dipping) >= max(len(reached) / 4, 2):
+    rows = [row for row, own in enumerate(runs) if own.curve.counts.size]
+    batches = np.fmax(table.numbers(column), 1)[rows]
+    # Early on, a larger batch makes no more of the same examples.
+    early = max(runs[row].run.batch_size * runs[row].curve.counts[0] for row in rows)
+    curves = ((runs[row].curve, early / runs[row].run.batch_size) for row in rows)
+    undivided = batches * [np.interp(step, own.counts, own.values) for own, step in curves]
+    if batches.max() >= 2 * batches.min() and 0 < undivided.max() < 1.4 * undivided.min():
         raise table.error(
-            f"{fault}; name a steadier metric, such as a validation loss, with --loss-column. "
-            "Failing that, give a larger --smooth, or accept the dips with --smooth 1"
-        )
-    table.notes.append(f"{fault}.")
-
-
-def note_delays(
-    table: Table, smoothed: Sequence[Run], series: Sequence[LoggedCurve], target: Target
-) -> None:
-    """Smoothing that suits the longest runs may blur the whole descent of the shortest."""
-    raw = [
-        dataclasses.replace(run, curve={"steps": own.counts, "value": own.values})
-        for run, own in zip(smoothed, series, strict=True)
-    ]
-    delayed = [
-        before
-        for before, after in zip(at_target(raw, target), smoothed, strict=True)
-        if before.reached
-        and before.steps < (1 - _DELAY) * after.steps
-        and not _only_dips(before, target)
-    ]
-    if delayed:
-        table.notes.append(
-            f"At b = {_sizes(delayed)}, smoothing adds over {_DELAY:.0%} to steps that needed "
-            "none, and so counts against those sizes; smooth less, or name a steadier metric."
+            f"{quoted(metric)} is divided by each run's accumulation; name a held-out loss with "
+            "--loss-column, or multiply it back"
         )
 
 
-def _sizes(runs: Sequence[Run]) -> str:
-    return ", ".join(map(str, sorted({run.batch_size for run in runs})))
+def _ramps(runs: Sequence[LoggedRun], figures: Sequence[sizes.Figures]) -> dict[int, str]:
+    """The runs whose size changes on the way, as a column of sizes or their own figures show."""
+    causes, by_name = {}, dict[str, list[int]]()
+    for row, (own, shown) in enumerate(zip(runs, figures, strict=True)):
+        if shown.epoch_steps.changes or shown.counted.changes:
+            what = "epochs" if shown.epoch_steps.changes else "samples seen"
+            causes[row] = f"the batch size of {own.name} changes on the way, as its {what} show"
+        if own.steps.size:
+            by_name.setdefault(own.name, []).append(row)
+    # A name may be reused at each size, but then its curves do not follow one another.
+    for name, rows in by_name.items():
+        parts = sorted((runs[row] for row in rows), key=lambda x: x.steps[0])
+        follows = (
+            one.steps[-1] < other.steps[0] and one.run.batch_size < other.run.batch_size
+            for one, other in itertools.pairwise(parts)
+        )
+        if parts[1:] and all(follows) and any(x.steps.size > 1 for x in parts):
+            change = f"from {parts[0].run.batch_size} to {parts[-1].run.batch_size}"
+            causes |= dict.fromkeys(rows, f"the batch size of {name} changes {change} on the way")
+    return causes
+
+
+def _joined(runs: Sequence[LoggedRun], table: Table) -> list[LoggedRun]:
+    """A log that starts late goes on from one with the same settings, which ends about there."""
+    whole = dict(enumerate(runs))
+    late = [row for row, x in whole.items() if x.steps.size > 1 and x.steps[0] > 1.5 * _gap_in(x)]
+    for row in sorted(late, key=lambda row: (runs[row].steps[0], runs[row].steps[-1])):
+        later = whole[row]
+        found = [place for place, earlier in whole.items() if _resumes(later, earlier)]
+        if found[1:]:
+            others = ", ".join(whole[place].name for place in found)
+            raise table.error(
+                f"{later.name} resumes a run, which could be any of {others}; move the others "
+                "away, or give each run's seed with --runs"
+            )
+        if found:
+            earlier, start = whole.pop(found[0]), later.steps[0]
+            table.notes.append(f"{later.name} resumes {earlier.name}, so they are one run.")
+            whole[row] = later._replace(
+                run=dataclasses.replace(later.run, learning_rate=earlier.run.learning_rate),
+                curve=later.curve.after(earlier.curve, start),
+                steps=np.append(earlier.steps[earlier.steps < start], later.steps),
+            )
+    return list(whole.values())
+
+
+def _resumes(later: LoggedRun, earlier: LoggedRun) -> bool:
+    one, other = later.run, earlier.run
+    if (one.batch_size, one.seed, later.labels) != (other.batch_size, other.seed, earlier.labels):
+        return False
+    # The peak of a rate that anneals is in the first part.
+    is_same_rate = one.learning_rate == other.learning_rate or later.has_schedule
+    if not (is_same_rate and earlier.steps.size and earlier.steps[0] < later.steps[0]):
+        return False
+    return bool(later.steps[0] - 2 * _gap_in(later) <= earlier.steps[-1] < later.steps[-1])
+
+
+def _gap_in(run: LoggedRun) -> float:
+    """The updates between a run's first entries."""
+    return float(np.diff(run.steps[:4]).max(initial=0))

@@ -6,6 +6,8 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 
 _TRAINING, _HELD_OUT = "train(ing)?", "(val|valid|validation|eval|test)"
+_SPLITS = "val|valid|validation|dev|heldout", "eval|evaluation", "test"
+_HELD_OUT_LOSSES = tuple(rf"({x})(epoch)?loss(epoch)?|loss({x})" for x in _SPLITS)
 # For each role, patterns for a `simplified` name, the most telling first.
 ROLES = {
     "batch size": (
@@ -15,6 +17,14 @@ ROLES = {
         r"|batchsizeper(device|gpu|replica)",
         r"b|batch",
     ),
+    "devices": (
+        r"worldsize|(dp|dataparallel)size",
+        r"(n|num|numberof)?(gpus|devices|processes|replicas|chips|tpus)|(n|num)gpu|(gpu|device)count",
+    ),
+    "nodes": (r"(n|num)?nodes",),
+    "accumulation": (
+        r"(grad(ient)?)?accum(ulat(e|ion))?(grad)?(steps|batches|iters?)?|gradacc(steps)?|updatefreq",
+    ),
     "steps": (
         r"(steps|iter(ation)?s|updates|epochs|samples|examples|tokens)to(target|result|conver\w+)",
         r"globalsteps?|(train|training|optimizer)steps?",
@@ -22,15 +32,21 @@ ROLES = {
         r"k",
     ),
     "data so far": (r"(n|num|consumed)?(input)?(examples|samples|tokens)(seen|count|processed)?",),
+    "examples so far": (r"(n|num|consumed|total)?(examples|samples)(seen|count|processed)?",),
+    "epoch": (r"epoch(num)?",),
+    "examples a second": (r"trainsamplespersecond",),
+    "steps a second": (r"trainstepspersecond",),
     "epochs": (r"epoch(num)?", r"(n|num|max)?(train)?epochs"),
     "most steps": (r"(max|total)(train)?(steps|iters|iterations)",),
     "loss": (
         rf"{_TRAINING}(epoch)?loss(epoch)?|losstrain",
         r"(epoch)?loss(epoch)?",
         rf"({_TRAINING})?lossstep",
-        rf"{_HELD_OUT}(epoch)?loss(epoch)?|loss{_HELD_OUT}",
+        r"lmloss",
+        *_HELD_OUT_LOSSES,
         r"value",
     ),
+    "held-out loss": _HELD_OUT_LOSSES,
     "final loss": (
         rf"final(smooth(ed)?)?{_HELD_OUT}loss",
         rf"final(smooth(ed)?)?({_TRAINING})?loss",
@@ -53,6 +69,7 @@ ROLES = {
     "optimizer": (r"optimi[sz]er(name)?|optim|opt",),
     "model": (r"model(name)?|arch(itecture)?",),
     "dataset": (r"dataset(name)?",),
+    "tuned setting": (r"(sgd)?momentum|weightdecay|wd|(adam)?(beta[12]|eps(ilon)?)|dropout",),
     "hyperparameters": (r"hyperparameters",),
     "stopping_rule": (r"stoppingrule",),
 }
@@ -63,7 +80,7 @@ SETTING = re.compile(r"^(config|params?|hparams|args)[./]")
 _SECTION = re.compile(
     r"^((config|params?|hparams|args|summary|metrics|trainer|train|training)[./])+"
 )
-_NESTED = "batch size", "learning rate", "seed"
+_NESTED = "batch size", "learning rate", "seed", "devices", "nodes", "accumulation"
 
 
 def simplified(name: str) -> str:
@@ -90,6 +107,11 @@ def best(names: Iterable[str], role: str) -> list[str]:
     """Those of `names` that are the most telling for a role."""
     ranks = {name: found for name in names if (found := rank(name, role)) is not None}
     return [name for name in ranks if ranks[name] == min(ranks.values())]
+
+
+def having(names: Iterable[str], role: str) -> list[str]:
+    """All of `names` that fit a role."""
+    return [name for name in names if rank(name, role) is not None]
 
 
 def meant(given: str, names: Sequence[str]) -> list[str]:

@@ -6,7 +6,7 @@ import unicodedata
 
 MISSING = frozenset(
     {"", "nan", "na", "n/a", "#n/a", "<na>", "nat", "null", "none", "\\n", "-", "--", "–", "—"}
-    | {"inf", "-inf", "infinity", "-infinity", "∞", "dnf", "never", "not reached"}
+    | {"-nan", "inf", "-inf", "infinity", "-infinity", "∞", "dnf", "never", "not reached"}
 )
 
 
@@ -57,3 +57,10 @@ def parse(text: str, mark: str) -> float | None:
     if _GRAMMARS[mark].fullmatch(text):
         return float(text.translate(_TO_PLAIN[mark]))
     return math.nan if text in MISSING else None
+
+
+def device_count(text: str) -> int | None:
+    """A count from 1, or the length of a list of devices such as [0, 1]."""
+    if re.fullmatch(r"\d+(\.0)?", text):
+        return int(float(text)) or None
+    return len(re.findall(r"\d+", text)) if re.fullmatch(r"\[?(\d+, ?)+\d*\]?", text) else None

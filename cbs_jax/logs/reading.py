@@ -4,10 +4,11 @@ from typing import Any
 
 from cbs_jax.core.evidence import Evidence
 from cbs_jax.core.sweep import Sweep
-from cbs_jax.logs.curves import read_curves
-from cbs_jax.logs.final_losses import holds_final_losses, read_final_losses, read_last_losses
+from cbs_jax.logs.final_losses import holds_final_losses, read_final_losses
+from cbs_jax.logs.formats import callback
 from cbs_jax.logs.layouts import is_wide
 from cbs_jax.logs.options import ReadingOptions
+from cbs_jax.logs.outcomes import read_crossings, read_last_losses
 from cbs_jax.logs.sources import load_table
 from cbs_jax.logs.steps import read_steps
 from cbs_jax.logs.table import Table
@@ -17,6 +18,8 @@ from cbs_jax.text import counted
 def read_logs(source: Any, **given: Any) -> Evidence:
     """Reads curves, or a table of steps or of final losses, with `ReadingOptions` as keywords."""
     options = ReadingOptions(**given)
+    if reported := callback.read(source, options):
+        return reported
     table = load_table(source, options)
     if options.last_loss or holds_final_losses(table, options):
         return Evidence.of_sweeps(read_budgets(table, options), table.account())
@@ -41,7 +44,7 @@ def read_targets(table: Table, options: ReadingOptions) -> list[Sweep]:
     are_curves = (table.find("metric") and table.find("loss")) or table.is_of_curves
     has_loss = are_curves or options.loss_column or table.find("loss") or is_wide(table, options)
     if options.target is not None and has_loss and not table.find("stopping_rule"):
-        return read_curves(table, options, options.target)
+        return read_crossings(table, options, options.target)
     if are_curves:
         raise table.error(
             "these are curves, so give --target, the loss that a run has to reach, or if they "

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -17,6 +18,8 @@ from cbs_jax.logs.table import Table
 # No line of JSON can start with one of these.
 _COMMENTS = "#", "//", "```"
 JSON_START = re.compile(r"\s*(?:(?:#|//|```)[^\n]*\n\s*)*(?:\{(?!')|\[\s*[\[\]{])")
+# In a frame NaN means no value, so one that was logged is kept as infinity.
+_DECODER = json.JSONDecoder(parse_constant=lambda _: math.inf)
 
 
 def from_values(data: Any, source: str) -> Table:
@@ -34,18 +37,18 @@ def read_json(text: str, source: str) -> Table:
     except (ValueError, RecursionError):
         lines = ["\n".join(lines)]
     if len(lines) == 1:
-        document = _parsed(lines[0], source, numbers[0])
+        document = parsed(lines[0], source, numbers[0])
         if isinstance(document, list) and {type(x) is list and len(x) for x in document} == {3}:
             document = pd.DataFrame(document, columns=["Wall time", "Step", "Value"])
         return from_values(document, source)
     records: list[Any] = []
     with contextlib.suppress(ValueError, RecursionError):
         # One call is several times faster than one a line, which is only needed to place an error.
-        records = json.loads(f"[{','.join(lines)}]")
+        records = _DECODER.decode(f"[{','.join(lines)}]")
     is_cut = not text.endswith("\n") and not lines[-1].rstrip().endswith("}")
     if len(records) != len(lines):
         pairs = zip(lines, numbers[: len(numbers) - is_cut], strict=False)
-        records = [_parsed(line, source, number) for line, number in pairs]
+        records = [parsed(line, source, number) for line, number in pairs]
     frame = from_records(records, source).set_axis(numbers[: len(records)])
     note = f"The last line of {source} is cut short, and is left out."
     return Table(source, frame, "line", notes=[note] * is_cut)
@@ -67,9 +70,9 @@ def from_records(rows: Sequence[Any], source: str, prefix: str = "") -> pd.DataF
     return pd.concat([frame.add_prefix(prefix), *parts], axis=1)
 
 
-def _parsed(text: str, source: str, line: int) -> Any:
+def parsed(text: str, source: str, line: int) -> Any:
     try:
-        return json.loads(text)
+        return _DECODER.decode(text)
     except (ValueError, RecursionError) as error:
         line, problem = line + getattr(error, "lineno", 1), getattr(error, "msg", error)
         raise InputError(f"{source}, line {line}: bad JSON ({problem})") from None

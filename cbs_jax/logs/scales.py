@@ -14,12 +14,12 @@ from cbs_jax.core.objective import FixedData, Target
 from cbs_jax.core.run import Floats
 from cbs_jax.core.sweep import MAX_SWEEPS, Sweep
 from cbs_jax.logs import final_losses, names, numerals
-from cbs_jax.logs.finished import speaks_of_a_target
-from cbs_jax.logs.formats.log import LOG_NAME
+from cbs_jax.logs.formats import LOG_NAME, callback
 from cbs_jax.logs.options import ReadingOptions
 from cbs_jax.logs.reading import read_budgets, read_targets
-from cbs_jax.logs.settings import read_counts
+from cbs_jax.logs.settings import read_lengths
 from cbs_jax.logs.sources import load_table
+from cbs_jax.logs.steps import speaks_of_a_target
 from cbs_jax.logs.table import Table
 
 # The usual name of each column that a user can name, with its role.
@@ -37,6 +37,8 @@ def read_across_scales(source: Any, **given: Any) -> Evidence:
     """Reads a source as `read_logs` does, with the keywords that name a scale's columns too."""
     named = {name: given.pop(f"{name}_column", None) for name in _COLUMNS}
     options = ReadingOptions(**given)
+    if reported := callback.read(source, options, across_scales=True):
+        return reported
     table = load_table(source, options)
     if table.is_of_curves and named["final_loss"]:
         options.loss_column, options.last_loss = named.pop("final_loss"), True
@@ -72,7 +74,7 @@ def _of_steps(
     table: Table, parameters: Floats, options: ReadingOptions, data_is_named: bool
 ) -> Iterator[Sweep]:
     """Yields the sweeps of a table of steps or of curves, with any data that a column states."""
-    lengths = np.nan_to_num(final_losses.read_lengths(table, options))
+    lengths = np.nan_to_num(read_lengths(table, options))
     places, targets = np.zeros(len(table)), [""]
     if name := table.find("target"):
         places, targets = table.labels(name, "target").factorize()
@@ -142,7 +144,7 @@ def _with_usual_names(table: Table, named: dict[str, str | None]) -> Table:
     for usual, given in named.items():
         if given:
             own = table.named(given)
-            rivals = [x for x in table.names if names.rank(x, _COLUMNS[usual]) is not None]
+            rivals = names.having(table.names, _COLUMNS[usual])
             kept = table.frame.drop(columns=[name for name in rivals if name != own])
             table.frame = kept.rename(columns={own: usual})
             table.notes.append(f"{names.quoted(own)} is read as the {usual.replace('_', ' ')}.")
@@ -167,7 +169,7 @@ def _filled(table: Table, name: str | None, role: str) -> Floats:
     """A column of counts that every row has, or zeros if there is no such column."""
     if name is None or not table.text(name).ne("").any():
         return np.zeros(len(table))
-    counts = read_counts(table, name, role)
+    counts = table.counts(name, role)
     table.require(np.isfinite(counts), name, "give it for every run")
     return counts
 

@@ -1,33 +1,60 @@
-"""One run's logged values: putting them in order, smoothing them and timing them."""
+"""One run's logged values: their order, their NaNs, their times, and a restart's."""
 
+import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from cbs_jax.core.run import Floats
+from cbs_jax.core.run import Floats, Run
+from cbs_jax.logs.judging import Judge
 from cbs_jax.logs.table import Table
 
 # More seconds than this are a date since 1970.
 DATE = 1e8
+# A fall to this share of the last loss is shown to the judge, with so many values before it.
+_SUSPECT, _RECENT = 1e-3, 8
 
 
 class LoggedCurve(NamedTuple):
-    """The x axis in whatever it counts, the metric, and the time. NaN stands for no value."""
+    """The x axis in whatever it counts, the metric, and the time.
+
+    Until it is `in_order`, NaN stands for no value, and infinity for a NaN that was logged.
+
+    Attributes:
+        furthest: The last count of any of the run's metrics.
+        diverged: Whether it ends in NaN, or in what a tool logs for that.
+    """
 
     counts: Floats
     values: Floats
     times: Floats
+    furthest: float = 0
+    diverged: bool = False
 
     def at(self, rows: np.ndarray) -> "LoggedCurve":
-        return LoggedCurve(*(column[rows] for column in self))
+        return self._replace(
+            counts=self.counts[rows], values=self.values[rows], times=self.times[rows]
+        )
 
-    def in_order(self, called: str, table: Table) -> "LoggedCurve":
-        """One value for each count, without those that a restart discarded."""
-        own = self.at(np.isfinite(self.values))
-        if is_dated := bool(
-            (own.times > DATE).all() and np.ptp(own.times) if own.times.size else 0
-        ):
+    def in_order(self, called: str, table: Table, *, is_loss: bool) -> "LoggedCurve":
+        """A finite value for each count, without those that a restart discarded."""
+        own = self.at(np.isfinite(self.values))._ordered(called, table)
+        lost = self.counts[np.isinf(self.values)]
+        if is_loss and (is_false := _stand_for_nan(own.values)).any():
+            own, lost = own.at(~is_false), np.append(lost, own.counts[is_false])
+        if not lost.size:
+            return own
+        # It may go on after a skipped update, and some write NaN between their evaluations.
+        places = np.searchsorted(own.counts, np.setdiff1d(lost, own.counts))
+        *earlier, last = np.bincount(places, minlength=own.counts.size + 1)
+        return own._replace(diverged=last > max(earlier[own.counts.size > 2 :], default=0))
+
+    def _ordered(self, called: str, table: Table) -> "LoggedCurve":
+        own = self
+        is_dated = bool(own.times.size and (own.times > DATE).all() and np.ptp(own.times))
+        if is_dated:
             own = own.at(np.argsort(own.times, kind="stable"))
         if (np.diff(own.counts) > 0).all():
             return own
@@ -43,10 +70,25 @@ class LoggedCurve(NamedTuple):
                 "epoch to epoch with --steps-column"
             )
         is_as_written = np.count_nonzero(np.diff(own.counts) < 0) <= max(own.counts.size / 10, 1)
-        if is_as_written and (conflicts or is_dated):
-            table.notes.append(f"{called} was restarted, and what it then logged again is used.")
-            return own.at(_is_final(own.counts))
-        return ordered.at(is_last)
+        if not (is_as_written and (conflicts or is_dated)):
+            return ordered.at(is_last)
+        table.notes.append(f"{called} was restarted, and what it then logged again is used.")
+        least_later = np.minimum.accumulate(np.append(own.counts, np.inf)[::-1])[::-1][1:]
+        return own.at(own.counts < least_later)
+
+    def first_at(self, level: float, rising: bool) -> float:
+        """The first count at which it is at that level or beyond, or NaN."""
+        reached = self.counts[self.values >= level if rising else self.values <= level]
+        return float(reached[0]) if reached.size else math.nan
+
+    def after(self, earlier: "LoggedCurve", start: float) -> "LoggedCurve":
+        """Joined to the curve that it resumed at `start`. The wait between them is unknown."""
+        kept = earlier.at(earlier.counts < start)
+        return self._replace(
+            counts=np.append(kept.counts, self.counts),
+            values=np.append(kept.values, self.values),
+            times=np.append(kept.times, np.full(self.times.size, np.nan)),
+        )
 
     def smoothed(self, amount: float) -> Floats:
         """Below 1, `amount` is an exponential average's weight, and from 1 a window's width."""
@@ -59,16 +101,32 @@ class LoggedCurve(NamedTuple):
         means = (totals[index + reach + 1] - totals[index - reach]) / (2 * reach + 1)
         return np.where(reach > 0, means, self.values)
 
-    def seconds_to(self, count: float | None) -> float | None:
+    def seconds_to(self, count: float) -> float | None:
         if not count:
             return None
-        elapsed = self.times[np.searchsorted(self.counts, count)]
+        elapsed = np.interp(count, self.counts, self.times)
         if elapsed > DATE and count > self.counts[0]:
             # Dates leave out the steps before the first value, so those are given the same pace.
             elapsed = (elapsed - self.times[0]) * count / (count - self.counts[0])
         return float(elapsed) if 0 < elapsed < DATE else None
 
 
-def _is_final(steps: Floats) -> np.ndarray:
-    """For steps in the order of writing: which the run never went back to, or before."""
-    return np.asarray(steps < np.minimum.accumulate(np.append(steps, np.inf)[::-1])[::-1][1:])
+def judged(steps: Sequence[int], losses: Floats, target: float | None) -> Run:
+    """What a driven study would make of these losses."""
+    judge = Judge(Run(batch_size=1, max_steps=steps[-1]), target)
+    for report in zip(steps, losses.tolist(), strict=True):
+        if not judge.status.has_ended:
+            judge.add(report)
+    return judge.record()
+
+
+def _stand_for_nan(losses: Floats) -> np.ndarray:
+    """Which are the 0, or almost 0, that some tools log for NaN, and not the end of a descent."""
+    before = np.append(math.inf, losses)[:-1]
+    suspects = np.flatnonzero((losses == 0) | (np.abs(losses) < _SUSPECT * before))
+    for place in (x for x in suspects[:_RECENT].tolist() if x or losses[0] == 0):
+        shown = np.unique([0, *range(max(place - _RECENT, 0), min(place + 2, losses.size))])
+        if judged((shown + 1).tolist(), losses[shown], None).diverged:
+            level = _SUSPECT * before[place] if place else 0
+            return np.asarray((np.arange(losses.size) >= place) & (np.abs(losses) <= level))
+    return np.full(losses.size, False)

@@ -1,25 +1,51 @@
-"""The columns that say how a run was set up: batch size, rate, seed and group."""
+"""How each run was set up: its size, rate, seed and group.
 
-import math
+These come from the log's own columns, the user's table of runs, a tool's record or the run's name.
+"""
+
+import dataclasses
+import json
 import re
+import unicodedata
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from cbs_jax.analysis.forms import FEWEST_SIZES
 from cbs_jax.core.run import NO_SEED, Floats, Run
 from cbs_jax.logs import names
-from cbs_jax.logs.formats.log import BATCHES, DEVICES, EPOCH_STEPS
-from cbs_jax.logs.groups import read_labels
-from cbs_jax.logs.identity import completed
-from cbs_jax.logs.names import quoted
+from cbs_jax.logs.formats import BATCHES, DEVICES, LOG_NAME
+from cbs_jax.logs.names import GROUP_ROLES, listed, quoted
 from cbs_jax.logs.options import ReadingOptions
+from cbs_jax.logs.sizes import whole_sizes
+from cbs_jax.logs.sources import load_table
 from cbs_jax.logs.table import Table
 
-_LONGEST_COUNT = 32
-_AMOUNTS = "parameters", "budget"
+# The column of what remains of a run's name, once its settings are taken out.
+REMAINDER = "rest of the name"
+# What the columns of a pattern's own labels start with.
+LABEL = "label "
+_START = r"(?<![a-z])"
+# Not bs1k, bs2^10 or bs1,024, whose first digits are not the size.
+_WHOLE = r"(?![\dkm^]|[.,]\d)"
+_USUAL = {
+    "batch size": rf"{_START}(?:batch[-_ ]?size|batch|g?bsz?|b)[-_=: ]*(\d+){_WHOLE}|^(\d+)$",
+    "learning rate": rf"{_START}(?:lr|learning[-_ ]?rate)[-_=: ]*(\d*\.?\d+(?:e-?\d+)?)",
+    "seed": rf"{_START}(?:seed|s|trial|rep)[-_=: ]*(\d+)",
+}
+_COUNTERS = rf"{_START}((version|ga|accum|part)[-_=]?\d+|(resumed?|restart(ed)?)\d*)"
+_ROLES = *_USUAL, *GROUP_ROLES
+_FACTORS = "devices", "nodes", "accumulation"
+# Settings that say where and how long a run trains, or that follow from its size.
+_INCIDENTAL = re.compile(
+    r"(?i)seed|accum|batch.?size|max.?(steps|iters)|(run|exp).?name|(?<![a-z])(fold|batch|devices?"
+    r"|gpus?|workers|dir|id|time|date|log|logging|save|resume|ckpt|port|host|version|project|output"
+    r"|eval|epochs|checkpoint|rank|world|nodes|strategy|distributed)(?![a-z])"
+)
 
 
 class RunSettings(NamedTuple):
@@ -39,8 +65,8 @@ class RunSettings(NamedTuple):
 
 def read_settings(runs: Table, options: ReadingOptions) -> RunSettings:
     """The settings of the runs in a table that has a row for each."""
-    table = completed(runs, options)
-    sizes = _batch_sizes(table, options)
+    table = _completed(runs, options)
+    sizes = whole_sizes(table, options)
     rates: list[float | None] = [None] * len(table)
     seeds = [NO_SEED] * len(table)
     if name := table.find("learning rate", options.lr_column, "--lr-column"):
@@ -49,22 +75,35 @@ def read_settings(runs: Table, options: ReadingOptions) -> RunSettings:
             table.notes.append(f"There is no learning rate for {blank:,} of the runs.")
     if name := table.find("seed"):
         seeds = _mapped(table.labels(name, "seed"), as_seed)
-    labels = pd.DataFrame(read_labels(table, options, sizes), table.frame.index).assign(_="")
+    labels = pd.DataFrame(_read_labels(table, options, sizes), table.frame.index).assign(_="")
     codes = labels.groupby(list(labels), sort=False).ngroup().to_numpy()
-    _check_epochs(table, options, sizes, codes)
     distinct = labels.drop_duplicates().to_dict("records")
     groups = [{name: label for name, label in row.items() if label} for row in distinct]
     return RunSettings(table, sizes, [groups[code] for code in codes.tolist()], rates, seeds)
 
 
-def read_counts(table: Table, name: str, role: str) -> Floats:
-    """A column of whole numbers from 1, with NaN where there is none."""
-    values = table.numbers(name, role, counts=True)
-    # An amount such as 20 tokens a parameter, or 10^4.5, is worked out and seldom whole.
-    values = np.where(values > 1e3, np.round(values), values) if role in _AMOUNTS else values
-    whole = (values >= 1) & (values < 1e15) & (values == np.floor(values))
-    table.require(whole | np.isnan(values), name, "give a whole number, 1 or more")
-    return values
+def read_lengths(table: Table, options: ReadingOptions) -> Floats:
+    """The tokens in an example of each row, from a column or else the option; NaN if unknown."""
+    given = np.full(len(table), options.tokens_per_example or np.nan)
+    if not (name := table.find("tokens an example")):
+        return given
+    lengths = table.counts(name, "tokens an example")
+    table.require(~(np.abs(lengths - given) > 0), name, "drop --tokens-per-example, which differs")
+    return np.where(np.isnan(lengths), given, lengths)
+
+
+def run_numbers(table: Table, options: ReadingOptions, *others: str | None) -> np.ndarray:
+    """For each row a number, which those share that agree in their settings and `others`."""
+    given = table.own(options.run_column)
+    runs = [given] if given else names.having(table.names, "run")
+    batch = table.find("batch size", table.own(options.batch_column))
+    roles = *GROUP_ROLES, "hyperparameters", "stopping_rule"
+    labels = map(table.own, options.by) if options.by else map(table.find, roles)
+    keys = [*runs, table.own(LOG_NAME), *map(table.find, ("seed", "devices")), *labels, *others]
+    columns = {name: table.text(name).array for name in filter(None, keys)}
+    sizes = table.numbers(batch, counts=True) if batch else np.zeros(len(table))
+    frame = pd.DataFrame(columns | {"": sizes})
+    return np.asarray(frame.groupby(list(frame), sort=False, dropna=False).ngroup())
 
 
 def _as_rate(value: float) -> float | None:
@@ -84,64 +123,206 @@ def _mapped(cells: pd.Series, convert: Callable[[Any], Any]) -> list[Any]:
     return list(map(list(map(convert, distinct)).__getitem__, codes.tolist()))
 
 
-def _batch_sizes(table: Table, options: ReadingOptions) -> Floats:
-    """The examples in one update."""
-    name = table.find("batch size", options.batch_column, "--batch-column") or ""
-    sizes = read_counts(table, name, "batch size")
-    table.require(np.isfinite(sizes), name, "give every row a size")
-    if options.batch_column is None and np.sum(np.diff(np.unique(sizes)) == 1) > _LONGEST_COUNT:
-        raise table.error(
-            f"{quoted(name)} counts up one by one, like a batch's number and not its size; "
-            "name the column of sizes with --batch-column, or rename this one"
+def _completed(runs: Table, options: ReadingOptions) -> Table:
+    """`runs`, which has a row for each, with columns for their settings."""
+    own = runs.own(options.batch_column) if options.batch_column else runs.find("batch size")
+    if own:
+        if options.runs is not None or options.pattern is not None:
+            runs.notes.append(f"{quoted(own)} is used, and not --runs or --pattern.")
+        return runs
+    index, column = runs.frame.index, runs.find("run", runs.own(options.run_column))
+    called = runs.labels(column, "run name").tolist() if column else [_name_of(runs)] * len(runs)
+    recorded = pd.DataFrame(index=index)
+    if runs.settings is not None:
+        recorded = runs.settings.loc[runs.cells(LOG_NAME)].set_axis(index)
+    # What a tool's size leaves out does not apply to a size from elsewhere.
+    factors = [x for role in _FACTORS for x in names.having(recorded, role)]
+    others = recorded.drop(columns=[DEVICES, BATCHES, *factors], errors="ignore")
+    if options.runs is not None:
+        about = _looked_up(called, runs, options)
+        return about.holding(_joined(about.frame, others, runs.frame))
+
+    parsed = [_parse(name, options.pattern) for name in called]
+    named, tool = pd.DataFrame(parsed, index), runs.holding(recorded)
+    lacking = [
+        name for name, parts in zip(called, parsed, strict=True) if "batch size" not in parts
+    ]
+    size = tool.find("batch size", tool.own(options.batch_column), "--batch-column")
+    if size and not options.pattern and (lacking or not _says_more(named, tool, size, options)):
+        return runs.holding(_joined(recorded, named, runs.frame))
+    if options.batch_column:
+        runs.named(options.batch_column)
+    if lacking:
+        raise runs.error(
+            f"found no batch size for {quoted(lacking[0])}; name its column with --batch-column, "
+            r"or give a table of runs with --runs, or a --pattern such as 'bs(\d+)' for the names"
         )
-    if options.devices is None and names.rank(name, "batch size") == names.PER_DEVICE_RANK:
-        raise table.error(
-            f"{quoted(name)} is one device's batch; give --devices, the number of such batches "
-            "in an update (1 if there is just one)"
+    example = ", ".join(f"{key} {value}" for key, value in parsed[0].items() if value)
+    runs.notes.append(f"Settings come from the run names: {quoted(called[0])} has {example}.")
+    return runs.holding(_joined(named, others, runs.frame))
+
+
+def states_a_size(name: str) -> bool:
+    """Whether a name holds a batch size in one of the usual spellings."""
+    return re.search(_USUAL["batch size"], name, re.IGNORECASE) is not None
+
+
+def _name_of(runs: Table) -> str:
+    """A lone file's run is named after it, and if need be after its folder."""
+    file = Path(runs.source).absolute()
+    is_enough = states_a_size(file.stem) or not file.exists()
+    return file.stem if is_enough else f"{file.parent.name}/{file.stem}"
+
+
+def _says_more(named: pd.DataFrame, tool: Table, size: str, options: ReadingOptions) -> bool:
+    """Whether the names have the whole batch, where the tool has only one device's, or none."""
+    factors = named["batch size"].to_numpy(float) / tool.numbers(size)
+    recorded = [np.fmax(tool.numbers(x), 1) for x in (BATCHES, DEVICES) if x in tool.names]
+    known = np.prod(recorded, axis=0)
+    is_larger = options.devices is None and (factors % 1 == 0).all() and (factors > known).any()
+    # One number in every name may be a model's, as in vit-b32.
+    is_larger &= named["batch size"].nunique() > 1
+    return not options.batch_column and bool(is_larger or np.isnan(factors).any())
+
+
+def _joined(*frames: pd.DataFrame) -> pd.DataFrame:
+    """The frames side by side, where an earlier one's column displaces others for its role."""
+    joined, *others = frames
+    for frame in others:
+        taken = [role for role in _ROLES if names.best(joined, role)]
+        new = [x not in joined and all(names.rank(x, y) is None for y in taken) for x in frame]
+        joined = pd.concat([joined, frame.loc[:, new].set_axis(joined.index)], axis=1)
+    return joined
+
+
+def _looked_up(called: Sequence[str], runs: Table, options: ReadingOptions) -> Table:
+    """The row of the user's table for each run, by its name or ID, or by a folder of its path."""
+    about = load_table(options.runs, dataclasses.replace(options, line_pattern=None), "--runs")
+    given = about.own(options.run_column)
+    columns = [given] if given else names.having(about.names, "run")
+    if not (columns and about.find("batch size", options.batch_column)):
+        raise about.error(
+            f"the table of runs needs a name and a batch size, and has {listed(about.names)}; "
+            "name them with --run-column and --batch-column"
         )
-    if factors := _factors(table, options, is_whole=names.rank(name, "batch size") == 0):
-        if used := [what for what, factor in factors.items() if np.any(factor > 1)]:
-            table.notes.append(
-                f"The batch is per device, and is multiplied by {' and '.join(used)}."
-            )
-        return np.asarray(math.prod(factors.values(), start=sizes))
-    if names.SETTING.match(name):
-        table.notes.append(f"{quoted(name)} is taken as a whole update's; if not, give --devices.")
-    for other in (x for x in table.names if "accum" in x.lower() and table.text(x).ne("").any()):
-        if other == "accumulation" and "sfo" in table.names:
-            raise table.error("these runs count micro-batches; name the scan's folder instead")
-        is_recorded = table.settings is not None or options.runs is not None
-        if is_recorded and table.text(other).nunique() > 1:
-            raise table.error(f"{quoted(other)} differs; give it, or else 1, as --devices")
-        table.notes.append(f"The batch size is not multiplied by {quoted(other)}.")
-    return sizes
+    rows: dict[str, set[int]] = {}
+    for column in columns:
+        for row, name in enumerate(about.labels(column, "run name")):
+            rows.setdefault(name, set()).add(row)
+    ids = [runs.text(x) for x in runs.names if names.rank(x, "run") == 1] or [called]
+    found = []
+    for name, own_id in zip(called, ids[0], strict=True):
+        near = (rows[x] for x in rows if x.startswith(f"{name}/") or name.startswith(f"{x}/"))
+        matches = rows.get(own_id) or rows.get(name) or set().union(*near)
+        if len(matches) != 1:
+            problem = "several rows" if matches else "no row"
+            raise about.error(f"found {problem} for {quoted(name)}; give one for every run")
+        found.append(min(matches))
+    runs.notes += about.notes
+    return dataclasses.replace(
+        about, frame=about.frame.iloc[found], notes=runs.notes, used=runs.used
+    )
 
 
-def _factors(table: Table, options: ReadingOptions, *, is_whole: bool) -> dict[str, Any]:
-    """A tool's record of accumulation and devices. What the user gives replaces the devices."""
-    recorded = [name for name in (BATCHES, DEVICES) if name in table.names and not is_whole]
-    factors = {f"the {x}": np.nan_to_num(read_counts(table, x, ""), nan=1) for x in recorded}
-    if (devices := options.devices) is None:
-        return factors
-    counts: Any = devices
-    if isinstance(devices, str):
-        counts = read_counts(table, devices := table.named(devices), "devices")
-        table.require(np.isfinite(counts), devices, "give the number of devices")
-    if "accum" in str(devices) or (
-        DEVICES in recorded and np.all(math.prod(factors.values()) == counts)
-    ):
-        return {repr(devices): counts}  # The user has counted the accumulation in.
-    factors.pop(f"the {DEVICES}", None)
-    return factors | {repr(devices): counts}
+def _parse(name: str, pattern: str | None) -> dict[str, str]:
+    """What a run's name says. A named group that is no usual setting is a label."""
+    parts, rest = {}, name
+    if pattern is not None and (match := re.search(pattern, name)):
+        for key, value in match.groupdict("").items():
+            parts[next((x for x in _USUAL if names.rank(key, x) is not None), LABEL + key)] = value
+        if unnamed := set(range(1, match.re.groups + 1)) - set(match.re.groupindex.values()):
+            parts.setdefault("batch size", match[min(unnamed)])
+        spans = [range(*match.span(group)) for group in range(1, match.re.groups + 1)]
+        rest = "".join(c for i, c in enumerate(name) if not any(i in span for span in spans))
+    for role, usual in _USUAL.items():
+        matches = list(re.finditer(usual, rest, re.IGNORECASE))
+        # "b1" may be Adam's, so a longer spelling wins. Two equal spellings settle nothing.
+        matches = [m for m in matches if re.match(r"(?i)b[as]|g", m[0])] or matches
+        if len(matches) == 1 and role not in parts and not (role == "batch size" and pattern):
+            parts[role] = next(filter(None, matches[0].groups()))
+            rest = rest[: matches[0].start()] + rest[matches[0].end() :]
+    rest = re.sub(r"([-_/, ])[-_/, ]+", r"\1", re.sub(_COUNTERS, "", rest)).strip("-_/, ")
+    has_labels = any(key not in _USUAL for key in parts)
+    return {key: x for key, x in parts.items() if x} | ({} if has_labels else {REMAINDER: rest})
 
 
-def _check_epochs(table: Table, options: ReadingOptions, sizes: Floats, groups: np.ndarray) -> None:
-    """An epoch has as many examples in every run, unless the sizes leave something out."""
-    if EPOCH_STEPS in table.names and options.devices is None and not options.batch_column:
-        examples = pd.Series(sizes * table.numbers(EPOCH_STEPS))
-        if ((examples - sizes).groupby(groups).max() > 1.4 * examples.groupby(groups).min()).any():
-            raise table.error(
-                f"by the recorded batch sizes an epoch has from {examples.min():,.0f} to "
-                f"{examples.max():,.0f} examples, so runs seem to differ in their devices or "
-                "accumulation; give the whole sizes with --runs or --pattern, or else --devices 1"
-            )
+def _read_labels(table: Table, options: ReadingOptions, sizes: Floats) -> dict[str, pd.Series]:
+    """The columns that the user names, or else the usual ones and the settings of a sweep."""
+    columns = {x.removeprefix(LABEL): x for x in table.names if x.startswith(LABEL)}
+    if options.by:
+        own = columns | {"name": REMAINDER} if REMAINDER in table.names else columns
+        named = (name if name in own else table.named(name) for name in options.by)
+        rate = table.find("learning rate", options.lr_column)
+        return {name: _read(table, own.get(name, name)) for name in named if name != rate}
+    for role in (*GROUP_ROLES, "parameters", "target", "benchmark"):
+        if (name := table.find(role)) and (role in GROUP_ROLES or _recurs(table.text(name), sizes)):
+            columns[role] = name
+    if (name := table.find("devices")) and name not in table.used and _is_swept(table, name, sizes):
+        columns[name] = name
+    labels = {label: _read(table, name) for label, name in columns.items()}
+    return _with_swept(labels, table, sizes, options) | _of_a_scan(table, labels.get("optimizer"))
+
+
+def _with_swept(
+    labels: dict[str, pd.Series], table: Table, sizes: Floats, options: ReadingOptions
+) -> dict[str, pd.Series]:
+    """Adds each setting that was tried at several sizes, beside another value of its own."""
+    unread = []
+    for name in (x for x in table.names if x not in table.used and not _INCIDENTAL.search(x)):
+        is_tuned = names.rank(name, "tuned setting") is not None
+        is_setting = name == REMAINDER or names.SETTING.match(name) or is_tuned
+        if is_setting or (options.runs is not None and not names.is_known(name)):
+            recurs = _recurs(cells := table.text(name), sizes)
+            has_rival = recurs and cells.groupby([sizes, *labels.values()]).nunique().max() > 1
+            is_only_sign = name == REMAINDER and not labels and table.settings is None
+            if is_setting and (has_rival or (recurs and is_only_sign)):
+                labels["name" if name == REMAINDER else name.split(".", 1)[-1]] = _read(table, name)
+            elif has_rival or (names.SETTING.match(name) and cells.nunique() > 1):
+                unread.append(name)
+    if unread:
+        table.notes.append(f"The runs also differ in {listed(unread)}; --by would tell them apart.")
+    return labels
+
+
+def _is_swept(table: Table, name: str, sizes: Floats) -> bool:
+    """Whether sizes were run again with each of its values, which then are no seeds."""
+    pairs = pd.DataFrame({"value": table.text(name).to_numpy(), "size": sizes}).drop_duplicates()
+    has_curve = pairs["value"].value_counts() >= FEWEST_SIZES
+    return bool(has_curve.sum() > 1 and pairs["size"].duplicated().sum() > 1)
+
+
+def _recurs(cells: pd.Series, sizes: Floats) -> bool:
+    """A label ("adam") differs between runs and recurs at other sizes. An ID does not recur."""
+    counts = pd.Series(sizes).groupby(cells.to_numpy()).nunique()
+    return len(counts) > 1 and bool(counts.max() > 1)
+
+
+def _read(table: Table, name: str) -> pd.Series:
+    """A column of labels, in which `adam` and `Adam` are one."""
+    cells, first = table.labels(name, "group"), dict[str, str]()
+    for cell in cells.unique():
+        kept = first.setdefault(unicodedata.normalize("NFKC", cell).casefold().rstrip("."), cell)
+        if cell != kept:
+            table.notes.append(f"The label {quoted(cell)} is taken to be {quoted(kept)}.")
+            cells = cells.replace(cell, kept)
+    return cells
+
+
+def _of_a_scan(table: Table, optimizers: pd.Series | None) -> dict[str, pd.Series]:
+    """The settings in a scan's runs.csv that differ between runs of one optimizer."""
+    found = {}
+    if name := table.find("stopping_rule"):
+        found["stopping_rule"] = table.labels(name, "group")
+    if name := table.find("hyperparameters"):
+        texts = table.labels(name, "group")
+        parsed = pd.DataFrame(list(map(_hyperparameters, texts)), texts.index).fillna("")
+        found |= {key: x for key, x in parsed.items() if names.rank(key, "learning rate") is None}
+    keys = [0] * len(table) if optimizers is None else optimizers.to_numpy()
+    return {key: x.where(x.groupby(keys).transform("nunique") > 1, "") for key, x in found.items()}
+
+
+def _hyperparameters(text: str) -> dict[str, str]:
+    try:
+        return {key: str(value) for key, value in json.loads(text).items()}
+    except (ValueError, AttributeError, RecursionError):
+        return {"hyperparameters": text}

@@ -1,8 +1,10 @@
 """From a path or a Python value to one table."""
 
 import collections
+import contextlib
 import os
 import re
+import statistics
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,17 +12,18 @@ from typing import Any, NamedTuple
 from cbs_jax.errors import InputError
 from cbs_jax.logs.files import SETTINGS_FILE, check_size, parse_table, read_text, settings_beside
 from cbs_jax.logs.formats import (
+    Log,
+    broken,
+    each,
     huggingface,
     lightning,
     mlflow,
     mlperf,
-    ray,
+    stacked,
+    summaries,
     tensorboard,
     text,
-    timm,
-    ultralytics,
 )
-from cbs_jax.logs.formats.log import Log, stacked
 from cbs_jax.logs.options import ReadingOptions
 from cbs_jax.logs.records import JSON_START, from_values
 from cbs_jax.logs.table import Table
@@ -34,20 +37,23 @@ class Format(NamedTuple):
     read: Callable[[Sequence[Path]], Iterator[Log]]
     name: str
     beside: Sequence[str] = (".",)
+    check: Callable[[Path], bool] = bool
 
     def has(self, file: Path) -> bool:
         is_named = re.fullmatch(self.name, file.name) is not None
-        return is_named and any((file.parent / name).exists() for name in self.beside)
+        is_placed = is_named and any((file.parent / name).exists() for name in self.beside)
+        return is_placed and self.check(file)
 
 
 # TensorBoard is last, since the others may write events too.
 FORMATS = (
     Format("Hugging Face", huggingface.read, r"trainer_state\.json"),
     Format("Lightning", lightning.read, r"metrics\.csv", ["hparams.yaml"]),
-    Format("Ultralytics", ultralytics.read, r"results\.csv", ["args.yaml", "opt.yaml"]),
-    Format("timm", timm.read, r"summary\.csv", ["args.yaml"]),
-    Format("Ray Tune", ray.read, r"progress\.csv|result\.json", ["params.json"]),
-    Format("MLflow", mlflow.read, r"meta\.yaml", ["metrics"]),
+    Format("Ultralytics", summaries.read_ultralytics, r"results\.csv", ["args.yaml", "opt.yaml"]),
+    Format("timm", summaries.read_timm, r"summary\.csv", ["args.yaml"]),
+    Format("Ray Tune", summaries.read_ray, r"progress\.csv|result\.json", ["params.json"]),
+    Format("MLflow", mlflow.read_databases, r".*\.(db|sqlite3?)", check=mlflow.is_database),
+    Format("MLflow", mlflow.read_folders, r"meta\.yaml", ["metrics"]),
     Format("TensorBoard", tensorboard.read, r".*tfevents.*"),
 )
 # Of any other folder, the first of these kinds that it has is read.
@@ -82,11 +88,11 @@ def _without_ramps(table: Table) -> Table:
 
 
 def _from_path(path: Path, options: ReadingOptions) -> tuple[Table, str]:
-    root, files = (path, _files_in(path)) if path.is_dir() else (path.parent, [path])
+    root, files = (path, files_in(path)) if path.is_dir() else (path.parent, [path])
     for tool in () if options.line_pattern else FORMATS:
-        # A run that failed at once leaves an empty file.
-        if own := [file for file in files if tool.has(file) and file.stat().st_size]:
-            check_size(sum(file.stat().st_size for file in own), path)
+        own = list(filter(tool.has, files))
+        if size := sum(file.stat().st_size for file in own):
+            check_size(size, path)
             table = stacked(found := list(tool.read(own)), root)
             table.is_of_curves, read = True, {log.path for log in found}
             others = (x for x in files if any(other.has(x) for other in FORMATS if other != tool))
@@ -102,9 +108,11 @@ def _from_path(path: Path, options: ReadingOptions) -> tuple[Table, str]:
     files = [x for x in files if not SETTINGS_FILE.fullmatch(x.name) and x.resolve() != runs]
     files = [x for x in files if x.name != "extrapolation.json"]
     kinds = ([x for x in files if re.fullmatch(kind, x.suffix.lower())] for kind in _SUFFIXES)
-    tables, logs, *rest = kinds
+    # A run that failed at once leaves an empty file, which shows nothing of what the others are.
+    tables, logs, *rest = (x if any(file.stat().st_size for file in x) else [] for x in kinds)
     # Curves are wanted, and the JSON beside a run's log is only its summary.
-    if options.line_pattern or (options.target is not None and any(map(_is_log, logs[:3]))):
+    wants_curves = options.target is not None or options.last_loss
+    if options.line_pattern or (wants_curves and any(map(_is_log, logs))):
         tables = [x for x in tables if x.suffix != ".json" and not options.line_pattern]
     if own := next(filter(None, (tables, logs, *rest)), []):
         check_size(sum(file.stat().st_size for file in own), path)
@@ -112,14 +120,16 @@ def _from_path(path: Path, options: ReadingOptions) -> tuple[Table, str]:
     raise InputError(f"{path} holds no scan, tables or logs that can be read; name a file")
 
 
-def _files_in(folder: Path) -> list[Path]:
+def files_in(folder: Path) -> list[Path]:
     """Those that are not hidden, with a folder's own before those of the folders in it."""
     shown = (x for x in folder.rglob("*") if "/." not in f"/{x.relative_to(folder).as_posix()}")
     return sorted(filter(Path.is_file, shown), key=lambda file: (file.parent, file.name))
 
 
 def _is_log(file: Path) -> bool:
-    return text.seems_like_log(read_text(file))
+    with contextlib.suppress(InputError):
+        return text.seems_like_log(read_text(file))
+    return False
 
 
 def _from_file(file: Path, options: ReadingOptions, is_log: bool = False) -> Table:
@@ -139,16 +149,26 @@ def _from_file(file: Path, options: ReadingOptions, is_log: bool = False) -> Tab
 def _same_tables(files: Sequence[Path], options: ReadingOptions) -> Iterator[Log]:
     """Files of one run each, as Keras writes them and as TensorBoard downloads them."""
     # The text log of a run that crashed may have nothing to show that it is one.
-    are_logs = not re.fullmatch(_SUFFIXES[0], files[0].suffix) and any(map(_is_log, files[:3]))
-    tables = {file: _from_file(file, options, are_logs) for file in files}
+    are_logs = not re.fullmatch(_SUFFIXES[0], files[0].suffix) and any(map(_is_log, files[:9]))
     neighbours = collections.Counter(file.parent for file in files)
-    for file, table in tables.items():
-        if not (table.is_of_curves or table.unit) and {*table.names} != {*tables[files[0]].names}:
-            raise InputError(
-                f"{file} and {files[0]} have different columns; "
-                "name one file, or a folder that holds only the runs"
-            )
+
+    def read(file: Path) -> Log:
+        table = _from_file(file, options, are_logs)
         settings = settings_beside(file.parent) if neighbours[file.parent] == 1 else {}
-        yield Log(
-            file.with_suffix(""), table if options.target is None else table.whole(), settings
+        is_curve = options.target is not None or options.last_loss
+        return Log(file.with_suffix(""), table.whole() if is_curve else table, settings)
+
+    logs = list(each(files, read))
+    plain = [x for x in logs if len(x.table) and not (x.table.is_of_curves or x.table.unit)]
+    columns = {x.table.source: frozenset(map(str.casefold, x.table.names)) for x in plain}
+    usual = statistics.mode(columns.values() or [frozenset[str]()])
+    # A run that crashed before its first evaluation lacks a column or two.
+    odd = [name for name, own in columns.items() if not (own <= usual or usual <= own)]
+    if odd and 2 * len(odd) >= len(plain):
+        raise InputError(
+            f"{odd[0]} and the files beside it have different columns; "
+            "name one file, or a folder that holds only the runs"
         )
+    for log in logs:
+        is_odd = log.table.source in odd
+        yield broken(log.path, f"{log.table.source} has other columns") if is_odd else log

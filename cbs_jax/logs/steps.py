@@ -10,20 +10,29 @@ from cbs_jax.core.objective import Target
 from cbs_jax.core.run import Floats, Run, Status
 from cbs_jax.core.sweep import Sweep
 from cbs_jax.logs import axis, names, numerals
-from cbs_jax.logs.finished import check_finished
-from cbs_jax.logs.groups import Labels, sweeps_to
-from cbs_jax.logs.layouts import read_times, run_numbers
+from cbs_jax.logs.layouts import read_times
 from cbs_jax.logs.names import listed, quoted
 from cbs_jax.logs.options import ReadingOptions
 from cbs_jax.logs.series import DATE
-from cbs_jax.logs.settings import RunSettings, as_seed, read_settings
+from cbs_jax.logs.settings import RunSettings, as_seed, read_settings, run_numbers
+from cbs_jax.logs.sweeps import Labels, sweeps_to
 from cbs_jax.logs.table import Table
 
 _REACHED = "reached|converged|success|ok|finished|done|completed|true|yes|y|1"
 _CENSORED = "exhausted|stopped|running|not reached|timeout|killed|crashed|failed|censored"
 _CENSORED += "|false|no|n|0"
 _SEED_COLUMN = re.compile(r"(steps|k)?(seed|run|trial|rep)\d+(steps)?|(steps|k)\d+")
-_OPTIMIZER_COLUMN = re.compile(r"(steps)?(sgd|momentum|adam|amsgrad|rmsprop|lion|lamb|muon)\w*")
+_OPTIMIZER_COLUMN = re.compile(
+    r"(steps)?(sgd|momentum|adam|amsgrad|rmsprop|lion|lamb(?!da)|muon)\w*"
+)
+_COUNT = r"[>≥=]*\s*([2-9]|1[\d., ])(?!.*[eE]-)"
+# The values at which runs stop for one target are within this share of it.
+_NEAR = 0.25
+_UNKNOWN = (
+    "so the steps to a target are unknown. Give their curves with --target; or, if they trained on "
+    "equal data, their final losses without it, or curves with --last-loss; or, if these are such "
+    "steps, only --steps-column"
+)
 
 
 def read_steps(table: Table, options: ReadingOptions) -> list[Sweep]:
@@ -44,7 +53,7 @@ def read_steps(table: Table, options: ReadingOptions) -> list[Sweep]:
         table.require(~reached | (steps > 0), column, "leave it empty if the run never got there")
         unit, taken = axis.unit_of(table, column, options), np.where(reached, steps, np.nan)
         factors = axis.updates_in_one(unit, column, runs, options)
-        check_finished(table, options, column, runs.batch_sizes, taken * factors)
+        _check_finished(table, options, column, runs.batch_sizes, taken * factors)
         if unit is None and not table.find("stopping_rule"):
             axis.check_guess(column, runs, taken, options)
         statuses = np.select(
@@ -95,10 +104,15 @@ def read_statuses(table: Table) -> tuple[np.ndarray, np.ndarray]:
 
 def wide_columns(table: Table) -> list[str]:
     """Those for each seed or optimizer, where there is no one column of steps."""
-    for kind in () if table.find("steps") else (_SEED_COLUMN, _OPTIMIZER_COLUMN):
-        if columns := [name for name in table.names if kind.fullmatch(names.simplified(name))]:
-            return columns
-    return []
+    if table.find("steps"):
+        return []
+    seeds, optimizers = (
+        [name for name in table.names if kind.fullmatch(names.simplified(name))]
+        for kind in (_SEED_COLUMN, _OPTIMIZER_COLUMN)
+    )
+    # Momentum and adam_beta1 are settings, and their values are no counts.
+    optimizers = [x for x in optimizers if table.text(x).str.match(_COUNT).any()]
+    return seeds or (optimizers if optimizers[1:] or not table.axis() else [])
 
 
 def _or_none(values: Floats, known: np.ndarray) -> list[float | None]:
@@ -140,7 +154,8 @@ def _steps(table: Table, name: str) -> tuple[Floats, np.ndarray]:
 
 def _refuse_curves(table: Table, options: ReadingOptions, steps: Floats) -> None:
     """Read as finished runs, the rows of a curve would give a plausible and wrong answer."""
-    others = (table.find(role) for role in ("learning rate", "parameters", "target", "benchmark"))
+    others = [table.find(role) for role in ("learning rate", "parameters", "target", "benchmark")]
+    others += names.having(table.names, "tuned setting")
     top = table.holding(table.frame.iloc[:50_000])
     repeats = pd.Series(steps[: len(top)]).groupby(run_numbers(top, options, *others))
     if not (sizes := repeats.size()[lambda x: x > 1]).size:
@@ -159,3 +174,67 @@ def _refuse_curves(table: Table, options: ReadingOptions, steps: Floats) -> None
             "or add a seed column if each row is a finished run"
         )
     table.notes.append("Rows with the same batch size, group and rate are taken as seeds.")
+
+
+def speaks_of_a_target(table: Table) -> bool:
+    """Whether the names or statuses of a table show that its runs stopped at a target."""
+    steps, status = table.find("steps"), table.find("status")
+    if (steps and names.rank(steps, "steps") == 0) or (
+        status and names.rank(status, "status") == 1
+    ):
+        return True
+    words = ["reached", "converged", "exhausted", "not reached"]
+    is_named = any(re.search("target|stoppingrule", names.simplified(x)) for x in table.names)
+    return is_named or bool(status and table.text(status).str.lower().isin(words).any())
+
+
+def check_ended_at(table: Table, target: float, sizes: Floats, taken: Floats, ends: Floats) -> None:
+    """For curves of one value each. `taken` is NaN for a run that did not reach the target."""
+    is_far = np.abs(ends - target)[np.isfinite(taken)] > _NEAR * abs(target)
+    if is_far.any() or _have_one_length(sizes, taken):
+        raise table.error(f"each run has only the value that it ended with, {_UNKNOWN}")
+
+
+def _check_finished(
+    table: Table, options: ReadingOptions, name: str, sizes: Floats, taken: Floats
+) -> None:
+    """For a table whose column `name` is about to be read as the steps to a target."""
+    loss, target = table.find("final loss") or table.find("loss"), options.target
+    ends = table.numbers(loss)[np.isfinite(taken)] if loss else np.empty(0)
+    ends = ends[np.isfinite(ends)]
+    if names.is_known(name) and not (options.steps_column or speaks_of_a_target(table)):
+        metrics = [x for x in table.names if names.is_loss(x) or names.is_score(x)]
+        is_tracked = re.match("_|.*global", name) or table.find("status") or table.find("epochs")
+        # Two bare columns may scale perfectly. With more beside them, that means fixed epochs.
+        is_fixed = (metrics or is_tracked or target) and _have_one_length(sizes, taken)
+        all_at_cap = table.find("most steps") and np.isnan(taken).all()
+        if is_fixed or all_at_cap or _ran_their_epochs(table, name, sizes * taken):
+            raise table.error(f"the runs have a fixed length, {_UNKNOWN}")
+        if ends.size and np.ptp(ends) > (_NEAR if is_tracked else 1) * abs(ends.min()):
+            raise table.error(f"the runs ended at different losses, {_UNKNOWN}")
+        if target is not None and metrics and not loss:
+            raise table.error(f"drop --target, or give --loss-column {quoted(metrics[0])}")
+    if target is not None:
+        stated = table.find("target")
+        own = np.fmax.reduce(table.numbers(stated) if stated else ends, initial=-np.inf)
+        if np.isfinite(own) and not 0 <= target - own <= (0 if stated else _NEAR * abs(target)):
+            raise table.error(f"these runs stopped at about {own:g}; drop --target")
+    if target is not None or options.smooth:
+        table.notes.append("These are steps to a target already, so no other is applied.")
+
+
+def _ran_their_epochs(table: Table, name: str, examples: Floats) -> bool:
+    """Whether most runs took examples in proportion to the epochs that they were set."""
+    column = next((x for x in table.names if names.rank(x, "epochs") == 1 and x != name), None)
+    each = examples / np.maximum(table.numbers(column), 1e-9) if column else np.empty(0)
+    each = each[np.isfinite(each)]
+    return each.size > 2 and bool(np.mean(np.abs(each / np.median(each) - 1) < 0.1) > 0.7)
+
+
+def _have_one_length(sizes: Floats, taken: Floats) -> bool:
+    """Whether runs of several sizes took the same steps, or the same examples to within a batch."""
+    sizes, taken = sizes[np.isfinite(taken)], taken[np.isfinite(taken)]
+    if not (sizes.size and np.ptp(sizes)):
+        return False
+    same_examples = (sizes * (taken - 1)).max() <= 1.05 * (sizes * (taken + 1)).min()
+    return bool(same_examples or np.ptp(taken) <= max(taken.min() / 200, 1))

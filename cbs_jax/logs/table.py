@@ -125,6 +125,45 @@ class Table:
         values = cells.to_numpy(np.float64, na_value=np.nan)
         return np.where(np.isfinite(values), values, np.nan)
 
+    def optional(self, name: str) -> Floats:
+        """The numbers in a column that a format may have added, or else NaN."""
+        return self.numbers(name, "") if name in self.names else np.full(len(self), np.nan)
+
+    def is_numeric(self, name: str) -> np.ndarray:
+        """Which rows have a number or a gap, under either decimal mark."""
+        if self.cells(name).dtype.kind in "iuf":
+            return np.full(len(self), True)
+        text = self.text(name).str.lstrip(">≥=")
+        odd = text[~text.str.fullmatch(r"-?\d*\.?\d*")].unique()
+        none = numerals.MISSING
+        words = [x for x in odd if not numerals.is_number(x) and numerals.tidy(x) not in none]
+        return np.asarray(~text.isin(words), bool)
+
+    def losses(self, name: str) -> Floats:
+        """`numbers`, but infinite where the log has a NaN or an infinity, and not just a gap."""
+        values, cells = self.numbers(name), self.cells(name)
+        gaps = np.flatnonzero(np.isnan(values))
+        words = cells.iloc[gaps].astype(TEXT).str.strip(" +-").str.lower()
+        values[gaps[words.isin(["nan", "inf", "infinity"]).to_numpy(bool)]] = np.inf
+        return values
+
+    def counts(self, name: str, role: str) -> Floats:
+        """A column of whole numbers from 1, with NaN where there is none."""
+        values = self.numbers(name, role, counts=True)
+        if role in ("parameters", "budget"):
+            # An amount such as 20 tokens a parameter, or 10^4.5, is worked out and seldom whole.
+            values = np.where(values > 1e3, np.round(values), values)
+        whole = (values >= 1) & (values < 1e15) & (values == np.floor(values))
+        self.require(whole | np.isnan(values), name, "give a whole number, 1 or more")
+        return values
+
+    def leave_out(self, causes: dict[int, str], count: int) -> list[int]:
+        """Notes why some of `count` runs are left out, and returns the others' places."""
+        if causes and len(causes) == count:
+            raise self.error(f"{next(iter(causes.values()))}, and no run is left; add others")
+        self.notes += [f"Left out: {cause}." for cause in causes.values()]
+        return [place for place in range(count) if place not in causes]
+
     def require(self, valid: Any, name: str, problem: str) -> None:
         """Raises at the first row that is not `valid`."""
         if not np.all(valid):

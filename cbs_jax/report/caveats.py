@@ -65,6 +65,13 @@ _OF_STEPS = {
         "Each batch size was run at one learning rate, so the rates are not tuned."
     ),
     "best rate at an end": "At b = {sizes} the best rate is the {side} that was tried.",
+    "per device": (
+        "These sizes are per device, since the logs record no number of devices. If the runs had "
+        "several, or unrecorded accumulation, give their number as --devices; if not, --devices 1."
+    ),
+    "nominal batch": (
+        "The trainer accumulates a smaller batch up to nbs = {nominal}, so set {settings}."
+    ),
     "rate between sizes": (
         "The rate for b = {size} is a guess from the best rates of the sizes beside it."
     ),

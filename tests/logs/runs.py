@@ -1,6 +1,7 @@
 """Runs for the tests of logs. The one at batch size b has the loss CROSSINGS[b] / step."""
 
 import json
+import math
 
 from cbs_jax.logs.reading import read_logs
 
@@ -41,3 +42,43 @@ def labelled(logs):
 
 def notes(source, target=1, **options):
     return " ".join(read_logs(source, target=target, **options).notes)
+
+
+# A second family, for the tools' own layouts. Its loss is 2 after these steps, at any size.
+STEPS = {32: 1700, 64: 900, 128: 500, 512: 200}
+EPOCH = 12800
+
+
+def loss_at(size, step):
+    return 2 * ((100 + 51200 / size) / step) ** 0.25
+
+
+def lightning(folder, size, *settings, epochs=range(10), divisor=1, validates=False):
+    """A version of its CSVLogger, which counts steps from 0."""
+    each, rows = EPOCH // size, []
+    for step in range(epochs[0] * each + 5, (epochs[-1] + 1) * each + 1, 5):
+        place = (step - 1) // each, step - 1
+        rows.append((*place, loss_at(size, step) / divisor, ""))
+        rows += [(*place, "", loss_at(size, step))] * (validates and step % each == 0)
+    write(folder / "metrics.csv", "epoch,step,train_loss,val_loss", *rows)
+    write(folder / "hparams.yaml", *settings)
+
+
+def trainer_state(folder, size, *, recorded=None, epochs=5, summary=True, losses=None, **state):
+    """Trainer's, with an entry each 20 steps. `losses` gives an entry's fields from its step."""
+    examples = state.pop("examples", EPOCH)
+    each = math.ceil(examples / size)
+    last = math.ceil(epochs * each)
+    losses = losses or (lambda step: {"loss": loss_at(size, step)} if step % 20 == 0 else {})
+    history = [
+        {"epoch": step / each, "step": step} | losses(step)
+        for step in range(1, last + 1)
+        if losses(step)
+    ]
+    rates = {
+        "train_samples_per_second": round(epochs * examples / 70, 3),
+        "train_steps_per_second": round(last / 70, 3),
+    }
+    history += [{"epoch": epochs, "step": last, "train_loss": 0.1} | rates] * summary
+    own = {"global_step": last, "max_steps": last, "train_batch_size": recorded or size}
+    write(folder / "trainer_state.json", own | {"log_history": history} | state)

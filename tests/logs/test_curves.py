@@ -157,14 +157,15 @@ def with_batch_noise(steps_of):
     ]
 
 
-def test_a_loss_that_only_dips_to_the_target_is_refused():
+def test_a_noisy_loss_reaches_the_target_when_its_trend_does():
     rows = with_batch_noise(lambda b: 2000)
-    with pytest.raises(InputError, match="'train_loss' only dips to the target by noise at b = 4"):
-        cbs.fit(rows, target=0.45)
     true = {b: 4000 / b for b in (4, 8, 16, 32)}
-    assert crossings(rows, 0.45, loss_column="val_loss") == pytest.approx(true, abs=1)
-    assert crossings(rows, 0.45, smooth=201) == pytest.approx(true, rel=0.25)
-    assert crossings(rows, 0.45, smooth=1)[4] < true[4] / 3
+    assert crossings(rows, 0.45) == pytest.approx(true, abs=1)
+    noisy = {"loss_column": "train_loss"}
+    assert crossings(rows, 0.45, **noisy) == pytest.approx(true, rel=0.25)
+    assert crossings(rows, 0.45, **noisy, smooth=201) == pytest.approx(true, rel=0.25)
+    assert crossings(rows, 0.45, **noisy, smooth=1)[4] < true[4] / 3
+    assert "noise still takes off" in str(cbs.fit(rows, target=0.45, **noisy, smooth=3))
 
 
 def test_smoothing_that_delays_a_steady_loss_is_named():
@@ -190,7 +191,6 @@ def test_curves_on_equal_data_are_judged_by_their_last_loss():
 @pytest.mark.parametrize(
     ("steps_of", "options", "words"),
     [
-        (lambda b: 3200 // b, {}, "too noisy at b = 4"),
         (lambda b: 100, {"loss_column": "val_loss"}, "none of another size"),
         (lambda b: 3200 // b, {"target": 1}, "not both"),
     ],

@@ -10,6 +10,7 @@ from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
 from tensorboard.util.tensor_util import make_tensor_proto
 
+import cbs_jax as cbs
 from cbs_jax.errors import InputError
 from cbs_jax.logs.reading import read_logs
 from tests.logs.runs import BY_EPOCH, CROSSINGS, EXAMPLES, crossings, curve, epochs, notes, write
@@ -36,7 +37,7 @@ def test_hugging_face_is_read_from_each_runs_latest_checkpoint(tmp_path):
         for last in 30, 1000, 90:
             trainer_state(tmp_path / f"run{index}/checkpoint-{last}", size, size, last)
     assert crossings(tmp_path) == CROSSINGS
-    assert "leaves out gradient accumulation" in notes(tmp_path)
+    assert "per device" in str(cbs.fit(tmp_path, target=1))
     assert crossings(tmp_path / "run1/checkpoint-1000/trainer_state.json", devices=2) == {64: 120}
 
 
@@ -72,11 +73,11 @@ def test_lightning(tmp_path):
     for index, size in RUNS:
         settings = f"data:\n  batch_size: {size // 2}", "accumulate_grad_batches: 2", "lr: 1e-3"
         lightning(tmp_path / f"version_{index}", size, *settings)
-    assert crossings(tmp_path) == {size: k - 1 for size, k in CROSSINGS.items()}
+    assert crossings(tmp_path) == CROSSINGS
     assert {run.learning_rate for run in read_logs(tmp_path, target=1).runs} == {0.001}
     assert max(crossings(tmp_path, devices=2)) == 256
     table = {"name": [f"version_{i}/metrics" for i, _ in RUNS], "bs": [1, 2, 3, 4]}
-    assert crossings(tmp_path, runs=table)[2] == 119
+    assert crossings(tmp_path, runs=table)[2] == 120
 
 
 def test_a_swept_setting_makes_groups_and_one_that_follows_the_size_does_not(tmp_path):

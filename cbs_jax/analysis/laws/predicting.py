@@ -119,6 +119,8 @@ def _answer(sweeps: Sequence[ScaledSweep], question: Question) -> Answer:
         answer = Answer(
             label="", sweep=first, question=question, refusal=reason.caveat, basis=(LawFit(),)
         )
+    if any(own.sweep.is_per_device for own in sweeps):
+        warnings.append(Caveat("per device"))
     return dataclasses.replace(answer, label=first.name or "all runs", warnings=tuple(warnings))
 
 

@@ -1,56 +1,122 @@
-"""The output folders of Hugging Face's Trainer."""
+"""Hugging Face's Trainer: its output folders, and the lines that it prints.
 
+Its steps are updates. It logs a NaN training loss as 0, which `series` knows from other tools too.
+"""
+
+import contextlib
 import itertools
-import json
 import pickletools
 import re
+import statistics
 import sys
 import zipfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import pandas as pd
+
 from cbs_jax.errors import InputError
 from cbs_jax.logs.files import read_text
-from cbs_jax.logs.formats.log import BATCHES, DEVICES, EPOCH_STEPS, Log
-from cbs_jax.logs.records import from_values
+from cbs_jax.logs.formats import BATCHES, DEVICES, PLANNED, UNRECORDED, Log, each
+from cbs_jax.logs.records import from_values, parsed
+from cbs_jax.logs.table import Table
 
 _KEPT = ["learning_rate", "seed", "weight_decay", "adam_beta1", "adam_beta2", "max_grad_norm"]
 _KEPT += ["optim", "lr_scheduler_type", "warmup_steps", "warmup_ratio"]
-_LEFT_OUT = (
-    "Hugging Face's train_batch_size leaves out gradient accumulation and other processes' "
-    "devices. Without training_args.bin those are unknown; give any with --devices."
-)
+# Version 5 quotes the numbers.
+PRINTED = re.compile(r"\{(?=[^{}\n]*(?:loss|runtime)': )(?=[^{}\n]*'epoch': )'[^{}\n]*\}")
+_FIELD = re.compile(r"'([^']+)': '?([^',}]*)")
+_BAR = re.compile(r"\d%\|[^|]*\| *(\d+)/(\d+) \[")
 
 
 def read(files: Sequence[Path]) -> Iterator[Log]:
+    runs: dict[Path, list[Path]] = {}
+    for file in files:
+        is_checkpoint = file.parent.name.startswith("checkpoint-")
+        runs.setdefault(file.parents[1] if is_checkpoint else file.parent, []).append(file)
+    return each(runs, lambda run: _read_run(run, runs[run]))
+
+
+def _read_run(run: Path, files: Sequence[Path]) -> Log:
     """Each checkpoint repeats the history before it, so a run is read from its latest."""
-    for run, own in itertools.groupby(sorted(files, key=_run), _run):
-        try:
-            states = {file: json.loads(read_text(file)) for file in own}
-            file = max(states, key=lambda file: states[file]["global_step"])
-            # A run's closing summary has train_loss, which is one mean over all its steps.
-            rows = [x for x in states[file]["log_history"] if "train_loss" not in x]
-        except (json.JSONDecodeError, LookupError, TypeError):
-            raise InputError(f"a trainer_state.json in {run} is damaged; remove it") from None
-        state, table = states[file], from_values(rows, str(file))
-        saved = (x.with_name("training_args.bin") for x in (file, *states))
-        arguments = next((_values(x) for x in saved if x.exists()), {})
-        settings = {name: arguments[name] for name in _KEPT if name in arguments}
-        settings["batch_size"] = state.get("train_batch_size")
-        if accumulation := arguments.get("gradient_accumulation_steps"):
-            settings |= {BATCHES: accumulation, DEVICES: arguments.get("num_processes", 1)}
-        else:
-            table.notes.append(_LEFT_OUT)
-        # On a stream, its epoch is only the share of the steps that is done.
-        if (state.get("epoch") or 0) > 0.1 and state.get("num_train_epochs") != sys.maxsize:
-            settings[EPOCH_STEPS] = state["global_step"] / state["epoch"]
+    states = {}
+    for file in files:
+        with contextlib.suppress(InputError, LookupError, TypeError):  # Killed while it saved.
+            state = parsed(read_text(file), str(file), 0)
+            states[state["global_step"], len(state["log_history"])] = file, state
+    if not states:
+        raise InputError(f"the trainer_state.json in {run} is empty or damaged; remove it")
+    file, state = states[max(states)]
+    table = _without_repeats(from_values(state["log_history"], str(file)))
+    table.unit = "updates"
+    table.frame[PLANNED] = state.get("max_steps") or np.nan
+    # On a stream, its epoch is only the share of the steps that is done.
+    if state.get("num_train_epochs") == sys.maxsize:
+        table.frame = table.frame.drop(columns="epoch", errors="ignore")
+    saved = (x.with_name("training_args.bin") for x in (file, *files))
+    arguments = next((_values(x) for x in saved if x.exists()), {})
+    settings = {name: arguments[name] for name in _KEPT if name in arguments}
+    settings["batch_size"] = state.get("train_batch_size")
+    settings[BATCHES] = arguments.get("gradient_accumulation_steps")
+    settings[DEVICES] = arguments.get("num_processes", 1) if settings[BATCHES] else UNRECORDED
+    return Log(run, table, settings)
+
+
+def _without_repeats(table: Table) -> Table:
+    """Drops the summary's mean over all steps, and a second evaluation, as of the best model."""
+    frame = table.frame.drop(columns="train_loss", errors="ignore")
+    if {"step", "eval_loss"} <= {*frame}:
+        steps = frame["step"].where(frame["eval_loss"].notna()).dropna()
+        frame = frame.drop(steps.index[steps == steps.shift()])
+    return table.holding(frame)
+
+
+def read_printed(text: str, file: Path) -> Table:
+    """The lines have no step, so it comes from the progress bar, or else epochs are the axis."""
+    rows, bars = {}, {}
+    for number, line in enumerate(text.split("\n")):
+        if bar := _BAR.search(line):
+            bars[number] = int(bar[1]), int(bar[2])
+        if printed := PRINTED.search(line):
+            rows[number] = dict(_FIELD.findall(printed[0]))
+    frame = pd.DataFrame(rows.values(), index=list(rows))
+    table = Table(str(file), frame, "line", is_of_curves=True)
+    if "loss" not in frame:
+        return table
+    trained = frame.index[frame["loss"].notna()]
+    if "step" not in frame and (progress := _progress(bars, frame.index, trained)):
+        frame["step"], frame[PLANNED] = progress
         table.unit = "updates"
-        yield Log(run, table, settings)
+    epochs = frame["epoch"][trained]
+    if "step" not in frame and (epochs == epochs.shift()).any() and "." in epochs.iloc[0]:
+        raise table.error(
+            "its epochs are rounded so that they repeat, and no progress bar gives the steps; "
+            "name the runs' trainer_state.json files instead"
+        )
+    return _without_repeats(table)
 
 
-def _run(file: Path) -> Path:
-    return file.parents[1] if file.parent.name.startswith("checkpoint-") else file.parent
+def _progress(
+    bars: dict[int, tuple[int, int]], lines: pd.Index, trained: pd.Index
+) -> tuple[pd.Series, int] | None:
+    """The step of each line and the last step, if the bars keep pace with the lines."""
+    shown = pd.DataFrame(bars.values(), index=list(bars), columns=["step", "total"])
+    totals = shown["total"].reindex(trained, method="ffill").dropna()
+    if totals.empty:
+        return None
+    total = int(statistics.mode(totals))  # Evaluations have bars of their own.
+    steps = shown["step"][shown["total"] == total]
+    # A bar is redrawn only ten times a second, but always after a line is printed.
+    before, after = (steps.reindex(lines, method=side) for side in ("ffill", "bfill"))
+    for side in before, after.fillna(before):
+        gaps = side[trained].diff().fillna(side[trained])
+        gap = statistics.mode(gaps)
+        misses = np.count_nonzero((gaps != gap) | (side[trained] % max(gap, 1) != 0))
+        if gap > 0 and misses <= 2 + len(gaps) / 20 and 2 * misses < len(gaps):
+            return side.fillna(0), total
+    return None
 
 
 def _values(file: Path) -> dict[str, Any]:

@@ -1,34 +1,51 @@
-"""The folders of Lightning's CSVLogger."""
+"""Lightning's folders, from its CSVLogger or its TensorBoardLogger."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
+from cbs_jax.logs import names
 from cbs_jax.logs.files import read_curve, settings_beside
-from cbs_jax.logs.formats.log import BATCHES, DEVICES, EPOCH_STEPS, Log
-
-_NOTE = (
-    "Lightning's steps are as it logs them, from 0. Its batch size is one device's; give any other "
-    "devices that its settings lack with --devices."
-)
+from cbs_jax.logs.formats import BATCHES, DEVICES, SEVERAL, UNRECORDED, Log, each
+from cbs_jax.logs.numerals import device_count
+from cbs_jax.logs.table import Table
 
 
 def read(files: Sequence[Path]) -> Iterator[Log]:
-    for file in files:
-        table, settings = read_curve(file), settings_beside(file.parent)
-        if {"epoch", "step"} <= set(table.names):
-            steps, epochs = table.numbers("step"), table.numbers("epoch")
-            ratios = ((steps + 1) / (epochs + 1))[epochs < np.fmax.reduce(epochs, initial=0)]
-            settings[EPOCH_STEPS] = np.fmax.reduce(ratios, initial=0) or None
-        table.notes.append(_NOTE)
-        yield Log(file.parent, table, with_factors(settings))
+    def read_run(file: Path) -> Log:
+        table = read_curve(file)
+        return as_log(file.parent, table, settings_beside(file.parent), table.own("epoch"))
+
+    return each(files, read_run)
+
+
+def as_log(folder: Path, table: Table, settings: dict[str, Any], epochs: object) -> Log:
+    """It logs the `epochs` unless the user logs a step of their own. Its own counts from 0."""
+    if epochs and (step := table.own("step")):
+        table.frame = table.frame.assign(**{step: table.numbers(step, counts=True) + 1})
+        table.unit = "updates"
+    return Log(folder, table, with_factors(settings))
 
 
 def with_factors(settings: dict[str, Any]) -> dict[str, Any]:
-    """Adds the accumulation and the devices, where the Trainer's own arguments were recorded."""
-    accumulation = (x for name, x in settings.items() if name.endswith("accumulate_grad_batches"))
-    devices, nodes = settings.get("trainer.devices", ""), settings.get("trainer.num_nodes", "1")
-    count = int(devices) * int(nodes) if devices and f"{devices}{nodes}".isdecimal() else None
-    return settings | {BATCHES: next(accumulation, None), DEVICES: count}
+    """Adds the accumulation and the devices. Lightning's own batch is one device's."""
+    accumulation = _setting(settings, "accumulation")
+    return settings | {BATCHES: device_count(accumulation), DEVICES: _devices(settings)}
+
+
+def _devices(settings: Mapping[str, Any]) -> int:
+    strategies = (str(x) for name, x in settings.items() if name.split(".")[-1] == "strategy")
+    strategy, given = next(strategies, "").lower(), _setting(settings, "devices")
+    if strategy == "dp":  # It splits one batch among the devices.
+        return 1
+    nodes = device_count(_setting(settings, "nodes")) or 1
+    if count := device_count(given):
+        is_total = any(names.rank(f"config.{name}", "devices") == 0 for name in settings)
+        return count if is_total else count * nodes
+    is_spread = given == "-1" or nodes > 1 or strategy.startswith(("ddp", "fsdp", "deepspeed"))
+    return SEVERAL if is_spread else UNRECORDED
+
+
+def _setting(settings: Mapping[str, Any], role: str) -> str:
+    best = names.best((f"config.{name}" for name in settings), role)
+    return str(settings[best[0].removeprefix("config.")]) if best else ""

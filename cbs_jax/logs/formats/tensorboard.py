@@ -10,14 +10,14 @@ import pandas as pd
 
 from cbs_jax.errors import InputError
 from cbs_jax.logs.files import settings_beside
-from cbs_jax.logs.formats.lightning import with_factors
-from cbs_jax.logs.formats.log import Log
+from cbs_jax.logs.formats import Log, broken, lightning
 from cbs_jax.logs.table import Table
 
 # A record has its length and two checksums around it.
 _FRAME_BYTES = 16
 # Only the first value of a tag need name its plugin.
 _SCALARS = "scalars", ""
+_OF_LIGHTNING = "accumulate_grad_batches", "trainer.devices"
 Row = tuple[str, int, float, float]
 
 
@@ -27,7 +27,11 @@ def read(files: Sequence[Path]) -> Iterator[Log]:
     hparams: dict[Path, dict[str, Any]] = {}
     notes: list[str] = []
     for folder, own in itertools.groupby(files, lambda file: file.parent):
-        frame, settings = _read_folder(list(own), notes)
+        try:
+            frame, settings = _read_folder(list(own), notes)
+        except InputError as error:
+            yield broken(folder, error)
+            continue
         is_summary = settings and not frame["tag"].duplicated().any() and folder.parent in frames
         if folder.name in ("train", "validation") and frame["tag"].str.match("epoch_").any():
             frame, folder = frame.assign(tag=f"{folder.name}/" + frame["tag"]), folder.parent
@@ -39,7 +43,13 @@ def read(files: Sequence[Path]) -> Iterator[Log]:
             inherited = (shared := hparams.get(folder.parent)) and shared | {"curve": folder.name}
             settings = settings_beside(folder) | (hparams.get(folder) or inherited or {})
             table = Table(str(folder), pd.concat(parts, ignore_index=True), notes=notes)
-            yield Log(folder, table, with_factors(settings))
+            tags = set(table.frame["tag"].unique())
+            has_arguments = any(name.endswith(_OF_LIGHTNING) for name in settings)
+            if has_arguments or "hp_metric" in tags or (folder / "hparams.yaml").exists():
+                table.frame = table.frame[table.frame["tag"] != "hp_metric"]
+                yield lightning.as_log(folder, table, settings, "epoch" in tags)
+            else:
+                yield Log(folder, table, settings)
 
 
 def _read_folder(files: Sequence[Path], notes: list[str]) -> tuple[pd.DataFrame, dict[str, Any]]:

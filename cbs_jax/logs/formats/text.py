@@ -1,4 +1,4 @@
-"""Plain text logs, in which some lines have a step and a loss."""
+"""What a trainer printed: Megatron's lines, or any that have a step and a loss."""
 
 import re
 from pathlib import Path
@@ -6,6 +6,7 @@ from pathlib import Path
 import pandas as pd
 
 from cbs_jax.logs import names
+from cbs_jax.logs.formats import PLANNED, huggingface
 from cbs_jax.logs.table import Table
 
 _NAME = r"(?:global[ _])?steps?|iter(?:ation)?|epoch|(?:[a-z]+[ _/])?loss"
@@ -14,6 +15,11 @@ _NUMBER = r"[-+]?(?:\.?\d(?:[\w.,+-]*\w)?|nan|inf)"
 _PAIR = re.compile(rf"(?<![\w/])(?<!per )({_NAME})['\"]?[ \t:=\[(]+({_NUMBER})")
 _HELD_OUT = re.compile(r"\b(eval|val|valid|validation|test)\b")
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
+_ITERATION = re.compile(r"iteration +(\d+)/ *(\d+) \|(?=.*elapsed time per iteration)(.*)")
+_VALIDATION = re.compile(
+    r"validation loss at iteration (\d+)(?: on validation set)? \| lm.loss(?: value)?: (\S+)", re.I
+)
+_MEGATRON_FIELD = re.compile(r"(consumed samples|learning rate|global batch size|lm.loss): +(\S+)")
 
 
 def seems_like_log(text: str) -> bool:
@@ -22,22 +28,47 @@ def seems_like_log(text: str) -> bool:
     # A table may have such words in the names of its runs, but then it has a header too.
     rows = (re.split("[,;\t]", line) for line in lines[:9])
     has_header = any(sum(map(names.is_known, row)) > 1 for row in rows)
-    return not has_header and len(list(filter(_row, lines))) > 1
+    known = huggingface.PRINTED.search, _ITERATION.search, _row
+    return not has_header and any(len(list(filter(fits, lines))) > 1 for fits in known)
 
 
 def read(text: str, file: Path, pattern: str | None) -> Table:
     """A row for each line that fits. Its columns are the pattern's groups, or the usual names."""
     # Without its end, the last line may stop in the middle of a number.
-    *lines, _ = _COLOUR.sub("", text).split("\n")
+    *lines, _ = (text := _COLOUR.sub("", text)).split("\n")
+    if not pattern and huggingface.PRINTED.search(text):
+        return huggingface.read_printed(text, file)
+    if not pattern and _ITERATION.search(text):
+        return _read_megatron(lines, file)
     matches = (x and x.groupdict() for x in map(re.compile(pattern or "").search, lines))
     rows = {number: x for number, x in enumerate(matches if pattern else map(_row, lines)) if x}
     frame = pd.DataFrame(rows.values(), index=list(rows))
     note = "Each line that names a step and a loss is a row; --line-pattern can say otherwise."
-    if not rows:
-        note = f"No line of {file} has a step and a loss."
-    return Table(
-        str(file), frame, "line", is_of_curves=True, notes=[note] * (not (rows and pattern))
-    )
+    return Table(str(file), frame, "line", is_of_curves=True, notes=[] if pattern else [note])
+
+
+def _read_megatron(lines: list[str], file: Path) -> Table:
+    """It prints the whole batch on each line, and no loss at all where that is NaN."""
+    rows: dict[int, dict[str, str]] = {}
+    for number, line in enumerate(lines):
+        if found := _ITERATION.search(line):
+            fields = {x.replace("_", " "): value for x, value in _MEGATRON_FIELD.findall(found[3])}
+            rows[number] = {"iteration": found[1], PLANNED: found[2], "lm loss": "nan"} | fields
+        elif found := _VALIDATION.search(line):
+            rows[number] = {"iteration": found[1], "validation loss": found[2]}
+    frame = pd.DataFrame(rows.values(), index=list(rows))
+    table = Table(str(file), frame, "line", is_of_curves=True, unit="updates")
+    if "validation loss" in frame:  # After training it evaluates again, on other batches.
+        steps = frame["iteration"][frame["validation loss"].notna()]
+        table.frame = frame = frame.drop(steps.index[steps == steps.shift()])
+    for name in {"global batch size", PLANNED} & {*frame}:
+        frame[name] = frame[name].bfill().ffill()
+    if len(sizes := frame.get("global batch size", pd.Series()).unique()) > 1:
+        raise table.error(
+            f"its global batch size changes from {sizes[0]} to {sizes[-1]}, as in a ramp; "
+            "give runs of one size each"
+        )
+    return table
 
 
 def _row(line: str) -> dict[str, str] | None:
