@@ -73,7 +73,8 @@ def _outlasted_schedule(
 def _spaced_by_size(measured: BySize) -> Iterator[Caveat]:
     """Updates between two reports never grow with the batch, but micro-batches do."""
     reports = {size: runs[0].curve.get("steps", ()) for size, runs in measured.items()}
-    gaps = {size: math.gcd(*map(int, steps)) for size, steps in reports.items() if len(steps) > 3}
+    # Only the first ones, since later ones may thin out, and the last is wherever the run ends.
+    gaps = {size: math.gcd(*map(int, x[:3])) for size, x in reports.items() if len(x) > 3}
     for (small, gap), (large, wider) in itertools.pairwise(gaps.items()):
         if wider * small == gap * large:
             values = {"small": small, "gap": gap, "large": large, "wider": wider}

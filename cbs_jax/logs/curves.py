@@ -167,8 +167,9 @@ def _serves(layout: Layout, metric: str, training: str, options: ReadingOptions)
             served.append(last >= _AT_THE_END * end)
             matters = end >= _AT_THE_END * planned
         else:
-            is_curve = own.values.size and np.ptp(own.values)
-            served.append(bool(is_curve and own.values[own.counts.argmin()] > target))
+            is_curve = last and np.ptp(own.values) and own.values[own.counts.argmin()] > target
+            # A resumed run has the start of its curve in another log.
+            served.append(bool(is_curve or (last and _starts_late(np.unique(other.counts)))))
             matters = other.values.min() <= target
         if matters and not served[-1]:
             return False
@@ -322,7 +323,7 @@ def _ramps(runs: Sequence[LoggedRun], figures: Sequence[sizes.Figures]) -> dict[
 def _joined(runs: Sequence[LoggedRun], table: Table) -> list[LoggedRun]:
     """A log that starts late goes on from one with the same settings, which ends about there."""
     whole = dict(enumerate(runs))
-    late = [row for row, x in whole.items() if x.steps.size > 1 and x.steps[0] > 1.5 * _gap_in(x)]
+    late = [row for row, x in whole.items() if _starts_late(x.steps)]
     for row in sorted(late, key=lambda row: (runs[row].steps[0], runs[row].steps[-1])):
         later = whole[row]
         found = [place for place, earlier in whole.items() if _resumes(later, earlier)]
@@ -351,9 +352,13 @@ def _resumes(later: LoggedRun, earlier: LoggedRun) -> bool:
     is_same_rate = one.learning_rate == other.learning_rate or later.has_schedule
     if not (is_same_rate and earlier.steps.size and earlier.steps[0] < later.steps[0]):
         return False
-    return bool(later.steps[0] - 2 * _gap_in(later) <= earlier.steps[-1] < later.steps[-1])
+    return bool(later.steps[0] - 2 * _gap_in(later.steps) <= earlier.steps[-1] < later.steps[-1])
 
 
-def _gap_in(run: LoggedRun) -> float:
-    """The updates between a run's first entries."""
-    return float(np.diff(run.steps[:4]).max(initial=0))
+def _starts_late(steps: Floats) -> bool:
+    return steps.size > 1 and bool(steps[0] > 1.5 * _gap_in(steps))
+
+
+def _gap_in(steps: Floats) -> float:
+    """The updates between a log's first entries."""
+    return float(np.diff(steps[:4]).max(initial=0))

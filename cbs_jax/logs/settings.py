@@ -99,7 +99,7 @@ def run_numbers(table: Table, options: ReadingOptions, *others: str | None) -> n
     batch = table.find("batch size", table.own(options.batch_column))
     roles = *GROUP_ROLES, "hyperparameters", "stopping_rule"
     labels = map(table.own, options.by) if options.by else map(table.find, roles)
-    keys = [*runs, table.own(LOG_NAME), *map(table.find, ("seed", "devices")), *labels, *others]
+    keys = [*runs, table.own(LOG_NAME), *map(table.find, ("seed", *_FACTORS)), *labels, *others]
     columns = {name: table.text(name).array for name in filter(None, keys)}
     sizes = table.numbers(batch, counts=True) if batch else np.zeros(len(table))
     frame = pd.DataFrame(columns | {"": sizes})

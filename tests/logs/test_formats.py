@@ -1,7 +1,9 @@
 """Each tool's files, laid out as the tool writes them."""
 
+import contextlib
 import json
 import pickle
+import sqlite3
 import zipfile
 
 import pytest
@@ -132,6 +134,30 @@ def test_mlflows_folder_without_its_deleted_runs(tmp_path):
         write(run / "params/batch_size", size)
     assert crossings(tmp_path) == CROSSINGS
     assert read_logs(tmp_path, target=1).runs[0].seconds == pytest.approx(0.2, rel=0.01)
+
+
+def test_mlflows_database_without_its_deleted_runs_and_with_its_nans(tmp_path):
+    with contextlib.closing(sqlite3.connect(tmp_path / "my #1.db")) as database, database:
+        database.executescript(
+            """
+            CREATE TABLE experiments (experiment_id, lifecycle_stage);
+            CREATE TABLE runs (run_uuid, name, experiment_id, lifecycle_stage, start_time);
+            CREATE TABLE params (run_uuid, key, value);
+            CREATE TABLE metrics (run_uuid, key, step, value, is_nan, timestamp);
+            INSERT INTO experiments VALUES (1, 'active');
+            """
+        )
+        for index, size in [*RUNS, (8, 256), (9, 16)]:
+            run, stage = f"id{index}", "deleted" if index == 9 else "active"
+            rows = [(k, x, 0) for k, x in curve(min(size, 128))]
+            rows = [*rows[:5], (6, 0, 1)] if size == 256 else rows
+            database.execute("INSERT INTO runs VALUES (?, 'same', 1, ?, 0)", (run, stage))
+            database.execute("INSERT INTO params VALUES (?, 'batch_size', ?)", (run, str(size)))
+            database.executemany(f"INSERT INTO metrics VALUES ('{run}', 'loss', ?, ?, ?, 0)", rows)
+    before = sorted(tmp_path.iterdir())
+    assert crossings(tmp_path) == crossings(tmp_path / "my #1.db") == CROSSINGS
+    assert [x.batch_size for x in read_logs(tmp_path, target=1).runs if x.diverged] == [256]
+    assert sorted(tmp_path.iterdir()) == before
 
 
 def test_mlflows_csv_exports(tmp_path):

@@ -2,6 +2,7 @@
 
 import json
 import math
+import runpy
 import sys
 from pathlib import Path
 
@@ -14,22 +15,26 @@ from tests.logs.runs import STEPS, crossings, loss_at, notes, trainer_state, wri
 
 TRAINER = """
 import json, math, pathlib, random, sys, time
-size, rate, seed, last = (float(x) for x in sys.argv[1:])
-noise = random.Random(f"{size} {rate} {seed}").gauss(1, 0.02)
-needed = noise * (20 + 640 / size) * (1 + math.log2(rate / (0.01 * size**0.5)) ** 2 / 4)
-file = pathlib.Path("outputs", f"cbs_jax-{time.time_ns()}.jsonl")
-file.parent.mkdir(exist_ok=True)
-step = 0
-while step < last:
-    step = min(step + max(1, step // 20), last)
-    loss = 1 + (needed / step) ** 0.5 + 0.02 * (size**-0.5 - 0.2)
-    report = dict(step=step, loss=loss, global_batch_size=size, learning_rate=rate, seed=seed)
-    line = json.dumps(report | dict(max_steps=last))
-    with file.open("a") as stream:
-        print(line, file=stream)
-    print(line, flush=True)
-    time.sleep(0.002)
+
+def train(size, rate, seed, last):
+    noise = random.Random(f"{size} {rate} {seed}").gauss(1, 0.02)
+    needed = noise * (20 + 640 / size) * (1 + math.log2(rate / (0.01 * size**0.5)) ** 2 / 4)
+    file, step = pathlib.Path("outputs", f"cbs_jax-{time.time_ns()}.jsonl"), 0
+    file.parent.mkdir(exist_ok=True)
+    while step < last:
+        step = min(step + max(2, step // 10), last)
+        loss = 1 + (needed / step) ** 0.5 + 0.02 * (size**-0.5 - 0.2)
+        report = dict(step=step, loss=loss, global_batch_size=size, learning_rate=rate)
+        report |= dict(seed=seed, max_steps=last)
+        with file.open("a") as stream:
+            print(json.dumps(report), file=stream)
+        yield report
+
+if __name__ == "__main__":
+    for report in train(*map(json.loads, sys.argv[1:])):
+        print(json.dumps(report), flush=True)
 """
+SIZES = [2**power for power in range(9)]
 
 
 def reports(size, steps=range(10, 2001, 10), shift=0, **fields):
@@ -123,27 +128,31 @@ def test_extrapolate_and_report_need_no_flags_either(tmp_path, cli):
     assert "16000 parameters on 524,288 tokens" in Path("page/report.html").read_text()
 
 
+@pytest.mark.parametrize("goal", [{"fixed_examples": 5000}, {"target": 2, "max_steps": 2000}])
+def test_fit_on_a_searchs_own_files_repeats_its_answer(tmp_path, monkeypatch, goal):
+    monkeypatch.chdir(tmp_path)
+    script = runpy.run_path(str(write(Path("train.py"), TRAINER)))
+
+    def train(trial):
+        yield from script["train"](
+            trial.batch_size, trial.learning_rate, trial.seed, trial.max_steps
+        )
+
+    search = cbs.search(train, batch_sizes=SIZES, learning_rates=0.02, **goal)
+    assert any(run.shortened_by or run.status == "stopped" for run in search.runs)
+    (searched,), (fitted,) = search.groups, cbs.fit("outputs", target=goal.get("target")).groups
+    assert searched.recommended.value
+    assert (fitted.use, fitted.recommended) == (searched.use, searched.recommended)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("goal", "flags"),
-    [(["--fixed-examples", 5000], []), (["--target", 2, "--max-steps", 2000], ["--target", 2])],
-)
-def test_fit_on_a_searchs_own_files_repeats_its_answer(cli, no_page, goal, flags):
-    Path("train.py").write_text(TRAINER)
-    command = (
-        f"{sys.executable} -S train.py {{batch_size}} {{learning_rate}} {{seed}} {{max_steps}}"
-    )
-    sizes = ",".join(str(2**power) for power in range(9))
-    search = "search", "--command", command, "--batch-sizes", sizes, "--lr", 0.02, "--out", "study"
+def test_so_does_fit_on_the_files_of_a_command(cli, no_page):
+    write(Path("train.py"), TRAINER)
+    command = sys.executable + " -S train.py {batch_size} {learning_rate} {seed} {max_steps}"
+    flags = f"--batch-sizes {','.join(map(str, SIZES))} --lr 0.02 --fixed-examples 5000 --out study"
     answers = []
-    for arguments in (*search, *goal), ("fit", "outputs", *flags):
+    for arguments in ("search", "--command", command, *flags.split()), ("fit", "outputs"):
         code, out, err = cli(*arguments, "--json")
         assert code == 0, err
-        answers += json.loads(out)["groups"]
-    searched, fitted = answers
-    print(
-        [(x["use"], x["recommended"], x["recommended_interval"]) for x in answers],
-        file=sys.__stderr__,
-    )
-    assert fitted["use"] == searched["use"]
-    assert fitted["recommended"] == pytest.approx(searched["recommended"], rel=0.1)
+        answers += [(x["use"], x["recommended"]) for x in json.loads(out)["groups"]]
+    assert answers[0] == answers[1]

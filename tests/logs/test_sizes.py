@@ -39,8 +39,8 @@ def test_lightnings_batch_is_one_devices(tmp_path, settings):
 
 def test_devices_that_are_not_counted_are_asked_for_or_named_in_the_answer(tmp_path):
     for size in STEPS:
-        lightning(tmp_path / f"spread/{size}", size, f"batch_size: {size // 4}", "devices: -1")
-        lightning(tmp_path / f"silent/{size}", size, f"batch_size: {size // 4}")
+        lightning(tmp_path / f"spread/v{size}", size, f"batch_size: {size // 4}", "devices: -1")
+        lightning(tmp_path / f"silent/v{size}", size, f"batch_size: {size // 4}")
     with pytest.raises(InputError, match="--devices"):
         crossings(tmp_path / "spread", 2)
     (answer,) = cbs.fit(tmp_path / "silent", target=2).groups
@@ -82,7 +82,7 @@ def test_one_size_timed_on_several_numbers_of_devices_is_no_seeds():
         for n in (1, 8)
     ]
     found = {x.label: (x.points[0].runs, x.fastest.value) for x in cbs.fit(rows).groups}
-    assert found == {"num_devices=1": (1, 64), "num_devices=8": (1, 128)}
+    assert found == {"num_devices=1": (1, 128), "num_devices=8": (1, 512)}
     growing = [row | {"num_devices": row["global_batch_size"] // 32} for row in rows[::2]]
     assert len(cbs.fit(growing).groups) == 1
 
