@@ -2,8 +2,8 @@
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from cbs_jax.logs.settings import RunSettings, read_lengths, read_settings
 from cbs_jax.logs.sweeps import Labels
 from cbs_jax.logs.table import Table
 
+T = TypeVar("T")
 # A held-out loss is used if it serves this share of the runs, since some may have crashed early.
 _MOST = 0.75
 # An evaluation after this share of a run is at its end.
@@ -59,9 +60,14 @@ def read_curves(table: Table, options: ReadingOptions) -> Curves:
     layout = (read_wide if is_wide(table, options) else read_long)(table.whole(), options)
     metric, training = _choose_metrics(layout, options)
     table.used |= {metric: "loss"} if metric in table.names else {}
-    layout = _without_empty_runs(layout, metric, options)
     called = _names(layout.runs, options)
     curves, trained = _in_order(layout, metric, training, called, options)
+    if not any(own.values.size for own in curves):
+        raise table.error(f"{quoted(metric)} has no values; name another with --loss-column")
+    empty = (row for row, own in enumerate(curves) if not (own.values.size or own.diverged))
+    rows = table.leave_out({x: f"{called[x]} has no {quoted(metric)}" for x in empty}, len(curves))
+    layout = layout.at(rows)
+    called, curves, trained = _at(rows, called), _at(rows, curves), _at(rows, trained)
     rising = _rises(table, metric, curves, options)
 
     unit = axis.unit_of(table, layout.axis, options)
@@ -103,7 +109,8 @@ def read_curves(table: Table, options: ReadingOptions) -> Curves:
         axis.check_guess(layout.axis, settings, taken, options, curves)
     if not rising:
         _check_undivided(settings.table, metric, runs)
-    return Curves(metric, rising, _joined([runs[row] for row in kept], table), traits)
+    runs = _joined(_at(kept, runs), table)
+    return Curves(metric, rising, runs if options.last_loss else _once(runs, table), traits)
 
 
 def _choose_metrics(layout: Layout, options: ReadingOptions) -> tuple[str, str]:
@@ -176,19 +183,8 @@ def _serves(layout: Layout, metric: str, training: str, options: ReadingOptions)
     return bool(served) and sum(served) >= _MOST * len(served)
 
 
-def _without_empty_runs(layout: Layout, metric: str, options: ReadingOptions) -> Layout:
-    table, curves = layout.runs, layout.curves_of(metric)
-    if not any(np.isfinite(own.values).any() for own in curves):
-        raise table.error(f"{quoted(metric)} has no values; name another with --loss-column")
-    pairs = enumerate(zip(_names(table, options), curves, strict=True))
-    empty = {row: name for row, (name, own) in pairs if np.isnan(own.values).all()}
-    causes = {row: f"{name} has no {quoted(metric)}" for row, name in empty.items()}
-    rows = table.leave_out(causes, len(curves))
-
-    def curves_of(name: str) -> list[LoggedCurve]:
-        return list(map(layout.curves_of(name).__getitem__, rows))
-
-    return layout._replace(runs=table.holding(table.frame.iloc[rows]), curves_of=curves_of)
+def _at(rows: Sequence[int], items: Sequence[T]) -> list[T]:
+    return [items[row] for row in rows]
 
 
 def _names(runs: Table, options: ReadingOptions) -> list[str]:
@@ -342,6 +338,22 @@ def _joined(runs: Sequence[LoggedRun], table: Table) -> list[LoggedRun]:
                 steps=np.append(earlier.steps[earlier.steps < start], later.steps),
             )
     return list(whole.values())
+
+
+def _once(runs: Sequence[LoggedRun], table: Table) -> list[LoggedRun]:
+    """Trainer copies a run's history when it resumes in another folder, as a restart repeats it."""
+
+    def start_of(own: LoggedRun) -> Hashable:
+        setup = own.run.batch_size, own.run.learning_rate, own.run.seed, str(own.labels)
+        return setup, *own.curve.counts[:3], *own.curve.values[:3]
+
+    longest = {start_of(own): own for own in sorted(runs, key=lambda own: own.steps.size)}
+    causes = {
+        row: f"{own.name} is the start of {longest[start_of(own)].name}"
+        for row, own in enumerate(runs)
+        if own.curve.values.size > 2 and own.steps.size < longest[start_of(own)].steps.size
+    }
+    return _at(table.leave_out(causes, len(runs)), runs)
 
 
 def _resumes(later: LoggedRun, earlier: LoggedRun) -> bool:

@@ -85,6 +85,8 @@ def read_final_losses(table: Table, options: ReadingOptions) -> list[Sweep]:
         top = 10.0 ** math.ceil(math.log10(np.fmax.reduce(losses, initial=1)))
         table.notes.append(f"A run's final loss is {top:g} minus its {quoted(column)}.")
         losses = np.round(top - losses, 12)
+    elif (losses > 0).any() and losses[losses > 0].min() > np.median(losses[losses > 0]) / 10:
+        losses[losses == 0] = np.nan  # As Trainer logs a NaN. No other run came near 0.
     if lost := np.count_nonzero(finished & np.isnan(losses)):
         table.notes.append(f"There is no finite loss in {lost:,} rows, which count as diverged.")
     if left := np.count_nonzero(~finished & ~diverged):

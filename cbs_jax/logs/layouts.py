@@ -14,7 +14,7 @@ from cbs_jax.logs import names
 from cbs_jax.logs.names import listed, quoted
 from cbs_jax.logs.options import ReadingOptions
 from cbs_jax.logs.series import DATE, LoggedCurve
-from cbs_jax.logs.settings import run_numbers, states_a_size
+from cbs_jax.logs.settings import run_numbers
 from cbs_jax.logs.table import Table
 
 # The column that says of each run whether its rate changes.
@@ -35,6 +35,13 @@ class Layout(NamedTuple):
     metrics: list[str]
     curves_of: Callable[[str], list[LoggedCurve]]
 
+    def at(self, rows: list[int]) -> "Layout":
+        """Some of its runs."""
+        return self._replace(
+            runs=self.runs.holding(self.runs.frame.iloc[rows]),
+            curves_of=lambda metric: list(map(self.curves_of(metric).__getitem__, rows)),
+        )
+
 
 def is_wide(table: Table, options: ReadingOptions) -> bool:
     """Whether each run has its own column."""
@@ -50,7 +57,7 @@ def read_wide(table: Table, options: ReadingOptions) -> Layout:
     others = [name for name in table.names if name != axis]
     exported = [match for name in others if (match := _EXPORTED.fullmatch(name))]
     # In "adam - bs64" the dash is part of the run's name.
-    if not all(states_a_size(match["metric"]) for match in exported):
+    if not all(names.states_a_size(match["metric"]) for match in exported):
         columns = {(x["run"], x["metric"]): x[0] for x in exported if not x["twin"]}
         if axis == "Step":
             table.notes.append("W&B's 'Step' counts calls to log, unless the trainer set it.")
@@ -68,8 +75,9 @@ def read_wide(table: Table, options: ReadingOptions) -> Layout:
         own = [columns.get((run, metric)) for run in runs]
         table.used |= dict.fromkeys(filter(None, own), "")
         values = [table.losses(name) if name else gaps for name in own]
-        # Without any empty cell, NaN is how this file pads its shorter runs.
-        if not any(np.isnan(x).any() for x in values):
+        # Without any empty cell, NaN may be how this file pads its shorter runs.
+        has_gaps = any(np.isnan(x).any() for x in values)
+        if not has_gaps and 2 * sum(np.isinf(x[-1]) for x in values) > len(values):
             values = [np.where(np.isinf(x), np.nan, x) for x in values]
         for x in values:
             table.require(np.isfinite(steps) | ~np.isfinite(x), axis, "give the step")
@@ -96,6 +104,7 @@ def read_long(table: Table, options: ReadingOptions) -> Layout:
         rows = [part for same in rows for part in _split_by_rate(same, rates, steps, table)]
         peaks[name] = _peaks([rates[same] for same in rows])
         lowest = np.array([np.fmin.reduce(rates[same]) for same in rows])
+        table.used[SCHEDULED] = ""
         peaks[SCHEDULED] = np.asarray(peaks[name] > lowest, float)
     tag, value = table.find("metric"), table.own("value")
     tags = table.labels(tag, "the metric's name") if tag and value else None
@@ -148,8 +157,9 @@ def _with_empty_end(curve: LoggedCurve) -> LoggedCurve:
     gaps, values = np.flatnonzero(np.isnan(curve.values)), curve.values
     if not 1 < gaps.size < values.size - 2 or gaps[0] != values.size - gaps.size:
         return curve
-    is_later = np.all(np.diff(curve.counts[gaps[0] - 1 :]) > 0)
-    return curve._replace(values=np.where(np.isnan(values), np.inf, values)) if is_later else curve
+    paces = np.diff(curve.counts[gaps[0] - 2 :])
+    goes_on = paces[0] > 0 and np.allclose(paces, paces[0])
+    return curve._replace(values=np.where(np.isnan(values), np.inf, values)) if goes_on else curve
 
 
 def _split_by_rate(

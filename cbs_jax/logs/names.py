@@ -81,6 +81,15 @@ _SECTION = re.compile(
     r"^((config|params?|hparams|args|summary|metrics|trainer|train|training)[./])+"
 )
 _NESTED = "batch size", "learning rate", "seed", "devices", "nodes", "accumulation"
+_START = r"(?<![a-z])"
+# Not bs1k, bs2^10 or bs1,024, whose first digits are not the size.
+_WHOLE = r"(?![\dkm^]|[.,]\d)"
+# How the name of a run may spell its settings.
+IN_A_NAME = {
+    "batch size": rf"{_START}(?:batch[-_ ]?size|batch|g?bsz?|b)[-_=: ]*(\d+){_WHOLE}|^(\d+)$",
+    "learning rate": rf"{_START}(?:lr|learning[-_ ]?rate)[-_=: ]*(\d*\.?\d+(?:e-?\d+)?)",
+    "seed": rf"{_START}(?:seed|s|trial|rep)[-_=: ]*(\d+)",
+}
 
 
 def simplified(name: str) -> str:
@@ -119,6 +128,11 @@ def meant(given: str, names: Sequence[str]) -> list[str]:
     alike = [name for name in names if simplified(name) == simplified(given)]
     near = [name for name in names if spellings(name) & spellings(given)]
     return [given] if given in names else alike or near
+
+
+def states_a_size(name: str) -> bool:
+    """Whether a name holds a batch size in one of the usual spellings."""
+    return re.search(IN_A_NAME["batch size"], name, re.IGNORECASE) is not None
 
 
 def is_loss(name: str) -> bool:

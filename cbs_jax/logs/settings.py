@@ -29,16 +29,8 @@ from cbs_jax.logs.table import Table
 REMAINDER = "rest of the name"
 # What the columns of a pattern's own labels start with.
 LABEL = "label "
-_START = r"(?<![a-z])"
-# Not bs1k, bs2^10 or bs1,024, whose first digits are not the size.
-_WHOLE = r"(?![\dkm^]|[.,]\d)"
-_USUAL = {
-    "batch size": rf"{_START}(?:batch[-_ ]?size|batch|g?bsz?|b)[-_=: ]*(\d+){_WHOLE}|^(\d+)$",
-    "learning rate": rf"{_START}(?:lr|learning[-_ ]?rate)[-_=: ]*(\d*\.?\d+(?:e-?\d+)?)",
-    "seed": rf"{_START}(?:seed|s|trial|rep)[-_=: ]*(\d+)",
-}
-_COUNTERS = rf"{_START}((version|ga|accum|part)[-_=]?\d+|(resumed?|restart(ed)?)\d*)"
-_ROLES = *_USUAL, *GROUP_ROLES
+_COUNTERS = r"(?<![a-z])((version|ga|accum|part)[-_=]?\d+|(resumed?|restart(ed)?)\d*)"
+_ROLES = *names.IN_A_NAME, *GROUP_ROLES
 _FACTORS = "devices", "nodes", "accumulation"
 # Settings that say where and how long a run trains, or that follow from its size.
 _INCIDENTAL = re.compile(
@@ -162,15 +154,10 @@ def _completed(runs: Table, options: ReadingOptions) -> Table:
     return runs.holding(_joined(named, others, runs.frame))
 
 
-def states_a_size(name: str) -> bool:
-    """Whether a name holds a batch size in one of the usual spellings."""
-    return re.search(_USUAL["batch size"], name, re.IGNORECASE) is not None
-
-
 def _name_of(runs: Table) -> str:
     """A lone file's run is named after it, and if need be after its folder."""
     file = Path(runs.source).absolute()
-    is_enough = states_a_size(file.stem) or not file.exists()
+    is_enough = names.states_a_size(file.stem) or not file.exists()
     return file.stem if is_enough else f"{file.parent.name}/{file.stem}"
 
 
@@ -229,12 +216,14 @@ def _parse(name: str, pattern: str | None) -> dict[str, str]:
     parts, rest = {}, name
     if pattern is not None and (match := re.search(pattern, name)):
         for key, value in match.groupdict("").items():
-            parts[next((x for x in _USUAL if names.rank(key, x) is not None), LABEL + key)] = value
+            parts[
+                next((x for x in names.IN_A_NAME if names.rank(key, x) is not None), LABEL + key)
+            ] = value
         if unnamed := set(range(1, match.re.groups + 1)) - set(match.re.groupindex.values()):
             parts.setdefault("batch size", match[min(unnamed)])
         spans = [range(*match.span(group)) for group in range(1, match.re.groups + 1)]
         rest = "".join(c for i, c in enumerate(name) if not any(i in span for span in spans))
-    for role, usual in _USUAL.items():
+    for role, usual in names.IN_A_NAME.items():
         matches = list(re.finditer(usual, rest, re.IGNORECASE))
         # "b1" may be Adam's, so a longer spelling wins. Two equal spellings settle nothing.
         matches = [m for m in matches if re.match(r"(?i)b[as]|g", m[0])] or matches
@@ -242,7 +231,7 @@ def _parse(name: str, pattern: str | None) -> dict[str, str]:
             parts[role] = next(filter(None, matches[0].groups()))
             rest = rest[: matches[0].start()] + rest[matches[0].end() :]
     rest = re.sub(r"([-_/, ])[-_/, ]+", r"\1", re.sub(_COUNTERS, "", rest)).strip("-_/, ")
-    has_labels = any(key not in _USUAL for key in parts)
+    has_labels = any(key not in names.IN_A_NAME for key in parts)
     return {key: x for key, x in parts.items() if x} | ({} if has_labels else {REMAINDER: rest})
 
 

@@ -123,7 +123,7 @@ def _given_factors(table: Table, devices: int | str | None) -> dict[str, Floats]
 def _with_recorded(table: Table, given: dict[str, Floats]) -> dict[str, Floats]:
     """What the user gives replaces a tool's devices, unless it counts the accumulation in."""
     devices = table.numbers(DEVICES, "")
-    batches = np.fmax(table.counts(BATCHES, ""), 1) if BATCHES in table.names else devices**0
+    batches = np.fmax(table.optional(BATCHES), 1)
     if not given:
         if (devices == SEVERAL).any():
             raise table.error(

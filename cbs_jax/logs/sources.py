@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from cbs_jax.errors import InputError
+from cbs_jax.logs import names
 from cbs_jax.logs.files import SETTINGS_FILE, check_size, parse_table, read_text, settings_beside
 from cbs_jax.logs.formats import (
     Log,
@@ -93,7 +94,8 @@ def _from_path(path: Path, options: ReadingOptions) -> tuple[Table, str]:
         own = list(filter(tool.has, files))
         if size := sum(file.stat().st_size for file in own):
             check_size(size, path)
-            table = stacked(found := list(tool.read(own)), root)
+            found = list(tool.read(own))
+            table = stacked(_with_sizes(found, root, options), root)
             table.is_of_curves, read = True, {log.path for log in found}
             others = (x for x in files if any(other.has(x) for other in FORMATS if other != tool))
             if left := next((x for x in others if read.isdisjoint(x.parents)), None):
@@ -118,6 +120,19 @@ def _from_path(path: Path, options: ReadingOptions) -> tuple[Table, str]:
         check_size(sum(file.stat().st_size for file in own), path)
         return stacked(_same_tables(own, options), root), counted(len(own), "file")
     raise InputError(f"{path} holds no scan, tables or logs that can be read; name a file")
+
+
+def _with_sizes(logs: Sequence[Log], root: Path, options: ReadingOptions) -> Iterator[Log]:
+    """Where a tool records the size, a run without one is broken, or of other work."""
+    recorded = [names.having((f"config.{x}" for x in log.settings), "batch size") for log in logs]
+    is_given = options.runs is not None or options.pattern or options.batch_column
+    is_usual = sum(map(bool, recorded)) > 1 and not is_given
+    for log, size in zip(logs, recorded, strict=True):
+        is_named = names.states_a_size(os.path.relpath(log.path, root))
+        if is_usual and len(log.table) and not (size or is_named or log.table.find("batch size")):
+            yield broken(log.path, f"{log.path} records no batch size")
+        else:
+            yield log
 
 
 def files_in(folder: Path) -> list[Path]:

@@ -66,7 +66,8 @@ def sweeps_on_budgets(runs: Iterable[tuple[Labels, FixedData, int | None, Run]])
 def sweeps_on_equal_data(runs: Sequence[Ended], account: Table) -> list[Sweep]:
     """Finds the budgets that runs share, and each budget's shorter runs."""
     budgets = _budgets(runs)
-    shared = [budget for budget, own in budgets.items() if len(_sizes(own)) > 1]
+    ended_at = [budget for budget, own in budgets.items() if not all(x.run.diverged for x in own)]
+    shared = [budget for budget in ended_at if len(_sizes(budgets[budget])) > 1]
     placed, causes = [], dict[int, str]()
     for budget, own in budgets.items():
         longer = [x for x in shared if _are_shorter(own, budgets[x], x / budget)]

@@ -161,6 +161,38 @@ def test_a_resumed_run_is_one_run(tmp_path):
         crossings(tmp_path, 2)
 
 
+def test_trainer_resumed_in_another_folder_is_one_run(tmp_path):
+    trainer_state(tmp_path / "first", 32, epochs=2)
+    trainer_state(tmp_path / "second", 32)
+    assert crossings(tmp_path, 2) == {32: 1700}
+
+
+def test_a_run_that_diverged_before_its_first_evaluation_has_diverged(tmp_path):
+    for size in STEPS:
+        lightning(tmp_path / f"v{size}", size, f"batch_size: {size}", validates=True)
+    for size in 1024, 2048:
+        lines = "epoch,step,train_loss", "0,0,3", "0,1,nan"
+        write(tmp_path / f"v{size}/metrics.csv", *lines)
+        write(tmp_path / f"v{size}/hparams.yaml", f"batch_size: {size}")
+    for options in {"target": 2}, {"last_loss": True}:
+        (sweep,) = read_logs(tmp_path, **options).sweeps
+        assert [run.batch_size for run in sweep.runs if run.diverged] == [1024, 2048]
+
+
+def test_a_final_loss_of_0_in_a_table_stands_for_nan():
+    table = {"bs": [16, 64, 256, 1024], "examples": 10**6, "final_loss": [1.9, 1.8, 1.9, 0]}
+    (answer,) = cbs.fit(table).groups
+    assert (answer.b_star_measured.value, answer.points[-1].diverged) == (64, 1)
+
+
+def test_a_run_whose_settings_are_lost_does_not_block_the_others(tmp_path):
+    for size in STEPS:
+        lightning(tmp_path / f"v{size}", size, f"batch_size: {size}")
+    lightning(tmp_path / "lost", 256)
+    assert crossings(tmp_path, 2) == STEPS
+    assert "lost records no batch size" in notes(tmp_path, 2)
+
+
 def test_a_resumed_part_keeps_the_peak_rate_of_its_first_and_seeds_stay_apart():
     rows = [
         {"run": f"{b}{k > 100}", "bs": b, "step": k, "loss": loss_at(b, k), "lr": 1 / k}

@@ -20,14 +20,14 @@ def test_version_5_quotes_its_numbers(tmp_path):
     assert crossings(tmp_path, 2, examples_per_epoch=25600) == STEPS
 
 
-@pytest.mark.parametrize("is_fast", [False, True])
-def test_the_progress_bar_has_the_steps_that_rounded_epochs_lack(tmp_path, is_fast):
+@pytest.mark.parametrize("lag", [0, 7, 20])
+def test_the_progress_bar_has_the_steps_that_rounded_epochs_lack(tmp_path, lag):
     for size in STEPS:
         lines = []
         for step in range(20, 2001, 20):
             row = {"loss": round(loss_at(size, step), 4), "epoch": round(step * size / 1e6, 2)}
             # In a fast run the bar is behind until the line has it drawn again.
-            lines += [bar(step - is_fast * (step % 7), 2000), f"\r   \r{row}", bar(step, 2000)]
+            lines += [bar(step - lag, 2000), f"\r   \r{row}", bar(step, 2000)]
             lines += [bar(3, 9), bar(9, 9)] * (step % 500 == 0)
         write(tmp_path / f"bars/bs{size}.out", *lines)
         write(tmp_path / f"bare/bs{size}.out", *(line for line in lines if "%|" not in line))

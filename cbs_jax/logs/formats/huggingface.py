@@ -110,13 +110,17 @@ def _progress(
     steps = shown["step"][shown["total"] == total]
     # A bar is redrawn only ten times a second, but always after a line is printed.
     before, after = (steps.reindex(lines, method=side) for side in ("ffill", "bfill"))
-    for side in before, after.fillna(before):
-        gaps = side[trained].diff().fillna(side[trained])
+
+    def misses(side: pd.Series) -> int:
+        """Lines come at the multiples of one gap."""
+        own = side[trained].fillna(0)
+        gaps = own.diff().fillna(own)
         gap = statistics.mode(gaps)
-        misses = np.count_nonzero((gaps != gap) | (side[trained] % max(gap, 1) != 0))
-        if gap > 0 and misses <= 2 + len(gaps) / 20 and 2 * misses < len(gaps):
-            return side.fillna(0), total
-    return None
+        return np.count_nonzero((gaps != gap) | (own % gap != 0)) if gap > 0 else len(own)
+
+    best = min(after.fillna(before), before, key=misses)
+    is_regular = misses(best) <= 2 + len(trained) / 20 and 2 * misses(best) < len(trained)
+    return (best.fillna(0), total) if is_regular else None
 
 
 def _values(file: Path) -> dict[str, Any]:

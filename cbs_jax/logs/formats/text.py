@@ -9,17 +9,19 @@ from cbs_jax.logs import names
 from cbs_jax.logs.formats import PLANNED, huggingface
 from cbs_jax.logs.table import Table
 
-_NAME = r"(?:global[ _])?steps?|iter(?:ation)?|epoch|(?:[a-z]+[ _/])?loss"
+_NAME = r"(?:global[ _])?steps?|iter(?:ation)?|epoch|(?:[a-z]+[ _/])?loss|consumed.samples"
 _NUMBER = r"[-+]?(?:\.?\d(?:[\w.,+-]*\w)?|nan|inf)"
 # A name and then its value, as in "iter 800: loss 2.1" or "Epoch [3/10], val_loss=0.4".
 _PAIR = re.compile(rf"(?<![\w/])(?<!per )({_NAME})['\"]?[ \t:=\[(]+({_NUMBER})")
 _HELD_OUT = re.compile(r"\b(eval|val|valid|validation|test)\b")
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
-_ITERATION = re.compile(r"iteration +(\d+)/ *(\d+) \|(?=.*elapsed time per iteration)(.*)")
-_VALIDATION = re.compile(
-    r"validation loss at iteration (\d+)(?: on validation set)? \| lm.loss(?: value)?: (\S+)", re.I
+_ITERATION = re.compile(
+    r"iteration +(\d+)/ *(\d+) \|(?=.*(?:time per iteration|consumed samples))(.*)"
 )
-_MEGATRON_FIELD = re.compile(r"(consumed samples|learning rate|global batch size|lm.loss): +(\S+)")
+_VALIDATION = re.compile(
+    r"validation \w+ at iteration (\d+)(?: on validation set)? \| lm.loss(?: value)?: (\S+)", re.I
+)
+_FIELD = re.compile(r"(consumed samples|learning rate|global batch size|lm.loss|\| loss): +(\S+)")
 
 
 def seems_like_log(text: str) -> bool:
@@ -52,7 +54,7 @@ def _read_megatron(lines: list[str], file: Path) -> Table:
     rows: dict[int, dict[str, str]] = {}
     for number, line in enumerate(lines):
         if found := _ITERATION.search(line):
-            fields = {x.replace("_", " "): value for x, value in _MEGATRON_FIELD.findall(found[3])}
+            fields = {"lm loss" if "loss" in x else x: y for x, y in _FIELD.findall(found[3])}
             rows[number] = {"iteration": found[1], PLANNED: found[2], "lm loss": "nan"} | fields
         elif found := _VALIDATION.search(line):
             rows[number] = {"iteration": found[1], "validation loss": found[2]}
@@ -77,5 +79,6 @@ def _row(line: str) -> dict[str, str] | None:
         # In "[eval] step 5 loss 2", the loss is not the one of the other lines.
         if name == "loss" and _HELD_OUT.search(line.partition("loss")[0]):
             name = "val loss"
-        row.setdefault(name if name.endswith(("loss", "epoch")) else "step", value)
-    return row if 0 < len(row.keys() & {"step", "epoch"}) < len(row) else None
+        row.setdefault(name if name.endswith(("loss", "epoch", "samples")) else "step", value)
+    has_loss = any(name.endswith("loss") for name in row)
+    return row if has_loss and row.keys() & {"step", "epoch"} else None
