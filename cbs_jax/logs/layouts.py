@@ -3,7 +3,7 @@
 import functools
 import re
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -98,14 +98,17 @@ def read_long(table: Table, options: ReadingOptions) -> Layout:
             "check --run-column and --batch-column"
         )
     rows = list(pd.Series(ids).groupby(ids).indices.values())
-    peaks = {}
+    peaks: dict[str, Any] = {}
     if name := table.find("learning rate", table.own(options.lr_column)):
         rates = table.numbers(name)
-        rows = [part for same in rows for part in _split_by_rate(same, rates, steps, table)]
-        peaks[name] = _peaks([rates[same] for same in rows])
-        lowest = np.array([np.fmin.reduce(rates[same]) for same in rows])
+        rows = [part for same in rows for part in _split_by_rate(same, rates, steps)]
+        schedules = [rates[same][np.isfinite(rates[same])] for same in rows]
+        peaks = {name: _peaks(schedules), SCHEDULED: [float((x != x[:1]).any()) for x in schedules]}
         table.used[SCHEDULED] = ""
-        peaks[SCHEDULED] = np.asarray(peaks[name] > lowest, float)
+        if any(peaks[SCHEDULED]):
+            table.notes.append("The learning rate changes within runs, so its peak is used.")
+        if not options.last_loss and any(x.size and x[-1] < x.max() / 2 for x in schedules):
+            table.notes.append(_ANNEALED)
     tag, value = table.find("metric"), table.own("value")
     tags = table.labels(tag, "the metric's name") if tag and value else None
     metrics = [x for x in table.names if x != axis] if tags is None else tags.unique().tolist()
@@ -162,25 +165,18 @@ def _with_empty_end(curve: LoggedCurve) -> LoggedCurve:
     return curve._replace(values=np.where(np.isnan(values), np.inf, values)) if goes_on else curve
 
 
-def _split_by_rate(
-    rows: np.ndarray, rates: Floats, steps: Floats, table: Table
-) -> list[np.ndarray]:
+def _split_by_rate(rows: np.ndarray, rates: Floats, steps: Floats) -> list[np.ndarray]:
     """Rates that start at the same step belong to different runs. Others are a schedule."""
     distinct = np.unique(rates[rows][np.isfinite(rates[rows])])
     if 1 < len(distinct) <= min(_MAX_RATES, len(rows) / 2):
         parts = [rows[rates[rows] == rate] for rate in distinct]
         if len({np.fmin.reduce(steps[part]) for part in parts}) < len(parts):
             return parts
-    if len(distinct) > 1:
-        table.notes.append("The learning rate changes within runs, so its peak is used.")
-        if rates[rows][np.isfinite(rates[rows])][-1] < distinct[-1] / 2:
-            table.notes.append(_ANNEALED)
     return [rows]
 
 
 def _peaks(schedules: list[Floats]) -> Floats:
     """Each run's highest rate. Logs miss the peak by up to an entry, which is no other rate."""
-    schedules = [rates[np.isfinite(rates)] for rates in schedules]
     peaks = np.array([np.fmax.reduce(rates, initial=np.nan) for rates in schedules])
     for row in np.argsort(-peaks):
         top = np.flatnonzero(schedules[row] == peaks[row])

@@ -14,6 +14,7 @@ class ReadingOptions:
     """The keywords of `fit` that are about reading, checked. `docs/logs.md` explains each."""
 
     target: float | None = None
+    overhead: float | None = None  # It says how short a budget's shorter run was asked to be.
     last_loss: bool = False
     higher_is_better: bool | None = None
     by: tuple[str, ...] = ()

@@ -26,6 +26,8 @@ _COARSE = 0.2
 _FINEST = 0.002
 # A run's last loss counts if it is from this share of the way on.
 _LATE = 0.9
+# The last losses of finished runs may be from points that are this share of the way apart.
+_LAG = 0.12
 
 
 def read_crossings(table: Table, options: ReadingOptions, value: float) -> list[Sweep]:
@@ -150,12 +152,15 @@ def read_last_losses(table: Table, options: ReadingOptions) -> list[Sweep]:
         logged = [own._replace(planned=np.nan) for own in logged]
     causes = {row: cause for row, own in enumerate(logged) if (cause := _lacks_end(own, metric))}
     logged = [logged[row] for row in table.leave_out(causes, len(logged))]
+    _check_lags(
+        [own for own in logged if own.planned > 0 and not own.curve.diverged], metric, table
+    )
     losses = [float(own.curve.values[-1]) if own.curve.values.size else math.nan for own in logged]
     if options.smooth != 1 and (steadier := _without_noise(logged, metric)):
         table.notes.append("That is noisy, so the trend over the last tenth of each run is used.")
         losses = [steadier.get(row, loss) for row, loss in enumerate(losses)]
     ended = list(map(_ended, logged, losses))
-    return _with(traits, sweeps_on_equal_data(ended, table))
+    return _with(traits, sweeps_on_equal_data(ended, table, options.overhead))
 
 
 def _is_finished(own: LoggedRun) -> bool:
@@ -166,12 +171,25 @@ def _is_finished(own: LoggedRun) -> bool:
 def _lacks_end(own: LoggedRun, metric: str) -> str | None:
     if own.curve.diverged:
         return None
-    last, end = own.curve.counts[-1], np.fmax(own.steps[-1], own.planned)
+    last, end = own.curve.counts[-1], own.steps[-1]
     if own.planned > 0 and not _is_finished(own):
-        return f"{own.name} stops at step {own.steps[-1]:,.0f} of {own.planned:,.0f}"
-    if last < _LATE * end:
+        return f"{own.name} stops at step {end:,.0f} of {own.planned:,.0f}"
+    if math.isnan(own.planned) and last < _LATE * end:
         return f"{own.name} has no {quoted(metric)} after step {last:,.0f} of {end:,.0f}"
     return None
+
+
+def _check_lags(finished: Sequence[LoggedRun], metric: str, table: Table) -> None:
+    """Tools that record their last step log a training loss as its mean since the entry before."""
+    count = 2 if names.rank(metric, "held-out loss") is None else 1
+    shares = [np.append(0, x.curve.counts)[-count:].mean() / x.planned for x in finished]
+    if shares and np.ptp(shares) > _LAG:
+        own = finished[int(np.argmin(shares))]
+        raise table.error(
+            f"the last {quoted(metric)} of {own.name} stands for {min(shares):.0%} of the way, and "
+            f"another run's for {max(shares):.0%}; name a loss that is evaluated at the last step "
+            "with --loss-column, or judge the runs at a --target"
+        )
 
 
 def _without_noise(logged: Sequence[LoggedRun], metric: str) -> dict[int, float]:

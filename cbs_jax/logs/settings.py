@@ -34,7 +34,7 @@ _ROLES = *names.IN_A_NAME, *GROUP_ROLES
 _FACTORS = "devices", "nodes", "accumulation"
 # Settings that say where and how long a run trains, or that follow from its size.
 _INCIDENTAL = re.compile(
-    r"(?i)seed|accum|batch.?size|max.?(steps|iters)|(run|exp).?name|(?<![a-z])(fold|batch|devices?"
+    r"(?i)seed|accum|batch.?size|max.?(steps|iters)|(run|exp|config).?name|(?<![a-z])(fold|batch|devices?"
     r"|gpus?|workers|dir|id|time|date|log|logging|save|resume|ckpt|port|host|version|project|output"
     r"|eval|epochs|checkpoint|rank|world|nodes|strategy|distributed)(?![a-z])"
 )

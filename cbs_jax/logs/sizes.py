@@ -102,12 +102,14 @@ def _factors(table: Table, size: str, options: ReadingOptions) -> dict[str, Floa
             f"{quoted(size)} may be one device's batch, beside {names.listed(doubts)}; give "
             f"--devices {quoted(','.join(doubts))} to multiply it, or --devices 1 if it is whole"
         )
+    if names.SETTING.match(size) and not given:
+        table.notes.append(f"{quoted(size)} is taken as a whole update's; if not, give --devices.")
     return given
 
 
 def _counts_in(table: Table, name: str) -> Floats:
     codes, texts = table.text(name).factorize()
-    return np.take(np.array([device_count(text) or 1 for text in texts], float), codes)
+    return np.asarray(np.take([device_count(text) or 1 for text in texts], codes), float)
 
 
 def _given_factors(table: Table, devices: int | str | None) -> dict[str, Floats]:
@@ -160,9 +162,13 @@ def read_figures(
 
 def _epoch_steps(steps: Floats, epochs: Floats) -> Bounds:
     """Whole epochs count from 0 or 1. Fractions say how many are done, to two decimals."""
-    known = epochs[np.isfinite(epochs)]
-    below = 1 if known.min(initial=1) >= 1 else 0.005
-    return Bounds.of(steps, epochs, below, 0.005 if (known % 1).any() else 1)
+    is_known = np.isfinite(steps + epochs) & (steps > 0)
+    steps, epochs = steps[is_known], epochs[is_known]
+    # So do whole ones that keep exact pace with the steps.
+    if epochs.size > 1 and epochs.all() and np.allclose(steps / epochs, steps[0] / epochs[0]):
+        return Bounds.of(steps, epochs, 0, 0)
+    below = 1 if epochs.min(initial=1) >= 1 else 0.005
+    return Bounds.of(steps, epochs, below, 0.005 if (epochs % 1).any() else 1)
 
 
 def _ratio(examples: Floats, steps: Floats) -> Bounds:
@@ -199,11 +205,13 @@ def checked_sizes(
         if low <= size <= high or (options.devices and size > high):
             continue
         found = f"{called[row]} is recorded at b = {size}, but by {what} a step has about"
-        if not (summary.low or (counts_updates and size < low)):
+        # A counter of samples may be one rank's, or the step one micro-batch.
+        is_usable = size < low or not counted.low
+        if not (summary.low or (counts_updates and is_usable)):
+            cure = ", or if a step is an update of that size, give --steps-unit updates"
             raise table.error(
-                f"{found} {shown.low:,.0f} examples; if a step is an update of several such "
-                "batches, give --steps-unit updates. Otherwise count by examples or epochs, with "
-                "--steps-column"
+                f"{found} {shown.low:,.0f} examples; name its examples or epochs with "
+                f"--steps-column{cure * is_usable}"
             )
         factors = range(math.ceil(low / size), math.floor(min(high, 2 * low) / size) + 1)
         # Of several that fit, devices and accumulation most likely come to the roundest.
@@ -221,26 +229,29 @@ def check_epochs(
     is_guess: bool,
 ) -> None:
     """An epoch has as many examples in each run of a group, unless sizes leave something out."""
-    runs = [
-        (name, size, steps) for name, size, steps in runs if steps.low > 1 and not steps.changes
-    ]
+    runs = [run for run in runs if run[2].low > 1 and not run[2].changes]
     if not runs:
         return
+    called, sizes, bounds = zip(*runs, strict=True)
+    fewest, most = np.array(bounds).T
     slack = _SHORTENED if options.last_loss else _ROUNDING
-    whole, size, steps = max(runs, key=lambda run: run[1] * (run[2].low - 1))
-    short = [run for run in runs if slack * run[1] * (run[2].high + 1) < size * (steps.low - 1)]
     # Some trainers call a fixed number of steps an epoch.
-    has_one_length = max(x.low for *_, x in runs) <= min(x.high for *_, x in runs)
-    if not short or (has_one_length and len({size for _, size, _ in runs}) > 1):
+    has_one_length = fewest.max() <= most.min() and np.ptp(sizes)
+    if has_one_length or np.max(sizes * (fewest - 1)) <= slack * np.min(sizes * (most + 1)):
         return
-    examples = size * math.ceil(steps.low)
-    factors = [f"{name} by {examples / (b * math.ceil(x.low)):.3g}" for name, b, x in short[:6]]
+    # Unrecorded devices and accumulation leave out whole factors. Other faults are exceptions.
+    examples = sizes * np.ceil(fewest)
+    factors = examples.max() / examples
+    is_whole = np.allclose(factors, factors.round(), rtol=0.1)
+    usual = int(np.argmax(examples) if is_whole else np.argsort(examples)[(len(runs) - 1) // 2])
+    pairs = zip(called, examples[usual] / examples, strict=True)
+    odd = [f"{name} by {factor:.3g}" for name, factor in pairs if not 1 / slack < factor < slack]
     column = table.find("batch size", options.batch_column)
     recorded = "a --pattern" if column == "batch size" else f"--batch-column {quoted(column)}"
     raise table.error(
         "the recorded sizes contradict the epochs, as if runs differ in their devices or "
-        f"accumulation. Beside {whole}, these are too small: {', '.join(factors)}; give "
-        f"--examples-per-epoch {examples:.0f}{' --steps-unit updates' * is_guess} if that run's "
-        f"size is whole, or else the true number. If the runs had different data, {recorded} takes "
-        "the sizes as they are"
+        f"accumulation. Beside {called[usual]}, these are off: {', '.join(odd[:6])}; give "
+        f"--examples-per-epoch {examples[usual]:.0f}{' --steps-unit updates' * is_guess} if that "
+        f"run's size is whole, or else the true number. If the runs had different data, {recorded} "
+        "takes the sizes as they are"
     )

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from cbs_jax.core.objective import FixedData, Target
+from cbs_jax.core.options import DEFAULT_OVERHEAD
 from cbs_jax.core.run import Run
 from cbs_jax.core.sweep import Sweep
 from cbs_jax.logs.names import GROUP_ROLES
@@ -13,9 +14,8 @@ from cbs_jax.logs.table import Table
 Labels = dict[str, str]
 # Runs whose examples differ by this share had equal data.
 _EQUAL = 0.03
-# A budget's shorter run has it divided by a factor in this range. If its log does not say where
-# it was meant to end, it may as well have crashed, and only the usual factor of 1.2 counts.
-_SHORTENED, _USUALLY_SHORTENED = (1.04, 2.05), (1.15, 1.27)
+# A budget's shorter run has it divided by a factor in this range.
+_LEAST_FACTOR, _MOST_FACTOR = 1.04, 2.05
 
 
 class Ended(NamedTuple):
@@ -63,14 +63,16 @@ def sweeps_on_budgets(runs: Iterable[tuple[Labels, FixedData, int | None, Run]])
     ]
 
 
-def sweeps_on_equal_data(runs: Sequence[Ended], account: Table) -> list[Sweep]:
+def sweeps_on_equal_data(
+    runs: Sequence[Ended], account: Table, overhead: float | None
+) -> list[Sweep]:
     """Finds the budgets that runs share, and each budget's shorter runs."""
-    budgets = _budgets(runs)
+    budgets, asked = _budgets(runs), 1 + (overhead or DEFAULT_OVERHEAD)
     ended_at = [budget for budget, own in budgets.items() if not all(x.run.diverged for x in own)]
     shared = [budget for budget in ended_at if len(_sizes(budgets[budget])) > 1]
     placed, causes = [], dict[int, str]()
     for budget, own in budgets.items():
-        longer = [x for x in shared if _are_shorter(own, budgets[x], x / budget)]
+        longer = [x for x in shared if _are_shorter(own, budgets[x], x / budget, asked)]
         for ended in own:
             run, home = ended.run, min(longer, default=budget)
             if run.diverged and budget not in shared:  # It may have stopped on the way.
@@ -102,12 +104,16 @@ def _budgets(runs: Sequence[Ended]) -> dict[int, list[Ended]]:
     return budgets
 
 
-def _are_shorter(runs: Sequence[Ended], full: Sequence[Ended], factor: float) -> bool:
+def _are_shorter(runs: Sequence[Ended], full: Sequence[Ended], factor: float, asked: float) -> bool:
     """Whether `runs` repeat a few of the `full` ones on a little less data."""
-    low, high = _SHORTENED if all(x.is_planned for x in runs) else _USUALLY_SHORTENED
     sizes, others = _sizes(runs), _sizes(full)
-    is_few = len(sizes) == 1 or (2 * len(sizes) <= len(others) + 1 and factor < 1.5)
-    return low <= factor <= high and is_few and sizes < others
+    if not (sizes < others and factor >= _LEAST_FACTOR):
+        return False
+    # A search shortens each size that leads for a while.
+    if abs(factor / asked - 1) < 0.05:
+        return 2 * len(sizes) <= len(others) + 1
+    # Unless its log says that it was meant to end there, a run may as well have crashed.
+    return len(sizes) == 1 and factor <= _MOST_FACTOR and all(x.is_planned for x in runs)
 
 
 def _sizes(runs: Iterable[Ended]) -> set[int]:

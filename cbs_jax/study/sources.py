@@ -38,7 +38,7 @@ def opened(source: Any, reading: dict[str, Any], **asked: Any) -> Result:
     elif _is_ladder(first) and not (others or reading):
         result = load(first)
     else:
-        parts = _parts(sources, asked.get("target"), reading, across_scales=False)
+        parts = _parts(sources, asked, reading, across_scales=False)
         result = result_of(Evidence.joining(list(map(_named, parts))) if parts[1:] else parts[0])
     return dataclasses.replace(result, question=result.question.changed(**asked))
 
@@ -59,7 +59,7 @@ def predict(
             raise InputError(
                 f"the ladder in {path} is unfinished; repeat it, or name its finished rungs"
             )
-    parts = _parts(sources, asked["target"], reading, across_scales=True)
+    parts = _parts(sources, asked, reading, across_scales=True)
     check_comparable([part for part in parts if part.options], assume_unchanged)
     evidence = dataclasses.replace(Evidence.joining(parts), folder=folder)
     return predicted(Result(evidence, own_question(evidence).changed(**asked), extrapolate))
@@ -121,7 +121,7 @@ def _is_ladder(source: Any) -> bool:
 
 
 def _parts(
-    sources: Sequence[Any], target: float | None, reading: dict[str, Any], *, across_scales: bool
+    sources: Sequence[Any], asked: dict[str, Any], reading: dict[str, Any], *, across_scales: bool
 ) -> list[Evidence]:
     """Each study, log or table once."""
     parts: dict[object, Evidence] = {}
@@ -133,7 +133,8 @@ def _parts(
         key = Path(source).expanduser().resolve() if isinstance(source, _PATH) else id(source)
         if not studies and key not in parts:
             has_logs = True
-            parts[key] = _logs(source, across_scales, target=target, **reading)
+            question = {name: asked.get(name) for name in ("target", "overhead")}
+            parts[key] = _logs(source, across_scales, **question, **reading)
     if reading and not has_logs:
         raise InputError(
             f"{option(min(reading))} is for reading logs; drop it, or name a scan's runs.csv"

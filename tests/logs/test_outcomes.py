@@ -140,6 +140,22 @@ def test_the_shorter_run_that_the_answer_asks_for_gives_the_limit(tmp_path):
     assert 128 < found.recommended.value == expected.recommended.value
 
 
+def test_without_a_planned_end_only_the_run_that_was_asked_for_is_a_shorter_one(tmp_path):
+    for size in STEPS:
+        lightning(tmp_path / f"v{size}", size, f"batch_size: {size}", epochs=range(6))
+    lightning(tmp_path / "short", 32, "batch_size: 32", epochs=range(4))
+    assert "Left out: 'short'" in notes(tmp_path, None, last_loss=True)
+    (answer,) = cbs.fit(tmp_path, last_loss=True, overhead=0.5).groups
+    assert answer.limit == pytest.approx(loss_at(32, 1600))
+
+
+def test_training_losses_that_are_from_different_points_of_the_runs_are_refused(tmp_path):
+    for size in 8, 64, 512:
+        annealed(tmp_path / f"job{size}", size)
+    with pytest.raises(InputError, match="'job512' stands for 73% of the way"):
+        final_losses(tmp_path, loss_column="loss")
+
+
 def test_a_run_that_did_not_get_to_its_end_is_left_out(tmp_path):
     for size in 32, 64, 128:
         annealed(tmp_path / f"job{size}", size)
@@ -159,6 +175,11 @@ def test_a_resumed_run_is_one_run(tmp_path):
     lightning(tmp_path / "version_1", 32, "batch_size: 32", "ckpt_path: a", epochs=range(2))
     with pytest.raises(InputError, match="could be any of 'version_1', 'version_320'"):
         crossings(tmp_path, 2)
+    runs = [
+        {"name": x.name, "bs": int(x.name[8:-1] or 32), "seed": int(x.name == "version_1")}
+        for x in tmp_path.iterdir()
+    ]
+    assert len(read_logs(tmp_path, target=2, runs=runs).runs) == 5
 
 
 def test_trainer_resumed_in_another_folder_is_one_run(tmp_path):

@@ -127,6 +127,12 @@ def test_samples_seen_are_set_against_the_size():
     with pytest.raises(InputError, match="'r64' is recorded at b = 32.*--steps-unit updates"):
         crossings(rows, 2)
     assert crossings(rows, 2, steps_unit="updates") == STEPS
+    micro = [
+        row | {"bs": row["samples_seen"] // row["step"], "step": 4 * row["step"]} for row in rows
+    ]
+    with pytest.raises(InputError, match="with --steps-column$"):
+        crossings(micro, 2)
+    assert crossings(micro, 2, steps_column="samples_seen") == STEPS
 
 
 @pytest.mark.parametrize("recorded", [lambda size: 8, lambda size: size if size != 186 else 256])
@@ -138,11 +144,15 @@ def test_trainers_summary_corrects_its_recorded_size(tmp_path, recorded):
     assert "by its summary" in notes(tmp_path, 2)
 
 
-def test_a_stale_size_without_a_summary_is_named(tmp_path):
+def test_a_stale_size_without_a_summary_is_named(tmp_path, cli):
     for size, recorded in (32, 32), (64, 64), (186, 256):
-        trainer_state(tmp_path / f"job{size}", size, recorded=recorded, summary=False)
-    with pytest.raises(InputError, match="contradict the epochs.*'job186'"):
-        crossings(tmp_path, 2)
+        trainer_state(
+            tmp_path / f"logs/job{size}", size, recorded=recorded, summary=False, epochs=9
+        )
+    with pytest.raises(InputError, match="contradict the epochs.*'job186' by 0.7") as refusal:
+        crossings(tmp_path / "logs", 2)
+    found = follow(cli, tmp_path / "logs", refusal, "--examples-per-epoch")
+    assert list(found) == pytest.approx([32, 64, 186], rel=0.01)
 
 
 def test_a_run_that_went_on_at_another_size_is_left_out(tmp_path):

@@ -31,7 +31,7 @@ from cbs_jax.text import counted
 _OURS = re.compile(r"cbs_jax-.*\.jsonl")
 _OUTPUT = re.compile(r".*\.(log|out|txt)", re.IGNORECASE)
 # Any other option is about columns or names, and so asks for the tool's own files.
-_OPTIONS = "target", "last_loss", "tokens_per_example"
+_OPTIONS = "target", "overhead", "last_loss", "tokens_per_example"
 _SETTINGS = "global_batch_size", "learning_rate", "seed", "max_steps", "parameters"
 _NO_END = 2**52
 
@@ -79,7 +79,7 @@ def read(source: Any, options: ReadingOptions, *, across_scales: bool = False) -
     sweeps = []
     for count, runs in models.items():
         name = f"{count} parameters" if len(models) > 1 and not across_scales else ""
-        own = _sweeps(runs, options.target, account)
+        own = _sweeps(runs, options, account)
         sweeps += [dataclasses.replace(sweep, name=name, parameters=count) for sweep in own]
     origin = f"Source: {path}, {counted(len(whole), 'run')}, from the trainer's own reports."
     return Evidence.of_sweeps(sweeps, list(dict.fromkeys([origin, *account.notes])))
@@ -185,16 +185,16 @@ def _outcome(run: Run, reports: Sequence[Report], target: float | None) -> Run:
     )
 
 
-def _sweeps(ended: Sequence[Ended], target: float | None, account: Table) -> list[Sweep]:
+def _sweeps(ended: Sequence[Ended], options: ReadingOptions, account: Table) -> list[Sweep]:
     """Those of one model. Where rates differ, each size is taken at its best, as in a search."""
-    lengths = {x.length for x in ended}
+    target, lengths = options.target, {x.length for x in ended}
     length = lengths.pop() if len(lengths) == 1 else None
     is_tuned = len({x.run.learning_rate for x in ended}) > 1
     runs = [dataclasses.replace(x.run, rate_rule="tuned" if is_tuned else None) for x in ended]
     runs = as_measured(runs, target or 0)
     if target is None:
         ended = [x._replace(run=run, length=length) for x, run in zip(ended, runs, strict=True)]
-        sweeps = sweeps_on_equal_data(ended, account)
+        sweeps = sweeps_on_equal_data(ended, account, options.overhead)
     else:
         sweeps = [Sweep(Target(target, f"{REPORTED} loss"), runs, tokens_per_example=length)]
     is_sparse = is_tuned or any(run.status == Status.STOPPED for run in runs)

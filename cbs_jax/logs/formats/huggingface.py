@@ -93,7 +93,7 @@ def read_printed(text: str, file: Path) -> Table:
     if "step" not in frame and (epochs == epochs.shift()).any() and "." in epochs.iloc[0]:
         raise table.error(
             "its epochs are rounded so that they repeat, and no progress bar gives the steps; "
-            "name the runs' trainer_state.json files instead"
+            "name the runs' output folders, which have a trainer_state.json"
         )
     return _without_repeats(table)
 
@@ -116,7 +116,7 @@ def _progress(
         own = side[trained].fillna(0)
         gaps = own.diff().fillna(own)
         gap = statistics.mode(gaps)
-        return np.count_nonzero((gaps != gap) | (own % gap != 0)) if gap > 0 else len(own)
+        return int(((gaps != gap) | (own % gap != 0)).sum()) if gap > 0 else len(own)
 
     best = min(after.fillna(before), before, key=misses)
     is_regular = misses(best) <= 2 + len(trained) / 20 and 2 * misses(best) < len(trained)
