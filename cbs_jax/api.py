@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from cbs_jax.trainers.compiled.optimizers import Optimizers
     from cbs_jax.trainers.external.function import Train
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+F = TypeVar("F", bound=Callable[..., Any])
 _OF_A_LOOP = "batch_sizes", "overhead", "multiple_of"
 
 
@@ -53,6 +53,7 @@ class ScanOptions(TypedDict, total=False):
     mesh: Mesh | None
     multiple_of: int | None
     command: str | Sequence[str] | None
+    queue: bool
     jobs: int
     silence_limit: float
     layout: str
@@ -71,7 +72,7 @@ class ScanOptions(TypedDict, total=False):
     handle_signals: bool
 
 
-def _listing_options(function: Function) -> Function:
+def _listing_options(function: F) -> F:
     """Puts the help of each option that `function` names at the `{options}` in its docstring."""
     lines = (
         f"{name}: {OPTIONS[name].help}" for name in function.__annotations__ if name in OPTIONS
@@ -111,6 +112,7 @@ def scan(
     mesh: Mesh | None = None,
     multiple_of: int | None = None,
     command: str | Sequence[str] | None = None,
+    queue: bool = False,
     jobs: int = 1,
     silence_limit: float = 1800,
     layout: str = "auto",
@@ -296,7 +298,7 @@ def fit(
         default a study's own, or 0.2.
       reference_batch: B_ref in `b_overhead`.
       multiple_of: what the size to use must be a multiple of, such as devices × micro-batch.
-      **reading: how to read logs, as the manual's page on logs lists.
+      **reading: how to read logs, with a keyword for each flag in `cbs-jax fit --help`.
 
     Returns:
       The answers for each optimizer and rate. Print it to read them.
@@ -359,10 +361,10 @@ def extrapolate(
 
 @_listing_options
 def ladder(
-    family: Callable[[int], Problem],
-    optimizers: Optimizers,
+    family: Callable[[int], Problem | Train] | None = None,
+    optimizers: Optimizers | None = None,
     *,
-    model_sizes: int | Iterable[int],
+    model_sizes: int | Iterable[int] = 1,
     batch_sizes: Iterable[int],
     paired: bool = False,
     parameters: float | None = None,
@@ -375,8 +377,9 @@ def ladder(
     """Searches at each model size and budget, and predicts the batch size for a larger run.
 
     Args:
-      family: A function from one of `model_sizes` to the problem of that size.
-      model_sizes: Whole numbers, such as widths.
+      family: A function from one of `model_sizes` to the problem of that size, or to your own
+        function that trains it; or nothing, with a `command` that has `{model_size}`.
+      model_sizes: Whole numbers, such as widths. One model needs none.
       paired: Give each model one of the budgets, in order of size, and not all of them.
       parameters: Those of the run to predict for.
       tokens: Those that it will train on.

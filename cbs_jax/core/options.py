@@ -33,30 +33,35 @@ class StudyKind(NamedTuple):
     """A kind of study, as the command line offers it. `study/` has a module of its name."""
 
     summary: str
-    lacks: set[str]  # The options that it does not take.
+    takes: set[str]  # Its own options. One that no kind lists here is taken by all.
+
+    @property
+    def lacks(self) -> set[str]:
+        return {name for kind in STUDIES.values() for name in kind.takes} - self.takes
 
 
-_OF_A_COMMAND = {"command", "jobs", "silence_limit"}
-_OF_A_TARGET = {"target", "metric", "max_epochs", "max_steps", "max_examples"}
+OF_A_COMMAND = {"command", "queue", "jobs", "silence_limit"}
+OF_A_TARGET = {"target", "metric", "max_epochs", "max_steps", "max_examples"}
 STUDIES = {
     "scan": StudyKind(
         "Train at many batch sizes, to a target or on a fixed budget, and compare them.",
-        lacks={"overhead", "budget", "pilot_batch"},
+        takes={"dry_run", *OF_A_COMMAND, *OF_A_TARGET},
     ),
     "search": StudyKind(
         "Find the batch size to use, from the few runs of a scan that decide it.",
-        lacks={"dry_run", "pilot_batch"},
+        takes={"overhead", "budget", *OF_A_COMMAND, *OF_A_TARGET},
     ),
     "estimate": StudyKind(
-        "Predict the batch size to use, from one pilot run.", lacks={"dry_run", *_OF_A_COMMAND}
+        "Predict the batch size to use, from one pilot run.",
+        takes={"overhead", "budget", "pilot_batch", *OF_A_TARGET},
     ),
     "ramp": StudyKind(
         "Find a batch size that grows during training, and measure the steps that it saves.",
-        lacks={"dry_run", "pilot_batch", "budget", *_OF_A_COMMAND},
+        takes={"overhead", *OF_A_TARGET},
     ),
     "ladder": StudyKind(
         "Search at several model sizes and budgets, and predict for a larger run.",
-        lacks={"dry_run", "pilot_batch", "budget", *_OF_A_COMMAND, *_OF_A_TARGET},
+        takes={"overhead", *OF_A_COMMAND},
     ),
 }
 
@@ -237,12 +242,22 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
         Any,
         Option(
             types.COMMAND,
-            "Your own trainer, with {batch_size} and any of {learning_rate}, {seed}, {max_steps}, "
-            "{job} and {port} among its arguments. It prints lines such as "
-            '{"step": 10, "loss": 2.3}.',
+            "Your own trainer, with {batch_size}, or a share such as {batch_size/8}, and any of "
+            "{learning_rate}, {seed}, {max_steps}, {job} and {port} among its arguments. It prints "
+            'lines such as {"step": 10, "loss": 2.3}.',
             recorded=False,
         ),
     ] = None
+    queue: Annotated[
+        bool,
+        Option(
+            types.SWITCH,
+            "Start no run of the command, but print those that are wanted next. Repeating the "
+            "study reads their logs.",
+            Role.OPERATIONAL,
+            recorded=False,
+        ),
+    ] = False
     jobs: Annotated[
         int,
         Option(
@@ -397,6 +412,6 @@ OPTIONS = declared(Options)
 OWN_TRAINER_OPTIONS = {
     *("batch_sizes", "target", "fixed_examples", "max_steps", "max_examples", "seeds"),
     *("learning_rates", "lr_scaling", "lr_batch", "hyperparameters", "multiple_of"),
-    *("command", "jobs", "silence_limit", "timing", "out", "time_limit", "progress"),
+    *("command", "queue", "jobs", "silence_limit", "timing", "out", "time_limit", "progress"),
     *("handle_signals", "overhead", "budget", "statistics", "cache", "assume_unchanged"),
 }

@@ -39,6 +39,8 @@ _LARGEST_BATCH = 2**31 - 1
 
 
 def checked_options(study: type[Study], problem: Any, given: dict[str, Any]) -> Options:
+    if unknown := given.keys() - OPTIONS.keys():
+        raise TypeError(f"got an unexpected keyword argument {min(unknown)!r}")
     if is_external(problem, given.get("command")):
         return _of_a_user_trainer(study, problem, given)
     if given.get("optimizers") is None:
@@ -103,6 +105,8 @@ def _of_a_problem(study: type[Study], problem: "Problem", given: dict[str, Any])
     with hosts.failing_together():
         model_of(problem)
         options = checked(_with_rate_rule(study, given, kept, is_tunable))
+        if options.queue:
+            raise InputError(f"{option('queue')} prints commands, so it needs {option('command')}")
         if options.jobs != 1:
             raise InputError(
                 f"{option('jobs')} is for your own trainer; a Problem's runs share the machine"
@@ -140,8 +144,11 @@ def _of_a_user_trainer(study: type[Study], train: Any, given: dict[str, Any]) ->
     options = make_options(None, **given | {"optimizers": None, "statistics": False})
     if options.ramps:
         raise InputError("your own trainer is given one batch size a run; drop the ramp")
+    if options.queue:
+        _check_queue(trainer, options)
     if isinstance(trainer, Command):
         check_jobs(trainer.words, trainer.named_paths, options.jobs)
+        options = _in_multiples(options, trainer.size_multiple)
     rates = [FIRST_RATE] if options.lr_scaling == "tuned" else []
     if "learning_rates" in given:
         rates = [
@@ -175,6 +182,34 @@ def _refuse_what_needs_a_problem(given: dict[str, Any]) -> None:
             )
 
 
+def _in_multiples(options: Options, multiple: int) -> Options:
+    """For a command that divides the batch size, which the size to use must then allow too."""
+    if odd := [size for size in options.batch_sizes if size % multiple]:
+        raise InputError(
+            f"the command divides the batch size by {multiple}, so {odd[0]} cannot be run; give "
+            f"{option('batch_sizes')} that are multiples of {multiple}"
+        )
+    if multiple == 1 or options.multiple_of:
+        return options
+    return msgspec.structs.replace(options, multiple_of=multiple)
+
+
+def _check_queue(trainer: UserTrainer, options: Options) -> None:
+    queue = option("queue")
+    if not isinstance(trainer, Command):
+        raise InputError(f"{queue} prints commands, so it needs {option('command')}")
+    if options.out is None:
+        raise InputError(f"{queue} needs {option('out')}, the folder for its logs")
+    if options.jobs != 1 or options.budget:
+        name = option("budget" if options.budget else "jobs")
+        raise InputError(f"with {queue} your scheduler starts and ends the runs; drop {name}")
+    if redaction.secrets_in(trainer.words):
+        raise InputError(
+            f"{queue} prints and saves each command, and {trainer.identity()['text']} seems to "
+            "hold a secret; put that in the environment or in a script"
+        )
+
+
 def _check_hyperparameters(grid: Any) -> None:
     if not isinstance(grid, Mapping) or not all(
         x not in Trial._fields and as_list(grid[x]) for x in grid
@@ -195,16 +230,19 @@ def _for_command(
     study: type[Study], placeholders: set[str], given: dict[str, Any]
 ) -> dict[str, Any]:
     """Whatever varies between runs has to reach the command, or they would be one run."""
-    seeds = SEEDS.check("seeds", given.get("seeds", 1))
+    seeds = SEEDS.check(option("seeds"), given.get("seeds", 1))
     # A study that chooses its runs takes the seeds as the most that it may use.
     if study.kind != "scan" and "seed" not in placeholders:
         given, seeds = given | {"seeds": seeds[:1]}, seeds[:1]
+    if "model_size" in placeholders - set(given.get("hyperparameters", ())):
+        raise InputError("only a ladder fills in {model_size}; write the size in its place")
     if "lr" in placeholders - set(given.get("hyperparameters", ())):
         raise InputError("the command has {lr}, which nothing fills in; write {learning_rate}")
     has_rate = "learning_rates" in given or given.get("lr_scaling", "none") != "none"
-    needed = ["batch_size", *["learning_rate"] * has_rate, *["seed"] * (len(seeds) > 1)]
-    for key in (*needed, *given.get("hyperparameters", ())):
-        if key not in placeholders:
+    varies = {"batch_size": True, "learning_rate": has_rate, "seed": len(seeds) > 1}
+    varies |= dict.fromkeys(given.get("hyperparameters", ()), True)
+    for key in varies:
+        if varies[key] and key not in placeholders:
             raise InputError(f"the command has no {{{key}}}; put that where it takes the value")
     if has_rate or "learning_rate" not in placeholders:
         return given

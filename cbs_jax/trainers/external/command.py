@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import os
 import re
 import shlex
@@ -10,7 +11,7 @@ import signal
 import socket
 import subprocess
 import threading
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TextIO
 
@@ -26,11 +27,13 @@ from cbs_jax.trainers.external.interface import GRACE_SECONDS, START, Trial
 from cbs_jax.trainers.external.reachable import Reach
 
 _PLACEHOLDER = re.compile(r"\{([\w.-]+)\}")
+# The share of one device and micro-batch, for a script that takes that.
+_DIVIDED_SIZE = re.compile(r"\{batch_size ?/ ?([1-9]\d{0,8})\}")
 _SHELL_WORDS = {"|", "||", "&", "&&", ";", "<", ">", ">>", "2>", "2>&1"}
 # A trainer is named after the first such file among its arguments. That is part of its runs' IDs.
 _SCRIPTS = ".py", ".sh", ".yaml", ".yml", ".toml", ".gin", ".jl", ".r"
 _INTERPRETER = re.compile(r"python[\d.]*t?$")
-_LONGEST_LINE = 2**20
+LONGEST_LINE = 2**20
 
 # Where a command numbers the machine's devices, and not those that it was allotted.
 _VARIABLE = r"(?:CUDA|HIP|NVIDIA|ROCR|TPU|ASCEND_RT)_VISIBLE_(?:DEVICES|CHIPS)|ZE_AFFINITY_MASK"
@@ -47,6 +50,11 @@ def split(command: str | Sequence[str]) -> list[str]:
         return shlex.split(command) if isinstance(command, str) else list(map(os.fspath, command))
     except (ValueError, TypeError) as error:
         raise InputError(f"cannot split the command into arguments: {error}") from None
+
+
+def fill(word: str, values: Mapping[str, object]) -> str:
+    """Braces around any other name are the user's own, and stay."""
+    return _PLACEHOLDER.sub(lambda match: str(values.get(match[1], match[0])), word)
 
 
 class Command:
@@ -70,6 +78,9 @@ class Command:
                 "the command with one, or with env to set variables"
             )
         self.placeholders = {x for word in words for x in _PLACEHOLDER.findall(word)}
+        divisors = [int(x) for word in words for x in _DIVIDED_SIZE.findall(word)]
+        self.placeholders |= {"batch_size"} if divisors else set()
+        self.size_multiple = math.lcm(*divisors)
         self.knows_budget = self.uses_budget = "max_steps" in self.placeholders
 
         modules = (x.replace(".", "/") for flag, x in itertools.pairwise(words) if flag == "-m")
@@ -101,12 +112,22 @@ class Command:
         with processes.Watchdog(GRACE_SECONDS) as self._watchdog:
             yield
 
-    def training(self, trial: Trial) -> "Process":
-        port = _free_port()
+    def filled(self, trial: Trial, port: int, words: Sequence[str] = ()) -> list[str]:
+        """Its arguments, or those `words`, with the trial's values in their placeholders."""
         values = {"port": port, **trial.hyperparameters, **trial._asdict()}
         del values["hyperparameters"]
-        words = _with_device(self.words, trial.job)
-        filled = [_PLACEHOLDER.sub(lambda x: str(values.get(x[1], x[0])), word) for word in words]
+
+        def share(match: re.Match[str]) -> str:
+            return str(trial.batch_size // int(match[1]))
+
+        return [fill(_DIVIDED_SIZE.sub(share, word), values) for word in words or self.words]
+
+    def hidden(self, text: str) -> str:
+        return redaction.hide(text, self._secrets)
+
+    def training(self, trial: Trial) -> "Process":
+        port = _free_port()
+        filled = self.filled(trial, port, _with_device(self.words, trial.job))
         # Our hook goes first on Python's path, also where the command sets that path itself.
         folder = str(Path(hook.__file__).parent)
         arguments = [re.sub(r"^PYTHONPATH=", lambda x: f"{x[0]}{folder}:", word) for word in filled]
@@ -153,7 +174,7 @@ class Process:
         output = process.stdout
         threading.Thread(target=self._end_with, args=[process], daemon=True).start()
         try:
-            while line := output.readline(_LONGEST_LINE):
+            while line := output.readline(LONGEST_LINE):
                 if report := fields_in(line):
                     yield report
                 else:
