@@ -72,8 +72,8 @@ def read_curves(table: Table, options: ReadingOptions) -> Curves:
 
     unit = axis.unit_of(table, layout.axis, options)
     figures = sizes.read_figures(layout.curves_of(training), _counters(layout, unit), options)
-    settings = read_settings(layout.runs, options)
-    settings, traits = _with_checked_sizes(settings, figures, called, unit, options)
+    recorded = read_settings(layout.runs, options)
+    settings, traits = _with_checked_sizes(recorded, figures, called, unit, options)
     # Beside a count of epochs, a plain step is something else.
     if unit is None and options.examples_per_epoch and all(x.epoch_steps.low > 1 for x in figures):
         unit = "updates"
@@ -108,7 +108,7 @@ def read_curves(table: Table, options: ReadingOptions) -> Curves:
         taken[kept] = [curves[row].first_at(options.target, rising) for row in kept]
         axis.check_guess(layout.axis, settings, taken, options, curves)
     if not rising:
-        _check_undivided(settings.table, metric, runs)
+        _check_undivided(recorded, metric, runs)
     runs = _joined(_at(kept, runs), table)
     return Curves(metric, rising, runs if options.last_loss else _once(runs, table), traits)
 
@@ -246,9 +246,8 @@ def _with_checked_sizes(
     )
     groups: dict[str, list[tuple[str, float, sizes.Bounds]]] = {}
     for row, labels in enumerate(settings.groups):
-        groups.setdefault(str(labels), []).append(
-            (called[row], whole[row], figures[row].epoch_steps)
-        )
+        run = called[row], whole[row], figures[row].epoch_steps
+        groups.setdefault(str(labels), []).append(run)
     for runs in groups.values() if not measured.all() else ():
         sizes.check_epochs(table, runs, options, is_guess=unit is None)
     is_whole = options.devices or names.rank(table.find("batch size") or "", "batch size") == 0
@@ -275,19 +274,20 @@ def _rises(
     return names.is_score(metric)
 
 
-def _check_undivided(table: Table, metric: str, runs: Sequence[LoggedRun]) -> None:
+def _check_undivided(recorded: RunSettings, metric: str, runs: Sequence[LoggedRun]) -> None:
     """Some trainers log the loss as they scaled it for accumulation, which favours large sizes."""
-    column = BATCHES if BATCHES in table.names else table.find("accumulation")
-    has_values = any(own.curve.counts.size for own in runs)
-    if not (has_values and column and table.is_numeric(column).all()):
+    table, rows = recorded.table, [row for row, own in enumerate(runs) if own.curve.counts.size]
+    batches = [own.run.batch_size for own in runs] / recorded.batch_sizes
+    if column := (BATCHES if BATCHES in table.names else table.find("accumulation")):
+        batches *= sizes.counts_in(table, column)
+    batches = batches[rows]
+    if not rows or batches.max() < 2 * batches.min():
         return
-    rows = [row for row, own in enumerate(runs) if own.curve.counts.size]
-    batches = np.fmax(table.numbers(column), 1)[rows]
     # Early on, a larger batch makes no more of the same examples.
     early = max(runs[row].run.batch_size * runs[row].curve.counts[0] for row in rows)
     curves = ((runs[row].curve, early / runs[row].run.batch_size) for row in rows)
     undivided = batches * [np.interp(step, own.counts, own.values) for own, step in curves]
-    if batches.max() >= 2 * batches.min() and 0 < undivided.max() < 1.4 * undivided.min():
+    if 0 < undivided.max() < 1.4 * undivided.min():
         raise table.error(
             f"{quoted(metric)} is divided by each run's accumulation; name a held-out loss with "
             "--loss-column, or multiply it back"

@@ -24,7 +24,7 @@ from cbs_jax.logs.table import Table
 _COARSE = 0.2
 # The judge is shown the mean of the values within this share of the steps, to save time.
 _FINEST = 0.002
-# A run's last loss counts if it is from this share of the way on.
+# A noisy final loss is read from this share of the way on.
 _LATE = 0.9
 # The last losses of finished runs may be from points that are this share of the way apart.
 _LAG = 0.12
@@ -150,11 +150,8 @@ def read_last_losses(table: Table, options: ReadingOptions) -> list[Sweep]:
     # Runs that were all stopped on the way may still have had equal data.
     if not any(map(_is_finished, logged)):
         logged = [own._replace(planned=np.nan) for own in logged]
-    causes = {row: cause for row, own in enumerate(logged) if (cause := _lacks_end(own, metric))}
-    logged = [logged[row] for row in table.leave_out(causes, len(logged))]
-    _check_lags(
-        [own for own in logged if own.planned > 0 and not own.curve.diverged], metric, table
-    )
+    logged = [logged[row] for row in table.leave_out(_without_end(logged, metric), len(logged))]
+    _check_lags([x for x in logged if x.planned > 0 and not x.curve.diverged], metric, table)
     losses = [float(own.curve.values[-1]) if own.curve.values.size else math.nan for own in logged]
     if options.smooth != 1 and (steadier := _without_noise(logged, metric)):
         table.notes.append("That is noisy, so the trend over the last tenth of each run is used.")
@@ -168,15 +165,18 @@ def _is_finished(own: LoggedRun) -> bool:
     return bool(own.steps.max(initial=0) + gap > own.planned)
 
 
-def _lacks_end(own: LoggedRun, metric: str) -> str | None:
-    if own.curve.diverged:
-        return None
-    last, end = own.curve.counts[-1], own.steps[-1]
-    if own.planned > 0 and not _is_finished(own):
-        return f"{own.name} stops at step {end:,.0f} of {own.planned:,.0f}"
-    if math.isnan(own.planned) and last < _LATE * end:
-        return f"{own.name} has no {quoted(metric)} after step {last:,.0f} of {end:,.0f}"
-    return None
+def _without_end(logged: Sequence[LoggedRun], metric: str) -> dict[int, str]:
+    """The runs that were stopped on the way, or whose last loss is earlier than the others'."""
+    sound = {row: own for row, own in enumerate(logged) if not own.curve.diverged}
+    shares = {row: own.curve.counts[-1] / max(own.steps[-1], 1) for row, own in sound.items()}
+    causes, usual = {}, np.median(list(shares.values()) or 1)
+    for row, own in sound.items():
+        last, end = own.curve.counts[-1], own.steps[-1]
+        if own.planned > 0 and not _is_finished(own):
+            causes[row] = f"{own.name} stops at step {end:,.0f} of {own.planned:,.0f}"
+        elif math.isnan(own.planned) and shares[row] < 0.95 * usual:
+            causes[row] = f"{own.name} has no {quoted(metric)} after step {last:,.0f} of {end:,.0f}"
+    return causes
 
 
 def _check_lags(finished: Sequence[LoggedRun], metric: str, table: Table) -> None:

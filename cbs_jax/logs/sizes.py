@@ -81,7 +81,7 @@ def _factors(table: Table, size: str, options: ReadingOptions) -> dict[str, Floa
     found = {role: table.find(role) for role in ("devices", "nodes", "accumulation")}
     if found["devices"] and names.rank(found["devices"], "devices") == 0:
         del found["nodes"]
-    beside = {quoted(x): _counts_in(table, x) for x in found.values() if x}
+    beside = {quoted(x): counts_in(table, x) for x in found.values() if x}
     if rank == names.PER_DEVICE_RANK:
         if not (given or found["devices"]):
             raise table.error(
@@ -107,7 +107,8 @@ def _factors(table: Table, size: str, options: ReadingOptions) -> dict[str, Floa
     return given
 
 
-def _counts_in(table: Table, name: str) -> Floats:
+def counts_in(table: Table, name: str) -> Floats:
+    """A column of devices or batches, with 1 for what is no count, such as "auto"."""
     codes, texts = table.text(name).factorize()
     return np.asarray(np.take([device_count(text) or 1 for text in texts], codes), float)
 
@@ -118,7 +119,7 @@ def _given_factors(table: Table, devices: int | str | None) -> dict[str, Floats]
     factors = {}
     for name in map(table.named, [devices] if table.own(devices) else devices.split(",")):
         table.require(table.labels(name, "devices").str.contains(r"\d"), name, "give a count")
-        factors[quoted(name)] = _counts_in(table, name)
+        factors[quoted(name)] = counts_in(table, name)
     return factors
 
 

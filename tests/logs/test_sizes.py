@@ -173,6 +173,10 @@ def test_a_loss_that_is_divided_by_the_accumulation_is_not_used(tmp_path):
     assert crossings(tmp_path, 2) == pytest.approx(STEPS, rel=0.01)
     with pytest.raises(InputError, match="divided by each run's accumulation"):
         crossings(tmp_path, 2, loss_column="train_loss")
+    for size in STEPS:
+        write(tmp_path / f"v{size}/hparams.yaml", "batch_size: 32")
+    with pytest.raises(InputError, match="divided by each run's accumulation"):
+        crossings(tmp_path, 2, loss_column="train_loss", examples_per_epoch=12800)
 
 
 def test_ultralytics_is_told_the_nbs_for_a_size_that_it_would_accumulate(tmp_path):
