@@ -86,6 +86,13 @@ def test_repeating_it_trains_nothing(searched):
 
 def test_a_fit_of_the_runs_own_folders_gives_the_same_size(searched):
     folder, case, found = searched
-    fitted = answer(folder, "fit", "runs", *case.target)
-    for name in "batch_size", "learning_rate":
-        assert fitted["use"][name] == found["use"][name]
+    multiple = case.devices * case.accumulation
+    flags = [*case.target, *["--multiple-of", str(multiple)] * (multiple > 1)]
+    fitted = answer(folder, "fit", "runs", *flags)
+    assert fitted["use"]["learning_rate"] == found["use"]["learning_rate"]
+    # A run that the search stops writes a few more lines before it ends, so its bound is tighter.
+    assert fitted["recommended"] == pytest.approx(
+        found["recommended"], rel=0.15 * bool(case.target)
+    )
+    slack = multiple if case.target else 0
+    assert fitted["use"]["batch_size"] == pytest.approx(found["use"]["batch_size"], abs=slack)

@@ -28,7 +28,7 @@ from cbs_jax.logs.sweeps import Ended, sweeps_on_equal_data
 from cbs_jax.logs.table import Table
 from cbs_jax.text import counted
 
-_OURS = re.compile(r"cbs_jax-.*\.jsonl")
+_OURS = re.compile(r"cbs_jax-.*\.jsonl", re.IGNORECASE)
 _OUTPUT = re.compile(r".*\.(log|out|txt)", re.IGNORECASE)
 # Any other option is about columns or names, and so asks for the tool's own files.
 _OPTIONS = "target", "overhead", "last_loss", "tokens_per_example"
