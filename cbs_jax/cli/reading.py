@@ -61,7 +61,9 @@ def keywords(
     ] = None,
     devices: Annotated[
         str | None,
-        _reading("The batch is per device: multiply by this number or column.", "N|NAME"),
+        _reading(
+            "The batch is per device: multiply by this number, or these columns.", "N|NAME,..."
+        ),
     ] = None,
     smooth: Annotated[
         float | None,

@@ -64,9 +64,8 @@ def _at_target(logged: LoggedRun, target: Target, smooth: float) -> Run:
             steps = _by_trend(own.counts, losses, level)
             curve["error"] = np.full(len(values), np.nan)  # So it is smoothed wherever it is read.
         elif first and 0 < own.counts[first - 1] < logged.steps[logged.steps < steps][-1]:
-            steps = _between(
-                own.counts[first - 1 : first + 1], losses[first - 1 : first + 1], level
-            )
+            pair = [first - 1, first]
+            steps = _between(own.counts[pair], losses[pair], level)
     status = Status.DIVERGED if own.diverged else Status.EXHAUSTED
     if steps is None:
         steps = float(own.counts.max(initial=0))

@@ -4,8 +4,8 @@ from typing import Any
 
 from cbs_jax.core.evidence import Evidence
 from cbs_jax.core.sweep import Sweep
+from cbs_jax.logs import callback
 from cbs_jax.logs.final_losses import holds_final_losses, read_final_losses
-from cbs_jax.logs.formats import callback
 from cbs_jax.logs.layouts import is_wide
 from cbs_jax.logs.options import ReadingOptions
 from cbs_jax.logs.outcomes import read_crossings, read_last_losses

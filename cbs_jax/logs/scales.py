@@ -13,8 +13,8 @@ from cbs_jax.core.evidence import Evidence
 from cbs_jax.core.objective import FixedData, Target
 from cbs_jax.core.run import Floats
 from cbs_jax.core.sweep import MAX_SWEEPS, Sweep
-from cbs_jax.logs import final_losses, names, numerals
-from cbs_jax.logs.formats import LOG_NAME, callback
+from cbs_jax.logs import callback, final_losses, names, numerals
+from cbs_jax.logs.formats import LOG_NAME
 from cbs_jax.logs.options import ReadingOptions
 from cbs_jax.logs.reading import read_budgets, read_targets
 from cbs_jax.logs.settings import read_lengths

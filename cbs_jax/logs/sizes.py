@@ -147,16 +147,14 @@ def read_figures(
 
     def figures(row: int, loss: LoggedCurve) -> Figures:
         own = {role: curves[row].values for role, curves in counters.items()}
-        epochs, examples, *rates = (
-            own.get(role, np.nan * loss.counts) for role in COUNTERS + RATES
-        )
+        absent = np.full(loss.counts.size, np.nan)
+        epochs, examples, *rates = (own.get(role, absent) for role in COUNTERS + RATES)
         # Tests after training count in ways of their own, and so are passed over if possible.
         is_training = np.isfinite(loss.values + epochs)
         steps = loss.counts * options.updates_per_step
         epochs = np.where(is_training, epochs, np.nan) if is_training.any() else epochs
-        return Figures(
-            _epoch_steps(steps, epochs), Bounds.of(examples, steps, 1, 1), _ratio(*rates)
-        )
+        counted = Bounds.of(examples, steps, 1, 1)
+        return Figures(_epoch_steps(steps, epochs), counted, _ratio(*rates))
 
     return [figures(row, loss) if counters else Figures() for row, loss in enumerate(losses)]
 
@@ -165,7 +163,7 @@ def _epoch_steps(steps: Floats, epochs: Floats) -> Bounds:
     """Whole epochs count from 0 or 1. Fractions say how many are done, to two decimals."""
     is_known = np.isfinite(steps + epochs) & (steps > 0)
     steps, epochs = steps[is_known], epochs[is_known]
-    # So do whole ones that keep exact pace with the steps.
+    # Those that keep exact pace with the steps count what is done, and are not rounded.
     if epochs.size > 1 and epochs.all() and np.allclose(steps / epochs, steps[0] / epochs[0]):
         return Bounds.of(steps, epochs, 0, 0)
     below = 1 if epochs.min(initial=1) >= 1 else 0.005
@@ -217,7 +215,8 @@ def checked_sizes(
         factors = range(math.ceil(low / size), math.floor(min(high, 2 * low) / size) + 1)
         # Of several that fit, devices and accumulation most likely come to the roundest.
         factor = max(factors, key=lambda x: math.gcd(x, 2**20), default=0)
-        sizes[row] = size * factor or math.ceil(min(sum(shown) / 2, 1.01 * shown.low) - 0.1)
+        mean = min(sum(shown) / 2, 1.01 * shown.low)
+        sizes[row] = size * factor if factor else math.ceil(mean - 0.1)
         table.notes.append(f"{found} {sizes[row]:,.0f} examples, which is used.")
     return sizes, measured
 
