@@ -6,6 +6,8 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 
 _TRAINING, _HELD_OUT = "train(ing)?", "(val|valid|validation|eval|test)"
+_SPLITS = "val|valid|validation|dev|heldout", "eval|evaluation", "test"
+_HELD_OUT_LOSSES = tuple(rf"({x})(epoch)?loss(epoch)?|loss({x})" for x in _SPLITS)
 # For each role, patterns for a `simplified` name, the most telling first.
 ROLES = {
     "batch size": (
@@ -15,6 +17,14 @@ ROLES = {
         r"|batchsizeper(device|gpu|replica)",
         r"b|batch",
     ),
+    "devices": (
+        r"worldsize|(dp|dataparallel)size",
+        r"(n|num|numberof)?(gpus|devices|processes|replicas|chips|tpus)|(n|num)gpu|(gpu|device)count",
+    ),
+    "nodes": (r"(n|num)?nodes",),
+    "accumulation": (
+        r"(grad(ient)?)?accum(ulat(e|ion))?(grad)?(steps|batches|iters?)?|gradacc(steps)?|updatefreq",
+    ),
     "steps": (
         r"(steps|iter(ation)?s|updates|epochs|samples|examples|tokens)to(target|result|conver\w+)",
         r"globalsteps?|(train|training|optimizer)steps?",
@@ -22,15 +32,21 @@ ROLES = {
         r"k",
     ),
     "data so far": (r"(n|num|consumed)?(input)?(examples|samples|tokens)(seen|count|processed)?",),
+    "examples so far": (r"(n|num|consumed|total)?(examples|samples)(seen|count|processed)?",),
+    "epoch": (r"epoch(num)?",),
+    "examples a second": (r"trainsamplespersecond",),
+    "steps a second": (r"trainstepspersecond",),
     "epochs": (r"epoch(num)?", r"(n|num|max)?(train)?epochs"),
     "most steps": (r"(max|total)(train)?(steps|iters|iterations)",),
     "loss": (
         rf"{_TRAINING}(epoch)?loss(epoch)?|losstrain",
         r"(epoch)?loss(epoch)?",
         rf"({_TRAINING})?lossstep",
-        rf"{_HELD_OUT}(epoch)?loss(epoch)?|loss{_HELD_OUT}",
+        r"lmloss",
+        *_HELD_OUT_LOSSES,
         r"value",
     ),
+    "held-out loss": _HELD_OUT_LOSSES,
     "final loss": (
         rf"final(smooth(ed)?)?{_HELD_OUT}loss",
         rf"final(smooth(ed)?)?({_TRAINING})?loss",
@@ -53,6 +69,7 @@ ROLES = {
     "optimizer": (r"optimi[sz]er(name)?|optim|opt",),
     "model": (r"model(name)?|arch(itecture)?",),
     "dataset": (r"dataset(name)?",),
+    "tuned setting": (r"(sgd)?momentum|weightdecay|wd|(adam)?(beta[12]|eps(ilon)?)|dropout",),
     "hyperparameters": (r"hyperparameters",),
     "stopping_rule": (r"stoppingrule",),
 }
@@ -63,7 +80,16 @@ SETTING = re.compile(r"^(config|params?|hparams|args)[./]")
 _SECTION = re.compile(
     r"^((config|params?|hparams|args|summary|metrics|trainer|train|training)[./])+"
 )
-_NESTED = "batch size", "learning rate", "seed"
+_NESTED = "batch size", "learning rate", "seed", "devices", "nodes", "accumulation"
+_START = r"(?<![a-z])"
+# Not bs1k, bs2^10 or bs1,024, whose first digits are not the size.
+_WHOLE = r"(?![\dkm^]|[.,]\d)"
+# How the name of a run may spell its settings.
+IN_A_NAME = {
+    "batch size": rf"{_START}(?:batch[-_ ]?size|batch|g?bsz?|b)[-_=: ]*(\d+){_WHOLE}|^(\d+)$",
+    "learning rate": rf"{_START}(?:lr|learning[-_ ]?rate)[-_=: ]*(\d*\.?\d+(?:e-?\d+)?)",
+    "seed": rf"{_START}(?:seed|s|trial|rep)[-_=: ]*(\d+)",
+}
 
 
 def simplified(name: str) -> str:
@@ -92,11 +118,21 @@ def best(names: Iterable[str], role: str) -> list[str]:
     return [name for name in ranks if ranks[name] == min(ranks.values())]
 
 
+def having(names: Iterable[str], role: str) -> list[str]:
+    """All of `names` that fit a role."""
+    return [name for name in names if rank(name, role) is not None]
+
+
 def meant(given: str, names: Sequence[str]) -> list[str]:
     """Those of `names` that a user may mean by the `given` one."""
     alike = [name for name in names if simplified(name) == simplified(given)]
     near = [name for name in names if spellings(name) & spellings(given)]
     return [given] if given in names else alike or near
+
+
+def states_a_size(name: str) -> bool:
+    """Whether a name holds a batch size in one of the usual spellings."""
+    return re.search(IN_A_NAME["batch size"], name, re.IGNORECASE) is not None
 
 
 def is_loss(name: str) -> bool:

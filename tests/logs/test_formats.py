@@ -1,7 +1,9 @@
 """Each tool's files, laid out as the tool writes them."""
 
+import contextlib
 import json
 import pickle
+import sqlite3
 import zipfile
 
 import pytest
@@ -10,6 +12,7 @@ from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
 from tensorboard.util.tensor_util import make_tensor_proto
 
+import cbs_jax as cbs
 from cbs_jax.errors import InputError
 from cbs_jax.logs.reading import read_logs
 from tests.logs.runs import BY_EPOCH, CROSSINGS, EXAMPLES, crossings, curve, epochs, notes, write
@@ -36,7 +39,7 @@ def test_hugging_face_is_read_from_each_runs_latest_checkpoint(tmp_path):
         for last in 30, 1000, 90:
             trainer_state(tmp_path / f"run{index}/checkpoint-{last}", size, size, last)
     assert crossings(tmp_path) == CROSSINGS
-    assert "leaves out gradient accumulation" in notes(tmp_path)
+    assert "per device" in str(cbs.fit(tmp_path, target=1))
     assert crossings(tmp_path / "run1/checkpoint-1000/trainer_state.json", devices=2) == {64: 120}
 
 
@@ -72,11 +75,11 @@ def test_lightning(tmp_path):
     for index, size in RUNS:
         settings = f"data:\n  batch_size: {size // 2}", "accumulate_grad_batches: 2", "lr: 1e-3"
         lightning(tmp_path / f"version_{index}", size, *settings)
-    assert crossings(tmp_path) == {size: k - 1 for size, k in CROSSINGS.items()}
+    assert crossings(tmp_path) == CROSSINGS
     assert {run.learning_rate for run in read_logs(tmp_path, target=1).runs} == {0.001}
     assert max(crossings(tmp_path, devices=2)) == 256
     table = {"name": [f"version_{i}/metrics" for i, _ in RUNS], "bs": [1, 2, 3, 4]}
-    assert crossings(tmp_path, runs=table)[2] == 119
+    assert crossings(tmp_path, runs=table)[2] == 120
 
 
 def test_a_swept_setting_makes_groups_and_one_that_follows_the_size_does_not(tmp_path):
@@ -131,6 +134,30 @@ def test_mlflows_folder_without_its_deleted_runs(tmp_path):
         write(run / "params/batch_size", size)
     assert crossings(tmp_path) == CROSSINGS
     assert read_logs(tmp_path, target=1).runs[0].seconds == pytest.approx(0.2, rel=0.01)
+
+
+def test_mlflows_database_without_its_deleted_runs_and_with_its_nans(tmp_path):
+    with contextlib.closing(sqlite3.connect(tmp_path / "my #1.db")) as database, database:
+        database.executescript(
+            """
+            CREATE TABLE experiments (experiment_id, lifecycle_stage);
+            CREATE TABLE runs (run_uuid, name, experiment_id, lifecycle_stage, start_time);
+            CREATE TABLE params (run_uuid, key, value);
+            CREATE TABLE metrics (run_uuid, key, step, value, is_nan, timestamp);
+            INSERT INTO experiments VALUES (1, 'active');
+            """
+        )
+        for index, size in [*RUNS, (8, 256), (9, 16)]:
+            run, stage = f"id{index}", "deleted" if index == 9 else "active"
+            rows = [(k, x, 0) for k, x in curve(min(size, 128))]
+            rows = [*rows[:5], (6, 0, 1)] if size == 256 else rows
+            database.execute("INSERT INTO runs VALUES (?, 'same', 1, ?, 0)", (run, stage))
+            database.execute("INSERT INTO params VALUES (?, 'batch_size', ?)", (run, str(size)))
+            database.executemany(f"INSERT INTO metrics VALUES ('{run}', 'loss', ?, ?, ?, 0)", rows)
+    before = sorted(tmp_path.iterdir())
+    assert crossings(tmp_path) == crossings(tmp_path / "my #1.db") == CROSSINGS
+    assert [x.batch_size for x in read_logs(tmp_path, target=1).runs if x.diverged] == [256]
+    assert sorted(tmp_path.iterdir()) == before
 
 
 def test_mlflows_csv_exports(tmp_path):
