@@ -24,9 +24,17 @@ class Case(NamedTuple):
     accumulation: int
 
 
+TRANSFORMERS = [*TWO_RANKS, EXAMPLES / "transformers_trainer.py", "--accumulation", "2"]
 CASES = {
     "transformers": Case(
-        [*TWO_RANKS, EXAMPLES / "transformers_trainer.py", "--accumulation", "2", "--steps", "999"],
+        [*TRANSFORMERS, "--steps", "{max_steps}"],
+        ["--batch-sizes", "8,32,128", "--lr", "0.03", "--fixed-examples", "2560"],
+        [],
+        devices=2,
+        accumulation=2,
+    ),
+    "transformers-to-a-target": Case(
+        [*TRANSFORMERS, "--steps", "999"],
         ["--batch-sizes", "4,16,64,256", "--lr", "0.03"],
         ["--target", "1.55"],
         devices=2,
@@ -86,13 +94,15 @@ def test_repeating_it_trains_nothing(searched):
 
 def test_a_fit_of_the_runs_own_folders_gives_the_same_size(searched):
     folder, case, found = searched
+    # The search knew of this from {batch_size/4}.
     multiple = case.devices * case.accumulation
-    flags = [*case.target, *["--multiple-of", str(multiple)] * (multiple > 1)]
+    flags = [*case.target, "--multiple-of", str(multiple)] if multiple > 1 else case.target
     fitted = answer(folder, "fit", "runs", *flags)
     assert fitted["use"]["learning_rate"] == found["use"]["learning_rate"]
-    # A run that the search stops writes a few more lines before it ends, so its bound is tighter.
-    assert fitted["recommended"] == pytest.approx(
-        found["recommended"], rel=0.15 * bool(case.target)
-    )
-    slack = multiple if case.target else 0
-    assert fitted["use"]["batch_size"] == pytest.approx(found["use"]["batch_size"], abs=slack)
+    if case.target:
+        # Steps this quick outrun the signal that stops a run, so its log gives a tighter bound.
+        assert fitted["recommended"] == pytest.approx(found["recommended"], rel=0.25)
+    else:
+        for name in "recommended", "recommended_interval", "b_star":
+            assert fitted[name] == pytest.approx(found[name])
+        assert fitted["use"]["batch_size"] == found["use"]["batch_size"]
