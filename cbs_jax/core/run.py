@@ -257,6 +257,7 @@ def place_of(run: Run) -> str:
 def failure_of(run: Run) -> str:
     """Which run failed, why, and what it printed last, on one line."""
     cause, *lines = (run.failure or "").split("\n")
+    lines = [line for line in lines if re.search(r"\w", line)]  # Not a rule under a report.
     last_line = f" Its last line: {lines[-1]}" if lines else ""
     return f"{place_of(run)}: {cause}{last_line}"
 

@@ -134,10 +134,12 @@ class BatchSizeCallback(*_BASES):  # type: ignore[misc]
         # Checkpoints, early stopping, schedules and the logs never hear of this validation.
         # A callback that averages the weights does, since it decides which are validated.
         averaging = [x for x in trainer.callbacks if _AVERAGES_WEIGHTS.search(str(type(x).mro()))]
+        # So does a progress bar, since Rich's looks itself up from another thread.
+        bars = [trainer.progress_bar_callback] if trainer.progress_bar_callback else []
         timer = {"_last_val_time": 0} if hasattr(trainer, "_last_val_time") else {}
         with (
             self._meter.undisturbed(generators),
-            replaced(trainer, callbacks=[*averaging, self], loggers=[], **timer),
+            replaced(trainer, callbacks=[*averaging, *bars, self], loggers=[], **timer),
             replaced(trainer.state, stage=type(trainer.state.stage).VALIDATING),
             replaced(loop, batch_progress=copy.deepcopy(loop.batch_progress), _has_run=False),
             replaced(logs, _callback_metrics={}, _logged_metrics={}, _progress_bar_metrics={}),

@@ -119,6 +119,12 @@ class Judge:
         is_at_end = self.step + 1 >= (1 - _SPACING) * self._run.max_steps
         return self._target is None and bool(self._steps) and is_at_end
 
+    @property
+    def has_evaluated_the_end(self) -> bool:
+        """Whether its result stands, even if the trainer then crashes as it shuts down."""
+        is_at_end = self._target is None and self.step >= self._run.max_steps
+        return is_at_end and bool(self.report.held_out)
+
     def finish(self) -> None:
         """The trainer has nothing more to report."""
         if self._target is None and not self.has_final_loss:

@@ -182,3 +182,13 @@ def test_a_wavering_loss_ends_at_its_trend_unless_it_is_of_a_fixed_set(held_out,
     run = cbs.scan(train, batch_sizes=[4], fixed_examples=4000).runs[0]
     assert run.final_loss == pytest.approx(expected, abs=0.01)
     assert (run.devices, run.seconds) == (4, 500)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_crash_while_shutting_down_spoils_only_a_run_that_has_not_evaluated_its_end():
+    def train(trial):
+        yield {"step": trial.max_steps, "loss": 2, "held_out": trial.batch_size == 4}
+        raise RuntimeError("the process group was not destroyed")
+
+    four, eight, *_ = cbs.scan(train, batch_sizes=[4, 8], fixed_examples=400).runs
+    assert [(x.status, x.final_loss) for x in (four, eight)] == [("completed", 2), ("failed", None)]

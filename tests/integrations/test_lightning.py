@@ -30,6 +30,7 @@ def by_batches(batches):
     return {"val_check_interval": batches, "check_val_every_n_epoch": None}
 
 
+@pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
 @pytest.mark.parametrize("name", ["lightning.pytorch", "pytorch_lightning"])
 def test_the_fields_are_what_trained(pl, callback, lines_in, tmp_path, capsys, monkeypatch, name):
     import importlib
@@ -52,7 +53,7 @@ def test_the_fields_are_what_trained(pl, callback, lines_in, tmp_path, capsys, m
         examples = sum(count for count, _ in model.seen[: 2 * line["step"]])
         assert line.pop("seconds_per_step") > 0
         assert Report(**line)._replace(step=0, loss=0) == Report(
-            *(0, 0, 8, 4, 2, 1, 0.05, 11, examples), max_steps=11, seed=7
+            *(0, 0, True, 8, 4, 2, 1, 0.05, 11, examples), max_steps=11, seed=7
         )
 
 

@@ -150,7 +150,7 @@ class QueuedTrainer(ExternalTrainer):
                 return judge.record()
         if target is None:
             is_near = judge.has_final_loss and attempt.may_have_ended
-            if is_near or attempt.step >= run.max_steps:
+            if is_near or judge.has_evaluated_the_end:
                 judge.finish()
                 return judge.record()
         elif attempt.reports and attempt.may_have_ended:

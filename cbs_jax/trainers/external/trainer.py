@@ -170,6 +170,8 @@ class LiveRun:
     def _fail(self, cause: str) -> None:
         """Records the cause with the log's last lines, unless the run is already over."""
         with self._change:
+            if self._judge.has_evaluated_the_end and not self._judge.status.has_ended:
+                self._judge.finish()
             if self.is_ended or self._judge.status.has_ended or self._log.closed:
                 return
             self._failure = f"The trainer {cause}."
