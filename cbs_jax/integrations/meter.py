@@ -159,7 +159,7 @@ class Meter:
             yield
         self._clock = time.perf_counter() - elapsed
 
-    def _fields(self) -> dict[str, float]:
+    def _fields(self) -> dict[str, float | str]:
         totals = self.totals
         counts = {
             "global_batch_size": _usual([shape[0] for shape in self._shapes]),
@@ -172,11 +172,13 @@ class Meter:
             "max_steps": self.max_steps,
             "seed": self.seed,
         }
-        fields: dict[str, float] = {name: int(x) for name, x in counts.items() if x % 1 == 0}
+        fields: dict[str, Any] = {name: int(x) for name, x in counts.items() if x % 1 == 0}
         if "learning_rate" in totals:
             fields["learning_rate"] = totals["learning_rate"]
         if self._seconds:
             fields["seconds_per_step"] = statistics.median(self._seconds)
+        if self.optimizers:
+            fields["optimizer"] = "+".join(map(_name_of, self.optimizers))
         return fields
 
     def _write(self, line: str) -> None:
@@ -253,6 +255,12 @@ def _highest_rate(optimizers: Iterable[Any]) -> float:
     groups = [group for optimizer in optimizers for group in optimizer.param_groups]
     rates = (group.get(key) for group in groups for key in ("lr", "initial_lr", "max_lr"))
     return max((float(rate) for rate in rates if rate is not None), default=0)
+
+
+def _name_of(optimizer: Any) -> str:
+    """Accelerate, Lightning and DeepSpeed wrap an optimizer, and keep it as `optimizer`."""
+    inner = getattr(optimizer, "optimizer", None)
+    return type(optimizer).__name__ if inner is None or inner is optimizer else _name_of(inner)
 
 
 def _has_finite_weights(model: Any) -> bool:

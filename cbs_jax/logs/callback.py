@@ -32,7 +32,7 @@ _OURS = re.compile(r"cbs_jax-.*\.jsonl", re.IGNORECASE)
 _OUTPUT = re.compile(r".*\.(log|out|txt)", re.IGNORECASE)
 # Any other option is about columns or names, and so asks for the tool's own files.
 _OPTIONS = "target", "overhead", "last_loss", "tokens_per_example"
-_SETTINGS = "global_batch_size", "learning_rate", "seed", "max_steps", "parameters"
+_SETTINGS = "global_batch_size", "learning_rate", "seed", "max_steps", "parameters", "optimizer"
 _NO_END = 2**52
 
 
@@ -71,16 +71,21 @@ def read(source: Any, options: ReadingOptions, *, across_scales: bool = False) -
     if ours and (other := next(unread, None)):
         account.notes.append(f"Only the runs that have reports are read, and so not {other}.")
     whole = _joined(starts, account)
-    models: dict[int | None, list[Ended]] = {}
+    groups: dict[tuple[str | None, int | None], list[Ended]] = {}
     usual = options.tokens_per_example or _usual_length(whole)
     for start, run in _judged(whole, options.target, account):
-        ended = Ended(str(start.file), {}, run, usual or start.last.tokens_per_example)
-        models.setdefault(start.last.parameters, []).append(ended)
+        last = start.last
+        ended = Ended(str(start.file), {}, run, usual or last.tokens_per_example)
+        groups.setdefault((last.optimizer, last.parameters), []).append(ended)
+    names_models = not across_scales and len({count for _, count in groups}) > 1
     sweeps = []
-    for count, runs in models.items():
-        name = f"{count} parameters" if len(models) > 1 and not across_scales else ""
-        own = _sweeps(runs, options, account)
-        sweeps += [dataclasses.replace(sweep, name=name, parameters=count) for sweep in own]
+    for (optimizer, count), runs in groups.items():
+        labels = {"optimizer": optimizer} if optimizer else {}
+        name = ", ".join(
+            [*labels.values(), f"{count} parameters"] if names_models else labels.values()
+        )
+        for sweep in _sweeps(runs, options, account):
+            sweeps.append(dataclasses.replace(sweep, name=name, labels=labels, parameters=count))
     origin = f"Source: {path}, {counted(len(whole), 'run')}, from the trainer's own reports."
     return Evidence.of_sweeps(sweeps, list(dict.fromkeys([origin, *account.notes])))
 
@@ -186,7 +191,7 @@ def _outcome(run: Run, reports: Sequence[Report], target: float | None) -> Run:
 
 
 def _sweeps(ended: Sequence[Ended], options: ReadingOptions, account: Table) -> list[Sweep]:
-    """Those of one model. Where rates differ, each size is taken at its best, as in a search."""
+    """Those of one group. Where rates differ, each size is taken at its best, as in a search."""
     target, lengths = options.target, {x.length for x in ended}
     length = lengths.pop() if len(lengths) == 1 else None
     is_tuned = len({x.run.learning_rate for x in ended}) > 1

@@ -25,6 +25,7 @@ class Report(NamedTuple):
         examples, tokens: Those trained on so far, by all devices.
         seconds_per_step: The usual time of an update, without evaluations and starting up.
         max_steps: The update at which the trainer means to end.
+        optimizer: Its name, which keeps the runs of different ones apart.
     """
 
     step: int
@@ -41,6 +42,7 @@ class Report(NamedTuple):
     seconds_per_step: float | None = None
     max_steps: int | None = None
     seed: int | None = None
+    optimizer: str | None = None
 
     @property
     def tokens_per_example(self) -> int | None:
@@ -64,7 +66,7 @@ def fields_in(line: str) -> dict[str, Any] | None:
 
 
 def checked(given: Any) -> Report:
-    """From a step and a loss, or from a mapping. A further field that is no number is unknown."""
+    """From a step and a loss, or from a mapping. A further field of the wrong type is unknown."""
     fields = given if isinstance(given, Mapping) else {}
     try:
         step, loss = map(float, (fields["step"], fields["loss"]) if fields else given)
@@ -72,13 +74,15 @@ def checked(given: Any) -> Report:
         raise Failure(f"gave {given!r:.80}, and not a step and a loss") from None
     if not (step.is_integer() and 0 <= step < 2**53):
         raise Failure(f"reported step {step:g}, where a step counts all updates so far")
-    others = {name: _number(name, fields[name]) for name in Report._fields[2:] if name in fields}
+    others = {name: _value(name, fields[name]) for name in Report._fields[2:] if name in fields}
     return Report(int(step), loss, **others)
 
 
-def _number(name: str, value: Any) -> Any:
+def _value(name: str, value: Any) -> Any:
     if name == "held_out":
         return value is True
+    if name == "optimizer":
+        return value if isinstance(value, str) else None
     if isinstance(value, str | bool):
         return None
     with contextlib.suppress(TypeError, ValueError, OverflowError):

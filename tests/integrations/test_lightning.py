@@ -53,7 +53,7 @@ def test_the_fields_are_what_trained(pl, callback, lines_in, tmp_path, capsys, m
         examples = sum(count for count, _ in model.seen[: 2 * line["step"]])
         assert line.pop("seconds_per_step") > 0
         assert Report(**line)._replace(step=0, loss=0) == Report(
-            *(0, 0, True, 8, 4, 2, 1, 0.05, 11, examples), max_steps=11, seed=7
+            *(0, 0, True, 8, 4, 2, 1, 0.05, 11, examples), max_steps=11, seed=7, optimizer="SGD"
         )
 
 

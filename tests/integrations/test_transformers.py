@@ -44,7 +44,10 @@ def test_the_fields_are_what_trained(hf, callback, lines_in, tmp_path, capsys):
         examples, tokens, _ = map(sum, zip(*trainer.model.seen[: 2 * line["step"]], strict=True))
         assert set(line) == set(Report._fields)
         assert Report(**line)._replace(step=0, loss=0, seconds_per_step=None) == Report(
-            *(0, 0, True, 8, 4, 2, 1, 0.05, 90, examples, tokens), max_steps=11, seed=7
+            *(0, 0, True, 8, 4, 2, 1, 0.05, 90, examples, tokens),
+            max_steps=11,
+            seed=7,
+            optimizer="AdamW",
         )
 
 

@@ -105,6 +105,15 @@ def test_without_flags_final_losses_are_judged_on_equal_data(tmp_path):
     assert any("cbs_jax-killed.jsonl" in note for note in found.notes)
 
 
+@pytest.mark.parametrize("target", [None, 2])
+def test_each_optimizer_has_its_own_answer(tmp_path, target):
+    for name in "AdamW", "SGD":
+        for size in STEPS:
+            write(tmp_path / f"cbs_jax-{name}{size}.jsonl", *on_budget(size, optimizer=name))
+    sweeps = read_logs(tmp_path, target=target).sweeps
+    assert {x.name: len(x.runs) for x in sweeps} == {"AdamW": 4, "SGD": 4}
+
+
 def test_runs_on_unequal_data_need_a_target(tmp_path):
     for size in STEPS:
         write(tmp_path / f"cbs_jax-{size}.jsonl", *reports(size))
