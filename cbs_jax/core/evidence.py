@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,8 @@ class Evidence:
         notes: How any logs were read.
         given_sweeps: Without these, its sweeps follow from a study's runs and settings.
         parts: The studies and logs that it joins, if there are several.
+        read_for: The target for which any logs were read.
+        read_again: Reads them for another, which may call for another loss or other runs.
     """
 
     runs: list[Run]
@@ -39,6 +41,8 @@ class Evidence:
     notes: Sequence[str] = ()
     given_sweeps: Sequence[Sweep] = ()
     parts: Sequence["Evidence"] = ()
+    read_for: float | None = None
+    read_again: Callable[[float], "Evidence"] | None = None
 
     @classmethod
     def of_sweeps(cls, sweeps: Sequence[Sweep], notes: Sequence[str] = ()) -> "Evidence":
@@ -65,6 +69,15 @@ class Evidence:
     def has_target(self, asked: float | None) -> bool:
         """Whether its study's runs stopped at the target that is `asked` for, if any is."""
         return asked is None or asked == self.options.get("target")
+
+    def for_target(self, target: float | None) -> "Evidence":
+        """With any logs as they are read for `target`. A study's runs stay as they are."""
+        parts = [part.for_target(target) for part in self.parts]
+        if parts != list(self.parts):
+            return dataclasses.replace(Evidence.joining(parts), folder=self.folder)
+        if self.read_again is None or target is None or target == self.read_for:
+            return self
+        return dataclasses.replace(self.read_again(target), name=self.name, prefix=self.prefix)
 
     @property
     def finished(self) -> bool:

@@ -141,7 +141,9 @@ class Result:
             reference_batch=reference_batch,
             multiple_of=multiple_of,
         )
-        result = self if question == self.question else dataclasses.replace(self, question=question)
+        result, evidence = self, self.evidence.for_target(question.target)
+        if (evidence, question) != (self.evidence, self.question):
+            result = dataclasses.replace(self, evidence=evidence, question=question)
         if refusal := result._outcome[1]:
             raise InputError(refusal)
         return result

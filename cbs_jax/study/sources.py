@@ -1,6 +1,7 @@
 """From whatever a user has, be it results, folders, logs or tables, to one result."""
 
 import dataclasses
+import functools
 import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,6 +12,7 @@ from cbs_jax import hosts
 from cbs_jax.analysis.laws.predicting import extrapolate
 from cbs_jax.core.answer import Question
 from cbs_jax.core.evidence import Evidence
+from cbs_jax.core.objective import Target
 from cbs_jax.errors import InputError, check_local, option
 from cbs_jax.report.caveats import sentence
 from cbs_jax.report.result import Result
@@ -126,8 +128,8 @@ def _parts(
         key = Path(source).expanduser().resolve() if isinstance(source, _PATH) else id(source)
         if not studies and key not in parts:
             has_logs = True
-            question = {name: asked.get(name) for name in ("target", "overhead")}
-            parts[key] = _logs(source, across_scales, **question, **reading)
+            options = reading | {"overhead": asked.get("overhead")}
+            parts[key] = _logs(source, across_scales, options, Path.cwd(), asked.get("target"))
     if reading and not has_logs:
         raise InputError(
             f"{option(min(reading))} is for reading logs; drop it, or name a scan's runs.csv"
@@ -149,10 +151,19 @@ def _studies_in(source: Any, *, is_read_as_table: bool) -> Sequence[Evidence]:
     return [read_study(folder) for folder in folders if Folder(folder).holds_a_scan()]
 
 
-def _logs(source: Any, across_scales: bool, **reading: Any) -> Evidence:
+def _logs(
+    source: Any, across_scales: bool, reading: dict[str, Any], start: Path, target: float | None
+) -> Evidence:
+    """A relative path is from the folder `start`, which the process may have left since."""
     # Only logs need pandas.
     from cbs_jax.logs.reading import read_logs
     from cbs_jax.logs.scales import read_across_scales
 
-    logs = (read_across_scales if across_scales else read_logs)(source, **reading)
-    return dataclasses.replace(logs, name=os.fspath(source) if isinstance(source, _PATH) else "")
+    name = os.fspath(source) if isinstance(source, _PATH) else ""
+    if name and start != Path.cwd():
+        source = start / Path(name).expanduser()
+    logs = (read_across_scales if across_scales else read_logs)(source, target=target, **reading)
+    if all(isinstance(sweep.objective, Target) for sweep in logs.sweeps):
+        again = functools.partial(_logs, source, across_scales, reading, start)
+        logs = dataclasses.replace(logs, read_for=target, read_again=again)
+    return dataclasses.replace(logs, name=name)

@@ -285,3 +285,17 @@ def test_extrapolate_reads_the_scale_from_each_runs_settings(tmp_path):
     )
     assert found == pytest.approx(expected)
     assert found == pytest.approx(64, rel=0.05)
+
+
+@pytest.mark.parametrize("target", [1.95, 2.2])
+def test_another_target_gives_what_reading_the_logs_for_it_gives(tmp_path, monkeypatch, target):
+    monkeypatch.chdir(tmp_path)
+    for name in "ab":
+        for size in STEPS:
+            lightning(tmp_path / f"{name}/v{size}", size, f"batch_size: {size}")
+    for source in ["a", "b"], "a":
+        first, expected = cbs.fit(source, target=2), cbs.fit(source, target=target).to_dict()
+        assert first.fit(target=target).to_dict() == expected
+        assert cbs.fit(first, target=target).to_dict() == expected
+    monkeypatch.chdir("b")
+    assert first.fit(target=target).to_dict()["groups"] == expected["groups"]
