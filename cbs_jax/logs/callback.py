@@ -23,7 +23,7 @@ from cbs_jax.logs.files import check_size, read_text
 from cbs_jax.logs.judging import Judge
 from cbs_jax.logs.options import ReadingOptions
 from cbs_jax.logs.reports import Failure, Report, checked, fields_in
-from cbs_jax.logs.sources import FORMATS, files_in
+from cbs_jax.logs.sources import files_in, unread_log
 from cbs_jax.logs.sweeps import Ended, sweeps_on_equal_data
 from cbs_jax.logs.table import Table
 from cbs_jax.text import counted
@@ -66,9 +66,7 @@ def read(source: Any, options: ReadingOptions, *, across_scales: bool = False) -
         return None
     if options.last_loss and options.target is not None:
         raise account.error("give --target or --last-loss, and not both")
-    folders = {file.parent for file in ours}
-    unread = (x for x in files if folders.isdisjoint(x.parents) and any(y.has(x) for y in FORMATS))
-    if ours and (other := next(unread, None)):
+    if ours and (other := unread_log(files, {file.parent for file in ours})):
         account.notes.append(f"Only the runs that have reports are read, and so not {other}.")
     whole = _joined(starts, account)
     groups: dict[tuple[str | None, int | None], list[Ended]] = {}

@@ -84,7 +84,7 @@ def read_curves(table: Table, options: ReadingOptions) -> Curves:
     is_logged = settings.table.find("learning rate") in layout.runs.names
     scheduled = (layout.runs.optional(SCHEDULED) > 0) & is_logged
     lengths = np.full(len(curves), options.tokens_per_example or 0)
-    if "tokens_per_example" in settings.table.names:
+    if options.last_loss and not options.tokens_per_example:
         lengths = np.nan_to_num(read_lengths(settings.table, options))
 
     def run_in(row: int, own: LoggedCurve) -> LoggedRun:
@@ -189,9 +189,9 @@ def _at(rows: Sequence[int], items: Sequence[T]) -> list[T]:
 
 def _names(runs: Table, options: ReadingOptions) -> list[str]:
     """What to call each run in a message."""
-    if column := runs.find("run", runs.own(options.run_column)):
+    if column := runs.find("run"):
         return list(map(quoted, runs.labels(column, "run name")))
-    if column := runs.find("batch size", runs.own(options.batch_column)):
+    if column := runs.find("batch size"):
         return [f"batch size {size}" for size in runs.text(column)]
     return ["the run"] * len(runs)
 

@@ -30,45 +30,48 @@ def holds_final_losses(table: Table, options: ReadingOptions) -> bool:
 
     A table of steps to a target may list final losses too, but its sizes took unequal data.
     """
-    batch = table.find("batch size", table.own(options.batch_column))
     loss = table.own(options.loss_column) or table.find("loss")
     if not loss and options.target is None and table.axis() and not table.is_of_curves:
         loss = _only_score(table)
-    if options.steps_column or not (batch and (loss or table.find("final loss"))):
+    batch, final = table.find("batch size"), table.find("final loss")
+    if options.steps_column or not (batch and (loss or final)):
         return False
-    budget, steps, epochs = budget_column(table), table.find("steps"), table.find("epochs")
-    if budget == "fixed_examples":  # A scan's own.
+    if budget_column(table) == "fixed_examples":  # A study's own.
         return True
     if (loss and options.target is not None) or speaks_of_a_target(table):
         return False
-    keys = [table.find("learning rate", table.own(options.lr_column)), table.find("parameters")]
+    keys = [table.find("learning rate"), table.find("parameters")]
     keys += names.having(table.names, "tuned setting")
-    if not table.find("final loss") and run_numbers(table, options, *keys).max() + 1 < len(table):
+    if not final and run_numbers(table, options, *keys).max() + 1 < len(table):
+        return False  # A run has several rows, as a curve does.
+    if table.find("steps") or budget_column(table):
+        return has_equal_data(table, batch)
+    if epochs := table.find("epochs"):
+        return bool(table.text(epochs).nunique() == 1)
+    # Nothing says how long the runs were, so nothing may hint that they differed.
+    if wide_columns(table) or re.search("step|iter|update", " ".join(table.names).lower()):
         return False
-    sizes = table.numbers(batch, counts=True)
-    if not steps:
-        if budget:
-            return _shared(_budgets(table, budget, sizes), sizes) >= _MOST
-        if epochs:
-            return bool(table.text(epochs).nunique() == 1)
-        # Nothing says how long the runs were, so nothing may hint that they differed.
-        named = {loss, *map(table.own, (options.batch_column, options.lr_column, *options.by))}
-        others = [x for x in table.names if not (names.is_known(x) or x in named)]
-        has_count = wide_columns(table) or re.search(
-            "step|iter|update", " ".join(table.names).lower()
-        )
-        return not has_count and bool(table.find("final loss") or not others)
+    named = {loss, batch, table.find("learning rate"), *map(table.own, options.by)}
+    return bool(final) or all(names.is_known(x) or x in named for x in table.names)
+
+
+def has_equal_data(table: Table, batch: str) -> bool:
+    """Whether different sizes share their budgets, by the steps or else by a column of data."""
+    sizes, budget = table.numbers(batch, counts=True), budget_column(table)
+    # A column of examples could be the data set's size, so any steps must bear it out.
+    if not (steps := table.find("steps")):
+        return budget is not None and _shared(_budgets(table, budget, sizes), sizes) >= _MOST
     with contextlib.suppress(InputError):  # The reader of steps knows bounds, or names the fault.
-        # A column of examples could be the data set's size, so the steps must bear it out.
         totals = _evened(sizes * table.numbers(steps, counts=True), sizes)
-        if (rows := np.isfinite(totals) & read_statuses(table)[0]).any():
-            return _shared(totals[rows], sizes[rows]) >= (_MOST if budget else 1)
+        rows = np.isfinite(totals) & read_statuses(table)[0]
+        return any(rows) and _shared(totals[rows], sizes[rows]) >= (_MOST if budget else 1)
     return False
 
 
 def read_final_losses(table: Table, options: ReadingOptions) -> list[Sweep]:
     """The sweeps of the rows that have ended, of a table that `holds_final_losses`."""
-    column = table.find("final loss", options.loss_column, "--loss-column")
+    given = options.loss_column
+    column = table.named(given) if given else table.choose("final loss", "--loss-column")
     column = column or table.find("held-out loss") or table.find("loss") or _only_score(table) or ""
     is_loss = names.is_loss(column) or column == "value"
     if (rises := options.higher_is_better) is None and (is_loss or names.is_score(column)):
@@ -139,9 +142,9 @@ def _only_score(table: Table) -> str | None:
 
 def _check_units(table: Table, sizes: Floats, steps: Floats, lengths: Floats) -> None:
     """Raises if a column of budgets is far from what the batches and steps come to."""
-    if (name := budget_column(table)) in (None, "fixed_examples"):
+    name = budget_column(table)
+    if name is None or name == "fixed_examples":
         return
-    assert name
     unit = lengths if is_in_tokens(name) else 1
     batches = table.counts(name, "budget") / sizes
     cure = "give batch sizes in examples, and no count in millions"

@@ -47,8 +47,9 @@ def is_wide(table: Table, options: ReadingOptions) -> bool:
     """Whether each run has its own column."""
     if any(_EXPORTED.fullmatch(name) for name in table.names) and not table.find("batch size"):
         return True
-    given = options.batch_column, options.run_column, options.loss_column
-    return not (any(map(table.own, given)) or any(map(table.find, ("batch size", "run", "loss"))))
+    return not (
+        table.own(options.loss_column) or any(map(table.find, ("batch size", "run", "loss")))
+    )
 
 
 def read_wide(table: Table, options: ReadingOptions) -> Layout:
@@ -91,7 +92,7 @@ def read_wide(table: Table, options: ReadingOptions) -> Layout:
 def read_long(table: Table, options: ReadingOptions) -> Layout:
     """Rows that agree in name, batch size, seed and group are one run."""
     axis, steps = _axis(table, options)
-    ids, times = run_numbers(table, options), read_times(table, options)
+    ids, times = run_numbers(table, options), read_times(table)
     if ids.max() >= MAX_RUNS:
         raise table.error(
             f"the rows form {ids.max() + 1:,} runs, and {MAX_RUNS:,} can be read; "
@@ -99,7 +100,7 @@ def read_long(table: Table, options: ReadingOptions) -> Layout:
         )
     rows = list(pd.Series(ids).groupby(ids).indices.values())
     peaks: dict[str, Any] = {}
-    if name := table.find("learning rate", table.own(options.lr_column)):
+    if name := table.find("learning rate"):
         rates = table.numbers(name)
         rows = [part for same in rows for part in _split_by_rate(same, rates, steps)]
         schedules = [rates[same][np.isfinite(rates[same])] for same in rows]
@@ -129,14 +130,15 @@ def read_long(table: Table, options: ReadingOptions) -> Layout:
     return Layout(axis, table.holding(runs.assign(**peaks)), metrics, functools.cache(curves_of))
 
 
-def read_times(table: Table, options: ReadingOptions) -> Floats:
+def read_times(table: Table) -> Floats:
     """Seconds for each row, NaN where unknown. A column that nobody asked for cannot fail."""
-    if name := table.find("time", options.time_column):
+    is_given = "time" in table.given
+    if name := table.named(table.given["time"]) if is_given else table.find("time"):
         try:
             times = table.numbers(name, "seconds")
             return np.where(times > 1000 * DATE, times / 1000, times)  # From milliseconds.
         except InputError:
-            if options.time_column is not None:
+            if is_given:
                 raise
             table.notes.append(f"{quoted(name)} does not hold plain seconds, so times are unknown.")
     return np.full(len(table), np.nan)

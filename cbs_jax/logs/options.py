@@ -61,6 +61,21 @@ class ReadingOptions:
                 r"'(?P<step>\d+) (?P<loss>\S+)'"
             )
 
+    @property
+    def columns(self) -> dict[str, str]:
+        """The columns that are named for a run's settings and its time, by their roles."""
+        named = {
+            "batch size": self.batch_column,
+            "run": self.run_column,
+            "learning rate": self.lr_column,
+            "time": self.time_column,
+        }
+        return {role: name for role, name in named.items() if name is not None}
+
+    @property
+    def wants_curves(self) -> bool:
+        return self.target is not None or self.last_loss
+
 
 def _groups(pattern: str) -> set[str]:
     try:

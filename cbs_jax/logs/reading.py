@@ -6,6 +6,7 @@ from cbs_jax.core.evidence import Evidence
 from cbs_jax.core.sweep import Sweep
 from cbs_jax.logs import callback
 from cbs_jax.logs.final_losses import holds_final_losses, read_final_losses
+from cbs_jax.logs.formats import study
 from cbs_jax.logs.layouts import is_wide
 from cbs_jax.logs.options import ReadingOptions
 from cbs_jax.logs.outcomes import read_crossings, read_last_losses
@@ -43,7 +44,7 @@ def read_targets(table: Table, options: ReadingOptions) -> list[Sweep]:
     # A tool's runs are curves, whatever their metrics are called.
     are_curves = (table.find("metric") and table.find("loss")) or table.is_of_curves
     has_loss = are_curves or options.loss_column or table.find("loss") or is_wide(table, options)
-    if options.target is not None and has_loss and not table.find("stopping_rule"):
+    if options.target is not None and has_loss and not study.is_table(table):
         return read_crossings(table, options, options.target)
     if are_curves:
         raise table.error(

@@ -14,7 +14,6 @@ from cbs_jax.core.objective import FixedData, Target
 from cbs_jax.core.run import Floats
 from cbs_jax.core.sweep import MAX_SWEEPS, Sweep
 from cbs_jax.logs import callback, final_losses, names, numerals
-from cbs_jax.logs.formats import LOG_NAME
 from cbs_jax.logs.options import ReadingOptions
 from cbs_jax.logs.reading import read_budgets, read_targets
 from cbs_jax.logs.settings import read_lengths
@@ -23,19 +22,14 @@ from cbs_jax.logs.steps import speaks_of_a_target
 from cbs_jax.logs.table import Table
 
 # The usual name of each column that a user can name, with its role.
-_COLUMNS = {
-    "parameters": "parameters",
-    "tokens": "budget",
-    "examples": "budget",
-    "final_loss": "final loss",
-}
+_COLUMNS = {"tokens": "budget", "examples": "budget", "final_loss": "final loss"}
 # In a ragged sweep, some values may have been run at only a size or two.
 _MOST = 0.75
 
 
 def read_across_scales(source: Any, **given: Any) -> Evidence:
     """Reads a source as `read_logs` does, with the keywords that name a scale's columns too."""
-    named = {name: given.pop(f"{name}_column", None) for name in _COLUMNS}
+    named = {name: given.pop(f"{name}_column", None) for name in ("parameters", *_COLUMNS)}
     options = ReadingOptions(**given)
     if reported := callback.read(source, options, across_scales=True):
         return reported
@@ -44,15 +38,18 @@ def read_across_scales(source: Any, **given: Any) -> Evidence:
         options.loss_column, options.last_loss = named.pop("final_loss"), True
     if table.is_of_curves and options.target is None:
         options.last_loss = True  # The only reading that needs nothing more.
-    table = _with_usual_names(_with_scales_of_runs(table, named), named)
-    parameters = _filled(table, table.find("parameters", flag="--parameters-column"), "parameters")
+    if column := named.pop("parameters"):
+        table.given["parameters"] = column
+    _give_usual_names(table, named)
+    about = table.or_recorded("parameters")
+    parameters = _filled(about, about.choose("parameters", "--parameters-column"), "parameters")
     if not options.last_loss:
-        check_unread_columns(table, options)
+        _check_unread_columns(table, options)
     runs = _without_model_names(table, parameters, options)
     if options.last_loss or final_losses.holds_final_losses(table, options):
         sweeps = list(_of_budgets(runs, parameters, options))
     else:
-        check_unequal_data(table, options)
+        _check_unequal_data(table, options)
         is_named = bool(named["tokens"] or named["examples"])
         sweeps = list(_of_steps(runs, parameters, options, is_named))
     return Evidence.of_sweeps(sweeps, table.account())
@@ -114,31 +111,11 @@ def _stated_data(table: Table, options: ReadingOptions, is_named: bool) -> str |
     name = final_losses.budget_column(table)
     if not name or name in (table.axis(), *options.steps_column):
         return None
-    return (
-        name if is_shared(table, name, options) and (is_named or options.target is None) else None
-    )
+    return name if _is_shared(table, name) and (is_named or options.target is None) else None
 
 
-def _with_scales_of_runs(table: Table, named: dict[str, str | None]) -> Table:
-    """Brings each run's parameters and sequence length from a tool's settings into its rows."""
-    if table.settings is None:
-        return table
-    recorded = table.holding(table.settings.loc[table.cells(LOG_NAME)].set_axis(table.frame.index))
-    given = recorded.own(named["parameters"])
-    columns = {
-        "parameters": given or recorded.find("parameters", flag="--parameters-column"),
-        "tokens_per_example": recorded.find("tokens an example"),
-    }
-    for usual, name in columns.items():
-        if name and usual not in table.names:
-            table.frame = table.frame.assign(**{usual: recorded.cells(name)})
-    if given:
-        del named["parameters"]
-    return table
-
-
-def _with_usual_names(table: Table, named: dict[str, str | None]) -> Table:
-    """Gives the columns that the user names the usual names, which no other column then has."""
+def _give_usual_names(table: Table, named: dict[str, str | None]) -> None:
+    """Renames the columns that the user names, and drops any others for their roles."""
     if named["tokens"] and named["examples"]:
         raise table.error("give --tokens-column or --examples-column, but not both")
     for usual, given in named.items():
@@ -148,7 +125,6 @@ def _with_usual_names(table: Table, named: dict[str, str | None]) -> Table:
             kept = table.frame.drop(columns=[name for name in rivals if name != own])
             table.frame = kept.rename(columns={own: usual})
             table.notes.append(f"{names.quoted(own)} is read as the {usual.replace('_', ' ')}.")
-    return table
 
 
 def _without_model_names(table: Table, parameters: Floats, options: ReadingOptions) -> Table:
@@ -184,30 +160,28 @@ def _parts(table: Table, *keys: Floats) -> Iterator[tuple[tuple[int, ...], Table
         )
     for code, key in enumerate(values):
         part = table.holding(table.frame[codes == code])
-        yield (
-            tuple(map(int, key)),
-            dataclasses.replace(part, is_cut=table.is_cut and codes[-1] == code),
-        )
+        part.is_cut = table.is_cut and codes[-1] == code
+        yield tuple(map(int, key)), part
 
 
-def is_shared(table: Table, name: str, options: ReadingOptions) -> bool:
+def _is_shared(table: Table, name: str) -> bool:
     """Whether a column's values belong to whole sweeps, and not each to one run."""
-    if not (batch := table.find("batch size", options.batch_column)):
+    if not (batch := table.find("batch size")):
         return False
     sizes = table.text(batch).groupby(table.text(name).to_numpy()).transform("nunique")
     return bool((sizes >= FEWEST_SIZES).mean() >= _MOST)
 
 
-def check_unread_columns(table: Table, options: ReadingOptions) -> None:
+def _check_unread_columns(table: Table, options: ReadingOptions) -> None:
     """Raises if a column that would be ignored tells one sweep from another."""
-    batch = table.find("batch size", options.batch_column)
+    batch = table.find("batch size")
     if options.target is not None or not batch:
         return
-    parameters, rate = table.find("parameters"), table.find("learning rate", options.lr_column)
+    parameters, rate = table.find("parameters"), table.find("learning rate")
     labels = [*map(table.find, ("target", *names.GROUP_ROLES)), *map(table.own, options.by)]
     labels += [x for x in table.names if names.SETTING.match(x) and x not in (batch, rate)]
     sweep = [parameters, final_losses.budget_column(table), *labels]
-    run = [*sweep, batch, rate, table.find("seed"), table.find("run", options.run_column)]
+    run = [*sweep, batch, rate, table.find("seed"), table.find("run")]
     run.append(table.own("shortened_by"))
     given = {*run, *map(table.own, options.steps_column)}
 
@@ -216,7 +190,7 @@ def check_unread_columns(table: Table, options: ReadingOptions) -> None:
         return bool(table.text(name).groupby(keys).nunique().max() > 1)
 
     for name in (x for x in table.names if not (names.is_known(x) or x in given)):
-        if table.text(name).nunique() == 1 or not is_shared(table, name, options):
+        if table.text(name).nunique() == 1 or not _is_shared(table, name):
             continue
         if varies_within(name, run) or not (parameters or varies_within(name, sweep)):
             raise table.error(
@@ -226,20 +200,14 @@ def check_unread_columns(table: Table, options: ReadingOptions) -> None:
             )
 
 
-def check_unequal_data(table: Table, options: ReadingOptions) -> None:
+def _check_unequal_data(table: Table, options: ReadingOptions) -> None:
     """Raises if a table that is about to be read as steps to a target has fixed budgets."""
-    budget, steps = final_losses.budget_column(table), table.find("steps")
-    batch = table.find("batch size", options.batch_column)
-    has_target = options.target is not None or options.steps_column or speaks_of_a_target(table)
-    if has_target or not (budget and batch and is_shared(table, budget, options)):
+    if options.target is not None or options.steps_column or speaks_of_a_target(table):
         return
-    if steps:
-        totals = pd.Series(table.numbers(batch, counts=True) * table.numbers(steps, counts=True))
-        usual = totals.groupby(table.text(budget).to_numpy()).transform("median")
-        if ((totals / usual - 1).abs() < 0.01).mean() < _MOST:
-            return
-    raise table.error(
-        "the sizes trained on equal data, so they are judged by their final losses; say which of "
-        f"{names.listed(table.names)} has those with --final-loss-column, or for curves give "
-        "--target"
-    )
+    budget, batch = final_losses.budget_column(table), table.find("batch size")
+    if budget and batch and _is_shared(table, budget) and final_losses.has_equal_data(table, batch):
+        raise table.error(
+            "the sizes trained on equal data, so they are judged by their final losses; say which "
+            f"of {names.listed(table.names)} has those with --final-loss-column, or for curves "
+            "give --target"
+        )

@@ -4,11 +4,12 @@ These come from the log's own columns, the user's table of runs, a tool's record
 """
 
 import dataclasses
-import json
+import functools
+import math
 import re
 import unicodedata
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,12 +19,12 @@ import pandas as pd
 from cbs_jax.analysis.forms import FEWEST_SIZES
 from cbs_jax.core.run import NO_SEED, Floats, Run
 from cbs_jax.logs import names
-from cbs_jax.logs.formats import BATCHES, DEVICES, LOG_NAME
+from cbs_jax.logs.formats import BATCHES, DEVICES, study
 from cbs_jax.logs.names import GROUP_ROLES, listed, quoted
 from cbs_jax.logs.options import ReadingOptions
 from cbs_jax.logs.sizes import whole_sizes
 from cbs_jax.logs.sources import load_table
-from cbs_jax.logs.table import Table
+from cbs_jax.logs.table import LOG_NAME, Table
 
 # The column of what remains of a run's name, once its settings are taken out.
 REMAINDER = "rest of the name"
@@ -61,12 +62,12 @@ def read_settings(runs: Table, options: ReadingOptions) -> RunSettings:
     sizes = whole_sizes(table, options)
     rates: list[float | None] = [None] * len(table)
     seeds = [NO_SEED] * len(table)
-    if name := table.find("learning rate", options.lr_column, "--lr-column"):
-        rates = _mapped(pd.Series(table.numbers(name, "learning rate")), _as_rate)
+    if name := table.choose("learning rate", "--lr-column"):
+        rates = list(map(functools.cache(_as_rate), table.numbers(name, "learning rate").tolist()))
         if 0 < (blank := rates.count(None)) < len(table):
             table.notes.append(f"There is no learning rate for {blank:,} of the runs.")
     if name := table.find("seed"):
-        seeds = _mapped(table.labels(name, "seed"), as_seed)
+        seeds = list(map(functools.cache(as_seed), table.labels(name, "seed").tolist()))
     labels = pd.DataFrame(_read_labels(table, options, sizes), table.frame.index).assign(_="")
     codes = labels.groupby(list(labels), sort=False).ngroup().to_numpy()
     distinct = labels.drop_duplicates().to_dict("records")
@@ -76,9 +77,15 @@ def read_settings(runs: Table, options: ReadingOptions) -> RunSettings:
 
 def read_lengths(table: Table, options: ReadingOptions) -> Floats:
     """The tokens in an example of each row, from a column or else the option; NaN if unknown."""
+    table = table.or_recorded("tokens an example")
     given = np.full(len(table), options.tokens_per_example or np.nan)
     if not (name := table.find("tokens an example")):
         return given
+    if names.SETTING.match(name):
+        # A tool records whatever it was handed, such as "auto" or -1.
+        are_counts = table.text(name).str.fullmatch(r"[1-9][\d.,_]*").all()
+        if options.tokens_per_example or not are_counts:
+            return given
     lengths = table.counts(name, "tokens an example")
     table.require(~(np.abs(lengths - given) > 0), name, "drop --tokens-per-example, which differs")
     return np.where(np.isnan(lengths), given, lengths)
@@ -86,12 +93,11 @@ def read_lengths(table: Table, options: ReadingOptions) -> Floats:
 
 def run_numbers(table: Table, options: ReadingOptions, *others: str | None) -> np.ndarray:
     """For each row a number, which those share that agree in their settings and `others`."""
-    given = table.own(options.run_column)
-    runs = [given] if given else names.having(table.names, "run")
-    batch = table.find("batch size", table.own(options.batch_column))
+    batch = table.find("batch size")
     roles = *GROUP_ROLES, "hyperparameters", "stopping_rule"
     labels = map(table.own, options.by) if options.by else map(table.find, roles)
-    keys = [*runs, table.own(LOG_NAME), *map(table.find, ("seed", *_FACTORS)), *labels, *others]
+    keys = [*table.run_columns(), table.own(LOG_NAME), *map(table.find, ("seed", *_FACTORS))]
+    keys += [*labels, *others]
     columns = {name: table.text(name).array for name in filter(None, keys)}
     sizes = table.numbers(batch, counts=True) if batch else np.zeros(len(table))
     frame = pd.DataFrame(columns | {"": sizes})
@@ -100,7 +106,7 @@ def run_numbers(table: Table, options: ReadingOptions, *others: str | None) -> n
 
 def _as_rate(value: float) -> float | None:
     """A rate without the noise of float32, so that equal rates compare equal."""
-    return None if np.isnan(value) else float(f"{value:.6g}")
+    return None if math.isnan(value) else float(f"{value:.6g}")
 
 
 def as_seed(text: str) -> int:
@@ -110,11 +116,6 @@ def as_seed(text: str) -> int:
     return zlib.crc32(text.encode()) if text else NO_SEED
 
 
-def _mapped(cells: pd.Series, convert: Callable[[Any], Any]) -> list[Any]:
-    codes, distinct = cells.factorize(use_na_sentinel=False)
-    return list(map(list(map(convert, distinct)).__getitem__, codes.tolist()))
-
-
 def _completed(runs: Table, options: ReadingOptions) -> Table:
     """`runs`, which has a row for each, with columns for their settings."""
     own = runs.own(options.batch_column) if options.batch_column else runs.find("batch size")
@@ -122,28 +123,23 @@ def _completed(runs: Table, options: ReadingOptions) -> Table:
         if options.runs is not None or options.pattern is not None:
             runs.notes.append(f"{quoted(own)} is used, and not --runs or --pattern.")
         return runs
-    index, column = runs.frame.index, runs.find("run", runs.own(options.run_column))
+    column, tool = runs.find("run"), runs.recorded()
     called = runs.labels(column, "run name").tolist() if column else [_name_of(runs)] * len(runs)
-    recorded = pd.DataFrame(index=index)
-    if runs.settings is not None:
-        recorded = runs.settings.loc[runs.cells(LOG_NAME)].set_axis(index)
     # What a tool's size leaves out does not apply to a size from elsewhere.
-    factors = [x for role in _FACTORS for x in names.having(recorded, role)]
-    others = recorded.drop(columns=[DEVICES, BATCHES, *factors], errors="ignore")
+    factors = [x for role in _FACTORS for x in names.having(tool.names, role)]
+    others = tool.frame.drop(columns=[DEVICES, BATCHES, *factors], errors="ignore")
     if options.runs is not None:
         about = _looked_up(called, runs, options)
         return about.holding(_joined(about.frame, others, runs.frame))
 
     parsed = [_parse(name, options.pattern) for name in called]
-    named, tool = pd.DataFrame(parsed, index), runs.holding(recorded)
-    lacking = [
-        name for name, parts in zip(called, parsed, strict=True) if "batch size" not in parts
-    ]
-    size = tool.find("batch size", tool.own(options.batch_column), "--batch-column")
+    named = pd.DataFrame(parsed, runs.frame.index)
+    lacking = [name for name, own in zip(called, parsed, strict=True) if "batch size" not in own]
+    if options.batch_column and not tool.own(options.batch_column):
+        runs.named(options.batch_column)  # It raises, and lists the columns.
+    size = tool.choose("batch size", "--batch-column")
     if size and not options.pattern and (lacking or not _says_more(named, tool, size, options)):
-        return runs.holding(_joined(recorded, named, runs.frame))
-    if options.batch_column:
-        runs.named(options.batch_column)
+        return runs.holding(_joined(tool.frame, named, runs.frame))
     if lacking:
         raise runs.error(
             f"found no batch size for {quoted(lacking[0])}; name its column with --batch-column, "
@@ -185,9 +181,8 @@ def _joined(*frames: pd.DataFrame) -> pd.DataFrame:
 def _looked_up(called: Sequence[str], runs: Table, options: ReadingOptions) -> Table:
     """The row of the user's table for each run, by its name or ID, or by a folder of its path."""
     about = load_table(options.runs, dataclasses.replace(options, line_pattern=None), "--runs")
-    given = about.own(options.run_column)
-    columns = [given] if given else names.having(about.names, "run")
-    if not (columns and about.find("batch size", options.batch_column)):
+    columns = about.run_columns()
+    if not (columns and about.find("batch size")):
         raise about.error(
             f"the table of runs needs a name and a batch size, and has {listed(about.names)}; "
             "name them with --run-column and --batch-column"
@@ -216,9 +211,8 @@ def _parse(name: str, pattern: str | None) -> dict[str, str]:
     parts, rest = {}, name
     if pattern is not None and (match := re.search(pattern, name)):
         for key, value in match.groupdict("").items():
-            parts[
-                next((x for x in names.IN_A_NAME if names.rank(key, x) is not None), LABEL + key)
-            ] = value
+            roles = (role for role in names.IN_A_NAME if names.rank(key, role) is not None)
+            parts[next(roles, LABEL + key)] = value
         if unnamed := set(range(1, match.re.groups + 1)) - set(match.re.groupindex.values()):
             parts.setdefault("batch size", match[min(unnamed)])
         spans = [range(*match.span(group)) for group in range(1, match.re.groups + 1)]
@@ -241,7 +235,7 @@ def _read_labels(table: Table, options: ReadingOptions, sizes: Floats) -> dict[s
     if options.by:
         own = columns | {"name": REMAINDER} if REMAINDER in table.names else columns
         named = (name if name in own else table.named(name) for name in options.by)
-        rate = table.find("learning rate", options.lr_column)
+        rate = table.find("learning rate")
         return {name: _read(table, own.get(name, name)) for name in named if name != rate}
     for role in (*GROUP_ROLES, "parameters", "target", "benchmark"):
         if (name := table.find(role)) and (role in GROUP_ROLES or _recurs(table.text(name), sizes)):
@@ -249,7 +243,7 @@ def _read_labels(table: Table, options: ReadingOptions, sizes: Floats) -> dict[s
     if (name := table.find("devices")) and name not in table.used and _is_swept(table, name, sizes):
         columns[name] = name
     labels = {label: _read(table, name) for label, name in columns.items()}
-    return _with_swept(labels, table, sizes, options) | _of_a_scan(table, labels.get("optimizer"))
+    return _with_swept(labels, table, sizes, options) | study.labels(table, labels.get("optimizer"))
 
 
 def _with_swept(
@@ -295,23 +289,3 @@ def _read(table: Table, name: str) -> pd.Series:
             table.notes.append(f"The label {quoted(cell)} is taken to be {quoted(kept)}.")
             cells = cells.replace(cell, kept)
     return cells
-
-
-def _of_a_scan(table: Table, optimizers: pd.Series | None) -> dict[str, pd.Series]:
-    """The settings in a scan's runs.csv that differ between runs of one optimizer."""
-    found = {}
-    if name := table.find("stopping_rule"):
-        found["stopping_rule"] = table.labels(name, "group")
-    if name := table.find("hyperparameters"):
-        texts = table.labels(name, "group")
-        parsed = pd.DataFrame(list(map(_hyperparameters, texts)), texts.index).fillna("")
-        found |= {key: x for key, x in parsed.items() if names.rank(key, "learning rate") is None}
-    keys = [0] * len(table) if optimizers is None else optimizers.to_numpy()
-    return {key: x.where(x.groupby(keys).transform("nunique") > 1, "") for key, x in found.items()}
-
-
-def _hyperparameters(text: str) -> dict[str, str]:
-    try:
-        return {key: str(value) for key, value in json.loads(text).items()}
-    except (ValueError, AttributeError, RecursionError):
-        return {"hyperparameters": text}

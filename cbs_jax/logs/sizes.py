@@ -57,7 +57,7 @@ class Figures(NamedTuple):
 
 def whole_sizes(table: Table, options: ReadingOptions) -> Floats:
     """Each run's recorded size, times its devices and accumulation."""
-    name = table.find("batch size", options.batch_column, "--batch-column") or ""
+    name = table.choose("batch size", "--batch-column") or ""
     sizes = table.counts(name, "batch size")
     table.require(np.isfinite(sizes), name, "give every row a size")
     if options.batch_column is None and np.sum(np.diff(np.unique(sizes)) == 1) > _LONGEST_COUNT:
@@ -91,10 +91,6 @@ def _factors(table: Table, size: str, options: ReadingOptions) -> dict[str, Floa
         # One number cannot stand for an accumulation that differs between the runs.
         name = quoted(found["accumulation"])
         return given | {x: y for x, y in beside.items() if not given or (x == name and np.ptp(y))}
-    if table.find("stopping_rule"):  # A study's own table.
-        if "accumulation" in table.names and table.text("accumulation").ne("").any() and not given:
-            raise table.error("these runs count micro-batches; name the scan's folder instead")
-        return given
     has_parts = any(names.rank(x, "batch size") == names.PER_DEVICE_RANK for x in table.names)
     doubts = [x for x in found.values() if x and beside[quoted(x)].max() > 1]
     if doubts and rank is not None and not (given or has_parts):
@@ -246,7 +242,7 @@ def check_epochs(
     usual = int(np.argmax(examples) if is_whole else np.argsort(examples)[(len(runs) - 1) // 2])
     pairs = zip(called, examples[usual] / examples, strict=True)
     odd = [f"{name} by {factor:.3g}" for name, factor in pairs if not 1 / slack < factor < slack]
-    column = table.find("batch size", options.batch_column)
+    column = table.find("batch size")
     recorded = "a --pattern" if column == "batch size" else f"--batch-column {quoted(column)}"
     raise table.error(
         "the recorded sizes contradict the epochs, as if runs differ in their devices or "

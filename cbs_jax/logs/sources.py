@@ -5,7 +5,7 @@ import contextlib
 import os
 import re
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,6 +21,7 @@ from cbs_jax.logs.formats import (
     mlflow,
     mlperf,
     stacked,
+    study,
     summaries,
     tensorboard,
     text,
@@ -46,12 +47,18 @@ class Format(NamedTuple):
         return is_placed and self.check(file)
 
 
+def _by_file(read: Callable[[Path], Log]) -> Callable[[Sequence[Path]], Iterator[Log]]:
+    return lambda files: each(files, read)
+
+
 # TensorBoard is last, since the others may write events too.
 FORMATS = (
     Format("Hugging Face", huggingface.read, r"trainer_state\.json"),
-    Format("Lightning", lightning.read, r"metrics\.csv", ["hparams.yaml"]),
-    Format("Ultralytics", summaries.read_ultralytics, r"results\.csv", ["args.yaml", "opt.yaml"]),
-    Format("timm", summaries.read_timm, r"summary\.csv", ["args.yaml"]),
+    Format("Lightning", _by_file(lightning.read), r"metrics\.csv", ["hparams.yaml"]),
+    Format(
+        "Ultralytics", _by_file(summaries.read_yolo), r"results\.csv", ["args.yaml", "opt.yaml"]
+    ),
+    Format("timm", _by_file(summaries.read_timm), r"summary\.csv", ["args.yaml"]),
     Format("Ray Tune", summaries.read_ray, r"progress\.csv|result\.json", ["params.json"]),
     Format("MLflow", mlflow.read_databases, r".*\.(db|sqlite3?)", check=mlflow.is_database),
     Format("MLflow", mlflow.read_folders, r"meta\.yaml", ["metrics"]),
@@ -73,19 +80,9 @@ def load_table(source: Any, options: ReadingOptions, called: str = "the data") -
         table, origin = from_values(source, called), f"a {type(source).__name__}"
     if not len(table):
         raise table.error(f"there are no rows{' under the header' * bool(table.names)}; add runs")
-    table.decimal = options.decimal
+    table.decimal, table.given = options.decimal, options.columns
     table.notes.insert(0, f"Source: {table.source}, {counted(len(table), 'row')}, from {origin}.")
-    return _without_ramps(table)
-
-
-def _without_ramps(table: Table) -> Table:
-    """A scan's `runs.csv` gives a ramp the size that it starts with, which would mislead a fit."""
-    if not ({"ramp", "stopping_rule"} <= {*table.names} and table.text("ramp").ne("").any()):
-        return table
-    if not (is_constant := table.text("ramp").eq("").to_numpy(bool)).any():
-        raise table.error("every run is a ramp, and a fit needs constant batch sizes")
-    table.notes.append("The runs that have a ramp are left out.")
-    return table.holding(table.frame[is_constant])
+    return study.read(table, options) if study.is_table(table) else table
 
 
 def _from_path(path: Path, options: ReadingOptions) -> tuple[Table, str]:
@@ -96,30 +93,41 @@ def _from_path(path: Path, options: ReadingOptions) -> tuple[Table, str]:
             check_size(size, path)
             found = list(tool.read(own))
             table = stacked(_with_sizes(found, root, options), root)
-            table.is_of_curves, read = True, {log.path for log in found}
-            others = (x for x in files if any(other.has(x) for other in FORMATS if other != tool))
-            if left := next((x for x in others if read.isdisjoint(x.parents)), None):
-                table.notes.append(f"Only {tool.tool}'s logs are read, and so not {left}.")
+            table.is_of_curves = True
+            if other := unread_log(set(files) - set(own), {log.path for log in found}):
+                table.notes.append(f"Only {tool.tool}'s logs are read, and so not {other}.")
             return table, f"{tool.tool}'s logs"
     if not path.is_dir():
         return _from_file(path, options), "a file"
+    own = _plain_files(path, files, options)
+    check_size(sum(file.stat().st_size for file in own), path)
+    return stacked(_same_tables(own, options), root), counted(len(own), "file")
+
+
+def unread_log(files: Iterable[Path], read: set[Path]) -> Path | None:
+    """A tool's log among the `files` that is in none of the folders which were `read`."""
+    logs = (file for file in files if any(tool.has(file) for tool in FORMATS))
+    return min((file for file in logs if read.isdisjoint(file.parents)), default=None)
+
+
+def _plain_files(folder: Path, files: Sequence[Path], options: ReadingOptions) -> list[Path]:
+    """The tables or text logs in a folder that is no tool's."""
     for file in files:
         if file.name == "runs.csv" and file.with_name("settings.json").exists():
-            raise InputError(f"{path} has scans deep inside it; name them, such as {file.parent}")
+            raise InputError(f"{folder} has scans deep inside it; name them, such as {file.parent}")
     runs = Path(options.runs).resolve() if isinstance(options.runs, str | os.PathLike) else None
     files = [x for x in files if not SETTINGS_FILE.fullmatch(x.name) and x.resolve() != runs]
     files = [x for x in files if x.name != "extrapolation.json"]
     kinds = ([x for x in files if re.fullmatch(kind, x.suffix.lower())] for kind in _SUFFIXES)
     # A run that failed at once leaves an empty file, which shows nothing of what the others are.
     tables, logs, *rest = (x if any(file.stat().st_size for file in x) else [] for x in kinds)
-    # Curves are wanted, and the JSON beside a run's log is only its summary.
-    wants_curves = options.target is not None or options.last_loss
-    if options.line_pattern or (wants_curves and any(map(_is_log, logs))):
-        tables = [x for x in tables if x.suffix != ".json" and not options.line_pattern]
+    if options.line_pattern:
+        tables = []
+    elif options.wants_curves and any(map(_is_log, logs)):
+        tables = [x for x in tables if x.suffix != ".json"]  # Beside a log, it is only a summary.
     if own := next(filter(None, (tables, logs, *rest)), []):
-        check_size(sum(file.stat().st_size for file in own), path)
-        return stacked(_same_tables(own, options), root), counted(len(own), "file")
-    raise InputError(f"{path} holds no scan, tables or logs that can be read; name a file")
+        return own
+    raise InputError(f"{folder} holds no scan, tables or logs that can be read; name a file")
 
 
 def _with_sizes(logs: Sequence[Log], root: Path, options: ReadingOptions) -> Iterator[Log]:
@@ -170,8 +178,7 @@ def _same_tables(files: Sequence[Path], options: ReadingOptions) -> Iterator[Log
     def read(file: Path) -> Log:
         table = _from_file(file, options, are_logs)
         settings = settings_beside(file.parent) if neighbours[file.parent] == 1 else {}
-        is_curve = options.target is not None or options.last_loss
-        return Log(file.with_suffix(""), table.whole() if is_curve else table, settings)
+        return Log(file.with_suffix(""), table.whole() if options.wants_curves else table, settings)
 
     logs = list(each(files, read))
     plain = [x for x in logs if len(x.table) and not (x.table.is_of_curves or x.table.unit)]

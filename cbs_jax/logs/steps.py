@@ -1,7 +1,7 @@
 """A table with a row for each finished run, or a column for each seed or optimizer."""
 
 import re
-from typing import Any
+from collections.abc import Iterator
 
 import numpy as np
 import pandas as pd
@@ -10,6 +10,7 @@ from cbs_jax.core.objective import Target
 from cbs_jax.core.run import Floats, Run, Status
 from cbs_jax.core.sweep import Sweep
 from cbs_jax.logs import axis, names, numerals
+from cbs_jax.logs.formats import study
 from cbs_jax.logs.layouts import read_times
 from cbs_jax.logs.names import listed, quoted
 from cbs_jax.logs.options import ReadingOptions
@@ -39,47 +40,45 @@ def read_steps(table: Table, options: ReadingOptions) -> list[Sweep]:
     """The sweeps, with a run for each row and column of steps."""
     _turn_upright(table)
     columns, runs = _steps_columns(table, options), read_runs(table, options)
-    succeeded, diverged = read_statuses(table)
-    times = read_times(table, options) if len(columns) == 1 else np.full(len(table), np.nan)
-    seconds = _or_none(times, (times > 0) & (times < DATE))
-    rules = _rate_rules(table)
+    times = read_times(table) if len(columns) == 1 else np.full(len(table), np.nan)
+    seconds = [time if 0 < time < DATE else None for time in times.tolist()]
+    rules = study.rate_rules(table)
     found: list[tuple[Labels, Run]] = []
     for column in columns:
-        steps, is_bound = _steps(table, column)
-        _refuse_curves(table, options, steps)
-        reached = np.isfinite(steps) & ~is_bound & succeeded
-        if (cap := table.find("most steps")) and not table.find("stopping_rule"):
-            reached &= ~(steps >= table.numbers(cap, "the most steps") - 1)
-        table.require(~reached | (steps > 0), column, "leave it empty if the run never got there")
-        unit, taken = axis.unit_of(table, column, options), np.where(reached, steps, np.nan)
-        factors = axis.updates_in_one(unit, column, runs, options)
-        _check_finished(table, options, column, runs.batch_sizes, taken * factors)
-        if unit is None and not table.find("stopping_rule"):
-            axis.check_guess(column, runs, taken, options)
-        statuses = np.select(
-            [diverged, reached, np.isfinite(steps)],
-            [Status.DIVERGED.code, Status.REACHED.code, Status.EXHAUSTED.code],
-            Status.FAILED.code,
-        )
-        shared: dict[str, Any] = {}
-        named: Labels = {}
-        if len(columns) > 1 and _SEED_COLUMN.fullmatch(names.simplified(column)):
-            shared["seed"] = as_seed(column)
-        elif len(columns) > 1:
-            named["name"] = column
-        updates, by_code = np.nan_to_num(steps * factors).tolist(), list(Status)
-        for row, (code, rule) in enumerate(zip(statuses.tolist(), rules, strict=True)):
-            outcome = {"status": by_code[code], "steps": updates[row], "seconds": seconds[row]}
-            labels = runs.groups[row] | named | ({"lr": rule} if rule else {})
-            found.append((labels, runs.run(row, rate_rule=rule or None, **outcome, **shared)))
+        is_seed = len(columns) > 1 and _SEED_COLUMN.fullmatch(names.simplified(column))
+        seed = {"seed": as_seed(column)} if is_seed else {}
+        named = {"name": column} if len(columns) > 1 and not is_seed else {}
+        for row, (status, steps) in enumerate(_outcomes(table, column, runs, options)):
+            rule = rules[row] or None
+            run = runs.run(
+                row, status=status, steps=steps, seconds=seconds[row], rate_rule=rule, **seed
+            )
+            found.append((runs.groups[row] | named | ({"lr": rule} if rule else {}), run))
     return sweeps_to(Target(), found)
 
 
-def _rate_rules(table: Table) -> list[str]:
-    """In a study's own table, the runs of one rule for the rate make one curve."""
-    if table.find("stopping_rule") and "rate_rule" in table.names:
-        return list(table.text("rate_rule"))
-    return [""] * len(table)
+def _outcomes(
+    table: Table, column: str, runs: RunSettings, options: ReadingOptions
+) -> Iterator[tuple[Status, float]]:
+    """Each row's status and updates, by one column of steps."""
+    succeeded, diverged = read_statuses(table)
+    steps, is_bound = _steps(table, column)
+    _refuse_curves(table, options, steps)
+    reached = np.isfinite(steps) & ~is_bound & succeeded
+    if cap := table.find("most steps"):
+        reached &= ~(steps >= table.numbers(cap, "the most steps") - 1)
+    table.require(~reached | (steps > 0), column, "leave it empty if the run never got there")
+    unit, taken = axis.unit_of(table, column, options), np.where(reached, steps, np.nan)
+    factors = axis.updates_in_one(unit, column, runs, options)
+    _check_finished(table, options, column, runs.batch_sizes, taken * factors)
+    if unit is None:
+        axis.check_guess(column, runs, taken, options)
+    statuses = np.select(
+        [diverged, reached, np.isfinite(steps)],
+        [Status.DIVERGED, Status.REACHED, Status.EXHAUSTED],
+        Status.FAILED,
+    )
+    return zip(map(Status, statuses.tolist()), np.nan_to_num(steps * factors).tolist(), strict=True)
 
 
 def read_runs(table: Table, options: ReadingOptions) -> RunSettings:
@@ -113,10 +112,6 @@ def wide_columns(table: Table) -> list[str]:
     # Momentum and adam_beta1 are settings, and their values are no counts.
     optimizers = [x for x in optimizers if table.text(x).str.match(_COUNT).any()]
     return seeds or (optimizers if optimizers[1:] or not table.axis() else [])
-
-
-def _or_none(values: Floats, known: np.ndarray) -> list[float | None]:
-    return list(np.where(known, values, np.array(None)))
 
 
 def _turn_upright(table: Table) -> None:
@@ -160,7 +155,7 @@ def _refuse_curves(table: Table, options: ReadingOptions, steps: Floats) -> None
     repeats = pd.Series(steps[: len(top)]).groupby(run_numbers(top, options, *others))
     if not (sizes := repeats.size()[lambda x: x > 1]).size:
         return
-    if loss := table.find("loss", options.loss_column):
+    if loss := table.own(options.loss_column) or table.find("loss"):
         raise table.error(
             f"this looks like curves of {quoted(loss)}, so give --target or --last-loss; if each "
             "row is a finished run, add a seed column or rename that column final_loss"
@@ -179,9 +174,9 @@ def _refuse_curves(table: Table, options: ReadingOptions, steps: Floats) -> None
 def speaks_of_a_target(table: Table) -> bool:
     """Whether the names or statuses of a table show that its runs stopped at a target."""
     steps, status = table.find("steps"), table.find("status")
-    if (steps and names.rank(steps, "steps") == 0) or (
-        status and names.rank(status, "status") == 1
-    ):
+    if steps and names.rank(steps, "steps") == 0:  # Such as steps_to_target.
+        return True
+    if status and names.rank(status, "status") == 1:  # Such as reached.
         return True
     words = ["reached", "converged", "exhausted", "not reached"]
     is_named = any(re.search("target|stoppingrule", names.simplified(x)) for x in table.names)

@@ -14,6 +14,8 @@ from cbs_jax.logs import names, numerals
 from cbs_jax.logs.names import listed, quoted
 
 TEXT = "string[pyarrow]"
+# The column that has each row's key to the `settings`.
+LOG_NAME = "name of the log"
 
 
 @dataclasses.dataclass(eq=False)
@@ -25,6 +27,7 @@ class Table:
         frame: Its index has each row's number, after its file if there are several.
         place: What those numbers count.
         decimal: The decimal mark, if the user stated it.
+        given: The columns that the user named, by their roles.
         is_cut: Whether the file seems to end in the middle of its last row.
         is_of_curves: Whether its format has nothing else.
         unit: What its steps count, where its format tells.
@@ -38,6 +41,7 @@ class Table:
     place: str = "row"
     delimiter: str | None = None
     decimal: str | None = None
+    given: dict[str, str] = dataclasses.field(default_factory=dict)
     is_cut: bool = False
     is_of_curves: bool = False
     unit: str | None = None
@@ -55,6 +59,17 @@ class Table:
     def holding(self, frame: pd.DataFrame) -> "Table":
         """Other rows or columns, whose reading adds to this table's account."""
         return dataclasses.replace(self, frame=frame, is_cut=False)
+
+    def recorded(self) -> "Table":
+        """For each row, the settings that a tool recorded for its run."""
+        if self.settings is None:
+            return self.holding(pd.DataFrame(index=self.frame.index))
+        return self.holding(self.settings.loc[self.cells(LOG_NAME)].set_axis(self.frame.index))
+
+    def or_recorded(self, role: str) -> "Table":
+        """Where to look for a role: in its own columns, or else in the `recorded` settings."""
+        is_here = self.own(self.given[role]) if role in self.given else self.find(role)
+        return self if is_here or self.settings is None else self.recorded()
 
     def whole(self) -> "Table":
         """Without a last row that was cut short, as in a log that is still being written."""
@@ -81,21 +96,29 @@ class Table:
             return found
         raise self.error(f"no column is named {quoted(name)}; it has {listed(self.names)}")
 
-    def find(self, role: str, given: str | None = None, flag: str | None = None) -> str | None:
-        """The column for a role: the one given, or else the one with the most telling name.
+    def find(self, role: str) -> str | None:
+        """The column for a role: the one that the user named, or else the most telling."""
+        return self.own(self.given.get(role)) or next(iter(names.best(self.names, role)), None)
 
-        Without a `flag` that settles ties, the first of equals is taken.
-        """
-        best = names.best(self.names, role) if given is None else [self.named(given)]
-        if flag and any(not self.text(name).equals(self.text(best[0])) for name in best[1:]):
+    def choose(self, role: str, flag: str) -> str | None:
+        """`find`, for a column that the answer rests on. If it is in doubt, `flag` is asked for."""
+        if role in self.given:
+            return self.named(self.given[role])
+        best = names.best(self.names, role)
+        if any(not self.text(name).equals(self.text(best[0])) for name in best[1:]):
             raise self.error(f"{listed(best)} could each be the {role}; name one with {flag}")
         return best[0] if best else None
+
+    def run_columns(self) -> list[str]:
+        """Those that tell one run from another: its name and its ID."""
+        given = self.own(self.given.get("run"))
+        return [given] if given else names.having(self.names, "run")
 
     def axis(self, *, logged: bool = False) -> str | None:
         """The column of steps, or else of data or of epochs. One that is `logged` is no setting."""
         own = [name for name in self.names if not (logged and names.SETTING.match(name))]
         table = self.holding(self.frame[own]) if logged else self
-        steps = table.find("steps", None, "--steps-column")
+        steps = table.choose("steps", "--steps-column")
         return steps or table.find("data so far") or table.find("epochs")
 
     def cells(self, name: str) -> pd.Series:

@@ -285,6 +285,17 @@ def test_extrapolate_reads_the_scale_from_each_runs_settings(tmp_path):
     )
     assert found == pytest.approx(expected)
     assert found == pytest.approx(64, rel=0.05)
+    budgets = [x.objective.amount for x in read_logs(tmp_path, last_loss=True).sweeps]
+    assert sorted(budgets) == [32768 * scale for scale in (1, 4, 16)]
+
+
+@pytest.mark.parametrize(("length", "read"), [(8, 8), ("auto", None), (-1, None), ("null", None)])
+def test_a_recorded_length_is_used_if_every_run_has_one(tmp_path, length, read):
+    for size in STEPS:
+        settings = f"batch_size: {size}", f"seq_len: {length if size == 32 else 8}"
+        lightning(tmp_path / f"v{size}", size, *settings)
+    (sweep,) = read_logs(tmp_path, last_loss=True).sweeps
+    assert (len(sweep.runs), sweep.tokens_per_example) == (4, read)
 
 
 @pytest.mark.parametrize("target", [1.95, 2.2])

@@ -2,6 +2,7 @@
 
 import collections
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -201,3 +202,24 @@ def test_a_file_over_the_limit_is_refused_unread(tmp_path):
         file.truncate(files.MAX_BYTES + 1)
     with pytest.raises(InputError, match="limit of 200 MB"):
         read_logs(path)
+
+
+@pytest.mark.parametrize("goal", [{"target": 1, "max_steps": 10**4}, {"fixed_examples": 4096}])
+@pytest.mark.parametrize("is_told", [False, True])
+def test_a_copy_of_a_study_s_table_has_global_sizes_and_one_model(tmp_path, no_page, goal, is_told):
+    def train(trial):
+        size = trial.batch_size
+        if size >= 64 and trial.seed:
+            yield 1, np.nan  # Before it says anything else.
+        fields = {"devices": 1 + trial.seed, "microbatch_size": 1, "parameters": 99}
+        for step in np.unique(np.geomspace(1, trial.max_steps, 200).astype(int)):
+            loss = (20 + 320 / size + trial.seed) / step + 0.1 / size
+            counts = {"examples": step * size, "tokens": 8 * step * size}
+            yield {"step": step, "loss": loss} | (fields | counts if is_told else {})
+
+    sizes = [2, 4, 8, 16, 32, 64, 128]
+    study = cbs.scan(train, batch_sizes=sizes, seeds=2, out=tmp_path / "out", **goal)
+    copy = cbs.fit(shutil.copy(tmp_path / "out/runs.csv", tmp_path / "copy.csv"))
+    (whole,), (copied,) = study.groups, copy.groups
+    assert [(x.batch_size, x.runs) for x in copied.points] == [(size, 2) for size in sizes]
+    assert copied.use == whole.use

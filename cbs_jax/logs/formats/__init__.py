@@ -8,15 +8,15 @@ import pandas as pd
 
 from cbs_jax.errors import InputError
 from cbs_jax.logs import names
-from cbs_jax.logs.table import Table
+from cbs_jax.logs.table import LOG_NAME, Table
 
 # Among the settings: the batches that an update accumulates, the devices that each have such a
 # batch, and the size up to which the tool accumulates by itself.
 BATCHES, DEVICES, NOMINAL = "accumulated batches", "data-parallel devices", "nominal batch"
 # In place of a number of devices: the tool's record is silent, or says only that there are several.
 UNRECORDED, SEVERAL = 0, -1
-# Among the columns: the step at which the run was meant to end, and its key to the settings.
-PLANNED, LOG_NAME = "planned end", "name of the log"
+# Among the columns: the step at which the run was meant to end.
+PLANNED = "planned end"
 
 
 class Log(NamedTuple):

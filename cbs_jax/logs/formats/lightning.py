@@ -1,36 +1,29 @@
 """Lightning's folders, from its CSVLogger or its TensorBoardLogger."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from cbs_jax.logs import names
 from cbs_jax.logs.files import read_curve, settings_beside
-from cbs_jax.logs.formats import BATCHES, DEVICES, SEVERAL, UNRECORDED, Log, each
+from cbs_jax.logs.formats import BATCHES, DEVICES, SEVERAL, UNRECORDED, Log
 from cbs_jax.logs.numerals import device_count
 from cbs_jax.logs.table import Table
 
 
-def read(files: Sequence[Path]) -> Iterator[Log]:
-    def read_run(file: Path) -> Log:
-        table = read_curve(file)
-        return as_log(file.parent, table, settings_beside(file.parent), table.own("epoch"))
-
-    return each(files, read_run)
+def read(file: Path) -> Log:
+    table = read_curve(file)
+    return as_log(file.parent, table, settings_beside(file.parent), bool(table.own("epoch")))
 
 
-def as_log(folder: Path, table: Table, settings: dict[str, Any], epochs: object) -> Log:
-    """It logs the `epochs` unless the user logs a step of their own. Its own counts from 0."""
-    if epochs and (step := table.own("step")):
+def as_log(folder: Path, table: Table, settings: dict[str, Any], has_epochs: bool) -> Log:
+    """It logs epochs unless the user logs a step of their own. Its own counts from 0."""
+    if has_epochs and (step := table.own("step")):
         table.frame = table.frame.assign(**{step: table.numbers(step, counts=True) + 1})
         table.unit = "updates"
-    return Log(folder, table, with_factors(settings))
-
-
-def with_factors(settings: dict[str, Any]) -> dict[str, Any]:
-    """Adds the accumulation and the devices. Lightning's own batch is one device's."""
-    accumulation = _setting(settings, "accumulation")
-    return settings | {BATCHES: device_count(accumulation), DEVICES: _devices(settings)}
+    # Its own batch is one device's.
+    batches = device_count(_setting(settings, "accumulation"))
+    return Log(folder, table, settings | {BATCHES: batches, DEVICES: _devices(settings)})
 
 
 def _devices(settings: Mapping[str, Any]) -> int:

@@ -13,14 +13,6 @@ def read_ray(files: Sequence[Path]) -> Iterator[Log]:
     return each({file.parent: file for file in files}.values(), _ray)
 
 
-def read_timm(files: Sequence[Path]) -> Iterator[Log]:
-    return each(files, _timm)
-
-
-def read_ultralytics(files: Sequence[Path]) -> Iterator[Log]:
-    return each(files, _ultralytics)
-
-
 def _ray(file: Path) -> Log:
     table = read_curve(file)
     if not table.axis(logged=True):
@@ -29,7 +21,7 @@ def _ray(file: Path) -> Log:
     return Log(file.parent, table, settings_beside(file.parent))
 
 
-def _timm(file: Path) -> Log:
+def read_timm(file: Path) -> Log:
     """Its batch is one device's. Only some versions of its script record how many there are."""
     settings = settings_beside(file.parent)
     unknown = SEVERAL if settings.get("distributed", "").lower() == "true" else UNRECORDED
@@ -38,7 +30,7 @@ def _timm(file: Path) -> Log:
     return Log(file.parent, read_curve(file), settings)
 
 
-def _ultralytics(file: Path) -> Log:
+def read_yolo(file: Path) -> Log:
     """Its batch is that of all devices, and it accumulates until it has about `nbs` examples."""
     table, settings = read_curve(file), settings_beside(file.parent)
     size, nominal = settings.get("batch") or settings.get("batch_size"), settings.pop("nbs", "64")
