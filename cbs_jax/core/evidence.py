@@ -194,15 +194,16 @@ def as_measured(runs: Sequence[Run], target: float) -> list[Run]:
         if untimed and (run.label, run.batch_size) in untimed:
             return dataclasses.replace(run, status=Status.FAILED, curve={}, seconds=None)
         if is_coarse(run):
-            return dataclasses.replace(run, steps=_crossing(run, target))
+            steps = crossing(run.curve["steps"], run.curve["value"], target)
+            return dataclasses.replace(run, steps=steps)
         return _in_updates(run)
 
     return list(map(measured, runs))
 
 
-def _crossing(run: Run, target: float) -> float:
+def crossing(steps: np.ndarray, losses: np.ndarray, target: float) -> float:
     """The step between the last two reports at which the target was met."""
-    steps, losses = (run.curve[name][:-3:-1] for name in ("steps", "value"))
+    steps, losses = steps[:-3:-1], losses[:-3:-1]
     # On log axes a curve is nearly straight.
     scale = np.log if min(*losses, target) > 0 else np.asarray
     return math.exp(np.interp(scale(target), scale(losses), np.log(steps)))

@@ -36,14 +36,16 @@ class StepUnits(NamedTuple):
     behind: int
     is_guess: bool
 
+    def in_updates(self, counts: Floats, row: int) -> Floats:
+        return np.asarray((counts + self.behind) * self.updates[row])
+
 
 def unit_of(table: Table, name: str, options: ReadingOptions) -> str | None:
     """The unit of a column, if the user, the format, a column of units or its name tells."""
     named = next((x for key, x in _NAMED.items() if re.search(key, names.simplified(name))), None)
     # A format speaks of its own column of steps, and the user may have named another.
-    told = (
-        table.unit if named in (None, "updates") or names.rank(name, "steps") is not None else None
-    )
+    is_its_own = named in (None, "updates") or names.rank(name, "steps") is not None
+    told = table.unit if is_its_own else None
     if "unit" in table.names and not options.steps_unit:
         stated = table.labels("unit", "unit").str.lower().replace("samples", "examples")
         table.require(stated == stated.iloc[0], "unit", "fit the rows of each unit apart")
@@ -76,9 +78,8 @@ def updates_in_one(
             raise table.error(f"{counts}; give --examples-per-epoch, or another --steps-unit")
         column = table.own("drop_last")
         drops_last = bool(column and table.text(column).str.lower().eq("true").all())
-        return np.maximum(
-            (np.floor if drops_last else np.ceil)(options.examples_per_epoch / sizes), 1
-        )
+        rounded = np.floor if drops_last else np.ceil
+        return np.maximum(rounded(options.examples_per_epoch / sizes), 1)
     lengths = options.tokens_per_example or read_lengths(table, options)
     if np.isnan(lengths).any():
         raise table.error(f"{counts}; give --tokens-per-example, which is 1 if batches do too")
@@ -94,29 +95,36 @@ def scale_of_curves(
     options: ReadingOptions,
 ) -> StepUnits:
     """How the column `name` becomes updates. Without a `unit`, the curves may tell."""
-    sizes = runs.batch_sizes
-    if unit is None and _has_every_step(series):
-        length = runs.table.text(x) if (x := runs.table.find("epochs")) else pd.Series([""])
-        is_as_long = (length == [str(own.counts.size) for own in series][: len(length)]).any()
-        # Keras's callback names its metrics so.
-        unit = "epochs" if is_as_long or re.match("(train|validation)/epoch_", metric) else None
-    if unit in (None, "epochs") and not options.examples_per_epoch and _has_every_step(series):
-        epochs = [own.counts.max(initial=max(own.counts.size, 1)) for own in series]
-        each = np.array([own.furthest for own in series]) / epochs
-        # If another metric is logged by update, every run's epoch comes to the same examples.
-        is_alike = (sizes * (each - 1)).max() <= 1.1 * (sizes * each).min()
-        if is_alike and each.max() > 1.5 and np.ptp(sizes):
-            runs.table.notes.append(
-                f"{quoted(metric)} is by epoch; other metrics give the updates."
-            )
-            return StepUnits(
-                np.floor(each + 0.5), _epochs_behind(runs.table, series, options), False
-            )
+    table, is_dense = runs.table, _has_every_step(series)
+    if unit is None and is_dense and _counts_epochs(metric, table, series):
+        unit = "epochs"
+    may_be_epochs = unit in (None, "epochs")
+    if may_be_epochs and is_dense and not options.examples_per_epoch:
+        each = _updates_in_an_epoch(runs.batch_sizes, series)
+        if each is not None:
+            table.notes.append(f"{quoted(metric)} is by epoch; other metrics give the updates.")
+            return StepUnits(each, _epochs_behind(table, series, options), is_guess=False)
     updates = updates_in_one(unit, name, runs, options)
-    is_epochs = unit == "epochs" or (unit is None and options.examples_per_epoch)
-    return StepUnits(
-        updates, _epochs_behind(runs.table, series, options) if is_epochs else 0, not unit
-    )
+    # Without the size of an epoch, that has refused epochs.
+    is_epochs = may_be_epochs and options.examples_per_epoch
+    behind = _epochs_behind(table, series, options) if is_epochs else 0
+    return StepUnits(updates, behind, is_guess=not unit)
+
+
+def _counts_epochs(metric: str, runs: Table, series: Sequence[LoggedCurve]) -> bool:
+    """Whether Keras's callback named the metric, or a run has a value for each of its epochs."""
+    if re.match("(train|validation)/epoch_", metric):
+        return True
+    column = runs.find("epochs")
+    return bool(column and (runs.text(column) == [str(x.counts.size) for x in series]).any())
+
+
+def _updates_in_an_epoch(sizes: Floats, series: Sequence[LoggedCurve]) -> Floats | None:
+    """If another metric is logged by update, every run's epoch comes to the same examples."""
+    epochs = [own.counts.max(initial=max(own.counts.size, 1)) for own in series]
+    each = np.array([own.furthest for own in series]) / epochs
+    is_alike = (sizes * (each - 1)).max() <= 1.1 * (sizes * each).min()
+    return np.floor(each + 0.5) if is_alike and each.max() > 1.5 and np.ptp(sizes) else None
 
 
 def check_guess(

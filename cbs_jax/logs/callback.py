@@ -183,9 +183,9 @@ def _outcome(run: Run, reports: Sequence[Report], target: float | None) -> Run:
         return judge.record()
     judge.finish()
     run = judge.record()
-    return (
-        dataclasses.replace(run, status=Status.STOPPED) if run.status == Status.EXHAUSTED else run
-    )
+    if run.status == Status.EXHAUSTED:  # Its reports end before it was meant to.
+        return dataclasses.replace(run, status=Status.STOPPED)
+    return run
 
 
 def _sweeps(ended: Sequence[Ended], options: ReadingOptions, account: Table) -> list[Sweep]:

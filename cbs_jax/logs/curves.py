@@ -3,22 +3,23 @@
 import dataclasses
 import itertools
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
 from cbs_jax.core.run import Floats, Run
-from cbs_jax.logs import axis, names, sizes
-from cbs_jax.logs.formats import BATCHES, DEVICES, NOMINAL, PLANNED, UNRECORDED
+from cbs_jax.logs import axis, names
+from cbs_jax.logs.figures import Figures, checked_sizes, read_figures
+from cbs_jax.logs.formats import BATCHES, NOMINAL, PLANNED
 from cbs_jax.logs.layouts import SCHEDULED, Layout, is_wide, read_long, read_wide
 from cbs_jax.logs.names import listed, quoted
 from cbs_jax.logs.options import ReadingOptions
 from cbs_jax.logs.series import LoggedCurve
 from cbs_jax.logs.settings import RunSettings, read_lengths, read_settings
+from cbs_jax.logs.sizes import counts_in
 from cbs_jax.logs.sweeps import Labels
 from cbs_jax.logs.table import Table
 
-T = TypeVar("T")
 # A held-out loss is used if it serves this share of the runs, since some may have crashed early.
 _MOST = 0.75
 # An evaluation after this share of a run is at its end.
@@ -60,20 +61,21 @@ def read_curves(table: Table, options: ReadingOptions) -> Curves:
     layout = (read_wide if is_wide(table, options) else read_long)(table.whole(), options)
     metric, training = _choose_metrics(layout, options)
     table.used |= {metric: "loss"} if metric in table.names else {}
-    called = _names(layout.runs, options)
-    curves, trained = _in_order(layout, metric, training, called, options)
-    if not any(own.values.size for own in curves):
+    logged = _in_order(layout, metric, training, options)
+    if not any(own.values.size for own, _ in logged):
         raise table.error(f"{quoted(metric)} has no values; name another with --loss-column")
-    empty = (row for row, own in enumerate(curves) if not (own.values.size or own.diverged))
-    rows = table.leave_out({x: f"{called[x]} has no {quoted(metric)}" for x in empty}, len(curves))
-    layout = layout.at(rows)
-    called, curves, trained = _at(rows, called), _at(rows, curves), _at(rows, trained)
+    empty = [row for row, (own, _) in enumerate(logged) if not (own.values.size or own.diverged)]
+    called = layout.called
+    rows = table.leave_out({x: f"{called[x]} has no {quoted(metric)}" for x in empty}, len(logged))
+    layout, logged = layout.at(rows), [logged[row] for row in rows]
+    curves = [own for own, _ in logged]
     rising = _rises(table, metric, curves, options)
 
     unit = axis.unit_of(table, layout.axis, options)
-    figures = sizes.read_figures(layout.curves_of(training), _counters(layout, unit), options)
+    figures = read_figures(layout, training, unit, options)
     recorded = read_settings(layout.runs, options)
-    settings, traits = _with_checked_sizes(recorded, figures, called, unit, options)
+    sizes, is_per_device = checked_sizes(recorded, figures, unit, options)
+    settings = recorded._replace(batch_sizes=sizes)
     # Beside a count of epochs, a plain step is something else.
     if unit is None and options.examples_per_epoch and all(x.epoch_steps.low > 1 for x in figures):
         unit = "updates"
@@ -86,22 +88,21 @@ def read_curves(table: Table, options: ReadingOptions) -> Curves:
     lengths = np.full(len(curves), options.tokens_per_example or 0)
     if options.last_loss and not options.tokens_per_example:
         lengths = np.nan_to_num(read_lengths(settings.table, options))
-
-    def run_in(row: int, own: LoggedCurve) -> LoggedRun:
-        each = scale.updates[row]
-        return LoggedRun(
-            name=called[row],
+    runs = [
+        LoggedRun(
+            name=figures[row].name,
             labels=settings.groups[row],
             run=settings.run(row),
-            curve=own._replace(counts=(own.counts + scale.behind) * each),
-            steps=(np.union1d(own.counts, trained[row]) + scale.behind) * each,
+            curve=own._replace(counts=scale.in_updates(own.counts, row)),
+            steps=scale.in_updates(counts, row),
             planned=planned[row],
             length=int(lengths[row]) or None,
-            epoch=figures[row].epoch_steps.low or (each if unit == "epochs" else 0),
+            epoch=figures[row].epoch_steps.low or (scale.updates[row] if unit == "epochs" else 0),
             has_schedule=scheduled[row],
         )
+        for row, (own, counts) in enumerate(logged)
+    ]
 
-    runs = list(itertools.starmap(run_in, enumerate(curves)))
     kept = table.leave_out(_ramps(runs, figures), len(runs))
     if scale.is_guess and options.target is not None and any(x.values.size > 1 for x in curves):
         taken = np.full(len(runs), np.nan)
@@ -109,7 +110,9 @@ def read_curves(table: Table, options: ReadingOptions) -> Curves:
         axis.check_guess(layout.axis, settings, taken, options, curves)
     if not rising:
         _check_undivided(recorded, metric, runs)
-    runs = _joined(_at(kept, runs), table)
+    runs = _joined([runs[row] for row in kept], table)
+    nominal = int(np.fmax.reduce(settings.table.optional(NOMINAL), initial=0))
+    traits = {"nominal_batch": nominal, "is_per_device": is_per_device}
     return Curves(metric, rising, runs if options.last_loss else _once(runs, table), traits)
 
 
@@ -183,77 +186,26 @@ def _serves(layout: Layout, metric: str, training: str, options: ReadingOptions)
     return bool(served) and sum(served) >= _MOST * len(served)
 
 
-def _at(rows: Sequence[int], items: Sequence[T]) -> list[T]:
-    return [items[row] for row in rows]
-
-
-def _names(runs: Table, options: ReadingOptions) -> list[str]:
-    """What to call each run in a message."""
-    if column := runs.find("run"):
-        return list(map(quoted, runs.labels(column, "run name")))
-    if column := runs.find("batch size"):
-        return [f"batch size {size}" for size in runs.text(column)]
-    return ["the run"] * len(runs)
-
-
 def _in_order(
-    layout: Layout, metric: str, training: str, called: Sequence[str], options: ReadingOptions
-) -> tuple[list[LoggedCurve], list[Floats]]:
-    """Each run's curve, and the counts at which it logged its training loss."""
+    layout: Layout, metric: str, training: str, options: ReadingOptions
+) -> list[tuple[LoggedCurve, Floats]]:
+    """Each run's curve, and the counts at which it logged that or its training loss."""
     is_loss = (names.is_loss(metric) or metric.lower() == "value") and not options.higher_is_better
-    pairs = zip(called, layout.curves_of(metric), strict=True)
-    curves = [own.in_order(name, layout.runs, is_loss=is_loss) for name, own in pairs]
-    if training == metric:
-        return curves, [own.counts for own in curves]
-    trained = []
-    for row, own in enumerate(layout.curves_of(training)):
-        # Several values at a count do no harm here, as when the axis is of epochs.
-        own = own.at(~np.isnan(own.values))
-        own = own.at(np.unique(own.counts, return_index=True)[1])
-        in_order = own.in_order(called[row], layout.runs, is_loss=True)
-        # A run that is stopped at its first NaN has no evaluation to show it.
-        if in_order.diverged and own.counts[-1] > curves[row].counts.max(initial=0):
-            curves[row] = curves[row]._replace(diverged=True)
-        trained.append(in_order.counts)
-    return curves, trained
-
-
-def _counters(layout: Layout, unit: str | None) -> dict[str, list[LoggedCurve]]:
-    """The curves of whatever else the runs counted that bears on their sizes."""
-    found = {}
-    for role in sizes.RATES + (sizes.COUNTERS if unit in (None, "updates") else ()):
-        logged = (x for x in names.best(layout.metrics, role) if not names.SETTING.match(x))
-        name = next(logged, None)
-        if name and (name not in layout.runs.names or layout.runs.is_numeric(name).all()):
-            found[role] = layout.curves_of(name)
+    found = []
+    for name, own, other in zip(
+        layout.called, layout.curves_of(metric), layout.curves_of(training), strict=True
+    ):
+        curve = trained = own.in_order(name, layout.runs, is_loss=is_loss)
+        if training != metric:
+            # Several values at a count do no harm here, as when the axis is of epochs.
+            other = other.at(~np.isnan(other.values))
+            other = other.at(np.unique(other.counts, return_index=True)[1])
+            trained = other.in_order(name, layout.runs, is_loss=True)
+            # A run that is stopped at its first NaN has no evaluation to show it.
+            if trained.diverged and other.counts[-1] > curve.counts.max(initial=0):
+                curve = curve._replace(diverged=True)
+        found.append((curve, np.union1d(curve.counts, trained.counts)))
     return found
-
-
-def _with_checked_sizes(
-    settings: RunSettings,
-    figures: Sequence[sizes.Figures],
-    called: Sequence[str],
-    unit: str | None,
-    options: ReadingOptions,
-) -> tuple[RunSettings, dict[str, int]]:
-    """Also returns what an answer has to say about the sizes."""
-    table = settings.table
-    traits = {"nominal_batch": int(np.fmax.reduce(table.optional(NOMINAL), initial=0))}
-    if options.runs is not None or options.pattern or options.batch_column:
-        return settings, traits
-    whole, measured = sizes.checked_sizes(
-        table, settings.batch_sizes, figures, called, options, counts_updates=unit == "updates"
-    )
-    groups: dict[str, list[tuple[str, float, sizes.Bounds]]] = {}
-    for row, labels in enumerate(settings.groups):
-        run = called[row], whole[row], figures[row].epoch_steps
-        groups.setdefault(str(labels), []).append(run)
-    for runs in groups.values() if not measured.all() else ():
-        sizes.check_epochs(table, runs, options, is_guess=unit is None)
-    is_whole = options.devices or names.rank(table.find("batch size") or "", "batch size") == 0
-    is_unknown = (table.optional(DEVICES) == UNRECORDED) & ~measured
-    traits["is_per_device"] = bool(is_unknown.any() and not is_whole)
-    return settings._replace(batch_sizes=whole), traits
 
 
 def _rises(
@@ -279,7 +231,7 @@ def _check_undivided(recorded: RunSettings, metric: str, runs: Sequence[LoggedRu
     table, rows = recorded.table, [row for row, own in enumerate(runs) if own.curve.counts.size]
     batches = [own.run.batch_size for own in runs] / recorded.batch_sizes
     if column := (BATCHES if BATCHES in table.names else table.find("accumulation")):
-        batches *= sizes.counts_in(table, column)
+        batches *= counts_in(table, column)
     batches = batches[rows]
     if not rows or batches.max() < 2 * batches.min():
         return
@@ -294,12 +246,11 @@ def _check_undivided(recorded: RunSettings, metric: str, runs: Sequence[LoggedRu
         )
 
 
-def _ramps(runs: Sequence[LoggedRun], figures: Sequence[sizes.Figures]) -> dict[int, str]:
+def _ramps(runs: Sequence[LoggedRun], figures: Sequence[Figures]) -> dict[int, str]:
     """The runs whose size changes on the way, as a column of sizes or their own figures show."""
     causes, by_name = {}, dict[str, list[int]]()
     for row, (own, shown) in enumerate(zip(runs, figures, strict=True)):
-        if shown.epoch_steps.changes or shown.counted.changes:
-            what = "epochs" if shown.epoch_steps.changes else "samples seen"
+        if what := shown.change:
             causes[row] = f"the batch size of {own.name} changes on the way, as its {what} show"
         if own.steps.size:
             by_name.setdefault(own.name, []).append(row)
@@ -353,7 +304,7 @@ def _once(runs: Sequence[LoggedRun], table: Table) -> list[LoggedRun]:
         for row, own in enumerate(runs)
         if own.curve.values.size > 2 and own.steps.size < longest[start_of(own)].steps.size
     }
-    return _at(table.leave_out(causes, len(runs)), runs)
+    return [runs[row] for row in table.leave_out(causes, len(runs))]
 
 
 def _resumes(later: LoggedRun, earlier: LoggedRun) -> bool:

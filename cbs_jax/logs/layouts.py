@@ -35,6 +35,15 @@ class Layout(NamedTuple):
     metrics: list[str]
     curves_of: Callable[[str], list[LoggedCurve]]
 
+    @property
+    def called(self) -> list[str]:
+        """What to call each run in a message."""
+        if column := self.runs.find("run"):
+            return list(map(quoted, self.runs.labels(column, "run name")))
+        if column := self.runs.find("batch size"):
+            return [f"batch size {size}" for size in self.runs.text(column)]
+        return ["the run"] * len(self.runs)
+
     def at(self, rows: list[int]) -> "Layout":
         """Some of its runs."""
         return self._replace(

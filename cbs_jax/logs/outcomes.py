@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from cbs_jax.core.evidence import crossing
 from cbs_jax.core.objective import Target
 from cbs_jax.core.run import Floats, Run, Status
 from cbs_jax.core.sweep import Sweep
@@ -64,8 +65,8 @@ def _at_target(logged: LoggedRun, target: Target, smooth: float) -> Run:
             steps = _by_trend(own.counts, losses, level)
             curve["error"] = np.full(len(values), np.nan)  # So it is smoothed wherever it is read.
         elif first and 0 < own.counts[first - 1] < logged.steps[logged.steps < steps][-1]:
-            pair = [first - 1, first]
-            steps = _between(own.counts[pair], losses[pair], level)
+            # The evaluations are rarer than the log's entries.
+            steps = round(crossing(own.counts[: first + 1], losses[: first + 1], level))
     status = Status.DIVERGED if own.diverged else Status.EXHAUSTED
     if steps is None:
         steps = float(own.counts.max(initial=0))
@@ -73,12 +74,6 @@ def _at_target(logged: LoggedRun, target: Target, smooth: float) -> Run:
         status = Status.REACHED
     seconds = own.seconds_to(steps)
     return dataclasses.replace(logged.run, status=status, steps=steps, curve=curve, seconds=seconds)
-
-
-def _between(steps: Floats, losses: Floats, level: float) -> float:
-    """For evaluations that are rarer than the log's entries. On log axes a curve is straight."""
-    scale = np.log if losses[1] > 0 else np.asarray
-    return round(math.exp(np.interp(scale(level), scale(losses[::-1]), np.log(steps[::-1]))))
 
 
 def _by_trend(steps: Floats, losses: Floats, level: float) -> float | None:

@@ -223,9 +223,8 @@ class Table:
         elif mark == ",":
             self.notes.append("Numbers have a decimal comma.")
         values = [numerals.parse(cell, mark or ".") for cell in tidy]
-        problem = (
-            f"that is not a number{f' with the decimal mark {mark!r}' * bool(mark)}; correct it"
-        )
+        under = f" with the decimal mark {mark!r}" if mark else ""
+        problem = f"that is not a number{under}; correct it"
         self.require(np.array([x is not None for x in values])[codes], name, problem)
         return pd.Series(np.array(values, float)[codes])
 

@@ -45,6 +45,14 @@ def each(paths: Iterable[Path], read: Callable[[Path], Log]) -> Iterator[Log]:
             yield broken(path, error)
 
 
+def without_second_evaluations(frame: pd.DataFrame, step: str, loss: str) -> pd.DataFrame:
+    """Drops the rows that have `loss` again for the step at which it was last logged."""
+    if not {step, loss} <= {*frame}:
+        return frame
+    steps = frame[step][frame[loss].notna()].dropna()
+    return frame.drop(steps.index[steps == steps.shift()])
+
+
 def stacked(logs: Iterable[Log], root: Path) -> Table:
     """The runs under `root` as one long table, with their settings beside it."""
     frames, settings, spellings = {}, {}, dict[str, str]()

@@ -19,7 +19,15 @@ import pandas as pd
 
 from cbs_jax.errors import InputError
 from cbs_jax.logs.files import read_text
-from cbs_jax.logs.formats import BATCHES, DEVICES, PLANNED, UNRECORDED, Log, each
+from cbs_jax.logs.formats import (
+    BATCHES,
+    DEVICES,
+    PLANNED,
+    UNRECORDED,
+    Log,
+    each,
+    without_second_evaluations,
+)
 from cbs_jax.logs.records import from_values, parsed
 from cbs_jax.logs.table import Table
 
@@ -67,10 +75,7 @@ def _read_run(run: Path, files: Sequence[Path]) -> Log:
 def _without_repeats(table: Table) -> Table:
     """Drops the summary's mean over all steps, and a second evaluation, as of the best model."""
     frame = table.frame.drop(columns="train_loss", errors="ignore")
-    if {"step", "eval_loss"} <= {*frame}:
-        steps = frame["step"].where(frame["eval_loss"].notna()).dropna()
-        frame = frame.drop(steps.index[steps == steps.shift()])
-    return table.holding(frame)
+    return table.holding(without_second_evaluations(frame, "step", "eval_loss"))
 
 
 def read_printed(text: str, file: Path) -> Table:

@@ -69,12 +69,13 @@ def read_points(text: str, file: Path) -> Table:
 
 def _measured(counts: pd.Series, unit: str | None, benchmark: Any) -> tuple[pd.Series, str]:
     """What MLPerf calls epochs are examples, tokens or steps in many of its benchmarks."""
-    if unit or benchmark == "gpt3":
-        return counts / (1 if unit else _GPT3_TOKENS), unit or "examples"
+    if unit:
+        return counts, unit
+    if benchmark == "gpt3":
+        return counts / _GPT3_TOKENS, "examples"
     if counts.max() > 10_000 or str(benchmark).startswith(("llama", "qwen")):
         return counts, "examples"
+    if benchmark in ("sd", "stable_diffusion"):
+        return counts, "updates"
     # The first DLRM counts the share of its one epoch from 1.
-    return counts - (benchmark == "dlrm"), "updates" if benchmark in (
-        "sd",
-        "stable_diffusion",
-    ) else "epochs"
+    return counts - (benchmark == "dlrm"), "epochs"

@@ -65,10 +65,8 @@ def _read_folder(files: Sequence[Path], notes: list[str]) -> tuple[pd.DataFrame,
         new, purged_from = list[Row](), math.inf
         for event in _events(file, notes):
             if event.session_log.status == event.session_log.START:
-                new, purged_from = (
-                    [x for x in new if x[1] < event.step],
-                    min(purged_from, event.step),
-                )
+                new = [x for x in new if x[1] < event.step]
+                purged_from = min(purged_from, event.step)
             for value in event.summary.value:
                 plugin = value.metadata.plugin_data
                 if value.HasField("simple_value"):

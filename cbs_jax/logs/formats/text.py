@@ -6,7 +6,7 @@ from pathlib import Path
 import pandas as pd
 
 from cbs_jax.logs import names
-from cbs_jax.logs.formats import PLANNED, huggingface
+from cbs_jax.logs.formats import PLANNED, huggingface, without_second_evaluations
 from cbs_jax.logs.table import Table
 
 _NAME = r"(?:global[ _])?steps?|iter(?:ation)?|epoch|(?:[a-z]+[ _/])?loss|consumed.samples"
@@ -59,10 +59,9 @@ def _read_megatron(lines: list[str], file: Path) -> Table:
         elif found := _VALIDATION.search(line):
             rows[number] = {"iteration": found[1], "validation loss": found[2]}
     frame = pd.DataFrame(rows.values(), index=list(rows))
+    # After training it evaluates again, on other batches.
+    frame = without_second_evaluations(frame, "iteration", "validation loss")
     table = Table(str(file), frame, "line", is_of_curves=True, unit="updates")
-    if "validation loss" in frame:  # After training it evaluates again, on other batches.
-        steps = frame["iteration"][frame["validation loss"].notna()]
-        table.frame = frame = frame.drop(steps.index[steps == steps.shift()])
     for name in {"global batch size", PLANNED} & {*frame}:
         frame[name] = frame[name].bfill().ffill()
     if len(sizes := frame.get("global batch size", pd.Series()).unique()) > 1:
