@@ -79,9 +79,8 @@ def read(source: Any, options: ReadingOptions, *, across_scales: bool = False) -
     sweeps = []
     for (optimizer, count), runs in groups.items():
         labels = {"optimizer": optimizer} if optimizer else {}
-        name = ", ".join(
-            [*labels.values(), f"{count} parameters"] if names_models else labels.values()
-        )
+        model = f"{count} parameters" if names_models else None
+        name = ", ".join(filter(None, [optimizer, model]))
         for sweep in _sweeps(runs, options, account):
             sweeps.append(dataclasses.replace(sweep, name=name, labels=labels, parameters=count))
     origin = f"Source: {path}, {counted(len(whole), 'run')}, from the trainer's own reports."
@@ -152,7 +151,7 @@ def _usual_length(starts: Sequence[Start]) -> int | None:
 def _judged(
     starts: Sequence[Start], target: float | None, account: Table
 ) -> list[tuple[Start, Run]]:
-    runs, causes = {}, {}
+    runs, causes = [], {}
     for place, start in enumerate(starts):
         last, (file, reports) = start.last, start
         sizes = {report.global_batch_size for report in reports} - {None}
@@ -164,14 +163,15 @@ def _judged(
             stopping_rule=REPORTED,
         )
         try:
-            runs[place] = _outcome(run, reports, target)
+            runs.append((start, _outcome(run, reports, target)))
         except Failure as failure:
             cause = str(failure).split(";")[0]
             cause = "changes its batch size on the way" if len(sizes) > 1 else cause
             causes[place] = f"the run in {file} {cause}"
     if target is None and len(causes) == len(starts):
         raise account.error(f"{causes[0]}, and no run has a final loss; give --target")
-    return [(starts[place], runs[place]) for place in account.leave_out(causes, len(starts))]
+    account.leave_out(causes, starts)
+    return runs
 
 
 def _outcome(run: Run, reports: Sequence[Report], target: float | None) -> Run:

@@ -64,9 +64,12 @@ def read_curves(table: Table, options: ReadingOptions) -> Curves:
     logged = _in_order(layout, metric, training, options)
     if not any(own.values.size for own, _ in logged):
         raise table.error(f"{quoted(metric)} has no values; name another with --loss-column")
-    empty = [row for row, (own, _) in enumerate(logged) if not (own.values.size or own.diverged)]
-    called = layout.called
-    rows = table.leave_out({x: f"{called[x]} has no {quoted(metric)}" for x in empty}, len(logged))
+    empty = {
+        row: f"{name} has no {quoted(metric)}"
+        for row, (name, (own, _)) in enumerate(zip(layout.called, logged, strict=True))
+        if not (own.values.size or own.diverged)
+    }
+    rows = table.leave_out(empty, range(len(logged)))
     layout, logged = layout.at(rows), [logged[row] for row in rows]
     curves = [own for own, _ in logged]
     rising = _rises(table, metric, curves, options)
@@ -103,7 +106,7 @@ def read_curves(table: Table, options: ReadingOptions) -> Curves:
         for row, (own, counts) in enumerate(logged)
     ]
 
-    kept = table.leave_out(_ramps(runs, figures), len(runs))
+    kept = table.leave_out(_ramps(runs, figures), range(len(runs)))
     if scale.is_guess and options.target is not None and any(x.values.size > 1 for x in curves):
         taken = np.full(len(runs), np.nan)
         taken[kept] = [curves[row].first_at(options.target, rising) for row in kept]
@@ -304,7 +307,7 @@ def _once(runs: Sequence[LoggedRun], table: Table) -> list[LoggedRun]:
         for row, own in enumerate(runs)
         if own.curve.values.size > 2 and own.steps.size < longest[start_of(own)].steps.size
     }
-    return [runs[row] for row in table.leave_out(causes, len(runs))]
+    return table.leave_out(causes, runs)
 
 
 def _resumes(later: LoggedRun, earlier: LoggedRun) -> bool:

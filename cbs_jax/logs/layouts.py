@@ -56,9 +56,8 @@ def is_wide(table: Table, options: ReadingOptions) -> bool:
     """Whether each run has its own column."""
     if any(_EXPORTED.fullmatch(name) for name in table.names) and not table.find("batch size"):
         return True
-    return not (
-        table.own(options.loss_column) or any(map(table.find, ("batch size", "run", "loss")))
-    )
+    has_usual_column = any(map(table.find, ("batch size", "run", "loss")))
+    return not (has_usual_column or table.own(options.loss_column))
 
 
 def read_wide(table: Table, options: ReadingOptions) -> Layout:

@@ -49,8 +49,9 @@ def read_crossings(table: Table, options: ReadingOptions, value: float) -> list[
         check_ended_at(table, value, sizes, taken, np.array([x.curve.values.sum() for x in logged]))
     if options.smooth not in (0, 1):
         _note_smoothing(table, runs, [_at_target(own, target, 0) for own in logged])
-    kept = table.leave_out(_untimed(logged, runs, table, target), len(runs))
-    return _with(traits, sweeps_to(target, ((logged[row].labels, runs[row]) for row in kept)))
+    labelled = [(own.labels, run) for own, run in zip(logged, runs, strict=True)]
+    kept = table.leave_out(_untimed(logged, runs, table, target), labelled)
+    return _with(traits, sweeps_to(target, kept))
 
 
 def _at_target(logged: LoggedRun, target: Target, smooth: float) -> Run:
@@ -144,7 +145,7 @@ def read_last_losses(table: Table, options: ReadingOptions) -> list[Sweep]:
     # Runs that were all stopped on the way may still have had equal data.
     if not any(map(_is_finished, logged)):
         logged = [own._replace(planned=np.nan) for own in logged]
-    logged = [logged[row] for row in table.leave_out(_without_end(logged, metric), len(logged))]
+    logged = table.leave_out(_without_end(logged, metric), logged)
     _check_lags([x for x in logged if x.planned > 0 and not x.curve.diverged], metric, table)
     losses = [float(own.curve.values[-1]) if own.curve.values.size else math.nan for own in logged]
     if options.smooth != 1 and (steadier := _without_noise(logged, metric)):

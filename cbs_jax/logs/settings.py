@@ -252,16 +252,20 @@ def _with_swept(
     """Adds each setting that was tried at several sizes, beside another value of its own."""
     unread = []
     for name in (x for x in table.names if x not in table.used and not _INCIDENTAL.search(x)):
-        is_tuned = names.rank(name, "tuned setting") is not None
-        is_setting = name == REMAINDER or names.SETTING.match(name) or is_tuned
-        if is_setting or (options.runs is not None and not names.is_known(name)):
-            recurs = _recurs(cells := table.text(name), sizes)
-            has_rival = recurs and cells.groupby([sizes, *labels.values()]).nunique().max() > 1
-            is_only_sign = name == REMAINDER and not labels and table.settings is None
-            if is_setting and (has_rival or (recurs and is_only_sign)):
-                labels["name" if name == REMAINDER else name.split(".", 1)[-1]] = _read(table, name)
-            elif has_rival or (names.SETTING.match(name) and cells.nunique() > 1):
-                unread.append(name)
+        is_recorded = names.SETTING.match(name)
+        is_setting = is_recorded or name == REMAINDER or names.having([name], "tuned setting")
+        is_from_runs = options.runs is not None and not names.is_known(name)
+        if not (is_setting or is_from_runs):
+            continue
+        cells = table.text(name)
+        recurs = _recurs(cells, sizes)
+        has_rival = recurs and cells.groupby([sizes, *labels.values()]).nunique().max() > 1
+        # Where nothing else is known of the runs, names that recur are enough.
+        is_only_sign = recurs and name == REMAINDER and not labels and table.settings is None
+        if is_setting and (has_rival or is_only_sign):
+            labels["name" if name == REMAINDER else name.split(".", 1)[-1]] = _read(table, name)
+        elif has_rival or (is_recorded and cells.nunique() > 1):
+            unread.append(name)
     if unread:
         table.notes.append(f"The runs also differ in {listed(unread)}; --by would tell them apart.")
     return labels

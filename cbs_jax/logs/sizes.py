@@ -34,33 +34,35 @@ def whole_sizes(table: Table, options: ReadingOptions) -> Floats:
 def _factors(table: Table, size: str, options: ReadingOptions) -> dict[str, Floats]:
     """A tool knows what its size leaves out. Of any other size, the name or the user has to say."""
     rank, given = names.rank(size, "batch size"), _given_factors(table, options.devices)
-    if rank == 0:
+    if rank == 0:  # Such as global_batch_size.
         return given
     if DEVICES in table.names:
         return _with_recorded(table, given)
-    found = {role: table.find(role) for role in ("devices", "nodes", "accumulation")}
-    if found["devices"] and names.rank(found["devices"], "devices") == 0:
-        del found["nodes"]
-    beside = {quoted(x): counts_in(table, x) for x in found.values() if x}
+    devices, accumulation = table.find("devices"), table.find("accumulation")
+    counts_all_nodes = devices and names.rank(devices, "devices") == 0
+    columns = devices, None if counts_all_nodes else table.find("nodes"), accumulation
+    beside = {name: counts_in(table, name) for name in columns if name}
     if rank == names.PER_DEVICE_RANK:
-        if not (given or found["devices"]):
+        if not (given or devices):
             raise table.error(
                 f"{quoted(size)} is one device's batch; give --devices, the number of such "
                 "batches in an update (1 if there is just one)"
             )
-        # One number cannot stand for an accumulation that differs between the runs.
-        name = quoted(found["accumulation"])
-        return given | {x: y for x, y in beside.items() if not given or (x == name and np.ptp(y))}
+        if given:  # One number cannot stand for an accumulation that differs between the runs.
+            beside = {name: x for name, x in beside.items() if name == accumulation and np.ptp(x)}
+        return given | {quoted(name): counts for name, counts in beside.items()}
+    if given:
+        return given
     has_parts = any(names.rank(x, "batch size") == names.PER_DEVICE_RANK for x in table.names)
-    doubts = [x for x in found.values() if x and beside[quoted(x)].max() > 1]
-    if doubts and rank is not None and not (given or has_parts):
+    doubts = [name for name, counts in beside.items() if counts.max() > 1]
+    if doubts and rank is not None and not has_parts:
         raise table.error(
             f"{quoted(size)} may be one device's batch, beside {names.listed(doubts)}; give "
             f"--devices {quoted(','.join(doubts))} to multiply it, or --devices 1 if it is whole"
         )
-    if names.SETTING.match(size) and not given:
+    if names.SETTING.match(size):
         table.notes.append(f"{quoted(size)} is taken as a whole update's; if not, give --devices.")
-    return given
+    return {}
 
 
 def counts_in(table: Table, name: str) -> Floats:

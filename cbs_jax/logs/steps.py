@@ -50,9 +50,8 @@ def read_steps(table: Table, options: ReadingOptions) -> list[Sweep]:
         named = {"name": column} if len(columns) > 1 and not is_seed else {}
         for row, (status, steps) in enumerate(_outcomes(table, column, runs, options)):
             rule = rules[row] or None
-            run = runs.run(
-                row, status=status, steps=steps, seconds=seconds[row], rate_rule=rule, **seed
-            )
+            outcome = {"status": status, "steps": steps, "seconds": seconds[row]}
+            run = runs.run(row, rate_rule=rule, **outcome, **seed)
             found.append((runs.groups[row] | named | ({"lr": rule} if rule else {}), run))
     return sweeps_to(Target(), found)
 

@@ -89,7 +89,7 @@ def sweeps_on_equal_data(
             placed.append((ended.labels, data, ended.length, run))
     if len(causes) > len(placed):
         raise account.error(f"{causes[0]}; judge runs on unequal data at a --target")
-    account.leave_out(causes, len(runs))
+    account.leave_out(causes, runs)
     return sweeps_on_budgets(placed)
 
 

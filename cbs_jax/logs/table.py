@@ -3,7 +3,8 @@
 import contextlib
 import dataclasses
 import functools
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -13,6 +14,7 @@ from cbs_jax.errors import InputError
 from cbs_jax.logs import names, numerals
 from cbs_jax.logs.names import listed, quoted
 
+T = TypeVar("T")
 TEXT = "string[pyarrow]"
 # The column that has each row's key to the `settings`.
 LOG_NAME = "name of the log"
@@ -180,12 +182,12 @@ class Table:
         self.require(whole | np.isnan(values), name, "give a whole number, 1 or more")
         return values
 
-    def leave_out(self, causes: dict[int, str], count: int) -> list[int]:
-        """Notes why some of `count` runs are left out, and returns the others' places."""
-        if causes and len(causes) == count:
+    def leave_out(self, causes: dict[int, str], runs: Sequence[T]) -> list[T]:
+        """Notes why the runs at some places are left out, and returns the others."""
+        if causes and len(causes) == len(runs):
             raise self.error(f"{next(iter(causes.values()))}, and no run is left; add others")
         self.notes += [f"Left out: {cause}." for cause in causes.values()]
-        return [place for place in range(count) if place not in causes]
+        return [run for place, run in enumerate(runs) if place not in causes]
 
     def require(self, valid: Any, name: str, problem: str) -> None:
         """Raises at the first row that is not `valid`."""

@@ -134,7 +134,7 @@ def _parts(
         raise InputError(
             f"{option(min(reading))} is for reading logs; drop it, or name a scan's runs.csv"
         )
-    return list(parts.values())
+    return [part.for_target(asked.get("target")) for part in parts.values()]
 
 
 def _studies_in(source: Any, *, is_read_as_table: bool) -> Sequence[Evidence]:
