@@ -36,7 +36,7 @@ _SETTINGS = "global_batch_size", "learning_rate", "seed", "max_steps", "paramete
 _NO_END = 2**52
 
 
-class Start(NamedTuple):
+class ReportFile(NamedTuple):
     """The reports of one start of a run, or of several that go on from one another."""
 
     file: Path
@@ -87,9 +87,9 @@ def read(source: Any, options: ReadingOptions, *, across_scales: bool = False) -
     return Evidence.of_sweeps(sweeps, list(dict.fromkeys([origin, *account.notes])))
 
 
-def _starts(files: Sequence[Path], account: Table) -> list[Start]:
+def _starts(files: Sequence[Path], account: Table) -> list[ReportFile]:
     """A file has several if its steps go back."""
-    starts: list[Start] = []
+    starts: list[ReportFile] = []
     for file in files:
         try:
             check_size(file.stat().st_size, file)
@@ -104,14 +104,14 @@ def _starts(files: Sequence[Path], account: Table) -> list[Start]:
             continue
         for before, report in zip([None, *reports], reports, strict=False):
             if before is None or report.step < before.step:
-                starts.append(Start(file, []))
+                starts.append(ReportFile(file, []))
             starts[-1].reports.append(report)
     return [start for start in starts if any(x.global_batch_size for x in start.reports)]
 
 
-def _joined(starts: Sequence[Start], account: Table) -> list[Start]:
+def _joined(starts: Sequence[ReportFile], account: Table) -> list[ReportFile]:
     """One for each run, however often it was resumed or started again."""
-    runs: dict[tuple[Any, ...], list[Start]] = {}
+    runs: dict[tuple[Any, ...], list[ReportFile]] = {}
     for start in sorted(starts, key=lambda x: (x.reports[0].step, x.reports[-1].step)):
         same, first = runs.setdefault(start.settings, []), start.reports[0].step
         twins = [run for run in same if _repeats(start, run)]
@@ -132,7 +132,7 @@ def _joined(starts: Sequence[Start], account: Table) -> list[Start]:
     return [run for same in runs.values() for run in same]
 
 
-def _repeats(start: Start, run: Start) -> bool:
+def _repeats(start: ReportFile, run: ReportFile) -> bool:
     """Whether they share steps, and have the same losses there."""
     known, own = ({x.step: x.loss for x in each.reports[::-1]} for each in (run, start))
     pairs = [(loss, known[step]) for step, loss in own.items() if step in known]
@@ -140,7 +140,7 @@ def _repeats(start: Start, run: Start) -> bool:
     return bool(pairs) and all(same)
 
 
-def _usual_length(starts: Sequence[Start]) -> int | None:
+def _usual_length(starts: Sequence[ReportFile]) -> int | None:
     """The mean tokens in an example, if all runs agree on it, though examples may differ."""
     counts = [(start.last.tokens, start.last.examples) for start in starts]
     lengths = [tokens / examples for tokens, examples in counts if tokens and examples]
@@ -149,8 +149,8 @@ def _usual_length(starts: Sequence[Start]) -> int | None:
 
 
 def _judged(
-    starts: Sequence[Start], target: float | None, account: Table
-) -> list[tuple[Start, Run]]:
+    starts: Sequence[ReportFile], target: float | None, account: Table
+) -> list[tuple[ReportFile, Run]]:
     runs, causes = [], {}
     for place, start in enumerate(starts):
         last, (file, reports) = start.last, start
