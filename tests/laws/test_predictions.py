@@ -150,7 +150,8 @@ def test_runs_that_went_wrong_do_not_move_the_answer(wrong):
     assert group.b_star.value == pytest.approx(1000, rel=0.1)
     assert group.recommended.value == pytest.approx(true_limit(1e8), rel=0.1)
     assert group.backtest.regret < 1e-3
-    assert ("At 5 of" if np.isnan(wrong) else "5 results") in " ".join(group.caveats)
+    has_diverged = np.isnan(wrong) or wrong == 0
+    assert ("At 5 of" if has_diverged else "5 results") in " ".join(group.caveats)
 
 
 @pytest.mark.slow
