@@ -14,7 +14,7 @@ from cbs_jax.logs.formats import BATCHES, NOMINAL, PLANNED
 from cbs_jax.logs.layouts import SCHEDULED, Layout, is_wide, read_long, read_wide
 from cbs_jax.logs.names import listed, quoted
 from cbs_jax.logs.options import ReadingOptions
-from cbs_jax.logs.series import LoggedCurve
+from cbs_jax.logs.series import LoggedCurve, gap_in, starts_late
 from cbs_jax.logs.settings import RunSettings, read_lengths, read_settings
 from cbs_jax.logs.sizes import counts_in
 from cbs_jax.logs.sweeps import Labels
@@ -145,16 +145,25 @@ def _choose_metrics(layout: Layout, options: ReadingOptions) -> tuple[str, str]:
         return metric, metric
     if not training:
         unusual = [x for x in metrics if names.is_loss(x) or x not in layout.runs.names]
-        metric = only(names.best(list(filter(varies, losses)) or losses, "loss") or unusual)
+        usual = list(filter(varies, losses)) or held_out or losses
+        if not others:  # With no whole training loss, val/box_loss is only one of several terms.
+            usual = [x for x in usual if names.rank(x, "held-out loss") != names.PARTIAL_LOSS_RANK]
+        metric = only(names.best(usual, "loss") or unusual)
         return metric, metric
     for metric in sorted(held_out, key=lambda name: names.rank(name, "loss") or 0):
         is_alike = _have_one_axis(layout, metric, training[0])
         if is_alike and _serves(layout, metric, training[0], options):
+            if names.rank(metric, "held-out loss") == names.PARTIAL_LOSS_RANK:
+                only(held_out)  # Of several sets or terms, the user has to choose.
             note = f"The held-out loss is used; --loss-column {quoted(training[0])} says otherwise."
             layout.runs.notes.append(note)
             return metric, training[0]
     if held_out:
         layout.runs.notes.append(f"{listed(held_out)} is logged too rarely to judge every run.")
+    # A mean over each epoch is as rare as an evaluation, and lags too.
+    by_step = [name for name in others if name.endswith("step") and varies(name)]
+    if by_step and options.target is not None and len(training) == 1:
+        training = training if _serves(layout, training[0], by_step[0], options) else by_step
     return only(training), training[0]
 
 
@@ -182,7 +191,7 @@ def _serves(layout: Layout, metric: str, training: str, options: ReadingOptions)
         else:
             is_curve = last and np.ptp(own.values) and own.values[own.counts.argmin()] > target
             # A resumed run has the start of its curve in another log.
-            served.append(bool(is_curve or (last and _starts_late(np.unique(other.counts)))))
+            served.append(bool(is_curve or (last and starts_late(np.unique(other.counts)))))
             matters = other.values.min() <= target
         if matters and not served[-1]:
             return False
@@ -273,7 +282,7 @@ def _ramps(runs: Sequence[LoggedRun], figures: Sequence[Figures]) -> dict[int, s
 def _joined(runs: Sequence[LoggedRun], table: Table) -> list[LoggedRun]:
     """A log that starts late goes on from one with the same settings, which ends about there."""
     whole = dict(enumerate(runs))
-    late = [row for row, x in whole.items() if _starts_late(x.steps)]
+    late = [row for row, x in whole.items() if starts_late(x.steps)]
     for row in sorted(late, key=lambda row: (runs[row].steps[0], runs[row].steps[-1])):
         later = whole[row]
         found = [place for place, earlier in whole.items() if _resumes(later, earlier)]
@@ -318,13 +327,4 @@ def _resumes(later: LoggedRun, earlier: LoggedRun) -> bool:
     is_same_rate = one.learning_rate == other.learning_rate or later.has_schedule
     if not (is_same_rate and earlier.steps.size and earlier.steps[0] < later.steps[0]):
         return False
-    return bool(later.steps[0] - 2 * _gap_in(later.steps) <= earlier.steps[-1] < later.steps[-1])
-
-
-def _starts_late(steps: Floats) -> bool:
-    return steps.size > 1 and bool(steps[0] > 1.5 * _gap_in(steps))
-
-
-def _gap_in(steps: Floats) -> float:
-    """The updates between a log's first entries."""
-    return float(np.diff(steps[:4]).max(initial=0))
+    return bool(later.steps[0] - 2 * gap_in(later.steps) <= earlier.steps[-1] < later.steps[-1])

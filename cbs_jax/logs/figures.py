@@ -45,26 +45,32 @@ class Bounds(NamedTuple):
 
 
 class Figures(NamedTuple):
-    """A run's steps in an epoch, and its examples in a step by a counter or by Trainer's rates."""
+    """A run's steps in an epoch, and its examples in a step by a counter or by Trainer's rates.
+
+    Its `data` in a step may be in tokens, and so shows only whether the size changes.
+    """
 
     name: str
     epoch_steps: Bounds
     counted: Bounds
     summary: Bounds
+    data: Bounds
 
     @property
     def change(self) -> str | None:
         """What shows that its batch size changes on the way, if anything does."""
         if self.epoch_steps.changes:
             return "epochs"
-        return "samples seen" if self.counted.changes else None
+        if self.counted.changes:
+            return "samples seen"
+        return "tokens" if self.data.changes else None
 
 
 def read_figures(
     layout: Layout, training: str, unit: str | None, options: ReadingOptions
 ) -> list[Figures]:
     """For each run, beside the steps at which it logged the loss `training`."""
-    counters = ("epoch", "examples so far") if unit in (None, "updates") else ()
+    counters = ("epoch", "examples so far", "data so far") if unit in (None, "updates") else ()
     metrics = {x: _logged(layout, x) for x in (*counters, "examples a second", "steps a second")}
     curves = {role: layout.curves_of(name) for role, name in metrics.items() if name}
     found = []
@@ -77,7 +83,9 @@ def read_figures(
             epochs = np.where(is_training, epochs, np.nan)
         counted = Bounds.of(own.get("examples so far", absent), steps, 1, 1)
         summary = _ratio(own.get("examples a second", absent), own.get("steps a second", absent))
-        found.append(Figures(name, _epoch_steps(steps, epochs), counted, summary))
+        # Examples differ in length, which takes a few steps to even out.
+        data = Bounds.of(own.get("data so far", absent), steps, 4, 4)
+        found.append(Figures(name, _epoch_steps(steps, epochs), counted, summary, data))
     return found
 
 
@@ -135,7 +143,7 @@ def _measured(
     figures: Figures, size: int, table: Table, unit: str | None, options: ReadingOptions
 ) -> float:
     """The size that a run's own figures show, which is `size` if they agree, or else NaN."""
-    name, epoch, counted, summary = figures
+    name, epoch, counted, summary, _ = figures
     shown, what = (summary, "its summary") if summary.low else (counted, "its samples seen")
     if not shown.low and options.examples_per_epoch and epoch.low > 1:
         shown = Bounds(*(options.examples_per_epoch / x for x in reversed(epoch)))

@@ -15,6 +15,7 @@ from cbs_jax.logs import names
 from cbs_jax.logs.names import quoted
 from cbs_jax.logs.options import ReadingOptions
 from cbs_jax.logs.settings import read_lengths, run_numbers
+from cbs_jax.logs.sizes import whole_sizes
 from cbs_jax.logs.steps import read_runs, read_statuses, speaks_of_a_target, wide_columns
 from cbs_jax.logs.sweeps import sweeps_on_budgets
 from cbs_jax.logs.table import Table
@@ -23,6 +24,8 @@ from cbs_jax.logs.table import Table
 _MOST = 0.75
 # A count of tokens may leave out padding, and so be smaller by up to this factor.
 _PADDING = 4
+# A column that may say how long a run was, as warmup_steps does not.
+_LENGTH = re.compile(r"(?i)(?!.*(warm|accum|eval|log|save)).*(step|iter|update)")
 
 
 def holds_final_losses(table: Table, options: ReadingOptions) -> bool:
@@ -42,22 +45,23 @@ def holds_final_losses(table: Table, options: ReadingOptions) -> bool:
         return False
     keys = [table.find("learning rate"), table.find("parameters")]
     keys += names.having(table.names, "tuned setting")
-    if not final and run_numbers(table, options, *keys).max() + 1 < len(table):
+    if not final and table.axis() and run_numbers(table, options, *keys).max() + 1 < len(table):
         return False  # A run has several rows, as a curve does.
     if table.find("steps") or budget_column(table):
-        return has_equal_data(table, batch)
+        return has_equal_data(table, options)
     if epochs := table.find("epochs"):
         return bool(table.text(epochs).nunique() == 1)
     # Nothing says how long the runs were, so nothing may hint that they differed.
-    if wide_columns(table) or re.search("step|iter|update", " ".join(table.names).lower()):
+    if wide_columns(table) or any(map(_LENGTH.match, table.names)):
         return False
     named = {loss, batch, table.find("learning rate"), *map(table.own, options.by)}
-    return bool(final) or all(names.is_known(x) or x in named for x in table.names)
+    is_stated = final or options.loss_column or options.last_loss
+    return bool(is_stated) or all(names.is_known(x) or x in named for x in table.names)
 
 
-def has_equal_data(table: Table, batch: str) -> bool:
+def has_equal_data(table: Table, options: ReadingOptions) -> bool:
     """Whether different sizes share their budgets, by the steps or else by a column of data."""
-    sizes, budget = table.numbers(batch, counts=True), budget_column(table)
+    sizes, budget = whole_sizes(table, options), budget_column(table)
     # A column of examples could be the data set's size, so any steps must bear it out.
     if not (steps := table.find("steps")):
         return budget is not None and _shared(_budgets(table, budget, sizes), sizes) >= _MOST
@@ -70,9 +74,7 @@ def has_equal_data(table: Table, batch: str) -> bool:
 
 def read_final_losses(table: Table, options: ReadingOptions) -> list[Sweep]:
     """The sweeps of the rows that have ended, of a table that `holds_final_losses`."""
-    given = options.loss_column
-    column = table.named(given) if given else table.choose("final loss", "--loss-column")
-    column = column or table.find("held-out loss") or table.find("loss") or _only_score(table) or ""
+    column = table.named(options.loss_column) if options.loss_column else _final_column(table)
     is_loss = names.is_loss(column) or column == "value"
     if (rises := options.higher_is_better) is None and (is_loss or names.is_score(column)):
         rises = not is_loss
@@ -85,11 +87,10 @@ def read_final_losses(table: Table, options: ReadingOptions) -> list[Sweep]:
     runs, (finished, diverged) = read_runs(table, options), read_statuses(table)
     losses = table.numbers(column, "final loss")
     if rises:
-        top = 10.0 ** math.ceil(math.log10(np.fmax.reduce(losses, initial=1)))
-        table.notes.append(f"A run's final loss is {top:g} minus its {quoted(column)}.")
-        losses = np.round(top - losses, 12)
+        losses = np.round(ceiling_of(losses, column, table) - losses, 12)
     elif (losses > 0).any() and losses[losses > 0].min() > np.median(losses[losses > 0]) / 10:
-        losses[losses == 0] = np.nan  # As Trainer logs a NaN. No other run came near 0.
+        # No other run came near 0. Trainer logs that for NaN, and scripts write -1 or -999.
+        losses[(losses <= 0) & (losses % 1 == 0)] = np.nan
     if lost := np.count_nonzero(finished & np.isnan(losses)):
         table.notes.append(f"There is no finite loss in {lost:,} rows, which count as diverged.")
     if left := np.count_nonzero(~finished & ~diverged):
@@ -133,6 +134,22 @@ def read_final_losses(table: Table, options: ReadingOptions) -> list[Sweep]:
                 "--by, or add a seed column if they are repeats"
             )
     return sweeps
+
+
+def ceiling_of(scores: Floats, metric: str, table: Table) -> float:
+    """The number, such as 1 or 100, from which a score is subtracted to make it a loss."""
+    top = 10.0 ** math.ceil(math.log10(np.fmax.reduce(scores, initial=1)))
+    table.notes.append(f"A run's final loss is {top:g} minus its {quoted(metric)}.")
+    return top
+
+
+def _final_column(table: Table) -> str:
+    """A held-out loss is preferred, even to a training loss that is called final."""
+    final = table.find("final loss")
+    is_held_out = final and names.rank(final, "final loss") == 0
+    held_out = None if is_held_out else table.choose("held-out loss", "--loss-column")
+    column = held_out or table.choose("final loss", "--loss-column")
+    return column or table.find("loss") or _only_score(table) or ""
 
 
 def _only_score(table: Table) -> str | None:

@@ -90,7 +90,8 @@ def read_wide(table: Table, options: ReadingOptions) -> Layout:
             values = [np.where(np.isinf(x), np.nan, x) for x in values]
         for x in values:
             table.require(np.isfinite(steps) | ~np.isfinite(x), axis, "give the step")
-        return [LoggedCurve(steps, x, gaps, np.fmax.reduce(steps)) for x in values]
+        curves = (LoggedCurve(steps, x, gaps, np.fmax.reduce(steps)) for x in values)
+        return [curve.without_fillers(metric) for curve in curves]
 
     table.notes.append(f"Each of {len(runs)} runs has its own columns.")
     about = table.holding(pd.DataFrame({"run": runs}))
@@ -132,6 +133,7 @@ def read_long(table: Table, options: ReadingOptions) -> Layout:
         table.require(np.isfinite(steps) | ~np.isfinite(values), axis, "give the step")
         whole = LoggedCurve(steps, values, times)
         curves = [whole.at(same)._replace(furthest=np.fmax.reduce(steps[same])) for same in rows]
+        curves = [curve.without_fillers(metric) for curve in curves]
         return curves if tags is not None else list(map(_with_empty_end, curves))
 
     runs = table.frame.iloc[[same[np.isfinite(steps[same]).argmax()] for same in rows]]
@@ -158,7 +160,8 @@ def _axis(table: Table, options: ReadingOptions) -> tuple[str, Floats]:
     name = table.named(*options.steps_column) if options.steps_column else table.axis(logged=True)
     if not name:
         raise table.error(
-            f"found no steps among {listed(table.names)}; name them with --steps-column"
+            f"found no steps among {listed(table.names)}; name them with --steps-column, or if "
+            "each row is a run, its final loss with --loss-column"
         )
     steps = table.numbers(name, "steps", counts="epoch" not in name.lower())
     table.require(~(steps < 0), name, "a step cannot be negative")

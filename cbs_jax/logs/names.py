@@ -7,7 +7,11 @@ from collections.abc import Iterable, Sequence
 
 _TRAINING, _HELD_OUT = "train(ing)?", "(val|valid|validation|eval|test)"
 _SPLITS = "val|valid|validation|dev|heldout", "eval|evaluation", "test"
-_HELD_OUT_LOSSES = tuple(rf"({x})(epoch)?loss(epoch)?|loss({x})" for x in _SPLITS)
+_HELD_OUT_LOSSES = (
+    *(rf"({x})(epoch)?loss(epoch)?|loss({x})" for x in _SPLITS),
+    # Of one set or one term, as in eval_wiki_loss. Not value_loss, nor a run's val_bs32_loss.
+    rf"(?!value|.*(bs|batch|size)\d){_HELD_OUT}\w*loss(epoch)?(dataloaderidx\d+)?",
+)
 # For each role, patterns for a `simplified` name, the most telling first.
 ROLES = {
     "batch size": (
@@ -19,11 +23,13 @@ ROLES = {
     ),
     "devices": (
         r"worldsize|(dp|dataparallel)size",
-        r"(n|num|numberof)?(gpus|devices|processes|replicas|chips|tpus)|(n|num)gpu|(gpu|device)count",
+        r"(n|num|numberof)?(gpus|devices|processes|replicas|chips|tpus)|(n|num)gpu|(gpu|device)count"
+        r"|(n|num)?(gpus?|devices|procs?)pernode",
     ),
     "nodes": (r"(n|num)?nodes",),
     "accumulation": (
-        r"(grad(ient)?)?accum(ulat(e|ion))?(grad)?(steps|batches|iters?)?|gradacc(steps)?|updatefreq",
+        r"(n|num)?(grad(ient)?)?accum(ulat(e|ion))?(grad)?(steps?|batches|iters?)?|gas?"
+        r"|gradacc(steps)?|acc(steps|iters?)|updatefreq|(n|num)microbatches",
     ),
     "steps": (
         r"(steps|iter(ation)?s|updates|epochs|samples|examples|tokens)to(target|result|conver\w+)",
@@ -39,7 +45,7 @@ ROLES = {
     "epochs": (r"epoch(num)?", r"(n|num|max)?(train)?epochs"),
     "most steps": (r"(max|total)(train)?(steps|iters|iterations)",),
     "loss": (
-        rf"{_TRAINING}(epoch)?loss(epoch)?|losstrain",
+        rf"(reduced)?{_TRAINING}(epoch)?loss(epoch)?|losstrain",
         r"(epoch)?loss(epoch)?",
         rf"({_TRAINING})?lossstep",
         r"lmloss",
@@ -63,7 +69,7 @@ ROLES = {
         r"|elapsed|duration",
         r"wall(clock)?(time)?(s|sec|seconds)?|timestamp",
     ),
-    "seed": (r"(random)?seed|trial|repeat|replicate",),
+    "seed": (r"(random)?seed|trial|rep(eat|etition|licate)?",),
     "status": (r"status", r"reached(target)?|converged", r"state"),
     "metric": (r"tag|metric|key",),
     "optimizer": (r"optimi[sz]er(name)?|optim|opt",),
@@ -73,7 +79,7 @@ ROLES = {
     "hyperparameters": (r"hyperparameters",),
     "stopping_rule": (r"stoppingrule",),
 }
-PER_DEVICE_RANK = 2
+PER_DEVICE_RANK, PARTIAL_LOSS_RANK = 2, len(_SPLITS)
 GROUP_ROLES = "optimizer", "model", "dataset"
 # Trackers file their columns under these. The first are settings, and may be nested.
 SETTING = re.compile(r"^(config|params?|hparams|args)[./]")
@@ -89,6 +95,9 @@ IN_A_NAME = {
     "batch size": rf"{_START}(?:batch[-_ ]?size|batch|g?bsz?|b)[-_=: ]*(\d+){_WHOLE}|^(\d+)$",
     "learning rate": rf"{_START}(?:lr|learning[-_ ]?rate)[-_=: ]*(\d*\.?\d+(?:e-?\d+)?)",
     "seed": rf"{_START}(?:seed|s|trial|rep)[-_=: ]*(\d+)",
+    "accumulation": rf"{_START}(?:gas?|grad_?acc|(?:grad)?accum[a-z_]*|acc)[-_=]?(\d+){_WHOLE}",
+    "devices": rf"(\d+)(?:x?gpu|x[ahv]100)s?|{_START}(?:n?gpus?|devices|dp)[_=]?(\d+)",
+    "nodes": rf"(\d+)nodes?|{_START}n?nodes[_=]?(\d+)",
 }
 
 

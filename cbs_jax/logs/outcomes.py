@@ -13,6 +13,7 @@ from cbs_jax.core.run import Floats, Run, Status
 from cbs_jax.core.sweep import Sweep
 from cbs_jax.logs import names
 from cbs_jax.logs.curves import LoggedRun, read_curves
+from cbs_jax.logs.final_losses import ceiling_of
 from cbs_jax.logs.judging import is_noisy, trend_of
 from cbs_jax.logs.names import quoted
 from cbs_jax.logs.options import ReadingOptions
@@ -135,10 +136,8 @@ def read_last_losses(table: Table, options: ReadingOptions) -> list[Sweep]:
         raise table.error("give --target or --last-loss, and not both")
     metric, rising, logged, traits = read_curves(table, options)
     if rising:
-        raise table.error(
-            f"--last-loss needs a loss that falls, and {quoted(metric)} is none; name one with "
-            "--loss-column"
-        )
+        top = ceiling_of(np.concatenate([own.curve.values for own in logged]), metric, table)
+        logged = [x._replace(curve=x.curve._replace(values=top - x.curve.values)) for x in logged]
     table.notes.append(f"A run is judged by its last value of {quoted(metric)}.")
     if options.smooth not in (0, 1):
         table.notes.append("--smooth is not applied, since it lags most in the shortest runs.")

@@ -36,7 +36,8 @@ def read_logs(source: Any, **given: Any) -> Evidence:
 
 def read_budgets(table: Table, options: ReadingOptions) -> list[Sweep]:
     """The sweeps of a table of final losses, or of curves that are judged by their ends."""
-    return (read_last_losses if options.last_loss else read_final_losses)(table, options)
+    are_curves = options.last_loss and (table.axis() or not holds_final_losses(table, options))
+    return (read_last_losses if are_curves else read_final_losses)(table, options)
 
 
 def read_targets(table: Table, options: ReadingOptions) -> list[Sweep]:

@@ -204,8 +204,8 @@ def _check_unequal_data(table: Table, options: ReadingOptions) -> None:
     """Raises if a table that is about to be read as steps to a target has fixed budgets."""
     if options.target is not None or options.steps_column or speaks_of_a_target(table):
         return
-    budget, batch = final_losses.budget_column(table), table.find("batch size")
-    if budget and batch and _is_shared(table, budget) and final_losses.has_equal_data(table, batch):
+    budget = table.find("batch size") and final_losses.budget_column(table)
+    if budget and _is_shared(table, budget) and final_losses.has_equal_data(table, options):
         raise table.error(
             "the sizes trained on equal data, so they are judged by their final losses; say which "
             f"of {names.listed(table.names)} has those with --final-loss-column, or for curves "

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from cbs_jax.core.run import Floats, Run
+from cbs_jax.logs import names
 from cbs_jax.logs.judging import Judge
 from cbs_jax.logs.table import Table
 
@@ -15,6 +16,9 @@ from cbs_jax.logs.table import Table
 DATE = 1e8
 # A fall to this share of the last loss is shown to the judge, with so many values before it.
 _SUSPECT, _RECENT = 1e-3, 8
+_FALSE_ZERO = (
+    "A jump to about 0 is taken for NaN. If it is real, add 1 to the losses and the target."
+)
 
 
 class LoggedCurve(NamedTuple):
@@ -38,12 +42,23 @@ class LoggedCurve(NamedTuple):
             counts=self.counts[rows], values=self.values[rows], times=self.times[rows]
         )
 
+    def without_fillers(self, metric: str) -> "LoggedCurve":
+        """Loops write -1 where they have no loss, and 0 between evaluations. Both are like NaN."""
+        values, is_filler = self.values, self.values == -1
+        if not names.is_loss(metric) or (values[~is_filler] < 0).any():
+            return self
+        last = np.flatnonzero((values > 0) & np.isfinite(values)).max(initial=0)
+        if names.having([metric], "held-out loss") and (values[:last] == 0).any():
+            is_filler |= values == 0
+        return self._replace(values=np.where(is_filler, np.inf, values))
+
     def in_order(self, called: str, table: Table, *, is_loss: bool) -> "LoggedCurve":
         """A finite value for each count, without those that a restart discarded."""
         own = self.at(np.isfinite(self.values))._ordered(called, table)
         lost = self.counts[np.isinf(self.values)]
         if is_loss and (is_false := _stand_for_nan(own.values)).any():
             own, lost = own.at(~is_false), np.append(lost, own.counts[is_false])
+            table.notes.append(_FALSE_ZERO)
         if not lost.size:
             return own
         # It may go on after a skipped update, and some write NaN between their evaluations.
@@ -120,6 +135,16 @@ def judged(steps: Sequence[int], losses: Floats, target: float | None) -> Run:
     return judge.record()
 
 
+def starts_late(steps: Floats) -> bool:
+    """Whether a log begins on the way, as that of a resumed run does."""
+    return steps.size > 1 and bool(steps[0] > 1.5 * gap_in(steps))
+
+
+def gap_in(steps: Floats) -> float:
+    """The updates between a log's first entries."""
+    return float(np.diff(steps[:4]).max(initial=0))
+
+
 def _stand_for_nan(losses: Floats) -> np.ndarray:
     """Which are the 0, or almost 0, that some tools log for NaN, and not the end of a descent."""
     before = np.append(math.inf, losses)[:-1]
@@ -128,5 +153,9 @@ def _stand_for_nan(losses: Floats) -> np.ndarray:
         shown = np.unique([0, *range(max(place - _RECENT, 0), min(place + 2, losses.size))])
         if judged((shown + 1).tolist(), losses[shown], None).diverged:
             level = _SUSPECT * before[place] if place else 0
-            return np.asarray((np.arange(losses.size) >= place) & (np.abs(losses) <= level))
+            is_false = (np.arange(losses.size) >= place) & (np.abs(losses) <= level)
+            # Trainer logs means, so the one in which NaN began is too low by its share of zeros.
+            if place > 1 and losses[place] == 0 and losses[place - 1] < losses[place - 2]:
+                is_false[place - 1] = True
+            return np.asarray(is_false)
     return np.full(losses.size, False)

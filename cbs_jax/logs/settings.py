@@ -30,14 +30,14 @@ from cbs_jax.logs.table import LOG_NAME, Table
 REMAINDER = "rest of the name"
 # What the columns of a pattern's own labels start with.
 LABEL = "label "
-_COUNTERS = r"(?<![a-z])((version|ga|accum|part)[-_=]?\d+|(resumed?|restart(ed)?)\d*)"
+_COUNTERS = r"(?<![a-z])((version|part)[-_=]?\d+|(resumed?|restart(ed)?)\d*)"
 _ROLES = *names.IN_A_NAME, *GROUP_ROLES
 _FACTORS = "devices", "nodes", "accumulation"
 # Settings that say where and how long a run trains, or that follow from its size.
 _INCIDENTAL = re.compile(
     r"(?i)seed|accum|batch.?size|max.?(steps|iters)|(run|exp|config).?name|(?<![a-z])(fold|batch|devices?"
     r"|gpus?|workers|dir|id|time|date|log|logging|save|resume|ckpt|port|host|version|project|output"
-    r"|eval|epochs|checkpoint|rank|world|nodes|strategy|distributed)(?![a-z])"
+    r"|eval|epochs|checkpoint|(?<!lora.)rank|world|nodes|strategy|distributed)(?![a-z])"
 )
 
 
@@ -122,7 +122,7 @@ def _completed(runs: Table, options: ReadingOptions) -> Table:
     if own:
         if options.runs is not None or options.pattern is not None:
             runs.notes.append(f"{quoted(own)} is used, and not --runs or --pattern.")
-        return runs
+        return _with_named_factors(runs, own)
     column, tool = runs.find("run"), runs.recorded()
     called = runs.labels(column, "run name").tolist() if column else [_name_of(runs)] * len(runs)
     # What a tool's size leaves out does not apply to a size from elsewhere.
@@ -133,7 +133,7 @@ def _completed(runs: Table, options: ReadingOptions) -> Table:
         return about.holding(_joined(about.frame, others, runs.frame))
 
     parsed = [_parse(name, options.pattern) for name in called]
-    named = pd.DataFrame(parsed, runs.frame.index)
+    named = pd.DataFrame(parsed, runs.frame.index).fillna(dict.fromkeys(_FACTORS, "1"))
     lacking = [name for name, own in zip(called, parsed, strict=True) if "batch size" not in own]
     if options.batch_column and not tool.own(options.batch_column):
         runs.named(options.batch_column)  # It raises, and lists the columns.
@@ -145,9 +145,22 @@ def _completed(runs: Table, options: ReadingOptions) -> Table:
             f"found no batch size for {quoted(lacking[0])}; name its column with --batch-column, "
             r"or give a table of runs with --runs, or a --pattern such as 'bs(\d+)' for the names"
         )
+    if size and not options.pattern:  # The names have the whole batch.
+        named = named.drop(columns=list(_FACTORS), errors="ignore")
     example = ", ".join(f"{key} {value}" for key, value in parsed[0].items() if value)
     runs.notes.append(f"Settings come from the run names: {quoted(called[0])} has {example}.")
     return runs.holding(_joined(named, others, runs.frame))
+
+
+def _with_named_factors(runs: Table, size: str) -> Table:
+    """A column of sizes that only repeats the 8 of bs8_ga4 may leave the 4 out."""
+    called = runs.text(column) if (column := runs.find("run")) else pd.Series()
+    if not (len(called) and names.states_a_size(called.iloc[0])):
+        return runs
+    named = pd.DataFrame([_parse(name, None) for name in called])
+    if list(named.get("batch size", ())) != list(runs.text(size)):
+        return runs
+    return runs.holding(_joined(runs.frame, named.filter(_FACTORS).fillna("1")))
 
 
 def _name_of(runs: Table) -> str:
@@ -217,6 +230,7 @@ def _parse(name: str, pattern: str | None) -> dict[str, str]:
             parts.setdefault("batch size", match[min(unnamed)])
         spans = [range(*match.span(group)) for group in range(1, match.re.groups + 1)]
         rest = "".join(c for i, c in enumerate(name) if not any(i in span for span in spans))
+    rest = re.sub(rf"(?i)({names.IN_A_NAME['batch size']})x(?=\d)", r"\1-devices", rest)  # bs8x4
     for role, usual in names.IN_A_NAME.items():
         matches = list(re.finditer(usual, rest, re.IGNORECASE))
         # "b1" may be Adam's, so a longer spelling wins. Two equal spellings settle nothing.
@@ -252,9 +266,10 @@ def _with_swept(
     """Adds each setting that was tried at several sizes, beside another value of its own."""
     unread = []
     for name in (x for x in table.names if x not in table.used and not _INCIDENTAL.search(x)):
-        is_recorded = names.SETTING.match(name)
-        is_setting = is_recorded or name == REMAINDER or names.having([name], "tuned setting")
+        is_recorded = bool(names.SETTING.match(name))
+        is_setting = is_recorded or name == REMAINDER or names.rank(name, "tuned setting") == 0
         is_from_runs = options.runs is not None and not names.is_known(name)
+        is_setting = is_setting or _is_unknown_setting(table, name, sizes, options)
         if not (is_setting or is_from_runs):
             continue
         cells = table.text(name)
@@ -269,6 +284,19 @@ def _with_swept(
     if unread:
         table.notes.append(f"The runs also differ in {listed(unread)}; --by would tell them apart.")
     return labels
+
+
+def _is_unknown_setting(table: Table, name: str, sizes: Floats, options: ReadingOptions) -> bool:
+    """Whether a column that is no result was swept, and not along with the rate or the seed."""
+    is_result = names.is_loss(name) or names.is_score(name)
+    is_named = name in map(table.own, (options.loss_column, *options.steps_column))
+    is_doubled = list(table.frame).count(name) > 1
+    if is_result or is_named or is_doubled or names.is_known(name):
+        return False
+    others = map(table.text, filter(None, map(table.find, ("learning rate", "seed"))))
+    keys = [cells for cells in others if _recurs(cells, sizes)]
+    has_rival = table.text(name).groupby([sizes, *keys]).nunique().max() > 1
+    return bool(has_rival) and _is_swept(table, name, sizes)
 
 
 def _is_swept(table: Table, name: str, sizes: Floats) -> bool:

@@ -1,18 +1,21 @@
 """The examples in an update: a recorded batch size, times the devices and accumulation."""
 
 import math
+import re
 
 import numpy as np
 
 from cbs_jax.core.run import Floats
 from cbs_jax.logs import names
-from cbs_jax.logs.formats import BATCHES, DEVICES, SEVERAL
+from cbs_jax.logs.formats import BATCHES, DEVICES, SEVERAL, UNRECORDED
 from cbs_jax.logs.names import quoted
 from cbs_jax.logs.numerals import device_count
 from cbs_jax.logs.options import ReadingOptions
 from cbs_jax.logs.table import Table
 
 _LONGEST_COUNT = 32
+# Columns with such words may multiply a batch, or share one among several devices.
+_UNCLEAR = re.compile(r"(?i)(?<!eval.)accum|parallel|(?<![a-z])(gpus|[tpc]p)(?![a-z])")
 
 
 def whole_sizes(table: Table, options: ReadingOptions) -> Floats:
@@ -36,26 +39,28 @@ def _factors(table: Table, size: str, options: ReadingOptions) -> dict[str, Floa
     rank, given = names.rank(size, "batch size"), _given_factors(table, options.devices)
     if rank == 0:  # Such as global_batch_size.
         return given
-    if DEVICES in table.names:
-        return _with_recorded(table, given)
     devices, accumulation = table.find("devices"), table.find("accumulation")
     counts_all_nodes = devices and names.rank(devices, "devices") == 0
     columns = devices, None if counts_all_nodes else table.find("nodes"), accumulation
     beside = {name: counts_in(table, name) for name in columns if name}
-    if rank == names.PER_DEVICE_RANK:
-        if not (given or devices):
-            raise table.error(
-                f"{quoted(size)} is one device's batch; give --devices, the number of such "
-                "batches in an update (1 if there is just one)"
-            )
-        if given:  # One number cannot stand for an accumulation that differs between the runs.
-            beside = {name: x for name, x in beside.items() if name == accumulation and np.ptp(x)}
-        return given | {quoted(name): counts for name, counts in beside.items()}
+    is_per_device = rank == names.PER_DEVICE_RANK
+    if not (given or rank is None):
+        _check_clear(table, size)
+    if DEVICES in table.names:
+        return _with_recorded(table, given)
+    if given and accumulation and (is_per_device or options.devices != 1):
+        whole = math.prod(beside.values()) if devices else math.nan
+        return _with_accumulation(given, quoted(accumulation), beside[accumulation], whole)
     if given:
         return given
-    has_parts = any(names.rank(x, "batch size") == names.PER_DEVICE_RANK for x in table.names)
-    doubts = [name for name, counts in beside.items() if counts.max() > 1]
-    if doubts and rank is not None and not has_parts:
+    if is_per_device:
+        if not devices:
+            raise table.error(
+                f"{quoted(size)} is one device's batch; give --devices, the number of devices "
+                "that each have such a batch (1 if there is just one)"
+            )
+        return {quoted(name): counts for name, counts in beside.items()}
+    if rank is not None and (doubts := _left_out_of(table, size, beside)):
         raise table.error(
             f"{quoted(size)} may be one device's batch, beside {names.listed(doubts)}; give "
             f"--devices {quoted(','.join(doubts))} to multiply it, or --devices 1 if it is whole"
@@ -63,6 +68,28 @@ def _factors(table: Table, size: str, options: ReadingOptions) -> dict[str, Floa
     if names.SETTING.match(size):
         table.notes.append(f"{quoted(size)} is taken as a whole update's; if not, give --devices.")
     return {}
+
+
+def _check_clear(table: Table, size: str) -> None:
+    unknown = (x for x in table.names if x not in (BATCHES, DEVICES) and not names.is_known(x))
+    if unclear := [x for x in unknown if _UNCLEAR.search(x) and counts_in(table, x).max() > 1]:
+        raise table.error(
+            f"{names.listed(unclear)} may change how many of {quoted(size)} make an update; give "
+            "--devices, the number or the columns to multiply it by, or 1 if it is whole"
+        )
+
+
+def _left_out_of(table: Table, size: str, beside: dict[str, Floats]) -> list[str]:
+    """The factors above 1, unless one device's size shows that `size` has them."""
+    doubts = [name for name, counts in beside.items() if counts.max() > 1]
+    parts = [x for x in table.names if names.rank(x, "batch size") == names.PER_DEVICE_RANK]
+    if not parts:
+        return doubts
+    batches = table.numbers(size, counts=True) / counts_in(table, parts[0])
+    if np.all(batches >= math.prod(beside.values())):
+        return []
+    included = next((name for name in doubts if np.all(batches == beside[name])), None)
+    return [name for name in doubts if name != included]
 
 
 def counts_in(table: Table, name: str) -> Floats:
@@ -82,15 +109,27 @@ def _given_factors(table: Table, devices: int | str | None) -> dict[str, Floats]
 
 
 def _with_recorded(table: Table, given: dict[str, Floats]) -> dict[str, Floats]:
-    """What the user gives replaces a tool's devices, unless it counts the accumulation in."""
+    """A tool's own factors. Where it recorded none, a run's name may show that there are some."""
     devices = table.numbers(DEVICES, "")
+    if name := table.find("devices"):
+        devices[(devices == UNRECORDED) & (counts_in(table, name) > 1)] = SEVERAL
     batches = np.fmax(table.optional(BATCHES), 1)
-    if not given:
-        if (devices == SEVERAL).any():
-            raise table.error(
-                "the recorded batch is one device's, and the runs had several without saying how "
-                "many; give --devices N, or the whole sizes with --runs"
-            )
-        return {f"the {BATCHES}": batches, f"the {DEVICES}": np.fmax(devices, 1)}
-    is_whole = "accum" in "".join(given) or np.all(batches * devices == math.prod(given.values()))
-    return given if is_whole else {f"the {BATCHES}": batches} | given
+    if BATCHES not in table.names and (name := table.find("accumulation")):
+        batches = counts_in(table, name)
+    if given:
+        return _with_accumulation(given, f"the {BATCHES}", batches, batches * devices)
+    if (devices == SEVERAL).any():
+        raise table.error(
+            "the recorded batch is one device's, and the runs had several without saying how "
+            "many; give --devices N, or the whole sizes with --runs"
+        )
+    return {f"the {BATCHES}": batches, f"the {DEVICES}": np.fmax(devices, 1)}
+
+
+def _with_accumulation(
+    given: dict[str, Floats], called: str, batches: Floats, whole: Floats | float
+) -> dict[str, Floats]:
+    """What the user gives replaces the devices, unless it counts the accumulation in."""
+    is_named = "accum" in "".join(given) or called in given
+    is_whole = is_named or np.all(whole == math.prod(given.values()))
+    return given if is_whole else given | {called: batches}

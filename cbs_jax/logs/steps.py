@@ -131,7 +131,7 @@ def _steps_columns(table: Table, options: ReadingOptions) -> list[str]:
         raise table.error("there is no header; add a first line such as batch_size,steps")
     raise table.error(
         f"found no steps among {listed(table.names)}; name them with --steps-column. Final losses "
-        "on equal data need a column of examples, and a text log needs --line-pattern"
+        "on equal data need --loss-column or a column of examples, and a text log --line-pattern"
     )
 
 

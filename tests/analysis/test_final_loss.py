@@ -135,7 +135,9 @@ def test_logged_tokens_that_differ_by_part_of_a_batch_are_one_budget():
         (group,) = cbs.fit(table).groups
         assert (len(group.points), group.recommended.value) == (len(SIZES), None)
     with pytest.raises(cbs.InputError, match="--by"):
-        cbs.fit(sweep([1000], decay=0) + sweep([1000], decay=1))
+        cbs.fit(sweep([1000], decay=0) + sweep([1000], decay=1)[:1])
+    groups = cbs.fit(sweep([1000], decay=0) + sweep([1000], decay=1)).groups
+    assert [group.label.split()[0] for group in groups] == ["decay=0", "decay=1"]
 
 
 def test_a_diverged_neighbour_leaves_b_star_at_the_best_size():

@@ -39,7 +39,8 @@ def each(paths: Iterable[Path], read: Callable[[Path], Log]) -> Iterator[Log]:
             log = read(path)
             # Text in place of a number would otherwise only show once the runs are one table.
             for name in filter(None, map(log.table.find, ("steps", "loss"))):
-                log.table.require(log.table.is_numeric(name), name, "correct that line")
+                cure = "correct that line, or if this is a text log, give --line-pattern"
+                log.table.require(log.table.is_numeric(name), name, cure)
             yield log
         except (InputError, OSError) as error:
             yield broken(path, error)

@@ -18,6 +18,7 @@ import numpy as np
 import pandas as pd
 
 from cbs_jax.errors import InputError
+from cbs_jax.logs import names
 from cbs_jax.logs.files import read_text
 from cbs_jax.logs.formats import (
     BATCHES,
@@ -75,7 +76,9 @@ def _read_run(run: Path, files: Sequence[Path]) -> Log:
 def _without_repeats(table: Table) -> Table:
     """Drops the summary's mean over all steps, and a second evaluation, as of the best model."""
     frame = table.frame.drop(columns="train_loss", errors="ignore")
-    return table.holding(without_second_evaluations(frame, "step", "eval_loss"))
+    for name in names.having(frame, "held-out loss"):
+        frame = without_second_evaluations(frame, "step", name)
+    return table.holding(frame)
 
 
 def read_printed(text: str, file: Path) -> Table:

@@ -9,7 +9,11 @@ from cbs_jax.logs import names
 from cbs_jax.logs.formats import PLANNED, huggingface, without_second_evaluations
 from cbs_jax.logs.table import Table
 
-_NAME = r"(?:global[ _])?steps?|iter(?:ation)?|epoch|(?:[a-z]+[ _/])?loss|consumed.samples"
+_NAME = (
+    r"(?:global[ _])?(?:steps?|batch[ _]size)|iter(?:ation)?|epoch|consumed.samples"
+    r"|(?:[a-z]+ |(?:val|valid|eval)\. |(?:[a-z]+[_/]){1,3})?loss"
+)
+_SIZE, _WHOLE_SIZE = "batch size", "global batch size"
 _NUMBER = r"[-+]?(?:\.?\d(?:[\w.,+-]*\w)?|nan|inf)"
 # A name and then its value, as in "iter 800: loss 2.1" or "Epoch [3/10], val_loss=0.4".
 _PAIR = re.compile(rf"(?<![\w/])(?<!per )({_NAME})['\"]?[ \t:=\[(]+({_NUMBER})")
@@ -46,7 +50,8 @@ def read(text: str, file: Path, pattern: str | None) -> Table:
     rows = {number: x for number, x in enumerate(matches if pattern else map(_row, lines)) if x}
     frame = pd.DataFrame(rows.values(), index=list(rows))
     note = "Each line that names a step and a loss is a row; --line-pattern can say otherwise."
-    return Table(str(file), frame, "line", is_of_curves=True, notes=[] if pattern else [note])
+    table = Table(str(file), frame, "line", is_of_curves=True, notes=[] if pattern else [note])
+    return table if pattern else _of_one_size(table)
 
 
 def _read_megatron(lines: list[str], file: Path) -> Table:
@@ -61,15 +66,22 @@ def _read_megatron(lines: list[str], file: Path) -> Table:
     frame = pd.DataFrame(rows.values(), index=list(rows))
     # After training it evaluates again, on other batches.
     frame = without_second_evaluations(frame, "iteration", "validation loss")
-    table = Table(str(file), frame, "line", is_of_curves=True, unit="updates")
-    for name in {"global batch size", PLANNED} & {*frame}:
+    return _of_one_size(Table(str(file), frame, "line", is_of_curves=True, unit="updates"))
+
+
+def _of_one_size(table: Table) -> Table:
+    """A plain size may be one device's, or a partial batch's. So it can only show a ramp."""
+    frame = table.frame
+    for name in {_WHOLE_SIZE, _SIZE, PLANNED} & {*frame}:
         frame[name] = frame[name].bfill().ffill()
-    if len(sizes := frame.get("global batch size", pd.Series()).unique()) > 1:
-        raise table.error(
-            f"its global batch size changes from {sizes[0]} to {sizes[-1]}, as in a ramp; "
-            "give runs of one size each"
-        )
-    return table
+    for name in filter(frame.__contains__, (_WHOLE_SIZE, _SIZE)):
+        sizes = pd.to_numeric(frame[name], errors="coerce")
+        if sizes.nunique() > 1 and (name == _WHOLE_SIZE or sizes.is_monotonic_increasing):
+            raise table.error(
+                f"its {name} changes from {sizes.iloc[0]} to {sizes.iloc[-1]}, as in a ramp; "
+                "give runs of one size each"
+            )
+    return table.holding(frame.drop(columns=_SIZE, errors="ignore"))
 
 
 def _row(line: str) -> dict[str, str] | None:
@@ -78,6 +90,12 @@ def _row(line: str) -> dict[str, str] | None:
         # In "[eval] step 5 loss 2", the loss is not the one of the other lines.
         if name == "loss" and _HELD_OUT.search(line.partition("loss")[0]):
             name = "val loss"
-        row.setdefault(name if name.endswith(("loss", "epoch", "samples")) else "step", value)
+        if name.endswith("size"):
+            if not _HELD_OUT.search(line.partition(name)[0]):
+                row[name.replace("_", " ")] = value
+        elif name.startswith("global") and "step" in name:  # An iteration may be within its epoch.
+            row["step"] = value
+        else:
+            row.setdefault(name if name.endswith(("loss", "epoch", "samples")) else "step", value)
     has_loss = any(name.endswith("loss") for name in row)
     return row if has_loss and row.keys() & {"step", "epoch"} else None
