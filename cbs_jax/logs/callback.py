@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
 
 from cbs_jax.core.evidence import Evidence, as_measured
@@ -23,6 +24,7 @@ from cbs_jax.logs.files import check_size, read_text
 from cbs_jax.logs.judging import Judge
 from cbs_jax.logs.options import ReadingOptions
 from cbs_jax.logs.reports import Failure, Report, checked, fields_in
+from cbs_jax.logs.series import starts_late
 from cbs_jax.logs.sources import files_in, unread_log
 from cbs_jax.logs.sweeps import Ended, sweeps_on_equal_data
 from cbs_jax.logs.table import Table
@@ -32,8 +34,12 @@ _OURS = re.compile(r"cbs_jax-.*\.jsonl", re.IGNORECASE)
 _OUTPUT = re.compile(r".*\.(log|out|txt)", re.IGNORECASE)
 # Any other option is about columns or names, and so asks for the tool's own files.
 _OPTIONS = "target", "overhead", "last_loss", "tokens_per_example"
-_SETTINGS = "global_batch_size", "learning_rate", "seed", "max_steps", "parameters", "optimizer"
+_SETTINGS = "global_batch_size", "learning_rate", "seed", "parameters", "optimizer"
 _NO_END = 2**52
+_UNREPORTED = (
+    "as at another size, so a setting that is not reported may differ; fit each kind from a folder "
+    "of its own, or read the tool's own files with --loss-column"
+)
 
 
 class ReportFile(NamedTuple):
@@ -112,24 +118,35 @@ def _starts(files: Sequence[Path], account: Table) -> list[ReportFile]:
 def _joined(starts: Sequence[ReportFile], account: Table) -> list[ReportFile]:
     """One for each run, however often it was resumed or started again."""
     runs: dict[tuple[Any, ...], list[ReportFile]] = {}
+    doubled: set[int | None] = set()
     for start in sorted(starts, key=lambda x: (x.reports[0].step, x.reports[-1].step)):
         same, first = runs.setdefault(start.settings, []), start.reports[0].step
-        twins = [run for run in same if _repeats(start, run)]
-        earlier = [run for run in same if run.reports[0].step < first]
+        alike = [run for run in same if run.last.max_steps == start.last.max_steps]
+        twins = [run for run in alike if _repeats(start, run)]
+        earlier = [run for run in alike if run.reports[0].step < first]
+        earlier = earlier or [run for run in same if _extends(start, run)]
         # Of several that it could resume, it is the one that stopped nearest to its start.
         earlier.sort(key=lambda run: abs(run.reports[-1].step - first))
         if not (twins or earlier):
-            if same:
-                account.notes.append(
-                    f"{start.file} has the settings of {same[0].file} and other losses, so it is "
-                    "another run. If they differ in anything else, name their folders apart."
-                )
+            if alike:
+                clash = f"{start.file} has the settings of {alike[0].file} and other losses"
+                account.notes.append(f"{clash}, so it is another run.")
+                if start.last.seed is not None and start.last.step == alike[-1].last.step:
+                    doubled.add(start.last.global_batch_size)
+                if len(doubled) > 1:
+                    raise account.error(f"{clash}, {_UNREPORTED}")
             same.append(start)
             continue
         reports = (twins or earlier)[0].reports
         if start.reports[-1].step >= reports[-1].step:
             reports[:] = [report for report in reports if report.step < first] + start.reports
     return [run for same in runs.values() for run in same]
+
+
+def _extends(start: ReportFile, run: ReportFile) -> bool:
+    """Whether it goes on from a run that was meant to end elsewhere, as with more epochs."""
+    steps, end = np.array([report.step for report in start.reports]), run.reports[-1].step
+    return starts_late(steps) and max(run.reports[0].step, end / 2) < steps[0]
 
 
 def _repeats(start: ReportFile, run: ReportFile) -> bool:

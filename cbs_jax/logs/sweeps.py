@@ -84,6 +84,8 @@ def sweeps_on_equal_data(
                 )
                 continue
             factor = float(f"{home / budget:.3g}") if longer else None
+            if longer and run.max_steps == int(home / asked) // run.batch_size:
+                factor = asked  # As a study records it, before rounding down to whole batches.
             run = dataclasses.replace(run, fixed_examples=home, shortened_by=factor)
             data = FixedData(home, ended.length and ended.length * home)
             placed.append((ended.labels, data, ended.length, run))

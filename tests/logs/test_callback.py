@@ -165,3 +165,29 @@ def test_so_does_fit_on_the_files_of_a_command(cli, no_page):
         assert code == 0, err
         answers += [(x["use"], x["recommended"]) for x in json.loads(out)["groups"]]
     assert answers[0] == answers[1]
+
+
+def test_a_run_that_is_resumed_for_longer_is_one_run(tmp_path):
+    for size in STEPS:
+        write(
+            tmp_path / f"cbs_jax-{size}a.jsonl", *reports(size, range(10, 301, 10), max_steps=300)
+        )
+        write(tmp_path / f"cbs_jax-{size}b.jsonl", *reports(size, range(310, 2001, 10)))
+    assert crossings(tmp_path, 2) == pytest.approx(STEPS, rel=0.01)
+
+
+def test_runs_that_differ_in_what_is_not_reported_are_no_seeds(tmp_path):
+    for size in STEPS:
+        for kind, shift in ("plain", 0), ("decayed", 0.1):
+            write(tmp_path / f"{kind}/cbs_jax-{size}.jsonl", *reports(size, shift=shift))
+    with pytest.raises(InputError, match="a folder of its own"):
+        crossings(tmp_path, 2)
+    assert crossings(tmp_path / "plain", 2) == pytest.approx(STEPS, rel=0.01)
+
+
+@pytest.mark.parametrize(("steps", "factor"), [(16, 1.2), (17, 1.18)])
+def test_a_shorter_run_has_the_factor_that_was_rounded_down_to_its_steps(tmp_path, steps, factor):
+    for size in 32, 64, 128:
+        write(tmp_path / f"cbs_jax-{size}.jsonl", *on_budget(size, 1280))
+    write(tmp_path / "cbs_jax-shorter.jsonl", *on_budget(64, 64 * steps))
+    assert {run.shortened_by for run in read_logs(tmp_path).runs} == {None, factor}
