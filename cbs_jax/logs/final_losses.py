@@ -84,6 +84,7 @@ def read_final_losses(table: Table, options: ReadingOptions) -> list[Sweep]:
             "no target or smoothing. Unless it is a loss, give --higher-is-better or "
             "--lower-is-better. If the table has steps to a target, name them with --steps-column"
         )
+    factors = _shortenings(table)  # First, or the column would pass for a setting that was swept.
     runs, (finished, diverged) = read_runs(table, options), read_statuses(table)
     losses = table.numbers(column, "final loss")
     if rises:
@@ -96,12 +97,9 @@ def read_final_losses(table: Table, options: ReadingOptions) -> list[Sweep]:
     if left := np.count_nonzero(~finished & ~diverged):
         table.notes.append(f"{left:,} rows have not ended, and are left out.")
     losses = np.where(diverged | np.isnan(losses), np.inf, losses)
-    steps = factors = np.full(len(table), np.nan)
+    steps = np.full(len(table), np.nan)
     if name := table.find("steps"):
         steps = options.updates_per_step * table.numbers(name, "steps", counts=True)
-    if "shortened_by" in table.names:
-        factors = table.numbers("shortened_by", "shortening")
-        table.require(~(factors <= 1), "shortened_by", "give a factor above 1, or leave it empty")
     lengths = read_lengths(table, options)
     _check_units(table, runs.batch_sizes, np.where(finished, steps, np.nan), lengths)
     examples, tokens = _read_budgets(table, runs.batch_sizes, steps, lengths)
@@ -134,6 +132,14 @@ def read_final_losses(table: Table, options: ReadingOptions) -> list[Sweep]:
                 "--by, or add a seed column if they are repeats"
             )
     return sweeps
+
+
+def _shortenings(table: Table) -> Floats:
+    if "shortened_by" not in table.names:
+        return np.full(len(table), np.nan)
+    factors = table.numbers("shortened_by", "shortening")
+    table.require(~(factors <= 1), "shortened_by", "give a factor above 1, or leave it empty")
+    return factors
 
 
 def ceiling_of(scores: Floats, metric: str, table: Table) -> float:
