@@ -39,6 +39,7 @@ __all__ = [
     "make_model",
     "momentum",
     "parallel_sgd",
+    "plan",
     "report",
     "scan",
     "search",
@@ -53,7 +54,7 @@ __all__ = [
 
 if TYPE_CHECKING:
     from cbs_jax import report, theory
-    from cbs_jax.api import estimate, extrapolate, find_ramp, fit, ladder, load, scan, search
+    from cbs_jax.api import estimate, extrapolate, find_ramp, fit, ladder, load, plan, scan, search
     from cbs_jax.core.answer import Answer
     from cbs_jax.core.ramp import Ramp
     from cbs_jax.core.run import Run
@@ -76,7 +77,17 @@ else:
     # What each call returns has a name of its own, though all are one class.
     _RESULTS = "Extrapolation", "Fit", "Prediction", "RampResult", "ScanResult", "SearchResult"
     _HOMES = {
-        "api": ("estimate", "extrapolate", "find_ramp", "fit", "ladder", "load", "scan", "search"),
+        "api": (
+            "estimate",
+            "extrapolate",
+            "find_ramp",
+            "fit",
+            "ladder",
+            "load",
+            "plan",
+            "scan",
+            "search",
+        ),
         "core.answer": ("Answer",),
         "report.result": ("Result",),
         "data": ("Dataset", "load_data", "load_text"),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import datetime
 import os
 import re
 import textwrap
@@ -9,6 +10,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, Unpack
 
 from cbs_jax.core.answer import Question
+from cbs_jax.core.hardware import checked_hardware
 from cbs_jax.core.option_types import COUNTS
 from cbs_jax.core.options import OPTIONS
 from cbs_jax.core.ramp import Ramp
@@ -357,6 +359,65 @@ def extrapolate(
     }
     given = {name: value for name, value in reading.items() if value is not None}
     return sources.predict(source, asked, given, out, assume_unchanged)
+
+
+def plan(
+    source: Any = None,
+    *,
+    parameters: float | None = None,
+    tokens: float | None = None,
+    examples: float | None = None,
+    device_counts: int | Iterable[int] | None = None,
+    step_times: Any = None,
+    microbatch_size: int | None = None,
+    price: float | None = None,
+    deadline: str | float | datetime.timedelta | None = None,
+    target: float | None = None,
+    overhead: float | None = None,
+    multiple_of: int | None = None,
+    out: str | os.PathLike[str] | None = None,
+    assume_unchanged: bool = False,
+    **reading: Any,
+) -> Result:
+    """What to run on each number of devices, how long it takes and what it costs.
+
+    Args:
+      source: whatever `fit` or `extrapolate` takes.
+      parameters: those of a larger run to plan. By default it plans the run that was swept.
+      tokens: those that the larger run would train on, at its best batch size.
+      examples: the same, in place of tokens.
+      device_counts: the numbers of data-parallel devices; by default those that were timed.
+      step_times: a table of `devices`, `microbatch_size` and `seconds_per_step`, the callbacks'
+        logs, a study, or a list of those. By default the source's own timings.
+      microbatch_size: the most examples that fit on a device; by default the most timed.
+      price: of one device for one hour.
+      deadline: a time such as "72h", or seconds. The cheapest set-up that meets it is chosen.
+      target: the loss that curves have to reach. For a scan, its own target or a looser one.
+      overhead: the share of extra examples that `recommended` accepts.
+      multiple_of: what every batch size must be a multiple of.
+      out: a folder for the page and the plan as JSON.
+      assume_unchanged: as for `extrapolate`.
+      **reading: how to read logs and tables, as for `fit` and `extrapolate`.
+
+    Returns:
+      The answers, with their `setups`. It also has a `winner`, and can `export` its settings.
+
+    Examples:
+      >>> steps = {16: 6600, 64: 1800, 256: 600, 1024: 300, 4096: 225}
+      >>> times = {"devices": [8, 8], "microbatch_size": [8, 128], "seconds_per_step": [1, 3]}
+      >>> (setup,) = cbs.plan(steps, step_times=times).groups[0].setups
+      >>> setup.batch_size, setup.microbatch_size, round(setup.hours, 1)
+      (512, 64, 0.2)
+    """
+    given = {name: value for name, value in reading.items() if value is not None}
+    timings = () if step_times is None else sources.timings_in(step_times, given.get("decimal"))
+    hardware = checked_hardware(device_counts, timings, microbatch_size, price, deadline)
+    asked = {"target": target, "overhead": overhead, "multiple_of": multiple_of}
+    if (parameters, tokens, examples) != (None, None, None):
+        asked |= _larger_run(parameters, tokens, examples)
+    if source is None:
+        raise InputError("give plan a study's folder, logs or a table of runs")
+    return sources.plan(source, asked | {"hardware": hardware}, given, out, assume_unchanged)
 
 
 @_listing_options

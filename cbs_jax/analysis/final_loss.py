@@ -15,7 +15,7 @@ import numpy as np
 
 from cbs_jax.analysis import loss_noise, reading
 from cbs_jax.core.answer import Answer, Caveat, Point, Question
-from cbs_jax.core.curves import Calibration, CostCurves, least_at
+from cbs_jax.core.curves import Calibration, CostCurves, Losses, least_at
 from cbs_jax.core.objective import FixedData
 from cbs_jax.core.run import Floats, Run, grouped
 from cbs_jax.core.sweep import Sweep
@@ -104,7 +104,7 @@ def fit_final_losses(
         )
         sizes = [run.batch_size for run in runs]
         answer = reading.with_setting(answer, setting, sizes, _spikes(answer))
-    return dataclasses.replace(answer, warnings=tuple(_caveats(answer)))
+    return dataclasses.replace(answer, warnings=(*answer.warnings, *_caveats(answer)))
 
 
 def _curves(
@@ -158,7 +158,7 @@ def _curves(
         draws=costs[1:],
         bow=rng.uniform(-0.3, 1, len(noises)).clip(min=0),
         is_smooth=True,
-        loss_per_cost=float(prices[0]),
+        losses=Losses(lowest, prices),
         is_priced=is_priced,
         calibration=Calibration(_TAIL, _TAIL, open_below=sizes[0] + 1e-6, open_from=sizes[-1]),
     )
@@ -221,13 +221,16 @@ def _mean(cell: Sequence[Run]) -> float:
 
 def _point(cell: Sequence[Run], loss: float, least: float) -> Point:
     losses = tuple(_score(run) for run in cell if _score(run) < math.inf)
+    paces = [run.seconds_per_step for run in cell if run.seconds_per_step]
+    steps = cell[0].max_steps or None
     return Point(
         batch_size=cell[0].batch_size,
         runs=len(cell),
         reached=len(losses),
         diverged=len(cell) - len(losses),
         learning_rate=cell[0].learning_rate,
-        steps=cell[0].max_steps or None,
+        steps=steps,
+        seconds=steps * statistics.geometric_mean(paces) if steps and paces else None,
         final_loss=float(loss) if loss < math.inf else None,
         above_least=float(loss - least) if loss < math.inf else None,
         losses=losses,

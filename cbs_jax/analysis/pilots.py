@@ -159,7 +159,7 @@ def _forecast(
         warnings.append(Caveat("at an end of the offer", {"side": side}))
     elif answer.b_star.edge == "lower" and min(sizes) > 1:
         warnings.append(Caveat("cheapest at the smallest", {"size": min(sizes)}))
-    return dataclasses.replace(answer, warnings=(*warnings, *begun.warnings))
+    return dataclasses.replace(answer, warnings=(*answer.warnings, *warnings, *begun.warnings))
 
 
 def _guessed_setting(size: int, runs: Sequence[Run]) -> Use:

@@ -131,11 +131,7 @@ def _point(runs: Sequence[Run], reached: Floats, bounds: Floats, noise: float) -
     steps = at_least = seconds = None
     if reached.size:
         steps = _exp(_censored_mean(reached, bounds, noise))
-        paces = [
-            run.seconds / run.steps
-            for run in runs
-            if run.seconds and run.reached and run.steps and 0 < run.seconds < math.inf
-        ]
+        paces = [run.seconds_per_step for run in runs if run.reached and run.seconds_per_step]
         seconds = _exp(np.log(paces).mean() + math.log(steps)) if paces else None
     elif bounds.size:
         at_least = _exp(bounds.max())

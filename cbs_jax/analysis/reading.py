@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from cbs_jax.core.answer import Answer, Doubling, Question, Use
+from cbs_jax.core.answer import Answer, Caveat, Doubling, Question, Use
 from cbs_jax.core.curves import UNKNOWN, CostCurves, Estimate, last_within
 from cbs_jax.core.run import Run, grouped
 from cbs_jax.core.scaling import rescaled
@@ -18,6 +18,8 @@ from cbs_jax.core.sweep import Sweep
 _STARTS = 0.5, 1, 2, 4
 # Where costs are unknown, sizes within this factor of the best are taken to do about as well.
 _ALIKE = 1.5
+# Times that differ by less than this, in logs, count as equal.
+_TIMING_NOISE = 0.05
 
 
 def read_answer(curves: CostCurves, sweep: Sweep, question: Question, **fields: Any) -> Answer:
@@ -64,22 +66,67 @@ def with_setting(
     cheapest = min(limit, answer.b_star.value or 1)
     ordered = sorted({*sizes, *failed})
 
-    def is_efficient(size: int) -> bool:
+    def is_sound(size: int) -> bool:
         below = max((x for x in ordered if x <= size), default=0)
         above = min((x for x in ordered if x >= size), default=0)
-        if below in failed or above in failed:
+        return below not in failed and above not in failed
+
+    def is_efficient(size: int) -> bool:
+        if not is_sound(size):
             return False
         if not curves.is_priced:
             return _ALIKE * size >= limit
         # A size below b⋆ can be too expensive as well, or lie outside what is known.
         return size >= cheapest or curves.extra(size) <= question.overhead
 
+    def sound_setting(size: int) -> Use | None:
+        is_known = curves.is_priced or limit / _ALIKE <= size <= limit
+        return setting(size) if is_known and is_sound(size) else None
+
     size = practical_size(limit, is_efficient, sizes, question.multiple_of)
+    warnings = answer.warnings
+    if size and (quicker := _quicker_size(answer, size, is_sound)):
+        values = {"size": size, "share": quicker[1]}
+        size, warnings = quicker[0], (Caveat("slower on these devices", values), *warnings)
     return dataclasses.replace(
         answer,
         use=setting(size) if size else None,
+        setting=sound_setting,
         doublings=tuple(_doublings(curves, size or round_size(limit))),
+        warnings=warnings,
     )
+
+
+def _quicker_size(
+    answer: Answer, size: int, is_sound: Callable[[int], bool]
+) -> tuple[int, float] | None:
+    """If a smaller size was plainly quicker than `size`: the one to use, and what `size` adds."""
+    curves, multiple = answer.curves, answer.question.multiple_of or 1
+    assert curves
+    timed = [x for x in answer.points if x.seconds and is_sound(x.batch_size)]
+    sizes = np.array([point.batch_size for point in timed])
+    if not (timed and sizes[0] < size <= sizes[-1]):
+        return None
+    times = np.log([point.seconds or 0 for point in timed])
+    if curves.losses is not None and curves.is_priced:
+        times += curves.log_examples(sizes)  # The same loss takes more than the budget.
+    own = float(np.interp(math.log(size), np.log(sizes), times))
+    is_choice = (sizes < size) & (sizes % multiple == 0)
+    allowed = times[is_choice].min(initial=math.inf) + _timing_noise(answer.sweep)
+    if own <= allowed:
+        return None
+    place = np.flatnonzero(is_choice & (times <= allowed))[-1]
+    return int(sizes[place]), math.expm1(own - times[place])
+
+
+def _timing_noise(sweep: Sweep) -> float:
+    """In logs, by how much the times of two sizes may differ by chance."""
+    timed = (
+        np.log([run.seconds_per_step for run in runs if run.seconds_per_step])
+        for runs in sweep.best_runs.values()
+    )
+    variances = [np.var(paces, ddof=1) / len(paces) for paces in timed if len(paces) > 1]
+    return max(_TIMING_NOISE, 2 * math.sqrt(np.median(variances or [0])))
 
 
 def _largest_of_the_best(curves: CostCurves) -> float:

@@ -119,7 +119,7 @@ def fit_steps(sweep: Sweep, question: Question, *, is_envelope: bool) -> Answer:
         )
         reached = [size for size in sweep.best_runs if size not in untold]
         answer = reading.with_setting(answer, setting, reached, [*spikes, *diverged])
-    answer = dataclasses.replace(answer, warnings=tuple(caveats_of(answer, spikes)))
+    answer = dataclasses.replace(answer, warnings=(*answer.warnings, *caveats_of(answer, spikes)))
     return answer if answer.curves else dataclasses.replace(answer, refusal=refusal_of(answer))
 
 

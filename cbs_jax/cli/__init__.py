@@ -28,7 +28,7 @@ app = typer.Typer(
 )
 for command in (
     *map(train.make_command, STUDIES),
-    *(answers.fit, answers.report, answers.extrapolate, answers.theory),
+    *(answers.plan, answers.fit, answers.report, answers.extrapolate, answers.theory),
 ):
     app.command(cls=SectionedCommand, short_help=command.__doc__)(command)
 

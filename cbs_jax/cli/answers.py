@@ -1,4 +1,4 @@
-"""The commands that read runs and train nothing: `fit`, `report`, `extrapolate` and `theory`."""
+"""The commands that read runs and train nothing: `plan`, `fit`, `extrapolate` and the others."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -18,11 +18,20 @@ def _main(description: str, metavar: str) -> Any:
     return typer.Option(help=description, metavar=metavar, rich_help_panel=MAIN)
 
 
-Sources = Annotated[
-    list[Path],
-    typer.Argument(
-        metavar="FILE|DIR...",
-        help="The folders of studies, a trainer's logs, or tables of steps or of final losses.",
+_SOURCES = typer.Argument(
+    metavar="FILE|DIR...",
+    help="The folders of studies, a trainer's logs, or tables of steps or of final losses.",
+)
+Sources = Annotated[list[Path], _SOURCES]
+Parameters = Annotated[float | None, _main(FLAGS["parameters"].help, "N")]
+Tokens = Annotated[float | None, _main(FLAGS["tokens"].help, "N")]
+Examples = Annotated[float | None, _main(FLAGS["examples"].help, "N")]
+AssumeUnchanged = Annotated[
+    bool,
+    typer.Option(
+        "--assume-unchanged",
+        help="Take the studies for those of one trainer and data.",
+        rich_help_panel=_FURTHER,
     ),
 ]
 TargetLoss = Annotated[
@@ -103,30 +112,20 @@ def report(
 
 
 @reading.with_flags
+@reading.with_scales
 def extrapolate(
     sources: Sources,
-    parameters: Annotated[float | None, _main(FLAGS["parameters"].help, "N")] = None,
-    tokens: Annotated[float | None, _main(FLAGS["tokens"].help, "N")] = None,
-    examples: Annotated[float | None, _main(FLAGS["examples"].help, "N")] = None,
+    parameters: Parameters = None,
+    tokens: Tokens = None,
+    examples: Examples = None,
     out: Annotated[Path | None, _main("Write the figure and the page there.", "DIR")] = None,
     target: TargetLoss = None,
     overhead: Overhead = None,
     multiple_of: MultipleOf = None,
     reference_batch: ReferenceBatch = 256,
-    assume_unchanged: Annotated[
-        bool,
-        typer.Option(
-            "--assume-unchanged",
-            help="Take the studies for those of one trainer and data.",
-            rich_help_panel=_FURTHER,
-        ),
-    ] = False,
+    assume_unchanged: AssumeUnchanged = False,
     as_json: AsJson = False,
     details: Details = False,
-    parameters_column: Annotated[str | None, reading.column("parameters")] = None,
-    tokens_column: Annotated[str | None, reading.column("each run's tokens")] = None,
-    examples_column: Annotated[str | None, reading.column("each run's examples")] = None,
-    final_loss_column: Annotated[str | None, reading.column("each run's final loss")] = None,
     **flags: Any,
 ) -> None:
     """Predict the batch size for a run too large to sweep, from sweeps at smaller scales."""
@@ -143,13 +142,83 @@ def extrapolate(
         out=out,
         assume_unchanged=assume_unchanged,
         target=target,
-        parameters_column=parameters_column,
-        tokens_column=tokens_column,
-        examples_column=examples_column,
-        final_loss_column=final_loss_column,
         **reading.keywords(**flags),
     )
     typer.echo(render(found, as_json=as_json, details=details, has_files=True))
+
+
+@reading.with_flags
+@reading.with_scales
+def plan(
+    sources: Annotated[list[Path] | None, _SOURCES] = None,
+    device_counts: Annotated[
+        str | None, _main("The numbers of devices to plan for; by default those timed.", "N,...")
+    ] = None,
+    step_times: Annotated[
+        list[Path] | None,
+        _main(
+            "A table of devices, microbatch_size and seconds_per_step, or the callbacks' logs. By "
+            "default the runs' own times.",
+            "FILE",
+        ),
+    ] = None,
+    microbatch_size: Annotated[
+        int | None, _main("The most examples that fit on a device; by default the most timed.", "N")
+    ] = None,
+    price: Annotated[float | None, _main("Of one device for one hour.", "X")] = None,
+    deadline: Annotated[
+        str | None, _main("Choose the cheapest set-up that ends within it, such as 72h.", "TIME")
+    ] = None,
+    export: Annotated[
+        str | None,
+        _main(
+            "Print only the settings, for transformers, lightning, megatron, levanter, maxtext, "
+            "olmo-core or optax.",
+            "TRAINER",
+        ),
+    ] = None,
+    parameters: Parameters = None,
+    tokens: Tokens = None,
+    examples: Examples = None,
+    out: Annotated[Path | None, _main("Write the page there.", "DIR")] = None,
+    target: TargetLoss = None,
+    overhead: Overhead = None,
+    multiple_of: MultipleOf = None,
+    assume_unchanged: AssumeUnchanged = False,
+    as_json: AsJson = False,
+    details: Details = False,
+    **flags: Any,
+) -> None:
+    """Say what to run on your devices, how long it takes and what it costs."""
+    from cbs_jax import api
+
+    found = api.plan(
+        sources or None,
+        parameters=parameters,
+        tokens=tokens,
+        examples=examples,
+        device_counts=device_counts,
+        step_times=step_times or None,
+        microbatch_size=microbatch_size,
+        price=price,
+        deadline=deadline,
+        target=target,
+        overhead=overhead,
+        multiple_of=multiple_of,
+        out=out,
+        assume_unchanged=assume_unchanged,
+        **reading.keywords(**flags),
+    )
+    settings = None if export is None else found.export(export.lower())
+    if as_json:
+        typer.echo(to_json(found.to_dict() | ({"export": settings} if settings else {})))
+        return
+    page = printable(f"The page: {out / 'report.html'}") if out else ""
+    parts = str(found), found.details() if details else "", page
+    # With the settings alone on standard output, they can go straight into a file.
+    typer.echo("\n\n".join(filter(None, parts)) + "\n" * bool(settings), err=bool(settings))
+    if settings:
+        typer.echo(settings)
 
 
 def theory(

@@ -86,19 +86,41 @@ def keywords(
     run_column: Annotated[str | None, column("run names")] = None,
     lr_column: Annotated[str | None, column("learning rates")] = None,
     time_column: Annotated[str | None, column("seconds")] = None,
+    **scales: str | None,
 ) -> dict[str, Any]:
     """The keywords for the flags that the user gave. A scan's folder takes none of them."""
-    given = locals() | {
-        "last_loss": last_loss or None,
-        "by": by and [name.strip() for names in by for name in names.split(",")],
-        "devices": int(devices) if devices and devices.isdecimal() else devices,
-    }
+    given = (
+        locals()
+        | scales
+        | {
+            "scales": None,
+            "last_loss": last_loss or None,
+            "by": by and [name.strip() for names in by for name in names.split(",")],
+            "devices": int(devices) if devices and devices.isdecimal() else devices,
+        }
+    )
     return {name: value for name, value in given.items() if value not in (None, [])}
 
 
 def with_flags(command: Callable[..., None]) -> Callable[..., None]:
     """Shows Typer the parameters of `keywords` in place of the command's `**flags`."""
     *own, _ = inspect.signature(command).parameters.values()
-    shared = inspect.signature(keywords).parameters.values()
+    *shared, _ = inspect.signature(keywords).parameters.values()
     command.__signature__ = inspect.Signature([*own, *shared])  # type: ignore[attr-defined]
+    return command
+
+
+def with_scales(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds the columns that say which scale a run had, which `keywords` passes on."""
+    *own, flags = inspect.signature(command).parameters.values()
+    columns = [
+        inspect.Parameter(
+            f"{name}_column",
+            inspect.Parameter.POSITIONAL_OR_KEYWORD,
+            default=None,
+            annotation=Annotated[str | None, column(f"each run's {name.replace('_', ' ')}")],
+        )
+        for name in ("parameters", "tokens", "examples", "final_loss")
+    ]
+    command.__signature__ = inspect.Signature([*own, *columns, flags])  # type: ignore[attr-defined]
     return command

@@ -3,10 +3,11 @@
 import dataclasses
 import math
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Self, TypedDict, TypeVar
 
 from cbs_jax.core.curves import UNKNOWN, CostCurves, Estimate
+from cbs_jax.core.hardware import Hardware, Setup
 from cbs_jax.core.option_types import OVERHEAD
 from cbs_jax.core.options import DEFAULT_OVERHEAD, DEFAULT_REFERENCE_BATCH
 from cbs_jax.core.sweep import Sweep
@@ -35,6 +36,7 @@ class Question:
         reference_batch: B_ref in `b_overhead`.
         target: One to answer for, in place of that at which the runs stopped.
         parameters, tokens, examples: Those of a larger run to predict for.
+        hardware: The devices to plan for; None if no plan is asked for.
     """
 
     overhead: float = DEFAULT_OVERHEAD
@@ -44,6 +46,7 @@ class Question:
     parameters: float | None = None
     tokens: float | None = None
     examples: float | None = None
+    hardware: Hardware | None = None
 
     @property
     def names_a_run(self) -> bool:
@@ -57,6 +60,8 @@ class Question:
 
 
 def _checked(name: str, value: Any) -> Any:
+    if name == "hardware":
+        return value
     if name == "overhead":
         return OVERHEAD.check(name, value)
     if name == "multiple_of":
@@ -151,6 +156,10 @@ class NoAnswer(Exception):
         self.caveat = Caveat(kind, values)
 
 
+def _no_setting(size: int) -> None:
+    return None
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class Answer:
     """The batch size for one optimizer and objective, whatever the evidence.
@@ -159,7 +168,10 @@ class Answer:
 
     Attributes:
         label: The group in words. It is the user's text, so escape it for markup.
-        use: The largest practical size within `recommended`, with its settings.
+        use: The largest practical size within `recommended`, with its settings. Where the runs
+            were timed, it is no slower than a smaller one.
+        setting: Gives any size with its settings, or None for one that is not to be used.
+        setups: In a plan, the fastest way to its loss on each number of devices.
         recommended: The largest efficient size: its examples are within the overhead of the least.
         b_star: The size that needs the fewest examples.
         recommended_measured, b_star_measured: The same two, among the sizes that were run.
@@ -184,6 +196,8 @@ class Answer:
     question: Question
     curves: CostCurves | None = dataclasses.field(default=None, compare=False)
     use: Use | None = None
+    setting: Callable[[int], Use | None] = dataclasses.field(default=_no_setting, compare=False)
+    setups: tuple[Setup, ...] = ()
     recommended: Estimate = UNKNOWN
     recommended_measured: Estimate = UNKNOWN
     b_star: Estimate = UNKNOWN

@@ -55,6 +55,18 @@ class Calibration(NamedTuple):
     open_from: float = math.inf
 
 
+class Losses(NamedTuple):
+    """What turns curves on a fixed budget back into losses. The central curve's values are first.
+
+    Attributes:
+        least: Each curve's least loss.
+        per_cost: The loss that one unit of its log N stands for.
+    """
+
+    least: Floats
+    per_cost: Floats
+
+
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class CostCurves:
     """Equally likely curves of N(b), the examples that a size needs.
@@ -67,8 +79,7 @@ class CostCurves:
         stretch: For each draw, a further factor by which its answers are off.
         bow: For each draw, from 0 to 1, how far it sags below a straight line between two sizes.
         is_smooth: Whether the least of a curve may lie between two of its sizes.
-        loss_per_cost: On a fixed budget, the loss that one unit of log N stands for. The level of
-            the curves then means nothing, and only their differences count.
+        losses: For a fixed budget, whose curves count from their own least and not in examples.
         is_priced: False for losses whose worth in data is unknown, which show only the best size.
     """
 
@@ -79,7 +90,7 @@ class CostCurves:
     stretch: Floats | float = 1.0
     bow: Floats | float = 0.0
     is_smooth: bool = False
-    loss_per_cost: float | None = None
+    losses: Losses | None = None
     is_priced: bool = True
     calibration: Calibration = Calibration()  # noqa: RUF009 (it is immutable)
 
@@ -87,6 +98,11 @@ class CostCurves:
     def size_range(self) -> tuple[float, float]:
         """The sizes between which answers are sought."""
         return max(self.smallest, float(self.sizes[0])), float(self.sizes[-1])
+
+    @property
+    def loss_per_cost(self) -> float | None:
+        """On a fixed budget, the loss that one unit of log N stands for."""
+        return None if self.losses is None else float(self.losses.per_cost[0])
 
     def cheapest(self) -> Estimate:
         """b⋆, the size that needs the fewest examples."""
@@ -135,6 +151,19 @@ class CostCurves:
         places = np.interp(np.log(sizes), np.log(self.sizes), np.arange(count))
         shares = np.maximum(1 - np.abs(places - np.arange(count)[:, None]), 0)
         return np.asarray(self.draws @ shares)
+
+    def rows_at(self, sizes: ArrayLike) -> Floats:
+        """The central curve and then each draw, with its `stretch`, at these sizes."""
+        stretch = np.broadcast_to(self.stretch, len(self.draws))[:, None]
+        count, logs = len(self.sizes), np.log(np.asarray(sizes) / stretch)
+        places = np.interp(logs, np.log(self.sizes), np.arange(count))
+        below, above = (
+            np.take_along_axis(self.draws, ends.astype(int), axis=1)
+            for ends in (np.floor(places), np.ceil(places))
+        )
+        with np.errstate(invalid="ignore"):  # Beside a size that diverged.
+            draws = np.nan_to_num(below + places % 1 * (above - below), nan=np.inf, posinf=np.inf)
+        return np.vstack([self.log_examples(sizes), draws])
 
     def log_examples(self, size: ArrayLike) -> Floats:
         """log N on the central curve."""

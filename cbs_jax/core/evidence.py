@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 
 from cbs_jax.core.objective import objective_of
-from cbs_jax.core.run import REPORTED, Run, Status, constant, describe, grouped
+from cbs_jax.core.run import REPORTED, Run, Status, constant, describe, digest, grouped
 from cbs_jax.core.sweep import Sweep
 
 # Reports are rare if the last two are more than this share of the steps apart.
 _RARE = 0.2
+_OF_THE_TASK = "model", "shapes", "data", "eval_data"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -145,10 +146,11 @@ class Evidence:
         # A user's own trainer may report these.
         length = problem.get("tokens_per_example") or _shared(x.tokens_per_example for x in runs)
         parameters = problem["parameters"] or _shared(run.parameters for run in runs)
+        known = self.settings.get("optimizers", {}).get(runs[0].optimizer_name, {})
         was_stopped = any(run.status == Status.STOPPED for run in runs)
         return Sweep(
             objective_of(runs[0], options, length),
-            as_measured(runs, options["target"]),
+            as_measured(list(map(self._placed, runs)), options["target"]),
             name=name,
             labels={"optimizer": name},
             parameters=parameters,
@@ -158,7 +160,22 @@ class Evidence:
             hyper_scaling=options["hyper_scaling"],
             is_sparse=was_stopped or not self._is_scanned(runs),
             largest_batch=problem["examples"] or math.inf,
+            task=problem.get("data") and digest([problem.get(name) for name in _OF_THE_TASK]),
+            named_optimizer=known.get("kind"),
         )
+
+    def _placed(self, run: Run) -> Run:
+        """With the devices and the micro-batch on which a compiled run was timed."""
+        plan = self.settings.get("plan") or {}
+        if not (run.seconds and plan.get("groups")):
+            return run
+        # Each limit of memory that holds for a size holds for the larger ones too.
+        groups = [x for x in plan["groups"] if x["width"]["size"] <= run.batch_size]
+        devices = plan["devices"] if any(group.get("split") for group in groups) else 1
+        widths = [group["width"] for group in groups if group["width"].get("pieces", 1) > 1]
+        pieces = [(width["size"] - width["rest"]) // width["pieces"] for width in widths]
+        at_once = max(pieces, default=run.batch_size)
+        return dataclasses.replace(run, devices=devices, microbatch_size=at_once // devices or 1)
 
 
 def sweep_name(run: Run) -> str:

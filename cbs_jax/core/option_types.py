@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from cbs_jax.core import ramp
-from cbs_jax.errors import InputError, check_choice, check_count, check_number
+from cbs_jax.errors import InputError, check_choice, check_count, check_number, option
 
 MAX_RUNS = 100_000
+_SECONDS_IN = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 
 
 def _as_given(_: str, value: Any) -> Any:
@@ -30,6 +31,14 @@ class Type(NamedTuple):
     def is_checked(self) -> bool:
         """Whether a checked value is plain data. If not, whoever uses it checks it."""
         return self.check is not _as_given
+
+    def read(self, keyword: str, value: Any) -> Any:
+        """The checked value of an option that may also be given as a flag's text."""
+        try:
+            parsed = self.parse(value) if isinstance(value, str) else value
+        except (TypeError, ValueError, OverflowError):
+            raise InputError(f"{option(keyword)} takes {self.expected}, not {value!r}") from None
+        return self.check(option(keyword), parsed)
 
 
 def as_list(values: Any) -> list[Any]:
@@ -162,9 +171,11 @@ def _bytes(value: Any) -> int:
 
 
 def _seconds(value: Any) -> float:
-    text, units = str(value).strip(), {"s": 1, "m": 60, "h": 3600, "d": 86400}
-    if text[-1:] in units:
-        return float(text[:-1]) * units[text[-1]]
+    text = str(value).strip().lower()
+    if named := re.fullmatch(
+        r"(.+?) *([smhdw]|(?:sec|second|min|minute|hr|hour|day|week)s?)", text
+    ):
+        return float(named[1]) * _SECONDS_IN[named[2][0]]
     if text.count(":") not in (0, 2):  # 1:30 could be minutes or hours.
         raise ValueError
     return sum(float(part) * 60.0**power for power, part in enumerate(reversed(text.split(":"))))

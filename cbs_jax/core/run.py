@@ -117,7 +117,7 @@ class Run:
     failure: str | None = None
     # If the run went on after its rate had decayed for good: the step at which that was.
     schedule_end: int | None = None
-    # What a user's own trainer reports of itself.
+    # What a user's own trainer, or its log, reports of itself.
     devices: int | None = None
     microbatch_size: int | None = None
     parameters: int | None = None
@@ -159,6 +159,13 @@ class Run:
     def diverged(self) -> bool:
         """Whether it blew up, so that no number of steps would have been enough."""
         return self.status == Status.DIVERGED
+
+    @property
+    def seconds_per_step(self) -> float | None:
+        """The mean time of its steps, if it was timed and did not diverge."""
+        if self.diverged or not (self.seconds and self.steps and 0 < self.seconds < math.inf):
+            return None
+        return self.seconds / self.steps
 
     @property
     def own_hyperparameters(self) -> dict[str, Any]:

@@ -41,6 +41,8 @@ class Sweep:
         largest_batch: No size above this can be run.
         is_per_device: Whether its sizes are one device's batch, in logs that count no devices.
         nominal_batch: The size up to which its trainer accumulates by itself, or 0.
+        task: A digest of its model and data, where a study knows them.
+        named_optimizer: Its optimizer's name in our catalogue, if it came from there.
     """
 
     objective: Objective
@@ -57,6 +59,8 @@ class Sweep:
     largest_batch: float = math.inf
     is_per_device: bool = False
     nominal_batch: int = 0
+    task: str | None = None
+    named_optimizer: str | None = None
 
     @property
     def label(self) -> str:

@@ -64,16 +64,12 @@ def read(source: Any, options: ReadingOptions, *, across_scales: bool = False) -
     if not isinstance(source, str | os.PathLike) or options.runs is not None or options != plain:
         return None
     path = Path(source).expanduser()
-    files = files_in(path) if path.is_dir() else [path] if path.is_file() else []
-    ours = [file for file in files if _OURS.fullmatch(file.name)]
     account = Table(str(path), pd.DataFrame())
-    starts = _starts(ours or [file for file in files if _OUTPUT.fullmatch(file.name)], account)
+    starts = starts_in(path, account)
     if not starts:
         return None
     if options.last_loss and options.target is not None:
         raise account.error("give --target or --last-loss, and not both")
-    if ours and (other := unread_log(files, {file.parent for file in ours})):
-        account.notes.append(f"Only the runs that have reports are read, and so not {other}.")
     whole = _joined(starts, account)
     groups: dict[tuple[str | None, int | None], list[Ended]] = {}
     usual = options.tokens_per_example or _usual_length(whole)
@@ -91,6 +87,16 @@ def read(source: Any, options: ReadingOptions, *, across_scales: bool = False) -
             sweeps.append(dataclasses.replace(sweep, name=name, labels=labels, parameters=count))
     origin = f"Source: {path}, {counted(len(whole), 'run')}, from the trainer's own reports."
     return Evidence.of_sweeps(sweeps, list(dict.fromkeys([origin, *account.notes])))
+
+
+def starts_in(path: Path, account: Table) -> list[ReportFile]:
+    """Those in the callback's files at or under `path`, or else in any saved output there."""
+    files = files_in(path) if path.is_dir() else [path] if path.is_file() else []
+    ours = [file for file in files if _OURS.fullmatch(file.name)]
+    starts = _starts(ours or [file for file in files if _OUTPUT.fullmatch(file.name)], account)
+    if ours and (other := unread_log(files, {file.parent for file in ours})):
+        account.notes.append(f"Only the runs that have reports are read, and so not {other}.")
+    return starts
 
 
 def _starts(files: Sequence[Path], account: Table) -> list[ReportFile]:

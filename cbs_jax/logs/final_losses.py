@@ -12,6 +12,7 @@ from cbs_jax.core.run import Floats, Run, Status
 from cbs_jax.core.sweep import Sweep
 from cbs_jax.errors import InputError
 from cbs_jax.logs import names
+from cbs_jax.logs.layouts import read_durations
 from cbs_jax.logs.names import quoted
 from cbs_jax.logs.options import ReadingOptions
 from cbs_jax.logs.settings import read_lengths, run_numbers
@@ -104,14 +105,19 @@ def read_final_losses(table: Table, options: ReadingOptions) -> list[Sweep]:
     _check_units(table, runs.batch_sizes, np.where(finished, steps, np.nan), lengths)
     examples, tokens = _read_budgets(table, runs.batch_sizes, steps, lengths)
 
+    in_budget = examples / np.nan_to_num(factors, nan=1) // runs.batch_sizes
+    seconds = read_durations(table, np.where(np.isnan(steps), in_budget, steps))
+
     def run(row: int) -> Run:
         has_loss = bool(np.isfinite(losses[row]))
+        taken = _whole(steps[row]) or (seconds[row] and _whole(in_budget[row])) or 0
         return runs.run(
             row,
             status=Status.COMPLETED if has_loss else Status.DIVERGED,
             final_loss=float(losses[row]) if has_loss else None,
-            max_steps=_whole(steps[row]) or 0,
-            steps=_whole(steps[row]) or 0,
+            max_steps=taken,
+            steps=taken,
+            seconds=seconds[row],
             shortened_by=None if math.isnan(factors[row]) else float(factors[row]),
         )
 

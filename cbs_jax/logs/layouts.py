@@ -154,6 +154,13 @@ def read_times(table: Table) -> Floats:
     return np.full(len(table), np.nan)
 
 
+def read_durations(table: Table, steps: Floats) -> list[float | None]:
+    """For a table with a row for each run: the seconds that its `steps` took, if it tells."""
+    pace = None if "time" in table.given else table.find("step time")
+    times = steps * table.numbers(pace, "seconds a step") if pace else read_times(table)
+    return [time if 0 < time < DATE else None for time in times.tolist()]
+
+
 def _axis(table: Table, options: ReadingOptions) -> tuple[str, Floats]:
     if len(options.steps_column) > 1:
         raise table.error("loss curves have one column of steps; give --steps-column once")

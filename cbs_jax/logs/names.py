@@ -69,6 +69,11 @@ ROLES = {
         r"|elapsed|duration",
         r"wall(clock)?(time)?(s|sec|seconds)?|timestamp",
     ),
+    "step time": (
+        r"(seconds?|secs?|s|time)(per|a)?(step|update|iter(ation)?|it)(s|secs?|seconds)?"
+        r"|(step|update|iter(ation)?)(time(in)?(s|secs?|seconds)?|secs?|seconds)",
+    ),
+    "sync time": (r"(seconds?|secs?|time)(in)?sync|sync(time(s|secs?|seconds)?|secs?|seconds)",),
     "seed": (r"(random)?seed|trial|rep(eat|etition|licate)?",),
     "status": (r"status", r"reached(target)?|converged", r"state"),
     "metric": (r"tag|metric|key",),

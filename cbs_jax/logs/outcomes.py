@@ -212,7 +212,10 @@ def _ended(own: LoggedRun, loss: float) -> Ended:
     end = round(np.fmax(own.steps.max(initial=0), own.planned))
     run = dataclasses.replace(own.run, status=Status.DIVERGED, steps=end, max_steps=end)
     if not own.curve.diverged:
-        run = dataclasses.replace(run, status=Status.COMPLETED, final_loss=loss)
+        last = own.curve.counts.max(initial=0)
+        so_far = own.curve.seconds_to(last)
+        seconds = so_far and so_far * end / last
+        run = dataclasses.replace(run, status=Status.COMPLETED, final_loss=loss, seconds=seconds)
     epochs = end / own.epoch if own.epoch else 1
     return Ended(own.name, own.labels, run, own.length, max(epochs, 1), own.planned > 0)
 

@@ -22,7 +22,7 @@ from cbs_jax.logs import names
 from cbs_jax.logs.formats import BATCHES, DEVICES, study
 from cbs_jax.logs.names import GROUP_ROLES, listed, quoted
 from cbs_jax.logs.options import ReadingOptions
-from cbs_jax.logs.sizes import whole_sizes
+from cbs_jax.logs.sizes import placements, whole_sizes
 from cbs_jax.logs.sources import load_table
 from cbs_jax.logs.table import LOG_NAME, Table
 
@@ -49,10 +49,15 @@ class RunSettings(NamedTuple):
     groups: list[dict[str, str]]
     rates: list[float | None]
     seeds: list[int]
+    devices: Floats
+    microbatches: Floats
 
     def run(self, row: int, **outcome: Any) -> Run:
         """The run in a row, with what became of it."""
         setup: dict[str, Any] = {"learning_rate": self.rates[row], "seed": self.seeds[row]}
+        if self.devices[row] >= 1:
+            setup["devices"] = int(self.devices[row])
+            setup["microbatch_size"] = int(self.microbatches[row])
         return Run(batch_size=int(self.batch_sizes[row]), **setup | outcome)
 
 
@@ -72,7 +77,8 @@ def read_settings(runs: Table, options: ReadingOptions) -> RunSettings:
     codes = labels.groupby(list(labels), sort=False).ngroup().to_numpy()
     distinct = labels.drop_duplicates().to_dict("records")
     groups = [{name: label for name, label in row.items() if label} for row in distinct]
-    return RunSettings(table, sizes, [groups[code] for code in codes.tolist()], rates, seeds)
+    by_row = [groups[code] for code in codes.tolist()]
+    return RunSettings(table, sizes, by_row, rates, seeds, *placements(table, options, sizes))
 
 
 def read_lengths(table: Table, options: ReadingOptions) -> Floats:

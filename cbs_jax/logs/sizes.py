@@ -34,6 +34,25 @@ def whole_sizes(table: Table, options: ReadingOptions) -> Floats:
     return np.asarray(math.prod(factors.values(), start=sizes))
 
 
+def placements(table: Table, options: ReadingOptions, sizes: Floats) -> tuple[Floats, Floats]:
+    """Each run's devices and micro-batch, given its whole size; NaN where the log lacks them."""
+    batches = np.fmax(table.optional(BATCHES), 1) if BATCHES in table.names else 1
+    if BATCHES not in table.names and (name := table.find("accumulation")):
+        batches = counts_in(table, name)
+    parts = [x for x in table.names if names.rank(x, "batch size") == names.PER_DEVICE_RANK]
+    recorded = counts_in(table, parts[0] if parts else table.find("batch size") or "")
+    devices = sizes / recorded / batches
+    if not parts and np.all(sizes == recorded):
+        column = table.find("devices")
+        is_counted = column and names.rank(column, "devices") == 0 or not table.find("nodes")
+        devices = counts_in(table, column) if column and is_counted else np.nan * sizes
+        if options.devices == 1 and not column or (table.optional(DEVICES) == 1).all():
+            devices = np.ones(len(table))
+    microbatches = sizes / devices / batches
+    is_whole = (devices % 1 == 0) & (microbatches % 1 == 0)
+    return np.where(is_whole, devices, np.nan), np.where(is_whole, microbatches, np.nan)
+
+
 def _factors(table: Table, size: str, options: ReadingOptions) -> dict[str, Floats]:
     """A tool knows what its size leaves out. Of any other size, the name or the user has to say."""
     rank, given = names.rank(size, "batch size"), _given_factors(table, options.devices)

@@ -11,10 +11,9 @@ from cbs_jax.core.run import Floats, Run, Status
 from cbs_jax.core.sweep import Sweep
 from cbs_jax.logs import axis, names, numerals
 from cbs_jax.logs.formats import study
-from cbs_jax.logs.layouts import read_times
+from cbs_jax.logs.layouts import read_durations
 from cbs_jax.logs.names import listed, quoted
 from cbs_jax.logs.options import ReadingOptions
-from cbs_jax.logs.series import DATE
 from cbs_jax.logs.settings import RunSettings, as_seed, read_settings, run_numbers
 from cbs_jax.logs.sweeps import Labels, sweeps_to
 from cbs_jax.logs.table import Table
@@ -40,15 +39,17 @@ def read_steps(table: Table, options: ReadingOptions) -> list[Sweep]:
     """The sweeps, with a run for each row and column of steps."""
     _turn_upright(table)
     columns, runs = _steps_columns(table, options), read_runs(table, options)
-    times = read_times(table) if len(columns) == 1 else np.full(len(table), np.nan)
-    seconds = [time if 0 < time < DATE else None for time in times.tolist()]
     rules = study.rate_rules(table)
     found: list[tuple[Labels, Run]] = []
     for column in columns:
         is_seed = len(columns) > 1 and _SEED_COLUMN.fullmatch(names.simplified(column))
         seed = {"seed": as_seed(column)} if is_seed else {}
         named = {"name": column} if len(columns) > 1 and not is_seed else {}
-        for row, (status, steps) in enumerate(_outcomes(table, column, runs, options)):
+        outcomes = list(_outcomes(table, column, runs, options))
+        seconds: list[float | None] = [None] * len(table)
+        if len(columns) == 1:
+            seconds = read_durations(table, np.array([steps for _, steps in outcomes]))
+        for row, (status, steps) in enumerate(outcomes):
             rule = rules[row] or None
             outcome = {"status": status, "steps": steps, "seconds": seconds[row]}
             run = runs.run(row, rate_rule=rule, **outcome, **seed)

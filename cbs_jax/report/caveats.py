@@ -168,6 +168,49 @@ _LAW_WARNINGS = {
         "At {lost} of the sweeps' {tried} sizes the runs diverged, which no law predicts."
     ),
 }
+_HOW_TO_TIME = (
+    "About 50 steps of each are enough. Give --step-times the folder of BatchSizeCallback's logs, "
+    "or a table of devices, microbatch_size, accumulation and seconds_per_step."
+)
+_PLAN_WARNINGS = {
+    "slower on these devices": (
+        "On the devices that were timed, b = {size} takes {share:.0%} longer to the same loss. It "
+        "is efficient in data, so more devices could use it; plan says how many."
+    ),
+    "no timings": (
+        "There are no hours for {devices:device}, since timings do not carry to other counts or "
+        "models. On that many, time {splits:splits}. " + _HOW_TO_TIME
+    ),
+    "no devices": "For hours and costs, give --device-counts, which names the timings to take.",
+    "more timings": (
+        "On {devices:device}, the timings leave a doubt, and the plan counts on the slower case. "
+        "To settle it, time {splits:splits}. " + _HOW_TO_TIME
+    ),
+    "devices unknown": (
+        "The runs do not say how many devices they had, so their times count as those of one. If "
+        "they had more, give --step-times."
+    ),
+    "memory unknown": "Nothing says what fits on a device; to accumulate, give --microbatch-size.",
+    "nothing divides": (
+        "No batch size that the evidence supports, from {smallest} to {largest}, divides over "
+        "{devices:device}. Give another of --device-counts, or run a size that is a multiple of it."
+    ),
+    "no multiple divides": (
+        "No batch size that the evidence supports, from {smallest} to {largest}, divides over "
+        "{devices:device} and is a multiple of --multiple-of. Change one of those two."
+    ),
+    "fastest at the largest": (
+        "On {devices:device}, the fastest size is about the largest that the evidence covers, so a "
+        "larger one may be faster still."
+    ),
+    "steps unknown": (
+        "The steps are unknown, and so are the hours. Give --tokens-per-example, or add a column "
+        "of the examples that each run had."
+    ),
+    "only the best size": (
+        "What other sizes cost in data is unknown, so the set-ups keep near the best one."
+    ),
+}
 
 # Refusals, each of which follows "No recommendation:", or is the message of an error.
 _FIT_REFUSALS = {
@@ -311,15 +354,41 @@ _LAW_REFUSALS = {
         "sweep under another --hyper-scaling"
     ),
 }
+_PLAN_REFUSALS = {
+    "deadline without timings": "a deadline needs hours. {wanted}",
+    "timings of another model": (
+        "the step times are of a model with {timed:amount} parameters, and do not carry to one "
+        "with {wanted:amount}; time that model"
+    ),
+    "timings of another length": (
+        "the step times are of sequences of {timed} tokens, and do not carry to {wanted}; time "
+        "that length"
+    ),
+    "mixed timings": (
+        "the step times differ in their {name} ({kinds}), and nothing says which is that of "
+        "{label}; keep only its rows"
+    ),
+    "timings differ": (
+        "the step times contradict each other: {quick:timing} takes both {quick.seconds:g} and "
+        "{slow.seconds:g} seconds; keep one of them, or add a column optimizer if that differs"
+    ),
+    "more work is quicker": (
+        "the step times contradict each other: {less:timing} takes {less.seconds:g} seconds, and "
+        "{more:timing} only {more.seconds:g}; give the seconds of one whole update, without "
+        "start-up"
+    ),
+}
 SENTENCES = (
     _STEPS_WARNINGS
     | _LOSS_WARNINGS
     | _PILOT_WARNINGS
     | _RAMP_WARNINGS
     | _LAW_WARNINGS
+    | _PLAN_WARNINGS
     | _FIT_REFUSALS
     | _PILOT_REFUSALS
     | _LAW_REFUSALS
+    | _PLAN_REFUSALS
 )
 
 
@@ -332,16 +401,26 @@ class _Formatter(string.Formatter):
     """Beside Python's own formats, it has those that the sentences above name."""
 
     def format_field(self, value: Any, format_spec: str) -> str:
-        if format_spec in ("step", "scale", "result"):
+        if format_spec in ("step", "scale", "result", "device"):
             return counted(value, format_spec)
         if format_spec in ("size", "amount"):
             return number(value) if format_spec == "size" else amount(value)
         if format_spec == "places":
             places = [f"b = {size} with {scale}" for size, scale in value[:_MOST_PLACES]]
             return "; ".join([*places, "and others"] if value[_MOST_PLACES:] else places)
+        if format_spec == "timing":
+            return f"{_split(value)} on {counted(value.devices, 'device')}"
+        if format_spec == "splits":
+            *first, last = map(_split, value)
+            return f"{', '.join(first)} and {last}" if first else last
         if isinstance(value, Caveat):
             return sentence(value)
         if type(value) in (list, tuple):
             shown = value if len(value) <= _MOST_SIZES else [*value[:10], "...", value[-1]]
             return ", ".join(map(str, shown))
         return format(value, format_spec)
+
+
+def _split(value: Any) -> str:
+    parts = f" accumulated {value.accumulation} times" if value.accumulation > 1 else ""
+    return f"a micro-batch of {value.microbatch_size}{parts}"

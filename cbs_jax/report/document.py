@@ -5,6 +5,7 @@ A dataclass gives the fields that its `repr` shows, so a new field needs no code
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 from cbs_jax.analysis.laws.backtest import Backtest
@@ -17,7 +18,8 @@ from cbs_jax.core.answer import Answer
 from cbs_jax.core.curves import Estimate
 from cbs_jax.core.run import plain
 from cbs_jax.core.sweep import Sweep
-from cbs_jax.report import wording
+from cbs_jax.planning.decision import Decision
+from cbs_jax.report import decisions, wording
 
 Document = dict[str, Any]
 
@@ -26,6 +28,7 @@ def of_answer(answer: Answer) -> Document:
     document = {
         "label": answer.label,
         "use": answer.use,
+        **({"setups": _value(answer.setups)} if answer.question.hardware else {}),
         "recommendation": answer.recommendation,
         **_entries(answer.estimates),
         "doublings": _value(answer.doublings),
@@ -38,6 +41,20 @@ def of_answer(answer: Answer) -> Document:
     for part in reversed(answer.basis):  # The first part has the last word.
         document |= _of_basis(part, answer)
     return dict(plain(document))
+
+
+def of_decision(decision: Decision, among: Sequence[Decision]) -> Document:
+    sentences = (
+        decisions.headline(decision),
+        *decisions.grounds(decision, decisions.time_unit(among)),
+    )
+    return {
+        "labels": [answer.label for answer in decision.answers],
+        **_value(decision),
+        "winner": decision.winner,
+        "devices_pay_up_to": decision.paying and decision.paying.devices,
+        "summary": " ".join(sentences),
+    }
 
 
 def of_ramp(found: RampComparison) -> Document:

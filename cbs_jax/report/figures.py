@@ -14,7 +14,9 @@ from cbs_jax.core.objective import FixedData
 from cbs_jax.core.run import REPORTED, digest
 from cbs_jax.core.sweep import Sweep
 from cbs_jax.report.assessments import assess
+from cbs_jax.report.decisions import time_unit
 from cbs_jax.report.final_loss import budget_of, plot_final_loss
+from cbs_jax.report.frontier import draw_frontier
 from cbs_jax.report.law import draw_law, draw_sweeps, predictions_of
 from cbs_jax.report.ramps import plot_against_constants, plot_stages
 from cbs_jax.report.result import Result
@@ -27,7 +29,7 @@ from cbs_jax.report.training import STATISTICS, best_of, draw_loss, draw_statist
 MOST_SERIES = 12
 _SHOWN_STATISTICS = list(STATISTICS)[:6]
 
-Section = Literal["answer", "law", "costs", "training", "theory"]
+Section = Literal["plan", "answer", "law", "costs", "training", "theory"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +42,12 @@ class Sheet:
 
 def main_sheets(result: Result) -> Iterator[Sheet]:
     """The figures that show the answers themselves."""
+    timed = [own for own in result.decisions if own.frontier] if result.is_plan else []
+    if timed:
+        unit = time_unit(result.decisions)
+        caption = "Time against cost, to the same loss. The numbers count the devices."
+        panels = [partial(draw_frontier, own, unit) for own in timed[-MOST_SERIES:]]
+        yield Sheet("plan", "plan", panels, caption)
     if _is_of_a_law(result):
         yield from _laws(result)
         return
@@ -92,7 +100,8 @@ def _by_objective(result: Result) -> tuple[Result | None, Result | None]:
 
 
 def _part(result: Result, sweeps: Sequence[Sweep]) -> Result:
-    return dataclasses.replace(result, evidence=Evidence.of_sweeps(sweeps))
+    question = dataclasses.replace(result.question, hardware=None)
+    return dataclasses.replace(result, evidence=Evidence.of_sweeps(sweeps), question=question)
 
 
 def _scaling(result: Result) -> Sheet:

@@ -24,7 +24,7 @@ def plot_final_loss(source: Result, ax: Axes | None = None, *, budget: int | Non
       budget: Draw only this one, in tokens if the runs have them and otherwise in examples.
 
     Returns:
-      The axes. Sizes are in tokens if the runs have them.
+      The axes.
 
     Examples:
       >>> losses = {"batch_size": [8, 16, 32], "final_loss": [1.79, 1.80, 1.86]}
@@ -37,20 +37,17 @@ def plot_final_loss(source: Result, ax: Axes | None = None, *, budget: int | Non
     if source.groups and not groups:
         known = sorted({budget_of(group) or 0 for group in source.groups})
         raise InputError(f"there is no budget of {budget!r}; choose from {known}")
-    in_tokens = bool(groups) and all(group.sweep.tokens_per_example for group in groups)
     has_one_budget, ax = len(set(map(budget_of, groups))) == 1, axes_or_new(ax)
     # A name keeps its colour from one budget's panel to the next.
     names = list(dict.fromkeys(group.sweep.name for group in source.groups))
     for index, group in enumerate(groups):
         pen = Pen.number(names.index(group.sweep.name) if has_one_budget else index)
         label = group.sweep.name if has_one_budget else group.label
-        unit = group.sweep.tokens_per_example if in_tokens else None
-        _draw(ax, group, pen, label or "runs", unit or 1)
+        _draw(ax, group, pen, label or "runs")
     if has_one_budget:
         ax.set_title(f"Runs on {groups[0].sweep.objective.description}", fontsize="medium")
     use_log(ax, x=2)
-    xlabel = "batch size, in tokens" if in_tokens else "batch size b"
-    return finish(ax, xlabel, "final loss", if_empty="No run has a final loss")
+    return finish(ax, "batch size b", "final loss", if_empty="No run has a final loss")
 
 
 def budget_of(answer: Answer) -> int | None:
@@ -59,9 +56,8 @@ def budget_of(answer: Answer) -> int | None:
     return budget.amount if isinstance(budget, FixedData) else None
 
 
-def _draw(ax: Axes, group: Answer, pen: Pen, label: str, unit: int) -> None:
-    """`unit` is what a batch size is multiplied by on the axis."""
-    sizes = unit * floats(point.batch_size for point in group.points)
+def _draw(ax: Axes, group: Answer, pen: Pen, label: str) -> None:
+    sizes = floats(point.batch_size for point in group.points)
     losses = floats(point.final_loss for point in group.points)
     ax.plot(sizes, losses, color=pen.color, marker=pen.marker, ms=4, label=literal(label))
     for size, point in zip(sizes, group.points, strict=True):
@@ -75,7 +71,7 @@ def _draw(ax: Axes, group: Answer, pen: Pen, label: str, unit: int) -> None:
         ax.axhline(group.limit, color=pen.color, ls="--", lw=0.8, gid="allowed")
         explain(ax, "allowed: the best size on less data", ls="--", lw=0.8)
     if group.use:
-        ax.axvline(unit * group.use["batch_size"], color=pen.color, lw=1, ls=":", gid="use")
+        ax.axvline(group.use["batch_size"], color=pen.color, lw=1, ls=":", gid="use")
         explain(ax, "size to use", lw=1, ls=":")
     marks = (
         ("b⋆", group.b_star, style.STAR),
@@ -83,12 +79,12 @@ def _draw(ax: Axes, group: Answer, pen: Pen, label: str, unit: int) -> None:
     )
     for name, answer, look in marks:
         if answer.value:
-            size, known = unit * answer.value, np.isfinite(losses)
+            size, known = answer.value, np.isfinite(losses)
             height = np.interp(np.log(size), np.log(sizes[known]), losses[known])
             face = "white" if answer.edge else pen.color
             ax.plot(size, height, mfc=face, mec="black", zorder=4, gid=name, **look)
             explain(ax, name, **look)
     if group.limit is not None and (interval := group.recommended.interval):
-        ends = unit * interval[0], unit * interval[1] if interval[1] else sizes[-1]
+        ends = interval[0], interval[1] or sizes[-1]
         ax.plot(ends, [group.limit] * 2, color=pen.color, lw=1.4, marker="|", gid="interval")
         explain(ax, f"its {CONFIDENCE:.0%} interval", lw=1.4, marker="|")

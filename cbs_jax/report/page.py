@@ -1,6 +1,7 @@
 """Writes a report: its figures, its tables and a page that needs no other file or script."""
 
 import base64
+import contextlib
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
@@ -16,7 +17,8 @@ from cbs_jax.core.ramp import as_rows
 from cbs_jax.core.run import Status
 from cbs_jax.core.sweep import Sweep
 from cbs_jax.errors import InputError, check_local
-from cbs_jax.report import tables, wording
+from cbs_jax.planning.exports import TRAINERS
+from cbs_jax.report import decisions, tables, wording
 from cbs_jax.report.assessments import assess
 from cbs_jax.report.figures import Section, Sheet, further_sheets, main_sheets
 from cbs_jax.report.labels import missing_fonts
@@ -26,7 +28,7 @@ from cbs_jax.store import ladders
 from cbs_jax.store.folder import Folder, write_atomically
 from cbs_jax.text import counted, printable
 
-PAGE, PREDICTION = "report.html", "extrapolation.json"
+PAGE, PREDICTION, PLAN = "report.html", "extrapolation.json", "plan.json"
 _PIXELS_AN_INCH = 108
 
 
@@ -93,7 +95,10 @@ def check_free(folder: Path, result: Result) -> None:
     is_law, has_law = result.question.names_a_run, (folder / PREDICTION).exists()
     is_own = result.folder is not None and result.folder.resolve() == folder.resolve()
     has_study, has_ladder = Folder(folder).holds_a_scan(), (folder / ladders.RECORD).exists()
-    if is_law:
+    if result.is_plan:
+        has_other_page = (folder / PAGE).exists() and not (folder / PLAN).exists()
+        is_taken = not is_own and (has_study or has_other_page)
+    elif is_law:
         is_taken = has_study or ((folder / PAGE).exists() and not (has_law or has_ladder))
     else:
         is_taken = not is_own and (has_study or has_law)
@@ -118,7 +123,7 @@ def _contents(result: Result, complete: bool) -> Iterator[tuple[str, str | bytes
     for sheet in [*main_sheets(result), *(further_sheets(result) if complete else ())]:
         drawing = draw(sheet.panels, labels)
         image = png(drawing.whole)
-        if sheet.section in ("answer", "law"):
+        if sheet.section in ("plan", "answer", "law"):
             yield f"{sheet.name}.png", image
         if sheet.section == "law":  # It has no other figures, for which to ask for a whole report.
             yield f"{sheet.name}.pdf", drawing.pdf()
@@ -141,12 +146,22 @@ def _contents(result: Result, complete: bool) -> Iterator[tuple[str, str | bytes
         notes=notes_with_fonts(result),
         subject=_subject(result) if is_study else "",
         figures=figures,
+        unit=decisions.time_unit(result.decisions if result.is_plan else ()),
+        exports=dict(_exports(result)),
         tables=shown,
         is_partial=is_study and not complete,
         theory_notes={sweep.label: list(_theory_notes(sweep)) for sweep in assessed},
         settings=dict(_settings(result.settings)) if is_study else {},
     )
     yield PAGE, page
+
+
+def _exports(result: Result) -> Iterator[tuple[str, list[str]]]:
+    """For each trainer that can take the plan's set-up, the lines of its settings."""
+    has_setups = result.is_plan and any(decision.setup for decision in result.decisions)
+    for trainer in TRAINERS if has_setups else ():
+        with contextlib.suppress(InputError):
+            yield trainer, result.export(trainer).split("\n")
 
 
 def _page_figure(sheet: Sheet, drawing: Drawing) -> PageFigure:
@@ -167,6 +182,7 @@ def _render(**values: Any) -> str:
         trim_blocks=True,
     )
     environment.globals |= {"wording": wording, "doublings": tables.doublings, "stages": as_rows}
+    environment.globals["decisions"] = decisions
     return environment.get_template("page.html.jinja").render(values).lstrip()
 
 

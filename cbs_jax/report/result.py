@@ -14,12 +14,16 @@ from cbs_jax.analysis.ramps import FoundRamp, RampComparison, comparisons_of
 from cbs_jax.core.answer import Answer, NoAnswer, Question
 from cbs_jax.core.curves import CONFIDENCE
 from cbs_jax.core.evidence import Evidence
+from cbs_jax.core.hardware import Hardware
 from cbs_jax.core.objective import Target
 from cbs_jax.core.run import COLUMNS, Run, plain
-from cbs_jax.errors import InputError, check_choice
+from cbs_jax.errors import InputError, check_choice, check_count
+from cbs_jax.planning.decision import Decision, decide
+from cbs_jax.planning.exports import TRAINERS, export
 from cbs_jax.report import document, queue, tables, terminal, wording
 from cbs_jax.report.assessments import Assessments, assess_all
 from cbs_jax.report.caveats import sentence
+from cbs_jax.report.decisions import of_setups, of_verdicts, time_unit, why_no_setup
 from cbs_jax.report.notes import notes_on, progress_of
 from cbs_jax.report.table import ReportTable
 from cbs_jax.text import counted, encodable
@@ -52,6 +56,25 @@ class Result:
     def groups(self) -> tuple[Answer, ...]:
         """An answer for each optimizer and objective. To a target, each rate has one too."""
         return self._outcome[0]
+
+    @functools.cached_property
+    def decisions(self) -> tuple[Decision, ...]:
+        """What to run: one for each model and loss, among all the optimizers that train to it."""
+        return self._outcome[2] if self.is_plan else self._planned().decisions
+
+    @property
+    def is_plan(self) -> bool:
+        """Whether it leads with set-ups, as the result of `plan` does."""
+        return self.question.hardware is not None
+
+    @property
+    def winner(self) -> str | None:
+        """The label of the optimizer that is shown to be better; None if the evidence cannot tell.
+
+        Of several budgets or models, it is that on the last which has rivals.
+        """
+        contests = [decision for decision in self.decisions if decision.answers[1:]]
+        return contests[-1].winner if contests else None
 
     @property
     def runs(self) -> list[Run]:
@@ -148,6 +171,36 @@ class Result:
             raise InputError(refusal)
         return result
 
+    def export(self, trainer: str, *, devices: int | None = None, label: str | None = None) -> str:
+        """The settings of the set-up to run, as a trainer takes them.
+
+        Args:
+          trainer: transformers, lightning, megatron, levanter, maxtext, olmo-core or optax.
+          devices: Take the set-up for so many devices instead.
+          label: Take that of this one of `groups` instead.
+
+        Examples:
+          >>> "every_k_schedule=1" in cbs.plan("results").export("optax")
+          True
+        """
+        check_choice("trainer", trainer, TRAINERS)
+        if label is not None:
+            check_choice("label", label, [group.label for group in self.groups])
+        hardware = self.question.hardware or Hardware()
+        has_setups = any(x.setups for own in self.decisions for x in own.answers)
+        if devices is not None or not (has_setups or hardware.device_counts):
+            count = 1 if devices is None else check_count("devices", devices)
+            hardware = dataclasses.replace(hardware, device_counts=(count,), deadline=None)
+        answers = [group for group in self._answers if label in (None, group.label)]
+        decisions = decide(answers, hardware)
+        if not decisions or not all(decision.setup for decision in decisions):
+            raise InputError(f"there is no set-up to export: {why_no_setup(decisions, answers)}")
+        return "\n\n".join(
+            export(trainer, own.setup, own.answer_for(own.setup).sweep)
+            for own in decisions
+            if own.setup
+        )
+
     def theory(self, *, epsilon: float | None = None) -> Assessments:
         """Theorem 3.1 on each of `runs`, in their order. ε defaults to each run's measured VI."""
         return assess_all(self.evidence, epsilon)
@@ -159,6 +212,11 @@ class Result:
     def tables(self) -> dict[str, ReportTable]:
         """By name, those of its tables that have rows."""
         found = [tables.about_answers(name, self.groups) for name in tables.OF_ANSWERS]
+        if self.is_plan:
+            found += [
+                of_setups(self.groups, time_unit(self.decisions)),
+                of_verdicts(self.decisions),
+            ]
         # Times and accuracies were recorded at the study's own target, and at no other.
         if self.evidence.has_target(self.question.target):
             found += tables.at_the_target(self.evidence)
@@ -181,6 +239,9 @@ class Result:
             "series": [document.of_series(x) for x in series if isinstance(x.objective, Target)],
             "runs": [run.to_dict() for run in self.runs] if is_study else [],
         }
+        if self.is_plan:
+            entries["winner"] = self.winner
+            entries["decisions"] = [document.of_decision(x, self.decisions) for x in self.decisions]
         if pilot := next((x for x in self.groups if x.basis_of(PilotFit)), None):
             entries |= {"meanings": wording.meanings(pilot), "accuracy": wording.PILOT_ACCURACY}
         return dict(plain(entries))
@@ -189,8 +250,8 @@ class Result:
         """A pandas data frame.
 
         Args:
-          rows: "groups" for a row for each answer, "runs" for each run, or the name of a table in
-            the report, such as "steps" or "losses".
+          rows: "groups" for a row for each answer, "runs" for each run, "setups" for each of a
+            plan's, or the name of a table in the report, such as "steps" or "losses".
 
         Examples:
           >>> cbs.load("results").to_frame("runs").shape[0]
@@ -200,6 +261,9 @@ class Result:
 
         if rows == "groups":
             return pd.DataFrame(list(map(tables.of_group, self.groups)))
+        if rows == "setups":
+            setups = (setup for group in self.groups for setup in group.setups)
+            return pd.DataFrame(list(map(dataclasses.asdict, setups)))
         if rows == "runs":
             return pd.DataFrame([run.to_dict() for run in self.runs], columns=COLUMNS)
         known = self.tables()
@@ -218,6 +282,9 @@ class Result:
             return queue.as_text(self.next, self.evidence.study["kind"], self.folder)
         before = progress_of(self.evidence)
         after = [note for note in self.notes if note not in before]
+        answers = [answer for answer in self.groups if answer.is_headline]
+        if self.is_plan:
+            return terminal.plan(self.decisions, answers, before, after)
         kind, evidence = self.evidence.study.get("kind"), []
         if kind == "scan" and self.evidence.has_target(self.question.target):
             evidence = [
@@ -228,7 +295,6 @@ class Result:
             checked = self.examples_checked
             more = f", and its evaluations {checked:,} more" if checked else ""
             after.append(f"The study used {self.examples_used:,} examples{more}.")
-        answers = [answer for answer in self.groups if answer.is_headline]
         return terminal.summary(answers, self.other_ramps, before, after, evidence)
 
     def __repr__(self) -> str:
@@ -244,12 +310,23 @@ class Result:
         return f'<pre class="tex2jax_ignore mathjax_ignore">{html.escape(str(self))}</pre>'
 
     @functools.cached_property
-    def _outcome(self) -> tuple[tuple[Answer, ...], str | None]:
-        """The answers, or why there are none. Runs that cannot be fitted are worth showing."""
+    def _answers(self) -> Sequence[Answer]:
+        return self.analysis(self.evidence, self.question)
+
+    @functools.cached_property
+    def _outcome(self) -> tuple[tuple[Answer, ...], str | None, tuple[Decision, ...]]:
+        """The answers, why there are none, and any decisions. Runs without a fit are shown too."""
         try:
-            return tuple(map(wording.worded, self.analysis(self.evidence, self.question))), None
+            answers, hardware = self._answers, self.question.hardware
+            decisions = decide(answers, hardware) if hardware else []
         except NoAnswer as reason:
-            return (), sentence(reason.caveat)
+            return (), sentence(reason.caveat), ()
+        planned = {x.sweep: x for decision in decisions for x in decision.answers}
+        groups = (wording.worded(planned.get(answer.sweep, answer)) for answer in answers)
+        return tuple(groups), None, tuple(decisions)
+
+    def _planned(self) -> Result:
+        return dataclasses.replace(self, question=self.question.changed(hardware=Hardware()))
 
     def _total(self, count: Callable[[Evidence], int | None]) -> int | None:
         counts = list(map(count, self.evidence.parts or [self.evidence]))

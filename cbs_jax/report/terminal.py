@@ -7,7 +7,8 @@ from cbs_jax.analysis.laws.predicting import LawFit
 from cbs_jax.analysis.ramps import FoundRamp, RampComparison
 from cbs_jax.core.answer import Answer
 from cbs_jax.core.ramp import as_text
-from cbs_jax.report import tables, wording
+from cbs_jax.planning.decision import Decision
+from cbs_jax.report import decisions, tables, wording
 from cbs_jax.report.table import ReportTable
 from cbs_jax.text import encodable, printable
 
@@ -24,18 +25,48 @@ def summary(
     evidence: Sequence[ReportTable],
 ) -> str:
     """Each answer and ramp, between the notes `before` and `after`, and then some tables."""
-    warnings = [wording.main_warnings(answer) for answer in answers]
-    # What all the answers share is said once.
-    shared = [x for x in warnings[0] if all(x in own for own in warnings)] if answers[1:] else []
-    blocks = [_paragraphs(before)]
+    (warnings, shared), blocks = _warnings(answers), [_paragraphs(before)]
     for answer, own in zip(answers, warnings, strict=True):
-        blocks += _blocks(answer, [warning for warning in own if warning not in shared])
+        blocks += _blocks(answer, own)
     for found in ramps:
         assert found.ramp
         heading = printable(f"{found.label}, with the ramp {as_text(found.ramp)}")
         blocks.append(f"{heading}\n{_paragraph(wording.measurement(found))}")
     blocks += [_paragraphs([*shared, *after]), *(table.text() for table in evidence)]
     return _joined(blocks)
+
+
+def plan(
+    found: Sequence[Decision],
+    answers: Sequence[Answer],
+    before: Sequence[str],
+    after: Sequence[str],
+) -> str:
+    """Each decision, then the set-ups of each answer, and the verdict at each size."""
+    unit, blocks = decisions.time_unit(found), [_paragraphs(before)]
+    for decision in found:
+        is_planned = any(answer.setups for answer in decision.answers)
+        heading = [printable(decisions.headline(decision))] if is_planned else []
+        sentences = decisions.grounds(decision, unit)
+        blocks.append(
+            "\n".join([*heading, *(_paragraph(x, indent="  " * is_planned) for x in sentences)])
+        )
+    warnings, shared = _warnings(answers)
+    for answer, own in zip(answers, warnings, strict=True):
+        if not answer.setups:
+            blocks += _blocks(answer, own)
+            continue
+        table = _indented(decisions.of_setups([answer], unit).about(answer.label).text())
+        lines = [printable(answer.label), table, _paragraph(decisions.limit_of(answer))]
+        blocks.append("\n".join([*lines, *(_paragraph(x, "- ") for x in own)]))
+    return _joined([*blocks, decisions.of_verdicts(found).text(), _paragraphs([*shared, *after])])
+
+
+def _warnings(answers: Sequence[Answer]) -> tuple[list[list[str]], list[str]]:
+    """Each answer's own warnings, and those that all share, which are said once."""
+    warnings = [wording.main_warnings(answer) for answer in answers]
+    shared = [x for x in warnings[0] if all(x in own for own in warnings)] if answers[1:] else []
+    return [[x for x in own if x not in shared] for own in warnings], shared
 
 
 def details(answers: Sequence[Answer]) -> str:

@@ -42,12 +42,17 @@ def worded(answer: Answer) -> Answer:
     )
 
 
-def main_warnings(answer: Answer) -> list[str]:
+def warnings_about(answer: Answer, *subjects: str) -> list[str]:
+    return [sentence(warning) for warning in answer.warnings if warning.about in subjects]
+
+
+def main_warnings(answer: Answer, *, with_setups: bool = True) -> list[str]:
     """Those that bear on the size to use, and the runs that would lift them."""
-    warnings = [sentence(x) for x in answer.warnings if x.about == "recommended"]
+    warnings = warnings_about(answer, "recommended")
     tried = {point.batch_size for point in answer.points}
     sizes = [f"{b} (more seeds)" if b in tried else str(b) for b in answer.next_batch_sizes]
-    return [*warnings, f"Run next: b = {', '.join(sizes)}."] if warnings and sizes else warnings
+    warnings += [f"Run next: b = {', '.join(sizes)}."] if warnings and sizes else []
+    return warnings + warnings_about(answer, "setups") if with_setups else warnings
 
 
 def other_warnings(answer: Answer) -> list[str]:

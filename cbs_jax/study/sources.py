@@ -12,9 +12,11 @@ from cbs_jax import hosts
 from cbs_jax.analysis.laws.predicting import extrapolate
 from cbs_jax.core.answer import Question
 from cbs_jax.core.evidence import Evidence
+from cbs_jax.core.hardware import Timing, timings_of
 from cbs_jax.core.objective import Target
 from cbs_jax.errors import InputError, check_local, option
 from cbs_jax.report.caveats import sentence
+from cbs_jax.report.decisions import why_no_setup
 from cbs_jax.report.result import Result
 from cbs_jax.store import ladders
 from cbs_jax.store.folder import Folder, read_study, study_of_table, write_atomically
@@ -44,6 +46,53 @@ def opened(source: Any, reading: dict[str, Any], **asked: Any) -> Result:
         named = [dataclasses.replace(part, prefix=name_of(part)) for part in parts]
         result = result_of(Evidence.joining(named) if parts[1:] else parts[0])
     return dataclasses.replace(result, question=result.question.changed(**asked))
+
+
+def plan(
+    source: Any,
+    asked: dict[str, Any],
+    reading: dict[str, Any],
+    out: str | os.PathLike[str] | None,
+    assume_unchanged: bool,
+) -> Result:
+    """The plan for the run that `asked` names, or else for the one that the source is about."""
+    folder = None if out is None else check_local(out)
+    if Question().changed(**asked).names_a_run:
+        result = predict(source, asked, reading, None, assume_unchanged)
+    else:
+        result = opened(source, reading, **asked).fit()
+    if not result.decisions:
+        raise InputError(f"there is nothing to plan from: {why_no_setup((), result.groups)}")
+    if asked["hardware"].device_counts and not any(group.setups for group in result.groups):
+        raise InputError(why_no_setup(result.decisions, result.groups))
+    if folder:
+        from cbs_jax.report.page import PLAN, write_report
+
+        write_report(result, folder, complete=False)
+        write_atomically(folder / PLAN, json.dumps(result.to_dict(), indent=1))
+    return result
+
+
+def timings_in(source: Any, decimal: str | None) -> list[Timing]:
+    """The step times in some tables, logs or studies."""
+    from cbs_jax.logs.step_times import read_step_times
+
+    found = []
+    for each in _listed(source):
+        studies = _studies_in(each, is_read_as_table=False)
+        own = [] if studies else read_step_times(each, decimal)
+        for sweep in (sweep for study in studies for sweep in study.sweeps):
+            about = {
+                "labels": {"optimizer": sweep.runs[0].optimizer},
+                "parameters": sweep.parameters,
+            }
+            own += [timing._replace(**about) for timing in timings_of(sweep.runs)]
+        if not own:
+            raise InputError(
+                f"the study for {option('step_times')} has no timed runs; give a table"
+            )
+        found += own
+    return found
 
 
 def predict(

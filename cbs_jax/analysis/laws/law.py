@@ -13,7 +13,7 @@ from cbs_jax.analysis.laws.regression import Priors, Regression, Values, regress
 from cbs_jax.analysis.laws.span import Span
 from cbs_jax.analysis.laws.surfaces import Place, Surface
 from cbs_jax.analysis.laws.sweeps import Measurement, ScaledSweep
-from cbs_jax.core.curves import CostCurves, largest_within, least_at
+from cbs_jax.core.curves import CostCurves, Losses, largest_within, least_at
 from cbs_jax.core.run import Floats
 
 SIZES = "recommended", "b_star", "b_crit"
@@ -28,6 +28,8 @@ _WILD = 8
 _KNEE_SHOWS = 4
 # There is a b⋆ if the surfaces that have one carry this much of the weight.
 _SURE = 0.95
+# Beyond the sweeps, a loss drifts so many times as far, in log data, as a size does in logs.
+_LEVEL_DRIFT = 2
 _LOG_SIZES = np.arange(0, 40, 0.05)
 # So many curves are drawn, over this distance in log b either side of an answer.
 _DRAWS, _REACH = 1000, 12
@@ -110,22 +112,33 @@ class Law:
         def costs(surface: Surface, parameters: Floats) -> tuple[Floats, Floats]:
             return self._costs(name, surface, parameters, point, log_sizes)
 
-        centre, price = 0.0, 0.0
-        draws, spreads = [], []
+        centre, price, least = 0.0, 0.0, 0.0
+        draws, spreads, leasts, prices = [], [], [], []
         for (surface, regression, _), weight in zip(forms, weights, strict=True):
-            values, (own_price,) = costs(surface, regression.parameters[:, None])
-            centre, price = centre + weight * values[0] / own_price, price + weight * own_price
             count = math.ceil(weight * _DRAWS)
-            values, prices = costs(surface, regression.draws(count, rng))
-            draws.append(values / prices[:, None])
+            columns = np.hstack([regression.parameters[:, None], regression.draws(count, rng)])
+            values, own_prices = costs(surface, columns)
+            lowest = values.min(1) if self.has_final_losses else np.zeros(len(values))
+            rows = (values - lowest[:, None]) / own_prices[:, None]
+            centre, least = centre + weight * rows[0], least + weight * lowest[0]
+            price += weight * own_prices[0]
+            # A new sweep has a level of its own, which drifts as its sizes do.
+            level = math.sqrt(regression.spreads[0] ** 2 + _LEVEL_DRIFT**2 * drift)
+            leasts += [*lowest[1:] + own_prices[1:] * level * rng.standard_normal(count)]
+            prices += [*own_prices[1:]]
+            draws.append(rows[1:])
             spreads += [math.sqrt(regression.spreads[1] ** 2 + drift)] * count
+        losses = Losses(
+            self._level + self.unit * np.array([least, *leasts]),
+            self.unit * np.array([price, *prices]),
+        )
         return CostCurves(
             sizes=np.exp(log_sizes),
             draws=np.vstack(draws),
             centre=np.asarray(centre),
             stretch=np.exp(spreads * special.ndtri(rng.permutation(_evenly(len(spreads))))),
             is_smooth=True,
-            loss_per_cost=self.unit * price if self.has_final_losses else None,
+            losses=losses if self.has_final_losses else None,
             is_priced=self.prices_data,
         )
 
@@ -227,7 +240,7 @@ class Law:
             return values + self._level, np.ones(len(values))
         less = math.log1p(self.overhead_of(name))
         rises = curves(less).min(1) - values.min(1)
-        return values - values.min(1, keepdims=True), np.maximum(rises, 1e-12) / less
+        return values, np.maximum(rises, 1e-12) / less
 
 
 def _usual_gap(sweeps: Sequence[ScaledSweep]) -> float:

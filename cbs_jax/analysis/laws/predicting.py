@@ -159,13 +159,15 @@ def _predict(sweeps: Sequence[ScaledSweep], question: Question, warnings: list[C
     rate = UNKNOWN
     if not _is_useless(headline):
         rate_at = functools.partial(_rate_at, rates, tested, law.span, scale)
-        answer = reading.with_setting(
-            answer, lambda size: _setting(size, rate_at(size), law.sweeps)
-        )
+
+        def setting(size: int) -> Use:
+            use = _setting(size, rate_at(size), law.sweeps)
+            return use | {"learning_rate": None} if rates and not rates.holds else use
+
+        answer = reading.with_setting(answer, setting)
     if answer.use and rates:
         rate = rate_at(answer.use["batch_size"]) if rates.is_tuned else UNKNOWN
         if not rates.holds:
-            answer.use["learning_rate"] = None
             warnings.append(Caveat("no law of rates"))
     size = answer.use["batch_size"] if answer.use else 0
     basis = LawFit(

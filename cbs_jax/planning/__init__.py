@@ -1,0 +1,1 @@
+"""From answers and step times to what to run. Nothing here needs JAX."""

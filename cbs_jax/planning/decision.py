@@ -1,0 +1,128 @@
+"""From the answers to one set-up for each model and loss, and the verdict on its optimizers."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+
+from cbs_jax.core.answer import Answer, Caveat, NoAnswer
+from cbs_jax.core.hardware import Hardware, Setup
+from cbs_jax.planning import verdict
+from cbs_jax.planning.needs import Needs, contests_among
+from cbs_jax.planning.setups import Planned, Planner
+from cbs_jax.planning.verdict import Comparison
+
+# Costs that are within this factor of each other tie, and the quicker set-up is taken.
+_TIE = 1.01
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Decision:
+    """What to run, among optimizers that train one model to one loss.
+
+    Attributes:
+        answers: Theirs, each with its set-ups.
+        setup: The cheapest that meets the deadline, or without one, `paying`. None if none does.
+        paying: The set-up beyond which more devices stop paying: it has the least hours × cost.
+        frontier: The fastest set-up on each number of devices that was timed, by any optimizer.
+        by_size, by_devices: The verdict at each batch size, and on each number of devices.
+        overall: The verdict on the devices of `setup`, or else over all the sizes.
+    """
+
+    answers: tuple[Answer, ...] = dataclasses.field(repr=False)
+    setup: Setup | None
+    paying: Setup | None = dataclasses.field(repr=False)
+    frontier: tuple[Setup, ...] = dataclasses.field(repr=False)
+    by_size: tuple[Comparison, ...] = ()
+    by_devices: tuple[Comparison, ...] = ()
+    overall: Comparison | None = None
+
+    @property
+    def winner(self) -> str | None:
+        """The label of the optimizer that is shown to be better, if one is."""
+        return self.overall.winner if self.overall else None
+
+    def answer_for(self, setup: Setup) -> Answer:
+        return next(answer for answer in self.answers if answer.label == setup.label)
+
+
+def decide(answers: Sequence[Answer], hardware: Hardware) -> list[Decision]:
+    """One decision for each set of rivals among the answers that have a size."""
+    usable = [x for x in answers if x.is_headline and x.curves and not x.refusal]
+    return [_decision(rivals, hardware) for rivals in contests_among(usable)]
+
+
+def _decision(rivals: Sequence[Answer], hardware: Hardware) -> Decision:
+    needs = [Needs(answer, rivals) for answer in rivals]
+    answers, by_count = [], dict[int, list[Planned]]()
+    for place, own in enumerate(needs):
+        planner = Planner(own, hardware, seed=place)
+        planned = list(filter(None, map(planner.plan, planner.counts)))
+        for each in planned:
+            by_count.setdefault(each.setup.devices, []).append(each)
+        warnings = *own.answer.warnings, *_about_needs(own), *planner.warnings
+        warnings += () if planner.counts else (Caveat("no devices", about="setups"),)
+        setups = tuple(each.setup for each in planned)
+        answers.append(dataclasses.replace(own.answer, setups=setups, warnings=warnings))
+
+    by_size, overall = verdict.by_size(needs) if needs[1:] else ([], None)
+    # Unless losses have a price in data, each optimizer's set-ups end at a loss of their own.
+    if overall and overall.measure == "loss":
+        by_count = {
+            devices: [x for x in own if x.setup.label == overall.leader]
+            for devices, own in by_count.items()
+        }
+    has_noise, by_devices, frontier = all(own.has_noise for own in needs), [], []
+    for devices, planned in sorted(by_count.items()):
+        times = {each.setup.label: each.times for each in planned if each.times is not None}
+        if times:
+            frontier.append(min((x.setup for x in planned), key=lambda x: x.hours or float("inf")))
+        if len(times) > 1:
+            compared = verdict.compare(times, "time", has_noise)
+            by_devices.append(dataclasses.replace(compared, devices=devices))
+    if hardware.deadline and not frontier:
+        raise NoAnswer("deadline without timings", wanted=_first_wanted(answers))
+
+    paying = min(frontier, key=lambda x: x.devices * (x.hours or 0) ** 2, default=None)
+    setup = _in_time(frontier, hardware.deadline) if hardware.deadline else paying
+    if not frontier:
+        setup = _without_timings([x.setup for own in by_count.values() for x in own], overall)
+    on_its_devices = (x for x in by_devices if x.devices == (setup or paying or x).devices)
+    return Decision(
+        answers=tuple(answers),
+        setup=setup,
+        paying=paying,
+        frontier=tuple(frontier),
+        by_size=tuple(by_size),
+        by_devices=tuple(by_devices),
+        overall=next(on_its_devices, overall),
+    )
+
+
+def _about_needs(needs: Needs) -> Iterator[Caveat]:
+    assert needs.answer.curves
+    if not needs.is_known:
+        yield Caveat("steps unknown", about="setups")
+    if not needs.answer.curves.is_priced:
+        yield Caveat("only the best size", about="setups")
+
+
+def _first_wanted(answers: Sequence[Answer]) -> Caveat:
+    """The warning that says why there are no hours."""
+    reasons = "steps unknown", "no timings", "nothing divides", "no multiple divides"
+    warnings = (x for answer in answers for x in answer.warnings if x.kind in reasons)
+    return next(warnings, Caveat("no devices"))
+
+
+def _in_time(frontier: Sequence[Setup], deadline: float) -> Setup | None:
+    """The cheapest set-up that meets the deadline."""
+    costs = {x.devices: x.device_hours or 0 for x in frontier if 3600 * (x.hours or 0) <= deadline}
+    allowed = _TIE * min(costs.values(), default=0)
+    cheapest = (x for x in frontier if x.devices in costs and costs[x.devices] <= allowed)
+    return min(cheapest, key=lambda setup: setup.hours or 0, default=None)
+
+
+def _without_timings(setups: Sequence[Setup], overall: Comparison | None) -> Setup | None:
+    """The leader's set-up on the most devices whose batch is still efficient in data."""
+    leaders = [x for x in setups if overall and x.label == overall.leader] or setups
+    least = min((setup.examples or 0 for setup in leaders), default=0)
+    efficient = (setup for setup in leaders if (setup.examples or 0) <= 1.2 * least)
+    return max(efficient, key=lambda setup: setup.devices, default=None)
