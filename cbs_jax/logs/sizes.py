@@ -44,9 +44,9 @@ def placements(table: Table, options: ReadingOptions, sizes: Floats) -> tuple[Fl
     devices = sizes / recorded / batches
     if not parts and np.all(sizes == recorded):
         column = table.find("devices")
-        is_counted = column and names.rank(column, "devices") == 0 or not table.find("nodes")
+        is_counted = (column and names.rank(column, "devices") == 0) or not table.find("nodes")
         devices = counts_in(table, column) if column and is_counted else np.nan * sizes
-        if options.devices == 1 and not column or (table.optional(DEVICES) == 1).all():
+        if (options.devices == 1 and not column) or (table.optional(DEVICES) == 1).all():
             devices = np.ones(len(table))
     microbatches = sizes / devices / batches
     is_whole = (devices % 1 == 0) & (microbatches % 1 == 0)

@@ -60,6 +60,8 @@ def _decision(rivals: Sequence[Answer], hardware: Hardware) -> Decision:
             by_count.setdefault(each.setup.devices, []).append(each)
         warnings = *own.answer.warnings, *_about_needs(own), *planner.warnings
         warnings += () if planner.counts else (Caveat("no devices", about="setups"),)
+        if any("splits" in warning.values for warning in planner.warnings):
+            warnings += (Caveat("how to time", about="setups"),)
         setups = tuple(each.setup for each in planned)
         answers.append(dataclasses.replace(own.answer, setups=setups, warnings=warnings))
 
@@ -79,7 +81,9 @@ def _decision(rivals: Sequence[Answer], hardware: Hardware) -> Decision:
             compared = verdict.compare(times, "time", has_noise)
             by_devices.append(dataclasses.replace(compared, devices=devices))
     if hardware.deadline and not frontier:
-        raise NoAnswer("deadline without timings", wanted=_first_wanted(answers))
+        wanted = _first_wanted(answers)
+        kind = "deadline needs timings" if wanted.values.get("splits") else "deadline needs hours"
+        raise NoAnswer(kind, wanted=wanted)
 
     paying = min(frontier, key=lambda x: x.devices * (x.hours or 0) ** 2, default=None)
     setup = _in_time(frontier, hardware.deadline) if hardware.deadline else paying

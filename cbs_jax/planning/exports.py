@@ -77,10 +77,9 @@ def _usual_name(name: str) -> str:
 
 def _comments(trainer: str, recipe: Recipe) -> Iterator[str]:
     setup = recipe.setup
-    yield (
-        f"# {printable(setup.label)}: {counted(setup.devices, 'data-parallel device')}, and a batch "
-        f"of {setup.devices} x {setup.microbatch_size} x {setup.accumulation} = {setup.batch_size}."
-    )
+    devices = counted(setup.devices, "data-parallel device")
+    factors = f"{setup.devices} x {setup.microbatch_size} x {setup.accumulation}"
+    yield f"# {printable(setup.label)}: {devices}, and a batch of {factors} = {setup.batch_size}."
     if trainer == "optax" and _constructor(recipe):
         return
     written = {"warmup_examples", *_ADAM, "clip"} if trainer not in ("optax", "lightning") else ()

@@ -2,6 +2,7 @@
 
 import math
 import re
+import statistics
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,8 +11,10 @@ from numpy.typing import ArrayLike
 from cbs_jax.analysis.laws.predicting import LawFit
 from cbs_jax.analysis.points import summarise
 from cbs_jax.core.answer import Answer
+from cbs_jax.core.curves import CostCurves
 from cbs_jax.core.objective import FixedData, Target
 from cbs_jax.core.run import Floats
+from cbs_jax.core.sweep import Sweep
 
 DRAWS = 2000
 # A loss that is c above the least, in units of log data, takes about log(1 + k c) / k more log
@@ -19,6 +22,10 @@ DRAWS = 2000
 _EASING, _EASINGS = 0.7, (0.1, 1.6)
 # The standard deviation of log examples where the evidence has no measure of its own noise.
 _ASSUMED_NOISE = 0.05
+# The same of what a seed does to all its runs alike, which weighs as so many further seeds.
+_SEEDS_LUCK, _PRIOR_SEEDS = 0.05, 2
+# A run's distance from the fitted curve may be luck or the curve's fault, so this share is kept.
+_KEPT = 0.5
 # A law's sweeps seldom show sizes above so many times the largest efficient one.
 _LAW_REACH = 8
 # Groups are ways to train one model if they differ in no other labels than these.
@@ -29,7 +36,7 @@ _OF_AN_OPTIMIZER = re.compile(
 
 
 class Needs:
-    """Those of one answer, to reach the loss of the best among its `rivals`.
+    """Those of one answer, to reach the loss of the best among `rivals`, which include it.
 
     Attributes:
         parameters: Those of the model to train, if they are known.
@@ -37,7 +44,7 @@ class Needs:
         size_range: The sizes that the evidence speaks for.
     """
 
-    def __init__(self, answer: Answer, rivals: Sequence[Answer] = ()) -> None:
+    def __init__(self, answer: Answer, rivals: Sequence[Answer]) -> None:
         assert answer.curves
         self.answer, self._curves = answer, answer.curves
         law, smallest, largest = answer.basis_of(LawFit), *self._curves.size_range
@@ -48,14 +55,14 @@ class Needs:
         self._is_relative = bool(law or self._curves.losses)
         self._budget = budget_of(answer) if self._is_relative else None
         self.is_known = bool(self._budget or not self._is_relative)
-        losses = [x.curves.losses for x in (answer, *rivals) if x.curves and x.curves.losses]
-        self._loss = min((own.least[0] for own in losses), default=0)
         # Each rival has random numbers of its own, or their errors would cancel.
-        place = next((i for i, rival in enumerate(rivals) if rival is answer), 0)
-        rng, count = np.random.default_rng(place), len(self._curves.draws)
-        self._picks = np.append(0, rng.integers(1, count + 1, DRAWS) if count else [0] * DRAWS)
-        self._easings = np.append(_EASING, rng.uniform(*_EASINGS, DRAWS))[:, None]
+        place = next(i for i, rival in enumerate(rivals) if rival is answer)
+        self._picks, rng = _picks(self._curves, place), np.random.default_rng([1, place])
+        # What a loss is worth in data is one doubt that they share, so it favours none of them.
+        self._easings = np.append(_EASING, np.random.default_rng(0).uniform(*_EASINGS, DRAWS))
+        self._loss, self._prices = _best_losses(rivals)
         self._luck = np.append(0, rng.standard_normal(DRAWS))[:, None]
+        self._level = np.append(0, _errors_of_level(answer.sweep, rng))[:, None]
 
     @property
     def has_noise(self) -> bool:
@@ -64,11 +71,13 @@ class Needs:
 
     def central(self, sizes: ArrayLike) -> Floats:
         """The log examples to count on."""
-        return self._examples(self._curves.log_examples(sizes)[None], slice(1))[0]
+        costs = self._curves.log_examples(sizes) + self._misfit(sizes)
+        return self._examples(costs[None], slice(1))[0]
 
     def rows(self, sizes: ArrayLike) -> Floats:
         """`central`, and below it `DRAWS` plausible rows."""
-        return self._examples(self._curves.rows_at(sizes)[self._picks], slice(None))
+        costs = self._curves.rows_at(sizes)[self._picks] + self._misfit(sizes)
+        return self._examples(costs, slice(None))
 
     def of_one_run(self, size: int) -> Floats:
         """`rows` at one size, with the luck of a single seed."""
@@ -84,28 +93,67 @@ class Needs:
         least, per_cost = (x[self._picks, None] for x in self._curves.losses)
         return np.asarray(least + per_cost * self._curves.rows_at(sizes)[self._picks])
 
+    def _misfit(self, sizes: ArrayLike) -> Floats | float:
+        """What is kept of the measured examples' distance from the curve, in logs."""
+        points = [x for x in self.answer.points if x.examples and x.reached == x.runs]
+        if self._is_relative or not points:
+            return 0.0
+        run, examples = np.transpose([(x.batch_size, x.examples) for x in points])
+        misses = np.nan_to_num(np.log(examples) - self._curves.log_examples(run), neginf=0)
+        return np.asarray(_KEPT * np.interp(np.log(sizes), np.log(run), misses))
+
     def _examples(self, costs: Floats, rows: slice) -> Floats:
         curves, picks = self._curves, self._picks[rows]
         if not self._is_relative:
-            return costs
+            return costs + self._level[rows]
         level = math.log(self._budget or 1)
         if curves.losses is None:
-            return np.asarray(
-                level
-                + costs
-                - np.vstack([curves.centre, curves.draws])[picks].min(1, keepdims=True)
-            )
+            assert curves.centre is not None
+            least = np.append(curves.centre.min(), curves.draws.min(axis=1))
+            return np.asarray(level + costs - least[picks, None])
         if not curves.is_priced:
             return np.full_like(costs, level)
-        # A draw's own price can be near 0, which says little about a gap between two optimizers.
-        gaps = (curves.losses.least[picks, None] - self._loss) / curves.losses.per_cost[0]
-        return level + self._eased(costs + gaps, self._easings[rows])
+        least, per_cost = (x[picks, None] for x in curves.losses)
+        # A draw's price can be near 0, which says little about a gap between two optimizers.
+        gaps = (least - self._loss) / self._prices[0]
+        costs = costs * per_cost / self._prices[rows, None] + gaps
+        return level + self._eased(costs, self._easings[rows, None])
 
     def _eased(self, costs: Floats, easings: Floats) -> Floats:
         """Up to the overhead, the price of a loss was measured."""
         measured = math.log1p(self.answer.question.overhead)
         beyond = np.maximum(costs - measured, 0)
         return np.asarray(np.minimum(costs, measured) + np.log1p(easings * beyond) / easings)
+
+
+def _picks(curves: CostCurves, seed: int) -> np.ndarray:
+    """Rows of `CostCurves.rows_at`: the central one, and then `DRAWS` plausible ones."""
+    count = len(curves.draws)
+    drawn = np.random.default_rng(seed).integers(1, count + 1, DRAWS) if count else [0] * DRAWS
+    return np.append(0, drawn)
+
+
+def _best_losses(rivals: Sequence[Answer]) -> tuple[float, Floats]:
+    """On a fixed budget, the least loss of any, and the loss that a unit of log data is worth."""
+    found = [
+        (float(losses.least[0]), losses.per_cost[_picks(x.curves, place)])
+        for place, x in enumerate(rivals)
+        if x.curves and x.curves.is_priced and (losses := x.curves.losses)
+    ]
+    return min(found, key=lambda own: own[0], default=(0.0, np.ones(DRAWS + 1)))
+
+
+def _errors_of_level(sweep: Sweep, rng: np.random.Generator) -> Floats:
+    """Plausible errors that all sizes share, since a lucky seed is lucky at every size."""
+    by_seed: dict[int, list[float]] = {}
+    for runs in sweep.best_runs.values():
+        logs = {run.seed: math.log(run.steps) for run in runs if run.reached and run.steps}
+        for seed, own in logs.items():
+            by_seed.setdefault(seed, []).append(own - statistics.fmean(logs.values()))
+    lucks = np.array([statistics.fmean(own) for own in by_seed.values()] or [0])
+    freedom = _PRIOR_SEEDS + len(lucks) - 1
+    variance = (_PRIOR_SEEDS * _SEEDS_LUCK**2 + np.sum(lucks**2)) / freedom
+    return math.sqrt(variance / len(lucks)) * rng.standard_normal(DRAWS)
 
 
 def budget_of(answer: Answer) -> float | None:

@@ -40,7 +40,7 @@ class Split(NamedTuple):
 
 
 class Planned(NamedTuple):
-    """A set-up, with the logs of its plausible seconds if it was timed. The first is the central."""
+    """A set-up, and if it was timed the logs of its central and then its plausible seconds."""
 
     setup: Setup
     times: Floats | None = None
@@ -104,7 +104,7 @@ class Planner:
         if best is None:
             return None
         tied = [x for x in order if seconds[best] <= seconds[x] <= seconds[best] + _TIE]
-        tied.sort(key=lambda x: (splits[x].accumulation > 1, sizes[x], splits[x].accumulation))
+        tied.sort(key=lambda x: _plainness(splits[x]))
         best = next(x for x in tied if self._setting(int(sizes[x])))
         if sizes[best] == sizes.max() and 1.5 * sizes[best] > self._needs.size_range[1]:
             self._warn("fastest at the largest", devices=devices)
@@ -117,13 +117,8 @@ class Planner:
         multiple = math.lcm(devices, self._answer.question.multiple_of or 1) // devices
         run = [x.batch_size // devices for x in self._answer.points if x.batch_size % devices == 0]
         splits = {_within(size, most) for size in run}
-        for microbatch in {
-            *_ROUND,
-            *timed,
-            most,
-            largest // devices,
-            *(x * multiple for x in _ROUND),
-        }:
+        ends, multiples = (most, largest // devices), (x * multiple for x in _ROUND)
+        for microbatch in {*_ROUND, *timed, *ends, *multiples}:
             if least <= microbatch <= most:
                 least_parts = multiple // math.gcd(multiple, microbatch)
                 splits |= {Split(microbatch, parts * least_parts) for parts in _ACCUMULATIONS}
@@ -214,6 +209,11 @@ class Planner:
     def _warn(self, kind: str, **values: object) -> None:
         warning = Caveat(kind, values, about="setups")
         self.warnings += [] if warning in self.warnings else [warning]
+
+
+def _plainness(split: Split) -> tuple[int, ...]:
+    """Orders the splits that tie: with little accumulation, round, and then small."""
+    return split.accumulation, split.microbatch_size not in _ROUND, split.microbatch_size
 
 
 def _within(share: int, most: int) -> Split:

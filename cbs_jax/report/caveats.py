@@ -169,22 +169,21 @@ _LAW_WARNINGS = {
     ),
 }
 _HOW_TO_TIME = (
-    "About 50 steps of each are enough. Give --step-times the folder of BatchSizeCallback's logs, "
-    "or a table of devices, microbatch_size, accumulation and seconds_per_step."
+    "Timings do not carry to other models or counts of devices, and about 50 steps make one. Give "
+    "--step-times the folder of BatchSizeCallback's logs, or a table of devices, microbatch_size, "
+    "accumulation and seconds_per_step"
 )
 _PLAN_WARNINGS = {
     "slower on these devices": (
         "On the devices that were timed, b = {size} takes {share:.0%} longer to the same loss. It "
         "is efficient in data, so more devices could use it; plan says how many."
     ),
-    "no timings": (
-        "There are no hours for {devices:device}, since timings do not carry to other counts or "
-        "models. On that many, time {splits:splits}. " + _HOW_TO_TIME
-    ),
+    "no timings": "For hours on {devices:device}, time {splits:splits} there.",
+    "how to time": f"{_HOW_TO_TIME}.",
     "no devices": "For hours and costs, give --device-counts, which names the timings to take.",
     "more timings": (
         "On {devices:device}, the timings leave a doubt, and the plan counts on the slower case. "
-        "To settle it, time {splits:splits}. " + _HOW_TO_TIME
+        "To settle it, time {splits:splits}."
     ),
     "devices unknown": (
         "The runs do not say how many devices they had, so their times count as those of one. If "
@@ -355,7 +354,8 @@ _LAW_REFUSALS = {
     ),
 }
 _PLAN_REFUSALS = {
-    "deadline without timings": "a deadline needs hours. {wanted}",
+    "deadline needs hours": "a deadline needs hours. {wanted}",
+    "deadline needs timings": "a deadline needs hours. {wanted} " + _HOW_TO_TIME,
     "timings of another model": (
         "the step times are of a model with {timed:amount} parameters, and do not carry to one "
         "with {wanted:amount}; time that model"

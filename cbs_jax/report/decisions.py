@@ -99,10 +99,11 @@ def _needs(setup: Setup, answer: Answer, unit: TimeUnit) -> str:
     if isinstance(objective, Target) and not law:
         goal = objective.description
     else:
+        is_model = law and law.scale and law.scale.parameters
         budget = law.scale if law else objective.description
-        goal = f"the least loss {'of' if law and law.scale and law.scale.parameters else 'on'} {budget}"
+        goal = f"the least loss {'of' if is_model else 'on'} {budget}"
         extra = setup.examples / (budget_of(answer) or 1)
-        data += f", or {extra - 1:.0%} more than that" if extra >= _MORE_DATA else ""
+        data += f", or {extra - 1:.0%} more" if extra >= _MORE_DATA else ""
     text = f"To reach {goal}, it takes {counted(setup.steps, 'step')} on {data}."
     if setup.hours_interval is None:
         return text
@@ -120,10 +121,10 @@ def _about_deadline(decision: Decision, deadline: float, unit: TimeUnit) -> str:
         fastest = min(decision.frontier, key=lambda own: own.hours or 0)
         is_most = fastest is decision.frontier[-1]
         cure = "time more devices" if is_most else "time devices that are quicker"
+        which = f"{_name(decision, fastest)}on {counted(fastest.devices, 'device')}"
         return (
-            f"The fastest, {_name(decision, fastest)}on {counted(fastest.devices, 'device')}, takes "
-            f"{unit.show(fastest.hours)} {unit.name}; allow that long, {cure}, or settle for a "
-            "higher loss."
+            f"The fastest, {which}, takes {unit.show(fastest.hours)} {unit.name}; allow that long, "
+            f"{cure}, or settle for a higher loss."
         )
     text = "It is the cheapest set-up that meets the deadline"
     if setup.hours_interval and setup.hours_interval[1] <= hours:

@@ -321,8 +321,8 @@ class Result:
             decisions = decide(answers, hardware) if hardware else []
         except NoAnswer as reason:
             return (), sentence(reason.caveat), ()
-        planned = {x.sweep: x for decision in decisions for x in decision.answers}
-        groups = (wording.worded(planned.get(answer.sweep, answer)) for answer in answers)
+        planned = {x.curves: x for decision in decisions for x in decision.answers}
+        groups = (wording.worded(planned.get(answer.curves, answer)) for answer in answers)
         return tuple(groups), None, tuple(decisions)
 
     def _planned(self) -> Result:

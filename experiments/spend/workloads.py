@@ -143,7 +143,9 @@ def _python(context: int) -> Callable[[Path], Data]:
 _ADAMW = _clipped(optax.adamw, b2=0.95, weight_decay=0.1)
 _MOMENTUM = _clipped(optax.sgd, momentum=0.9)
 WORKLOADS = [
-    Workload("python-transformer", _python(16), _transformer(1), _ADAMW, 3e-3, (16, 32), 250_000, 16),
+    Workload(
+        "python-transformer", _python(16), _transformer(1), _ADAMW, 3e-3, (16, 32), 250_000, 16
+    ),
     Workload(
         "shakespeare-transformer",
         lambda folder: text([folder / "shakespeare.txt"], 32),
@@ -154,7 +156,9 @@ WORKLOADS = [
         32_000,
         32,
     ),
-    Workload("python-convolutions", _python(32), Convolutional, optax.adam, 1e-3, (16, 48), 125_000, 32),
+    Workload(
+        "python-convolutions", _python(32), Convolutional, optax.adam, 1e-3, (16, 48), 125_000, 32
+    ),
     Workload(
         "mnist-mlp",
         lambda folder: images(folder / "mnist"),

@@ -39,12 +39,15 @@ def scans(sweep: Reference, seeds: int, count: int = SCANS) -> Iterator[list[Row
 
 def recommended_from(sweep: Reference, rows: Sequence[Row]) -> Estimate:
     """The `recommended` that a scan with these runs reports."""
-    question = Question(OVERHEAD)
+    read = fit_sweep if sweep.fixed_budget else read_sizes
+    return read(sweep_of(sweep, rows), Question(OVERHEAD)).recommended
+
+
+def sweep_of(sweep: Reference, rows: Sequence[Row], name: str = "") -> Sweep:
     if sweep.fixed_budget:
-        runs = [_run_on_a_budget(row) for row in rows]
-        return fit_sweep(Sweep(FixedData(), runs, rate_varies=sweep.tuned), question).recommended
+        return Sweep(FixedData(), list(map(_run_on_a_budget, rows)), name, rate_varies=sweep.tuned)
     runs = [_run_to_a_target(row, shares_seeds=not sweep.published) for row in rows]
-    return read_sizes(Sweep(Target(), runs, rate_varies=sweep.tuned), question).recommended
+    return Sweep(Target(), runs, name, rate_varies=sweep.tuned)
 
 
 def _run_to_a_target(row: Row, shares_seeds: bool) -> Run:

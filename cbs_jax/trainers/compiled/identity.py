@@ -75,6 +75,7 @@ def describe_scan(design: Design, *, with_digests: bool) -> dict[str, Any]:
         }
         | {"reference": reference if isinstance(reference, str) else data_digest(reference)},
         "annealed": [name for name, spec in specs_by_name(design).items() if spec.anneals],
+        "optimizers": {name: {"kind": spec.kind} for name, spec in specs_by_name(design).items()},
         "versions": {"python": platform.python_version()} | {x: _version(x) for x in LIBRARIES},
     }
     if with_digests:
