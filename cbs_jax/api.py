@@ -158,7 +158,7 @@ def search(
     *,
     batch_sizes: Iterable[int],
     target: float | None = None,
-    seeds: int | Iterable[int] = 3,
+    seeds: int | Iterable[int] | None = None,
     overhead: float = 0.2,
     budget: int | None = None,
     **options: Unpack[ScanOptions],

@@ -25,8 +25,8 @@ TAIL_POWER = 0.7, 0.8
 ADAPTATION = 0.5, 0.2
 # How far a branch's log steps, and the logarithm of an answer, stray from the model.
 BRANCH_NOISE, MISFIT = 0.15, 0.3
-# The same two for a run whose rate is tuned.
-TUNED_NOISE, TUNED_MISFIT = 0.1, 0.3
+# The same two for a run whose rate is tuned. That misfit has the tails of Student's t.
+TUNED_NOISE, TUNED_MISFIT = 0.1, 0.6
 # The mean and spread of log q, the sharpness of a tuned curve's knee.
 TUNED_SHARPNESS = 0.35, 0.25
 # In shares of the pilot: a branch starts before it could finish, and may take longer if noisier.
@@ -75,6 +75,7 @@ class Forecast(abc.ABC):
     _weights: Floats
     _misfit: Floats
     _largest_run: int
+    _misfit_spread = MISFIT
 
     @abc.abstractmethod
     def _steps(self, sizes: ArrayLike) -> Floats:
@@ -82,7 +83,7 @@ class Forecast(abc.ABC):
 
     def steps(self, sizes: Sequence[int]) -> dict[int, Estimate]:
         """K at each size, with a run's own noise; None where the target looks out of reach."""
-        noisy = self._steps(sizes) * self._misfit ** (BRANCH_NOISE / MISFIT)
+        noisy = self._steps(sizes) * self._misfit ** (BRANCH_NOISE / self._misfit_spread)
         return {b: _count(self._quantiles(x)) for b, x in zip(sizes, noisy.T, strict=True)}
 
     def curves(self, sizes: Sequence[int]) -> CostCurves:
@@ -169,6 +170,8 @@ class TunedForecast(Forecast):
     K is proportional to (1 + (B / b)^q)^(1/q), which is McCandlish et al.'s curve at q = 1.
     """
 
+    _misfit_spread = TUNED_MISFIT
+
     def __init__(self, runs: Sequence[Run]) -> None:
         """`runs` has the best rate's run at each of a few sizes, and some reached the target."""
         runs = [
@@ -179,7 +182,7 @@ class TunedForecast(Forecast):
         span = math.log(sizes.min()) - KNEE_REACH, math.log(sizes.max()) + KNEE_REACH
         self._knees = np.exp(np.linspace(*span, _DRAWS))[:, None]
         self._sharpness = rng.lognormal(*TUNED_SHARPNESS, (_DRAWS, 1))
-        self._misfit = rng.lognormal(0, TUNED_MISFIT, (_DRAWS, 1))
+        self._misfit = np.exp(TUNED_MISFIT * rng.standard_t(4, (_DRAWS, 1)).clip(-10, 10))
         self._scales, self._largest_run = np.ones((_DRAWS, 1)), int(sizes.max())
         misses = np.log(steps / self._steps(sizes))
         self._scales = np.exp(misses[:, reached].mean(1, keepdims=True))

@@ -25,6 +25,8 @@ from cbs_jax.core.sweep import Sweep
 # The constants that the paper guesses for its equation (11).
 GUESSED_SIGMA2, GUESSED_EPSILON = 1e-2, 1e-3
 FEWEST_STEPS, FEW_STEPS = 20, 100
+# An interval that spans more than this factor decides nothing.
+_UNKNOWING = 8
 # The slope is fitted on the steps after this share of the run.
 TAIL = 1 / 3
 # Where no rate is known: the excess as a share of the slope, and how vague that leaves it.
@@ -152,6 +154,9 @@ def _forecast(
     answer = reading.with_setting(answer, setting, sizes)
 
     warnings = []
+    low, high = answer.recommended.interval or (1, 1)
+    if (high or math.inf) > _UNKNOWING * low:
+        warnings.append(Caveat("pilot does not know", {"low": low, "high": high or max(sizes)}))
     if is_tuned and answer.use and answer.use["batch_size"] not in (x.batch_size for x in runs):
         warnings.append(Caveat("rate guessed"))
     if answer.recommended.edge:

@@ -168,8 +168,9 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
         tuple[int, ...],
         Option(
             types.SEEDS,
-            "How many, or a list of them. By default a search has at most three at a size, a "
-            "ramp is measured on three, and the others have one.",
+            "How many, or a list of them. By default a search has at most three at a size, or "
+            "one if it tunes on a fixed budget. A ramp is measured on three, and the others have "
+            "one.",
         ),
     ] = (0,)
     max_epochs: Annotated[

@@ -93,6 +93,10 @@ _LOSS_WARNINGS = {
     "diverged": "Runs diverged at b = {sizes}.",
 }
 _PILOT_WARNINGS = {
+    "pilot does not know": (
+        "This pilot does not know the size, which may be anywhere from {low} to {high}. To find "
+        "it, run cbs-jax search with the same options."
+    ),
     "annealed": (
         "The rate of {name} anneals over each run's budget, so this answer depends on that budget "
         "as well as on the target. To judge annealed runs, give --fixed-examples or --fixed-tokens "

@@ -5,29 +5,33 @@ An annealed run cannot be judged before its end, so runs are saved only by not s
 
 import dataclasses
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from cbs_jax.analysis.final_loss import fit_final_losses
+from cbs_jax.analysis.landscape import RateGuess
 from cbs_jax.core.answer import Answer, Question
 from cbs_jax.core.run import Run, RunSpec, Status
 from cbs_jax.core.scaling import shortening
 from cbs_jax.core.sweep import Sweep
 from cbs_jax.study.requests import Strategy, middle, to_the_end, together
 from cbs_jax.study.target_search import FEWEST_RUNS, MOST_SHARE
-from cbs_jax.study.tuning import RateTuner, Series
+from cbs_jax.study.tuning import Guide, RateTuner, Series
 
 # A search steps over so many sizes of the grid until it has passed what it looks for.
 STRIDE = 2
 # It adds no more seeds once the whole interval is within this factor of its answer.
 SURE_FACTOR = 1.4
+# A rung with few runs keeps so many for its sizes and its shorter run. That one has half the data,
+# which is cheaper and shows the price of data more clearly.
+_RUNS_OF_A_RUNG, _HALVED = 5, 2.0
 
 
 class Guess(NamedTuple):
-    """The batch size that is expected to have the least loss, and the best rate at each size."""
+    """The batch size to start at, and what is expected of the best rate."""
 
     batch_size: int
-    rates: Mapping[int, float]
+    rate: RateGuess | None = None
 
 
 class BudgetSearch:
@@ -43,7 +47,9 @@ class BudgetSearch:
     ) -> None:
         self._series, self._sizes, self._seeds = series, list(sizes), list(seeds)
         self._overhead = overhead
-        self._guess = guess or Guess(middle(sizes), {})
+        self._guess = guess or Guess(middle(sizes))
+        self._guide = Guide(series, self._guess.rate)
+        self._shortened_by = shortening(overhead)
         self._runs: dict[RunSpec, Run] = {}
         # For each size that has been tried, the position of its best rate in the grid.
         self._positions: dict[int, int] = {}
@@ -52,17 +58,17 @@ class BudgetSearch:
         """Trains every size and seed, and then the shorter run."""
         if self._series.grid:
             centre = self._sizes.index(middle(self._sizes))
-            yield from self._try([self._sizes[centre]])
+            yield from self._tune_in_full([self._sizes[centre]])
             paths = self._sizes[:centre][::-1], self._sizes[centre + 1 :]
-            yield from together([self._try(path) for path in paths])
+            yield from together([self._tune_in_full(path) for path in paths])
         yield from self._train(self._at(b, seed) for seed in self._seeds for b in self._sizes)
         yield from self._shorten()
 
     def search(self) -> Strategy[None]:
         """Goes downhill to the least loss, then bisects for the largest efficient size."""
-        yield from self._try([self._guess.batch_size])
+        yield from self._try(self._guess.batch_size)
         while size := self._downhill():
-            yield from self._try([size])
+            yield from self._try(size)
         yield from self._shorten()
         for count in range(1, len(self._seeds) + 1):
             yield from self._bracket(self._seeds[:count])
@@ -82,7 +88,7 @@ class BudgetSearch:
             if not size and limit.value and (len(self._positions) < most or limit.edge == "upper"):
                 size = self._above(int(limit.value))
             if size:
-                yield from self._try([size])
+                yield from self._try(size)
             if len(self._runs) == known:
                 return
 
@@ -102,11 +108,14 @@ class BudgetSearch:
         low, high = max(limit.interval[0], self._sizes[0]), limit.interval[1] or self._sizes[-1]
         return limit.value / SURE_FACTOR <= low and high <= limit.value * SURE_FACTOR
 
-    def rung(self) -> Strategy[None]:
+    def rung(self, most_runs: int | None = None) -> Strategy[None]:
         """A search for a law across scales, which has several sizes and every seed at each."""
+        if most_runs:
+            self._guide.spare = most_runs - _RUNS_OF_A_RUNG
+            self._shortened_by = max(self._shortened_by, _HALVED)
         yield from self.search()
         while len(self._positions) < FEWEST_RUNS and (size := self._beside()):
-            yield from self._try([size])
+            yield from self._try(size)
         yield from self._train(self._at(b, seed) for seed in self._seeds for b in self._positions)
         yield from self._shorten()
 
@@ -136,33 +145,33 @@ class BudgetSearch:
             return None
         return middle(between) if tried < math.inf else between[:STRIDE][-1]
 
-    def _try(self, sizes: Sequence[int]) -> Strategy[None]:
-        """Tunes the first seed at each size in turn."""
+    def _try(self, size: int) -> Strategy[None]:
+        """Trains the first seed at a size, with as few rates as the other runs allow."""
+        yield from self._tune(self._guide.tuner(size, self._seeds[0]))
+
+    def _tune_in_full(self, sizes: Sequence[int]) -> Strategy[None]:
+        """At each size in turn, tries rates on both sides of the best."""
         for size in sizes:
+            near = min(self._positions, key=lambda x: abs(math.log(x / size)), default=0)
             spec = self._series.spec(size, self._seeds[0])
-            tuner = RateTuner(self._series, spec, start=self._first_position(size))
-            yield from tuner.finish()
-            self._runs |= tuner.runs
-            self._positions[size] = tuner.leader
+            yield from self._tune(RateTuner(self._series, spec, start=self._positions.get(near, 0)))
 
-    def _first_position(self, size: int) -> int:
-        """That of the nearest size's best rate, moved as the guessed rates move from there."""
-        near = min(self._positions, key=lambda x: abs(math.log(x / size)), default=0)
-
-        def guessed(size: int) -> int:
-            grid, rate = self._series.grid, self._guess.rates.get(size)
-            return grid.nearest(rate) if grid and rate else 0
-
-        return self._positions.get(near, 0) + guessed(size) - guessed(near)
+    def _tune(self, tuner: RateTuner) -> Strategy[None]:
+        yield from tuner.finish()
+        self._runs |= tuner.runs
+        self._positions[tuner.spec.batch_size] = tuner.leader
 
     def _shorten(self) -> Strategy[None]:
         """Trains the best size again on less data, with each seed that it has had."""
-        if best := self._answer().b_star_measured.value:
-            specs = (self._at(int(best), seed) for seed in self._seeds)
-            factor = shortening(self._overhead)
-            yield from self._train(
-                x._replace(shortened_by=factor) for x in specs if x in self._runs
-            )
+        shortened = [spec.batch_size for spec in self._runs if spec.shortened_by]
+        size = self._answer().b_star_measured.value
+        # One tuned size serves as well as another, and there runs are scarce.
+        size = shortened[0] if shortened and self._series.grid else size
+        specs = [self._at(int(size), seed) for seed in self._seeds] if size else []
+        yield from self._train(
+            x._replace(shortened_by=self._shortened_by) for x in specs if x in self._runs
+        )
+        self._guide.other_runs = [run for run in self._runs.values() if run.shortened_by]
 
     def _train(self, specs: Iterable[RunSpec]) -> Strategy[None]:
         runs = yield from to_the_end(spec for spec in specs if spec not in self._runs)

@@ -49,6 +49,11 @@ class Study:
         self.options = options
         self.check()
 
+    @staticmethod
+    def usual_seeds(options: Options) -> tuple[int, ...]:
+        """Those to use among its `seeds`, if it is given none."""
+        return options.seeds
+
     def check(self) -> None:
         """Raises for options that it cannot take. These suit no study that chooses its runs."""
         if self.options.dry_run:

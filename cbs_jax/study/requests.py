@@ -50,3 +50,20 @@ def together(strategies: Sequence[Strategy[object]]) -> Strategy[None]:
 def middle(sizes: Sequence[int]) -> int:
     """The size to start at when nothing is known."""
     return sizes[(len(sizes) - 1) // 2]
+
+
+def at_most(count: int, strategy: Strategy[object]) -> Strategy[None]:
+    """Follows a strategy whose runs go to their ends, until it wants more than so many."""
+    asked: set[RunSpec] = set()
+    requests = next(strategy, None)
+    while requests is not None:
+        new = [spec for spec in requests if spec not in asked]
+        asked.update(new[: count - len(asked)])
+        if not asked.issuperset(new):
+            yield from ask({spec: requests[spec] for spec in new if spec in asked})
+            return
+        runs = yield requests
+        try:
+            requests = strategy.send(runs)
+        except StopIteration:
+            return

@@ -26,8 +26,12 @@ from cbs_jax.trainers.protocol import Trainer, Watcher
 def run(kind: str, problem: Any, given: dict[str, Any]) -> Result:
     """Runs the study of that kind on a `Problem`, a function or a command, with `given` options."""
     study = study_of_kind(kind)
-    given = {"optimizers": None, "seeds": study.seeds} | given
-    return run_study(study(checking.checked_options(study, problem, given)), problem)
+    seeds = given.get("seeds")
+    given = {"optimizers": None} | given | {"seeds": study.seeds if seeds is None else seeds}
+    options = checking.checked_options(study, problem, given)
+    if seeds is None:
+        options = msgspec.structs.replace(options, seeds=study.usual_seeds(options))
+    return run_study(study(options), problem)
 
 
 def run_study(study: Study, problem: Any) -> Result:

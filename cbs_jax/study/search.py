@@ -16,6 +16,12 @@ class Search(Study):
     tunes_rate = True
     seeds = 3
 
+    @staticmethod
+    def usual_seeds(options: Options) -> tuple[int, ...]:
+        # On a tuned budget, each further seed would add a third to the runs.
+        is_dear = options.fixed_examples and options.lr_scaling == "tuned" and not options.queue
+        return options.seeds[:1] if is_dear else options.seeds
+
     def strategy(self, driver: Driver) -> Strategy[None]:
         return together([search_of(series, self.options) for series in driver.series])
 

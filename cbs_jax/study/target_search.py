@@ -13,8 +13,8 @@ from cbs_jax.core.answer import Question
 from cbs_jax.core.curves import CostCurves, largest_within, whole
 from cbs_jax.core.run import Floats, Status
 from cbs_jax.core.sweep import Sweep
-from cbs_jax.study.requests import Strategy, together
-from cbs_jax.study.tuning import RateTuner, Series, tuner_among
+from cbs_jax.study.requests import Strategy
+from cbs_jax.study.tuning import MANY_RUNS, Guide, RateTuner, Series
 
 # Sizes this far apart are compared while nothing has reached the target.
 STRIDE = 4
@@ -37,7 +37,7 @@ class TargetSearch:
         self, series: Series, sizes: Sequence[int], seeds: Sequence[int], overhead: float
     ) -> None:
         self._series, self._sizes, self._seeds = series, list(sizes), list(seeds)
-        self._overhead = overhead
+        self._overhead, self._guide = overhead, Guide(series)
         # For each size, a tuner for each seed so far.
         self._tuners: dict[int, list[RateTuner]] = {}
         # The sizes that were trained to their caps, once some run had reached the target.
@@ -115,7 +115,8 @@ class TargetSearch:
         is_near = np.abs(np.log(limits / answer.value)) <= math.log(FACTOR)
         most = max(MOST_SHARE * len(self._sizes), FEWEST_RUNS)
         runs_made = 1 + len(self._settled)
-        needed = SURE if runs_made < most else FAIRLY_SURE
+        is_early = runs_made < most and self._guide.runs_made < MANY_RUNS
+        needed = SURE if is_early else FAIRLY_SURE
         return is_near.mean() >= needed or runs_made >= max(len(self._sizes), most)
 
     def _can_add(self, size: int) -> bool:
@@ -161,7 +162,8 @@ class TargetSearch:
                 return
             if tuner.ended or tuner.has_stalled:
                 rivals = sorted({self._beside(leader, way) for way in (-1, 1)} - {leader})
-                yield from together([self._tuner(size).advance(examples / size) for size in rivals])
+                for size in rivals:  # In turn, since each one's runs guide the other's rates.
+                    yield from self._tuner(size).advance(examples / size)
                 if self._least():
                     return
                 nearest = min([leader, *rivals], key=lambda size: self._tuner(size).gap)
@@ -189,9 +191,7 @@ class TargetSearch:
         return self._tuners[size][0]
 
     def _new_tuner(self, size: int) -> RateTuner:
-        others = [tuners[0] for tuners in self._tuners.values()]
-        seed = self._seeds[len(self._tuners.get(size, ()))]
-        return tuner_among(others, self._series, size, seed)
+        return self._guide.tuner(size, self._seeds[len(self._tuners.get(size, ()))])
 
 
 def _explained(values: Floats, seen: Floats) -> float:

@@ -2,10 +2,12 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+import statistics
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
+from cbs_jax.analysis.landscape import Landscape, RateGuess
 from cbs_jax.core.objective import FixedData, Objective
 from cbs_jax.core.options import MAX_STEPS
 from cbs_jax.core.ramp import Ramp, first_size
@@ -21,6 +23,13 @@ FIRST_LOOK = 32
 _STALLED = 0.1
 # Where the best rate is the last that was tried, a round tries those so many positions further.
 _BEYOND_AN_END = 1, 2, 4
+# A guided candidate lies at most so many positions from the best, and has to promise this saving
+# in log examples.
+_FURTHEST, _WORTH_A_RUN = 4, 0.035
+# That saving doubles once a search has made so many runs.
+MANY_RUNS = 9
+# A rate that was given is more often too low than too high, so the best is expected this far above.
+_RAISED = 1.5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,8 +62,9 @@ class Series:
 class RateTuner:
     """The candidate rates of one run, by their positions in the series' grid.
 
-    It adds a candidate whenever the best is at an end of those tried. To a target they race: the
-    first to reach it is the best, and ends the rest. Without a grid there is just one candidate.
+    It adds a candidate whenever the best is at an end of those tried, or else as its `guide` says.
+    To a target they race: the first to reach it is the best, and ends the rest. Without a grid
+    there is just one candidate.
     """
 
     def __init__(
@@ -66,14 +76,16 @@ class RateTuner:
         start: int | None = None,
         most: int = MAX_CANDIDATES,
         positions: Sequence[int] | None = None,
+        guide: "Guide | None" = None,
     ) -> None:
         """It starts at `positions`, or around `start`, or at the best of a similar size, `near`."""
-        self.series, self.spec, self._most = series, spec, most
+        self.series, self.spec, self._most, self._guide = series, spec, most, guide
         start = near.leader if start is None and near else start
         positions = positions or (series.grid.around(start) if series.grid else [0])
         self._runs = {position: self._unstarted(position) for position in positions}
         self._guess = positions[len(positions) // 2]
         self._level = FIRST_LOOK
+        self._is_well_guessed = bool(guide and near)
         if near and near.best.reached:
             # Steps fall no faster than the batch grows, so no candidate should finish sooner.
             floor = near.best.steps * min(near.spec.batch_size / spec.batch_size, 1) / 2
@@ -116,6 +128,12 @@ class RateTuner:
             yield from self.finish()
         elif not self.series.grid:
             yield from self._catch_up(steps)
+        elif self._is_well_guessed:
+            # How far the first candidate gets shows whether another is worth starting.
+            yield from self._train(self._paused(), math.ceil(min(steps, MAX_STEPS)))
+            yield from self._catch_up(steps)
+            if self.best.reached:
+                yield from self._release()
         elif self.series.in_turn:
             # One candidate trains for as long as it gains. The others then only have to beat it.
             level = max(self._level, self.series.first_steps)
@@ -203,6 +221,8 @@ class RateTuner:
         is_early = steps < FIRST_LOOK and not self.ended
         if not self.series.grid or is_early or not self._may_improve():
             return None
+        if self._guide:
+            return self._guide.next_position(self, self._runs.keys())
         leader = self.leader
         failed = {position for position, run in self._runs.items() if run.status == Status.FAILED}
         measured = self._runs.keys() - failed
@@ -231,6 +251,64 @@ class RateTuner:
     def _unstarted(self, position: int) -> Run:
         _, rate, size, seed, *_ = self._spec_at(position)
         return Run(learning_rate=rate, batch_size=size, seed=seed, status=Status.STOPPED)
+
+
+class Guide:
+    """Makes the tuners of one search, and chooses their rates by one model of all their runs.
+
+    Attributes:
+        other_runs: Those of the search that belong to no tuner.
+        spare: How many more candidates it may add, beyond the first of each tuner.
+    """
+
+    def __init__(self, series: Series, guess: RateGuess | None = None) -> None:
+        self._series, self._guess = series, guess
+        self._tuners: list[RateTuner] = []
+        self._fitted: tuple[object, Landscape] | None = None
+        self.other_runs: Collection[Run] = ()
+        self.spare = math.inf
+
+    @property
+    def runs_made(self) -> int:
+        return len(self.other_runs) + sum(len(tuner.runs) for tuner in self._tuners)
+
+    def tuner(self, size: int, seed: int) -> RateTuner:
+        """A new one, which starts at the rate that is likeliest to be the best."""
+        grid, positions = self._series.grid, None
+        if grid and (self._tuners or self._guess):
+            positions = [grid.nearest(self._landscape().best_rate(size))]
+        elif grid:
+            positions = list(range(len(grid.given)))
+            self._guess = RateGuess(size, _RAISED * statistics.geometric_mean(grid.given))
+        begun = [x for x in self._tuners if x.best.reached]
+        near = min(begun, key=lambda x: abs(math.log(x.spec.batch_size / size)), default=None)
+        spec = self._series.spec(size, seed)
+        self._tuners.append(RateTuner(self._series, spec, near, positions=positions, guide=self))
+        return self._tuners[-1]
+
+    def next_position(self, tuner: RateTuner, tried: Collection[int]) -> int | None:
+        """The candidate that promises most, if that is worth a run."""
+        grid = self._series.grid
+        assert grid
+        near = range(tuner.leader - _FURTHEST, tuner.leader + _FURTHEST + 1)
+        positions = [position for position in near if position not in tried]
+        if not positions or self.spare < 1:
+            return None
+        gains = self._landscape().gains(tuner.spec.batch_size, [grid[x] for x in positions])
+        if gains.max() < _WORTH_A_RUN * (1 if self.runs_made < MANY_RUNS else 2):
+            return None
+        self.spare -= 1
+        return positions[gains.argmax()]
+
+    def _landscape(self) -> Landscape:
+        assert self._guess
+        runs = [run for tuner in self._tuners for run in tuner.runs.values()]
+        runs += self.other_runs
+        # A race asks often, and little changes until its steps have doubled.
+        state = [(run.status, int(run.steps).bit_length()) for run in runs]
+        if self._fitted is None or self._fitted[0] != state:
+            self._fitted = state, Landscape(runs, self._series.objective, self._guess)
+        return self._fitted[1]
 
 
 def tuner_among(others: Sequence[RateTuner], series: Series, size: int, seed: int) -> RateTuner:

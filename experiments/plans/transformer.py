@@ -1,7 +1,7 @@
 """Plans a transformer's run on this machine, and then times the plan and its two neighbours.
 
-Run `python -m experiments.plans.transformer BOOK.txt OUT`, with nothing else running. The timed runs
-use a plain optax loop and seeds that the plan never saw.
+Run `python -m experiments.plans.transformer BOOK.txt OUT`, with nothing else running. The timed
+runs use a plain optax loop and seeds that the plan never saw.
 """
 
 import argparse
@@ -20,8 +20,9 @@ import cbs_jax as cbs
 from experiments.markdown import table
 
 RESULTS = Path(__file__).parents[1] / "results/plans/transformer.json"
-CONTEXT, WIDTH, TARGET, RATE, HELD_OUT = 32, 32, 2.1, 0.01, 1024
-SIZES, SEEDS, NEIGHBOUR, EXAMPLES_A_CHECK = [2, 4, 8, 16, 32, 64, 128, 256], range(100, 105), 2, 256
+CONTEXT, WIDTH, TARGET, RATE, HELD_OUT = 32, 32, 2.25, 0.01, 512
+GIVE_UP = 15
+SIZES, SEEDS, NEIGHBOUR, EXAMPLES_A_CHECK = [8, 16, 32, 64, 128, 256], range(100, 104), 2, 512
 
 
 def seconds_to_target(model: Any, data: cbs.Dataset, size: int) -> Callable[[int], float]:
@@ -45,7 +46,7 @@ def seconds_to_target(model: Any, data: cbs.Dataset, size: int) -> Callable[[int
     def run(seed: int) -> float:
         params = model.init(jax.random.key(seed), held_out[0][:1].astype(int))
         carry, rng, seconds = (params, optimizer.init(params)), np.random.default_rng(seed), 0.0
-        while loss(carry[0], held_out) > TARGET:
+        while loss(carry[0], held_out) > TARGET and seconds < GIVE_UP:
             rows = rng.integers(len(data.train[0]), size=(steps, size))
             batches, start = tuple(x[rows] for x in data.train), time.perf_counter()
             carry = jax.block_until_ready(train(carry, batches))
@@ -63,7 +64,8 @@ def measure(text: Path, out: Path) -> dict[str, Any]:
     held_out = tuple(x[:HELD_OUT] for x in data.test)
     problem = cbs.Problem.from_flax(model, data=data.train, eval_data=held_out)
     study: dict[str, Any] = {"batch_sizes": SIZES, "target": TARGET, "seeds": 2, "out": out}
-    plan = cbs.plan(cbs.scan(problem, f"optax:adam(lr={RATE})", statistics=False, **study))
+    study |= {"max_steps": 10_000, "statistics": False, "stopping_rule": "validation"}
+    plan = cbs.plan(cbs.scan(problem, f"optax:adam(lr={RATE})", **study))
     print(plan)
     (answer,) = plan.groups
     (setup,) = answer.setups

@@ -100,7 +100,7 @@ def test_a_larger_run_needs_more_data_at_a_size_beyond_its_best():
 
 
 def test_a_fixed_budget_is_planned_to_its_least_loss():
-    table = [row for row in loss_table(models=[1e6], budgets=[4e5, 1.6e6])]
+    table = loss_table(models=[1e6], budgets=[4e5, 1.6e6])
     plan = cbs.plan(table, step_times=timings([32], [2, 8, 32]))
     (setup,) = plan.groups[-1].setups
     reached = theorem_loss(1e6, setup.examples, setup.batch_size)
