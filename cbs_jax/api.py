@@ -382,7 +382,8 @@ def plan(
     """What to run on each number of devices, how long it takes and what it costs.
 
     Args:
-      source: whatever `fit` or `extrapolate` takes.
+      source: whatever `fit` or `extrapolate` takes; or nothing, for the published laws of language
+        models, which need `tokens_per_example` too.
       parameters: those of a larger run to plan. By default it plans the run that was swept.
       tokens: those that the larger run would train on, at its best batch size.
       examples: the same, in place of tokens.
@@ -415,8 +416,6 @@ def plan(
     asked = {"target": target, "overhead": overhead, "multiple_of": multiple_of}
     if (parameters, tokens, examples) != (None, None, None):
         asked |= _larger_run(parameters, tokens, examples)
-    if source is None:
-        raise InputError("give plan a study's folder, logs or a table of runs")
     return sources.plan(source, asked | {"hardware": hardware}, given, out, assume_unchanged)
 
 
@@ -426,41 +425,44 @@ def ladder(
     optimizers: Optimizers | None = None,
     *,
     model_sizes: int | Iterable[int] = 1,
-    batch_sizes: Iterable[int],
-    paired: bool = False,
     parameters: float | None = None,
     tokens: float | None = None,
     examples: float | None = None,
+    spend: float | None = None,
+    batch_sizes: Iterable[int] | None = None,
+    paired: bool = False,
     seeds: int | Iterable[int] = 1,
     overhead: float = 0.2,
     **options: Unpack[ScanOptions],
 ) -> Result:
-    """Searches at each model size and budget, and predicts the batch size for a larger run.
+    """Searches on small models and budgets, and predicts the size and rate for a larger run.
 
     Args:
       family: A function from one of `model_sizes` to the problem of that size, or to your own
         function that trains it; or nothing, with a `command` that has `{model_size}`.
       model_sizes: Whole numbers, such as widths. One model needs none.
-      paired: Give each model one of the budgets, in order of size, and not all of them.
       parameters: Those of the run to predict for.
       tokens: Those that it will train on.
       examples: The same, in place of tokens.
+      spend: The most that the ladder may cost, as a share of that run's parameters × data. It is
+        0.05 by default, unless you give budgets.
+      paired: Give each model one of your budgets, in order of size, and not all of them.
       {options}
-      **options: The budgets, as `fixed_tokens` or `fixed_examples`, and any other option of a
-        search on a fixed budget. `time_limit` is for the whole ladder.
+      **options: Any other option of a search on a fixed budget. `fixed_tokens` or `fixed_examples`
+        list budgets of your own. `time_limit` is for the whole ladder.
 
     Returns:
-      What `extrapolate` makes of the searches.
+      What `extrapolate` makes of the searches. Its `spent` is what they cost.
 
     Examples:
-      >>> study = dict(model_sizes=5, batch_sizes=[1, 2, 4], fixed_examples=100, examples=1e6)
-      >>> cbs.ladder(lambda size: problem, "sgd", **study)
-      Traceback (most recent call last):
-      cbs_jax.errors.InputError: a ladder needs several scales; ...
+      >>> found = cbs.ladder(lambda size: problem, "sgd", examples=1e6, dry_run=True)
+      >>> [round(rung["data"]) for rung in found.settings["plan"]["rungs"]]
+      [200, 800, 4000]
     """
     given = _given(locals())
     question = Question().changed(**_larger_run(parameters, tokens, examples))
-    return climb(family, COUNTS.check(option("model_sizes"), model_sizes), paired, question, given)
+    sizes = COUNTS.check(option("model_sizes"), model_sizes)
+    return climb(family, sizes, paired, spend, question, given)
 
 
 def _larger_run(

@@ -17,9 +17,11 @@ from cbs_jax.core.run import Floats, Run, Status, grouped
 
 # The standard deviations of a run's cost: its luck, and the model's error as a share of how much
 # worse it is than the best. Then that of a size's cost about the curve, if it is known or not.
-_LUCK, _MISFIT, _OF_A_SIZE, _OF_AN_UNFINISHED_SIZE = 0.06, 0.3, 0.12, 2.0
+_LUCK, _MISFIT, _OF_A_SIZE, _OF_AN_UNKNOWN_SIZE = 0.06, 0.3, 0.12, 2.0
 # A size whose cost is this far above the least needs no better rate, unless that brings it nearer.
-_TOO_COSTLY = 0.5
+_TOO_COSTLY = 0.7
+# Early in a race the highest rates lead, so one with this share of a winner's examples is ignored.
+_TOO_EARLY = 0.25
 # A run that is behind in a race is placed among these shares of its leader's steps.
 _SHARES = np.geomspace(1 / 32, 1, 21)
 _PARTICLES, _MOVES, _UNKNOWNS = 600, 3, 12
@@ -51,7 +53,7 @@ class Landscape:
         known = [run for run in runs if run.steps or run.diverged]
         known = [run for run in known if run.status != Status.FAILED]
         seen = list(_races(known, objective) if self._is_target else _losses(known, objective))
-        self._diverged = np.log([(x.size, x.rate) for x in seen if x.score == math.inf])
+        self._diverged = np.log([x[:2] for x in seen if x.score == math.inf]).reshape(-1, 2)
         finite = np.reshape([x for x in seen if x.score < math.inf], (-1, len(_Seen._fields)))
         sizes, rates, self._scores, shortened_by, spreads = finite.T
         self._sizes, self._rates, self._shortened = np.log([sizes, rates, shortened_by])
@@ -68,8 +70,8 @@ class Landscape:
         z, log_size = self._draws, math.log(size)
         tried = (self._sizes == log_size) & (self._shortened == 0)
         penalties = self._penalties(z, np.full(len(rates), log_size), np.log(rates))
-        if not tried.any():  # All have diverged.
-            return np.asarray(np.exp(-penalties).mean(axis=0))
+        if not tried.any():  # They have diverged, or are still too early to judge.
+            return np.asarray(np.exp(-penalties).mean(axis=0) * (log_size in self._diverged[:, 0]))
         own = self._penalties(z, self._sizes[tried], self._rates[tried]).min(axis=1, keepdims=True)
         excess = (self._scores[tried].min() - self._least) / self._prices(z)
         needless = np.maximum(excess - _TOO_COSTLY, 0)
@@ -143,11 +145,16 @@ def _losses(runs: Iterable[Run], objective: Objective) -> Iterator[_Seen]:
         yield _Seen(run.batch_size, rate, objective.score(run), shortened_by)
 
 
-def _races(runs: Iterable[Run], target: Objective) -> Iterator[_Seen]:
+def _races(runs: Sequence[Run], target: Objective) -> Iterator[_Seen]:
     """A run that fell short is as far along as its leader was at the same loss."""
+    least = min((run.batch_size * run.steps for run in runs if run.reached), default=math.inf)
     for size, own in grouped(runs, lambda run: run.batch_size).items():
         leader = min(own, key=lambda run: (target.score(run), target.gap(run)))
-        spread = _OF_A_SIZE if leader.reached else _OF_AN_UNFINISHED_SIZE
+        progress, spread, short = size * leader.steps / least, _OF_A_SIZE, 0.0
+        if least < math.inf and progress < _TOO_EARLY and not leader.diverged:
+            continue
+        if not leader.reached:
+            spread, short = (2 * _OF_A_SIZE, _MISFIT) if progress > 1 else (_OF_AN_UNKNOWN_SIZE, 0)
         gaps = np.minimum.accumulate([target.gap(leader, share) for share in _SHARES])
         for run in own:
             behind = 0.0
@@ -156,6 +163,7 @@ def _races(runs: Iterable[Run], target: Objective) -> Iterator[_Seen]:
                 behind = np.interp(-target.gap(run), -gaps.clip(max=1e9), -np.log(_SHARES))
                 behind = max(behind, _LUCK) if is_known else _MISFIT
             cost = math.inf if run.diverged else math.log(size * run.steps) + behind
+            cost += short
             yield _Seen(size, run.learning_rate or 0, cost, size_spread=spread)
 
 

@@ -53,17 +53,21 @@ def with_setting(
     setting: Callable[[int], Use],
     sizes: Collection[int] = (),
     failed: Collection[int] = (),
+    lean: float = 0.0,
 ) -> Answer:
     """Adds the size to use, with its `setting`, and the doublings around it.
 
     Args:
         sizes: Those that were run, which are practical whether or not they are round.
         failed: Whatever the curves say, no size is used at or next to one of these.
+        lean: The share of the way, in logs, by which to stay below `recommended` in its interval.
     """
     curves, question = answer.curves, answer.question
     assert curves
     limit = int(answer.recommended.value or _largest_of_the_best(curves))
-    cheapest = min(limit, answer.b_star.value or 1)
+    low = (answer.recommended.interval or [limit])[0]
+    wary = min(max(round(limit * (low / limit) ** lean), question.multiple_of or 1), limit)
+    cheapest = min(wary, answer.b_star.value or 1)
     ordered = sorted({*sizes, *failed})
 
     def is_sound(size: int) -> bool:
@@ -83,7 +87,7 @@ def with_setting(
         is_known = curves.is_priced or limit / _ALIKE <= size <= limit
         return setting(size) if is_known and is_sound(size) else None
 
-    size = practical_size(limit, is_efficient, sizes, question.multiple_of)
+    size = practical_size(wary, is_efficient, sizes, question.multiple_of)
     warnings = answer.warnings
     if size and (quicker := _quicker_size(answer, size, is_sound)):
         values = {"size": size, "share": quicker[1]}

@@ -115,6 +115,14 @@ class LadderFlags(msgspec.Struct):
             Role.FREE,
         ),
     ] = None
+    spend: Annotated[
+        float | None,
+        _of_a_ladder(
+            types.POSITIVE,
+            "The most that it may cost, as a share of the larger run; 0.05 unless you give budgets.",
+            Role.FREE,
+        ),
+    ] = None
     paired: Annotated[
         bool,
         _of_a_ladder(
@@ -142,8 +150,6 @@ DEFAULTS: dict[str, Any] = {
     "batch_sizes": "8..1024",
     "target": 0.1,
 }
-# A search tries few of these, and its rungs' answers may lie far apart.
-LADDER_SIZES = "1..512"
 
 
 # By keyword, the flags of another name.
@@ -152,7 +158,7 @@ SPELLINGS |= {"dtype": "--token-dtype"}
 # The help lists the flags in this order. Any others come last, as those of the machine.
 SECTIONS = {
     MAIN: [
-        *("model_sizes", "parameters", "tokens", "command", "problem", "model", "data"),
+        *("model_sizes", "parameters", "tokens", "spend", "command", "problem", "model", "data"),
         *("optimizer", "lr", "batch_sizes", "target", "fixed_examples", "fixed_tokens", "out"),
     ],
     "The answer": ["examples", "overhead", "multiple_of"],
@@ -177,7 +183,7 @@ SECTIONS = {
 def parameters(command: str) -> list[inspect.Parameter]:
     """The command's flags as Typer reads them. Each is None unless given, and is parsed later."""
     defaults = {x.name: x.default for group in _GROUPS for x in msgspec.structs.fields(group)}
-    defaults |= DEFAULTS | ({"batch_sizes": LADDER_SIZES} if command == "ladder" else {})
+    defaults |= DEFAULTS | ({"batch_sizes": None} if command == "ladder" else {})
     del defaults["lr_scaling"]  # Its help says what each command does.
     lacks = STUDIES[command].lacks | set(() if command == "ladder" else declared(LadderFlags))
     found: dict[str, inspect.Parameter] = {}

@@ -16,7 +16,6 @@ from cbs_jax.cli.flags import (
     DEFAULTS,
     FLAGS,
     KEYWORDS,
-    LADDER_SIZES,
     HostFlags,
     HyperparameterFlags,
     LadderFlags,
@@ -75,10 +74,10 @@ def _train(command: str, values: dict[str, Any], quiet: bool, as_json: bool, det
                 result = api.ladder(**arguments)
             else:
                 result = running.run(command, arguments.pop("problem", None), arguments)
-        if leads and dry_run and not as_json:
+        if leads and dry_run and not (as_json or command == "ladder"):
             print(describe_plan(result))
         elif leads:
-            print(render(result, as_json=as_json, details=details, has_files=True))
+            print(render(result, as_json=as_json, details=details, has_files=not dry_run))
             if not (result.finished or result.next or dry_run):
                 earlier = "Runs from an earlier command are unfinished; repeat that command."
                 print(how_to_resume() if "time_limit" in values else earlier, file=sys.stderr)
@@ -108,19 +107,19 @@ def _of_a_command(values: dict[str, Any], is_fixed: bool) -> dict[str, Any]:
 
 def _of_a_ladder(values: dict[str, Any]) -> dict[str, Any]:
     """The arguments of `ladder` that these flags stand for."""
-    has_models = values.keys() & {"model_sizes", "command"}
-    if not (has_models and values.keys() & {"fixed_examples", "fixed_tokens"}):
-        raise InputError("give a ladder --model-sizes, and --fixed-tokens or --fixed-examples")
-    values = resolve(None, {"batch_sizes": LADDER_SIZES}) | values
+    if not values.keys() & {"model_sizes", "command"}:
+        raise InputError("give a ladder --model-sizes, or a --command")
     own = take(values, LadderFlags)
+    sizes = {"batch_sizes": values.get("batch_sizes")}  # It has defaults of its own.
     if "command" in values:
-        return own | _of_a_command({x: values[x] for x in values if x not in own}, is_fixed=True)
+        rest = {name: x for name, x in values.items() if name not in own}
+        return own | _of_a_command(rest, is_fixed=True) | sizes
     from cbs_jax.cli import problems
 
     values = values if "problem" in values else {"model": "transformer"} | values
     needs_validation = values.get("stopping_rule", "validation") == "validation"
     family = problems.make_family(take(values, ProblemFlags), needs_validation)
-    return {"family": family} | own | _options(values, True, None)
+    return {"family": family} | own | _options(values, True, None) | sizes
 
 
 def _options(values: dict[str, Any], is_fixed: bool, n: int | None) -> dict[str, Any]:

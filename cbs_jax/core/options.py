@@ -60,8 +60,8 @@ STUDIES = {
         takes={"overhead", *OF_A_TARGET},
     ),
     "ladder": StudyKind(
-        "Search at several model sizes and budgets, and predict for a larger run.",
-        takes={"overhead", *OF_A_COMMAND},
+        "Spend a small share of a larger run on searches, and predict its batch size and rate.",
+        takes={"overhead", "dry_run", *OF_A_COMMAND},
     ),
 }
 
@@ -324,7 +324,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
         bool,
         Option(
             types.SWITCH,
-            "Only plan and time the runs.",
+            "Only show the plan, and train nothing.",
             Role.OPERATIONAL,
             recorded=False,
         ),

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 _POWERS = {"none": 0.0, "linear": 1.0, "sqrt": 0.5}
+TUNED = "tuned"
 FIRST_CANDIDATES, MAX_CANDIDATES = 3, 24
 # Beyond the sizes that are tuned, the best rate is guessed to follow these powers of the size.
 POWER_BELOW, POWER_ABOVE = 0.75, 0.5

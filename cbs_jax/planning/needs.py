@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from cbs_jax.analysis.laws.predicting import LawFit
+from cbs_jax.analysis.laws.sweeps import largest
 from cbs_jax.analysis.points import summarise
 from cbs_jax.core.answer import Answer
 from cbs_jax.core.curves import CostCurves
@@ -47,11 +48,11 @@ class Needs:
     def __init__(self, answer: Answer, rivals: Sequence[Answer]) -> None:
         assert answer.curves
         self.answer, self._curves = answer, answer.curves
-        law, smallest, largest = answer.basis_of(LawFit), *self._curves.size_range
+        law, smallest, most = answer.basis_of(LawFit), *self._curves.size_range
         self.parameters = law.scale.parameters if law and law.scale else answer.sweep.parameters
         if law:
-            largest = min(largest, _LAW_REACH * (answer.recommended.value or math.inf))
-        self.size_range = math.ceil(smallest - 1e-6), int(largest + 1e-6)
+            most = min(most, _LAW_REACH * (answer.recommended.value or math.inf))
+        self.size_range = math.ceil(smallest - 1e-6), int(most + 1e-6)
         self._is_relative = bool(law or self._curves.losses)
         self._budget = budget_of(answer) if self._is_relative else None
         self.is_known = bool(self._budget or not self._is_relative)
@@ -60,7 +61,7 @@ class Needs:
         self._picks, rng = _picks(self._curves, place), np.random.default_rng([1, place])
         # What a loss is worth in data is one doubt that they share, so it favours none of them.
         self._easings = np.append(_EASING, np.random.default_rng(0).uniform(*_EASINGS, DRAWS))
-        self._loss, self._prices = _best_losses(rivals)
+        self._least, self._prices = _best_losses(rivals)
         self._luck = np.append(0, rng.standard_normal(DRAWS))[:, None]
         self._level = np.append(0, _errors_of_level(answer.sweep, rng))[:, None]
 
@@ -115,7 +116,7 @@ class Needs:
             return np.full_like(costs, level)
         least, per_cost = (x[picks, None] for x in curves.losses)
         # A draw's price can be near 0, which says little about a gap between two optimizers.
-        gaps = (least - self._loss) / self._prices[0]
+        gaps = (least - self._least[rows, None]) / self._prices[0]
         costs = costs * per_cost / self._prices[rows, None] + gaps
         return level + self._eased(costs, self._easings[rows, None])
 
@@ -133,14 +134,14 @@ def _picks(curves: CostCurves, seed: int) -> np.ndarray:
     return np.append(0, drawn)
 
 
-def _best_losses(rivals: Sequence[Answer]) -> tuple[float, Floats]:
+def _best_losses(rivals: Sequence[Answer]) -> tuple[Floats, ...]:
     """On a fixed budget, the least loss of any, and the loss that a unit of log data is worth."""
     found = [
-        (float(losses.least[0]), losses.per_cost[_picks(x.curves, place)])
+        tuple(own[_picks(x.curves, place)] for own in losses)
         for place, x in enumerate(rivals)
         if x.curves and x.curves.is_priced and (losses := x.curves.losses)
     ]
-    return min(found, key=lambda own: own[0], default=(0.0, np.ones(DRAWS + 1)))
+    return min(found, key=lambda own: own[0][0], default=(np.ones(DRAWS + 1),) * 2)
 
 
 def _errors_of_level(sweep: Sweep, rng: np.random.Generator) -> Floats:
@@ -178,7 +179,8 @@ def contests_among(answers: Sequence[Answer]) -> list[list[Answer]]:
         end: object = sweep.objective, sweep.parameters, sweep.task, frozenset(labels)
         if law:
             # A law of steps measures its data by its own optimizer, so each has another loss.
-            end = law.scale if answer.curves and answer.curves.losses else place
+            swept = law.sweeps and largest(law.sweeps).scale
+            end = (law.scale, swept) if answer.curves and answer.curves.losses else place
             end = end, frozenset(x for x in labels if x[0] != "parameters")
         found.setdefault((end, sweep.tokens_per_example), []).append(answer)
     return list(found.values())

@@ -19,12 +19,6 @@ _SHORT_SCHEDULE = (
     "it span each run, by total_steps in a factory or {{max_steps}} in a command."
 )
 _GO_ON = "repeat the command to go on, with a larger --budget if it has one."
-_ONE_SCALE = (
-    "the runs have one scale, {scale}, so they cannot show how the answer grows; add sweeps of "
-    "that model on {less:amount} and {least:amount} {scale.unit}, or to two looser targets"
-)
-_OFF_LINE = "so they say nothing of {scale}; ask for a scale on their line, such as {near}, or add"
-_MORE_DATA = "a sweep of one of the models on 4 times its data, or on a quarter"
 
 # Warnings, each of which stands alone.
 _STEPS_WARNINGS = {
@@ -154,8 +148,26 @@ _LAW_WARNINGS = {
         "that answer."
     ),
     "confounded": (
-        "Parameters and data changed together in these sweeps, so they cannot be told apart, and "
-        "the law holds only along their line."
+        "Parameters and data changed together in these sweeps, so they cannot be told apart. Off "
+        "their line, the law rests on published exponents."
+    ),
+    "one scale": (
+        "One scale cannot show how the size grows, so the exponents are the published ones. A "
+        "sweep on a quarter of the data would test them."
+    ),
+    "published laws": (
+        "No run of yours was measured. The sizes are from Li et al. 2025 (arXiv 2503.04715) and "
+        "Bergsma et al. 2025 (arXiv 2505.13738), and the rate from the first. They assume a dense "
+        "transformer, AdamW with a tuned and annealed rate, and one pass over the data. On one other "
+        "family they were 3 to 17 times too large."
+    ),
+    "price assumed": (
+        "The runs do not show what less data costs, so that is taken from published language "
+        "models. A run of the best size on half of the data would measure it."
+    ),
+    "repeats data": (
+        "That run would make {passes:,.1f} passes over the training data, and the law does not "
+        "allow for repeats."
     ),
     "no trend": "Two budgets or two models cannot show whether the law bends; add a third.",
     "backtest missed": "The backtest missed by a factor of {factor:.1f}, so the law may not hold.",
@@ -321,18 +333,11 @@ _LAW_REFUSALS = {
         "or drop --parameters to predict for that same model"
     ),
     "scale incomplete": "the answer depends on the {missing} too; give --{missing}",
-    "one scale": _ONE_SCALE,
-    "one scale and model": (
-        _ONE_SCALE + ", and a model of about {model:amount} parameters on those two"
+    "outside the published laws": (
+        "the published laws are for language models of 5e7 parameters or more, on 1e9 tokens or "
+        "more, in sequences of at least 256"
     ),
-    "off the line": (
-        "parameters and data changed together in these sweeps, and cannot be told apart, "
-        f"{_OFF_LINE} {_MORE_DATA}"
-    ),
-    "one amount of data": f"these sweeps have one amount of data, {_OFF_LINE} {_MORE_DATA}",
-    "one model size": (
-        f"these sweeps have one model size, {_OFF_LINE} sweeps of a smaller or larger model"
-    ),
+    "length unknown": "the published laws count a batch in tokens; give --tokens-per-example",
     "no smooth curve": "the runs fit no smooth curve in the batch size; check them with fit",
     "data has no price": (
         "no model's loss is seen to fall with more data, so no size can be priced in data; add a "

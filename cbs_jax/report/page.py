@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import os
+import shlex
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -182,7 +183,7 @@ def _render(**values: Any) -> str:
         trim_blocks=True,
     )
     environment.globals |= {"wording": wording, "doublings": tables.doublings, "stages": as_rows}
-    environment.globals["decisions"] = decisions
+    environment.globals |= {"decisions": decisions, "shell": shlex.join}
     return environment.get_template("page.html.jinja").render(values).lstrip()
 
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from cbs_jax.analysis.laws.allotting import spent
 from cbs_jax.analysis.pilots import PilotFit
 from cbs_jax.analysis.ramps import FoundRamp, RampComparison, comparisons_of
 from cbs_jax.core.answer import Answer, NoAnswer, Question
@@ -128,6 +129,12 @@ class Result:
         return self._total(lambda part: part.study.get("examples_checked"))
 
     @property
+    def spent(self) -> float | None:
+        """What a ladder's runs cost, as a share of the larger run's parameters × data."""
+        is_ladder = self.evidence.study.get("kind") == "ladder"
+        return spent(self.evidence, self.question) if is_ladder else None
+
+    @property
     def out_of_budget(self) -> bool:
         """Whether `budget` ended the study."""
         return bool(self.evidence.study.get("out_of_budget"))
@@ -239,6 +246,8 @@ class Result:
             "series": [document.of_series(x) for x in series if isinstance(x.objective, Target)],
             "runs": [run.to_dict() for run in self.runs] if is_study else [],
         }
+        if self.evidence.study.get("kind") == "ladder":
+            entries["spent"] = self.spent
         if self.is_plan:
             entries["winner"] = self.winner
             entries["decisions"] = [document.of_decision(x, self.decisions) for x in self.decisions]
@@ -280,6 +289,8 @@ class Result:
     def __str__(self) -> str:
         if self.next and self.folder:
             return queue.as_text(self.next, self.evidence.study["kind"], self.folder)
+        if "rungs" in (self.settings.get("plan") or ()):
+            return terminal.rungs(self.settings["plan"])
         before = progress_of(self.evidence)
         after = [note for note in self.notes if note not in before]
         answers = [answer for answer in self.groups if answer.is_headline]
@@ -295,6 +306,7 @@ class Result:
             checked = self.examples_checked
             more = f", and its evaluations {checked:,} more" if checked else ""
             after.append(f"The study used {self.examples_used:,} examples{more}.")
+            after += [f"Its training cost {self.spent:.2%} of that run."] if self.spent else []
         return terminal.summary(answers, self.other_ramps, before, after, evidence)
 
     def __repr__(self) -> str:

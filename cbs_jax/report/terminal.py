@@ -1,16 +1,19 @@
 """A result as plain text."""
 
+import shlex
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from cbs_jax.analysis.laws.predicting import LawFit
+from cbs_jax.analysis.laws.unswept import NextLadder
 from cbs_jax.analysis.ramps import FoundRamp, RampComparison
 from cbs_jax.core.answer import Answer
 from cbs_jax.core.ramp import as_text
 from cbs_jax.planning.decision import Decision
 from cbs_jax.report import decisions, tables, wording
-from cbs_jax.report.table import ReportTable
-from cbs_jax.text import encodable, printable
+from cbs_jax.report.table import ReportTable, Row
+from cbs_jax.text import amount, encodable, printable
 
 _WIDTH = 100
 # These are part of the answer itself, and the others of its details.
@@ -59,7 +62,41 @@ def plan(
         table = _indented(decisions.of_setups([answer], unit).about(answer.label).text())
         lines = [printable(answer.label), table, _paragraph(decisions.limit_of(answer))]
         blocks.append("\n".join([*lines, *(_paragraph(x, "- ") for x in own)]))
-    return _joined([*blocks, decisions.of_verdicts(found).text(), _paragraphs([*shared, *after])])
+    blocks += [decisions.of_verdicts(found).text(), _paragraphs([*shared, *after])]
+    for ladder in filter(None, (answer.basis_of(NextLadder) for answer in answers)):
+        words = _paragraph(wording.next_ladder(ladder), indent="")
+        blocks.append(f"{words}\n\n  {shlex.join(ladder.next_command)}")
+    return _joined(blocks)
+
+
+def rungs(plan: Mapping[str, Any]) -> str:
+    """What a ladder would train, and what to expect of it."""
+    rows: list[Row] = [
+        {
+            "model size": rung["model_size"],
+            "parameters": amount(rung["parameters"]),
+            f"{plan['unit']} a run": amount(rung["data"]),
+            "runs": rung["runs"],
+            "share of the run": f"{rung['share']:.2%}",
+        }
+        for rung in plan["rungs"]
+    ]
+    notes = [
+        f"That is {sum(x['share'] for x in plan['rungs']):.2%} of the run, if it makes all those "
+        f"runs. Expect an interval that spans a factor of about {plan['interval_factor']:.0f}."
+    ]
+    if plan["is_guess"]:
+        notes.append(
+            "This takes the largest model for that of the run, and parameters to grow as the "
+            "square of the size. The ladder measures them first, and then chooses its rungs."
+        )
+    passes = {"A rung": max(x["passes"] for x in plan["rungs"]), "The larger run": plan["passes"]}
+    notes += [
+        f"{which} would repeat the training data, in {count:,.1f} passes."
+        for which, count in passes.items()
+        if count > 1.05
+    ]
+    return _joined([ReportTable.of("rungs", "", rows).text(), _paragraphs(notes)])
 
 
 def _warnings(answers: Sequence[Answer]) -> tuple[list[list[str]], list[str]]:

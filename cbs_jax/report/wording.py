@@ -8,6 +8,7 @@ from typing import Any
 from cbs_jax.analysis import forms
 from cbs_jax.analysis.final_loss import LossFit
 from cbs_jax.analysis.laws.predicting import LawFit
+from cbs_jax.analysis.laws.unswept import NextLadder
 from cbs_jax.analysis.pilots import PilotFit
 from cbs_jax.analysis.ramps import FoundRamp, RampComparison
 from cbs_jax.analysis.steps import StepsFit
@@ -217,7 +218,18 @@ def _for_a_law(basis: LawFit, answer: Answer) -> str:
             f"predicted to be {_size(answer.recommended)}"
         )
     setting = _instruction(answer, basis.tokens_per_example)
-    return f"{setting} To train {run}, {where} the sweeps, {found}."
+    where = f"{where} the sweeps" if basis.sweeps else "by the published laws"
+    return f"{setting} To train {run}, {where}, {found}."
+
+
+def next_ladder(ladder: NextLadder) -> str:
+    """What stands before its command."""
+    flop = f", or about {ladder.next_flop:.2g} FLOP" if ladder.next_flop else ""
+    return (
+        f"To measure it, run this ladder with your own trainer in place of train.py. It costs "
+        f"{ladder.next_spend:.0%} of the run{flop}. Its interval should span a factor of about "
+        f"{ladder.next_interval_factor:.0f}."
+    )
 
 
 @_recommendation.register
@@ -376,6 +388,8 @@ def formula(answer: Answer) -> str:
 def backtest_sentence(answer: Answer) -> str:
     """What was held out from a law, and the regret."""
     tested, has_losses = answer.backtest, answer.sweeps[0].has_final_losses
+    if not tested.sweeps:
+        return "There is no backtest, which takes two scales."
     parts = [
         f"Backtest: the law was fitted again without {counted(len(tested.sweeps), 'sweep')} of the "
         "largest scale."

@@ -113,11 +113,25 @@ class BudgetSearch:
         if most_runs:
             self._guide.spare = most_runs - _RUNS_OF_A_RUNG
             self._shortened_by = max(self._shortened_by, _HALVED)
+            yield from self._past_the_limit()
         yield from self.search()
         while len(self._positions) < FEWEST_RUNS and (size := self._beside()):
             yield from self._try(size)
         yield from self._train(self._at(b, seed) for seed in self._seeds for b in self._positions)
         yield from self._shorten()
+
+    def _past_the_limit(self) -> Strategy[None]:
+        """Goes up until a size is too large, which a rung has to see before its runs are spent."""
+        size: int | None = self._guess.batch_size
+        while size:
+            yield from self._try(size)
+            if len(self._positions) > 1:
+                yield from self._shorten()
+                answer = self._answer()
+                good = answer.recommended_measured.value or answer.b_star_measured.value
+                if good and good < size:
+                    return
+            size = self._above(size)
 
     def _beside(self) -> int | None:
         """The nearest size above the best that has not been tried, or else the nearest below."""
@@ -147,7 +161,8 @@ class BudgetSearch:
 
     def _try(self, size: int) -> Strategy[None]:
         """Trains the first seed at a size, with as few rates as the other runs allow."""
-        yield from self._tune(self._guide.tuner(size, self._seeds[0]))
+        if size not in self._positions:
+            yield from self._tune(self._guide.tuner(size, self._seeds[0]))
 
     def _tune_in_full(self, sizes: Sequence[int]) -> Strategy[None]:
         """At each size in turn, tries rates on both sides of the best."""

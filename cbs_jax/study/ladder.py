@@ -1,49 +1,63 @@
 """A ladder: a search at each of several model sizes and budgets, and then the prediction."""
 
+import dataclasses
 import functools
-import itertools
 import math
 import re
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
 
 from cbs_jax import hosts
+from cbs_jax.analysis.landscape import RateGuess
+from cbs_jax.analysis.laws import allotting
+from cbs_jax.analysis.laws.allotting import Allotment
 from cbs_jax.analysis.laws.law import Law
-from cbs_jax.analysis.laws.predicting import data_asked_for, extrapolate
+from cbs_jax.analysis.laws.predicting import VAGUE_RATIO, data_asked_for, extrapolate
 from cbs_jax.analysis.laws.rates import rate_law
 from cbs_jax.analysis.laws.span import Span
-from cbs_jax.analysis.laws.sweeps import FEWEST_SIZES, ScaledSweep
-from cbs_jax.core.answer import NoAnswer, Question
+from cbs_jax.analysis.laws.sweeps import ScaledSweep
+from cbs_jax.core.answer import NoAnswer, Question, Use
 from cbs_jax.core.evidence import Evidence, sweep_name
-from cbs_jax.core.options import OPTIONS, STUDIES, Options
-from cbs_jax.core.ramp import Ramp
+from cbs_jax.core.option_types import POSITIVE
+from cbs_jax.core.options import STUDIES
 from cbs_jax.core.run import Status
-from cbs_jax.core.sweep import MAX_SWEEPS, Scale
-from cbs_jax.errors import InputError, blaming, check_count, check_local, option
+from cbs_jax.core.sweep import Scale
+from cbs_jax.errors import InputError, check_local, option
 from cbs_jax.report.caveats import sentence
 from cbs_jax.report.result import Result
 from cbs_jax.store.ladders import ladder_of, write_ladder
-from cbs_jax.study import checking, running
+from cbs_jax.study import running
 from cbs_jax.study.budget_search import BudgetSearch, Guess
 from cbs_jax.study.driver import Driver
 from cbs_jax.study.kind import Study, result_of
-from cbs_jax.study.requests import Strategy, together
-from cbs_jax.study.search import Search
+from cbs_jax.study.purse import Purse
+from cbs_jax.study.requests import Strategy, at_most, to_the_end, together
+from cbs_jax.study.rungs import Family, Models, Rung, listed_rungs
+from cbs_jax.study.search import Search, search_of
 from cbs_jax.study.sources import predicted
-from cbs_jax.trainers.external.command import fill, split
 
-Family = Callable[[int], Any]
-# A rung leaves out the batch sizes that would give it fewer steps than this.
-FEWEST_STEPS = 10
+# A rung has not changed a size or a rate that it moved by less than this factor.
+_UNCHANGED = 1.5
+# The least standard deviation of the log rate that a rung starts from.
+_RATE_DOUBT = 0.4
+# A rung on a budget that the user gave makes about so many runs.
+_USUAL_RUNS = 12
 _OWN_FILES = re.compile(
     r"size-\d+-examples-\d+|ladder\.json.*|report\.html.*|extrapolation\..*|figures|tables|\..*"
     r"|next\.sh.*"
 )
+
+
+class _Said(NamedTuple):
+    """An answer's setting, and the interval of its `recommended`."""
+
+    use: Use | None
+    interval: tuple[float, float | None] | None
 
 
 class Ladder(Study):
@@ -56,68 +70,66 @@ class Ladder(Study):
 class RungSearch(Search):
     """A search that starts from a guess for each optimizer, and leaves enough for a law."""
 
-    def __init__(self, options: Options, guesses: Mapping[str, Guess]) -> None:
-        super().__init__(options)
-        self._guesses = guesses
+    def __init__(self, rung: Rung, guesses: Mapping[str, Guess]) -> None:
+        super().__init__(rung.options)
+        self._rung, self._guesses = rung, guesses
+
+    def record(self) -> dict[str, Any]:
+        return super().record() | {"is_probe": self._rung.is_probe}
 
     def strategy(self, driver: Driver) -> Strategy[None]:
-        if self.options.queue:
-            return super().strategy(driver)
-        sizes, seeds, rungs = self.options.batch_sizes, self.options.seeds, []
+        options, most = self.options, self._rung.most_runs
+        sizes, seeds, searches = options.batch_sizes, options.seeds, []
+        if self._rung.is_probe:
+            return together([to_the_end([driver.series[0].spec(sizes[0], seeds[0])])])
+        each = most and most // len(driver.series)
+        first = Guess(_nearest(sizes, allotting.first_size((options.fixed_examples or [0])[0])))
         for series in driver.series:
-            run = driver.run_of(series.spec(sizes[0], seeds[0]))
-            guess = self._guesses.get(sweep_name(run))
-            rungs.append(BudgetSearch(series, sizes, seeds, self.options.overhead, guess).rung())
-        return together(rungs)
-
-
-class Rung(NamedTuple):
-    """One model on one budget, with the options of its search.
-
-    Attributes:
-        scale: For a user's own trainer, it has no parameters until a run has reported them.
-        problem: A `Problem`, a user's function, or None for a command.
-    """
-
-    scale: Scale
-    size: int
-    problem: Any
-    options: Options
+            name = sweep_name(driver.run_of(series.spec(sizes[0], seeds[0])))
+            guess = self._guesses.get(name, first)
+            own = BudgetSearch(series, sizes, seeds, options.overhead, guess)
+            search = search_of(series, options) if options.queue else own.rung(each)
+            searches.append(at_most(each, search) if each else search)
+        return together(searches)
 
 
 def climb(
     family: Family | None,
     model_sizes: Sequence[int],
     paired: bool,
+    spend: float | None,
     question: Question,
     given: dict[str, Any],
 ) -> Result:
     """Runs a ladder, with the `given` options of its searches, for the run in `question`."""
-    if others := {x for x in given if given[x] is not None} & STUDIES["ladder"].lacks:
+    named = {name for name, value in given.items() if value is not None}
+    if others := named & STUDIES["ladder"].lacks:
         raise InputError(f"a ladder trains on fixed budgets; drop {option(min(others))}")
-    started, out = time.monotonic(), _checked_folder(given.get("out"))
-    rungs = _rungs(family, model_sizes, paired, given, out)
-    first = rungs[0].options
-    question = question.changed(overhead=first.overhead, multiple_of=first.multiple_of)
-    _check_reach(rungs, question)
+    budgets = named & {"fixed_tokens", "fixed_examples"}
+    if budgets and spend is not None:
+        raise InputError(
+            f"{option('spend')} chooses the budgets; drop it, or {option(min(budgets))}"
+        )
+    if not budgets:
+        given = _for_spending(given, paired)
+    out = _checked_folder(given.get("out"))
+    models, done = Models(family, model_sizes, given, out), list[Evidence]()
+    options = models.probe(model_sizes[0]).options
+    question = question.changed(overhead=options.overhead, multiple_of=options.multiple_of)
+    rungs: Iterable[Rung]
+    if budgets:
+        rungs = listed_rungs(models, paired)
+        _check_reach(rungs, question)
+        if given.get("dry_run"):
+            return _dry_run(_of_listed(rungs, models, question), models, question)
+    else:
+        share = allotting.DEFAULT_SPEND if spend is None else POSITIVE.read("spend", spend)
+        purse = Purse(models, question, share)
+        if given.get("dry_run"):
+            return _dry_run(purse.expected(), models, question, is_guess=bool(purse.probes))
+        rungs = _bought_rungs(models, purse, question, done)
 
-    parts: list[Evidence] = []
-    for number, rung in enumerate(rungs, 1):
-        options = rung.options
-        if options.progress and not options.queue:
-            print(f"Rung {number} of {len(rungs)}: {rung.scale}", file=sys.stderr)
-        if options.time_limit:
-            left = max(options.time_limit - (time.monotonic() - started), 1e-9)
-            options = msgspec.structs.replace(options, time_limit=left)
-        # A queue takes all the rungs at once, so none can start from the others.
-        below = [] if options.queue else list(zip(rungs, parts, strict=False))
-        guesses = hosts.decide(functools.partial(_guesses_for, rung, below, question))
-        parts.append(running.run_study(RungSearch(options, guesses), rung.problem).evidence)
-        evidence = ladder_of(parts, len(rungs), question, out)
-        hosts.decide(functools.partial(_keep, evidence))
-        _check_reports(parts[-1], question, needs_parameters=len(set(model_sizes)) > 1)
-        if not (parts[-1].finished or options.queue):
-            break
+    evidence = _train(rungs, done, question, out)
     if not evidence.finished:
         return result_of(evidence)
     try:
@@ -125,6 +137,118 @@ def climb(
     except InputError as error:
         kept = f". The ladder's runs are kept in {out}" if out else ""
         raise InputError(f"{error}{kept}") from None
+
+
+def _for_spending(given: dict[str, Any], paired: bool) -> dict[str, Any]:
+    """The options, without the steps that timings and statistics would add to the cost."""
+    if paired:
+        raise InputError(f"{option('paired')} pairs models with budgets; give those, or drop it")
+    if given.get("statistics"):
+        raise InputError(f"statistics cost more gradients than {option('spend')} allows; drop them")
+    return given | {"statistics": False, "timing": bool(given.get("timing"))}
+
+
+def _train(
+    rungs: Iterable[Rung], done: list[Evidence], question: Question, out: Path | None
+) -> Evidence:
+    """Runs each rung and adds it to `done`, from which the next may be chosen."""
+    started, below = time.monotonic(), list[tuple[Rung, Evidence]]()
+    total = f" of {len(rungs)}" if isinstance(rungs, list) else ""
+    for rung in rungs:
+        options = rung.options
+        if options.progress and not options.queue:
+            number = 1 + sum(not own.is_probe for own, _ in below)
+            title = "Measuring the model" if rung.is_probe else f"Rung {number}{total}"
+            which = rung.scale if rung.scale.parameters else f"size {rung.size} on {rung.scale}"
+            print(f"{title}: {which}", file=sys.stderr)
+        if options.time_limit:
+            left = max(options.time_limit - (time.monotonic() - started), 1e-9)
+            rung = rung._replace(options=msgspec.structs.replace(options, time_limit=left))
+        # A queue takes all the rungs at once, so none can start from the others.
+        known = [] if options.queue else below
+        guesses = hosts.decide(functools.partial(_guesses_for, rung, known, question))
+        done.append(running.run_study(RungSearch(rung, guesses), rung.problem).evidence)
+        below.append((rung, done[-1]))
+        hosts.decide(functools.partial(_keep, ladder_of(done, len(done) + 1, question, out)))
+        has_models = len({own.size for own, _ in below}) > 1
+        _check_reports(done[-1], question, needs_parameters=has_models)
+        if not (done[-1].finished or options.queue):
+            break
+    is_whole = all(part.finished for part in done)
+    evidence = ladder_of(done, len(done) + (not is_whole), question, out)
+    hosts.decide(functools.partial(_keep, evidence))
+    return evidence
+
+
+def _bought_rungs(
+    models: Models, purse: Purse, question: Question, done: Sequence[Evidence]
+) -> Iterator[Rung]:
+    """Chooses each rung once those before it are `done`, and ends when the decision is settled."""
+    yield from purse.probes
+    if not all(part.finished for part in done):
+        return
+    purse.learn(done)
+    before, last = list[_Said](), None
+    for allotment in purse.allotments(done):
+        answers = hosts.decide(lambda: _answers(done, question)) if last else []
+        is_settled = before and all(map(_is_settled, before, answers))
+        if is_settled or (last and allotment.cost < _UNCHANGED * last.cost):
+            return
+        examples = int(allotment.data / purse.length)
+        yield models.rung(allotment.model_size, examples)._replace(most_runs=allotment.runs)
+        before, last = answers, allotment
+
+
+def _answers(done: Sequence[Evidence], question: Question) -> list[_Said]:
+    found = extrapolate(Evidence.joining(done), question)
+    return [_Said(x.use, x.recommended.interval) for x in found]
+
+
+def _is_settled(before: _Said, now: _Said) -> bool:
+    """Whether the latest rung left the setting as it was, within a narrow interval."""
+    if not (before.use and now.use and now.interval):
+        return False
+    low, high = now.interval
+    moves = (
+        abs(math.log((now.use[name] or 1) / (before.use[name] or 1)))
+        for name in ("batch_size", "learning_rate")
+    )
+    return (high or math.inf) <= VAGUE_RATIO * low and max(moves) <= math.log(_UNCHANGED) + 1e-9
+
+
+def _of_listed(rungs: Sequence[Rung], models: Models, question: Question) -> list[Allotment]:
+    length = (models.length or 1) if question.tokens else 1
+    whole, largest = question.parameters or 1, max(models.sizes)
+    return [
+        Allotment(
+            x.size,
+            x.scale.parameters or whole * (x.size / largest) ** 2,
+            (x.options.fixed_examples or [0])[0] * length,
+            _USUAL_RUNS * len(x.options.seeds) * models.count_series(x),
+        )
+        for x in rungs
+    ]
+
+
+def _dry_run(
+    rungs: Sequence[Allotment], models: Models, question: Question, *, is_guess: bool = False
+) -> Result:
+    """A ladder with no runs, whose settings have the `plan` of its rungs."""
+    last, length = rungs[-1], (models.length or 1) if question.tokens else 1
+    data = question.tokens or question.examples or last.data
+    run = Scale(question.parameters or last.parameters, data)
+    cost, available = (run.parameters or 1) * data, models.examples * length
+    plan = {
+        "rungs": [
+            x._asdict() | {"share": x.cost / cost, "passes": x.data / available} for x in rungs
+        ],
+        "unit": "tokens" if question.tokens else "examples",
+        "passes": data / available,
+        "interval_factor": allotting.expected_factor(last, run, length),
+        "is_guess": is_guess,
+    }
+    evidence = ladder_of([], len(rungs), question, None)
+    return result_of(dataclasses.replace(evidence, settings=evidence.settings | {"plan": plan}))
 
 
 def _keep(ladder: Evidence) -> None:
@@ -152,13 +276,14 @@ def _check_reports(rung: Evidence, question: Question, *, needs_parameters: bool
 def _guesses_for(
     rung: Rung, below: Sequence[tuple[Rung, Evidence]], question: Question
 ) -> dict[str, Guess]:
-    sweeps = [ScaledSweep(sweep, question) for _, part in below for sweep in part.sweeps]
+    sweeps = [ScaledSweep(x, question) for own, part in below for x in part.sweeps if x.by_size]
     scale = rung.scale
     if sweeps and scale.parameters is None:
         # The nearest model that has reported its size stands in for this one.
         _, nearest = min(below, key=lambda pair: abs(pair[0].size - rung.size))
         like = nearest.sweeps[0]
-        scale = Scale(like.parameters, scale.data * (like.tokens_per_example or 1))
+        unit = "tokens" if like.tokens_per_example else "examples"
+        scale = Scale(like.parameters, scale.data * (like.tokens_per_example or 1), unit)
     return guesses_from(sweeps, scale, rung.options.batch_sizes)
 
 
@@ -170,15 +295,21 @@ def guesses_from(
     def guess(own: Sequence[ScaledSweep]) -> Guess:
         law, rates = Law(own), rate_law(own)
         point = law.span.point(scale)
-        best = law.log_size("b_star", point).mean
-        return Guess(
-            min(sizes, key=lambda size: abs(math.log(size) - best)),
-            {size: math.exp(rates.log_rate(point, size).mean) for size in sizes} if rates else {},
-        )
+        # Half of the limit is about as good as b⋆, takes fewer steps, and is better known.
+        name, share = ("recommended", 0.5) if law.prices_data else ("b_star", 1)
+        size = _nearest(sizes, share * math.exp(min(law.log_size(name, point).mean, 40)))
+        if rates is None:
+            return Guess(size)
+        mean, variance = rates.log_rate(point, size)
+        return Guess(size, RateGuess(size, math.exp(mean), math.sqrt(variance + _RATE_DOUBT**2)))
 
     usable = [sweep for sweep in sweeps if sweep.has_shape]
     names = {own.sweep.name for own in usable}
     return {name: guess([own for own in usable if own.sweep.name == name]) for name in names}
+
+
+def _nearest(sizes: Sequence[int], wanted: float) -> int:
+    return min(sizes, key=lambda size: abs(math.log(size / wanted)))
 
 
 def _checked_folder(out: Any) -> Path | None:
@@ -192,116 +323,9 @@ def _checked_folder(out: Any) -> Path | None:
     return path
 
 
-def _rungs(
-    family: Family | None,
-    model_sizes: Sequence[int],
-    paired: bool,
-    given: dict[str, Any],
-    out: Path | None,
-) -> list[Rung]:
-    """Every rung, the cheapest first. All are checked before any is trained."""
-    names = [name for name in ("fixed_tokens", "fixed_examples") if given.get(name) is not None]
-    if len(names) != 1:
-        either = f"{option('fixed_tokens')} or {option('fixed_examples')}"
-        raise InputError(f"give a ladder its budgets, as either {either}")
-    budgets = OPTIONS[names[0]].type.check(option(names[0]), given[names[0]])
-    if paired and len(budgets) != len(model_sizes):
-        raise InputError(f"{option('paired')} needs as many different budgets as model sizes")
-    pairs = [*(zip if paired else itertools.product)(model_sizes, budgets)]
-    if len(pairs) > MAX_SWEEPS:
-        raise InputError(
-            f"that makes {len(pairs):,} sweeps, and the limit is {MAX_SWEEPS}; give fewer"
-        )
-    batch_sizes = OPTIONS["batch_sizes"].type.check("batch_sizes", given["batch_sizes"])
-    if any(isinstance(size, Ramp) for size in batch_sizes):
-        raise InputError("a ladder chooses among constant sizes; give ramps to scan")
-    if out and given.get("lr_scaling") is None:  # Added rungs keep to the rule of the others.
-        rules = hosts.decide(
-            lambda: [checking.rule_of_folder(x) for x in sorted(out.glob("size-*"))]
-        )
-        kept: dict[str, Any] = next(filter(None, rules), {})
-        given = given | {name: value for name, value in kept.items() if given.get(name) is None}
-    command = _command(family, given.get("command"), model_sizes)
-    problems = {size: None if command else _problem(family, size) for size in model_sizes}
-    if len(set(map(_tokens_per_example, problems.values()))) > 1:
-        raise InputError("the models of a ladder must have the same tokens_per_example")
-
-    def rung(size: int, budget: int) -> Rung:
-        problem, length = problems[size], _tokens_per_example(problems[size])
-        examples = budget // (length or 1) if names == ["fixed_tokens"] else budget
-        sizes = {
-            x
-            for x in (check_count("a batch size", b) for b in batch_sizes)
-            if x * FEWEST_STEPS <= examples
-        }
-        if len(sizes) < FEWEST_SIZES:
-            raise InputError(
-                f"a rung needs {FEWEST_SIZES} batch sizes that take {FEWEST_STEPS} steps or more "
-                f"on its {examples:,} examples; give more or smaller sizes, or larger budgets"
-            )
-        folder = out and out / f"size-{size}-examples-{examples}"
-        own = given | {names[0]: budget, "batch_sizes": sorted(sizes), "out": folder}
-        if command:
-            own["command"] = [fill(word, {"model_size": size}) for word in command]
-        options = checking.checked_options(Search, problem, own)
-        data = (examples * length, "tokens") if length else (examples, "examples")
-        return Rung(Scale(_parameters(problem), *data), size, problem, options)
-
-    rungs = itertools.starmap(rung, pairs)
-    return sorted(rungs, key=lambda x: (x.scale.parameters or x.size) * x.scale.data)
-
-
-def _command(family: Family | None, command: Any, model_sizes: Sequence[int]) -> list[str]:
-    """The words of the command; none if the ladder has a family."""
-    if (family is None) == (command is None):
-        raise InputError(
-            f"give a ladder either a function from a size to a Problem, or {option('command')}"
-        )
-    words = [] if command is None else split(command)
-    if words and model_sizes[1:] and not any("{model_size}" in word for word in words):
-        raise InputError("the command has no {model_size}; put that where it takes the value")
-    return words
-
-
-def _problem(family: Any, size: int) -> Any:
-    """A `Problem`, or a user's function that trains."""
-    if not callable(family):
-        raise InputError(
-            f"a ladder needs a function from a size to a Problem, not a {type(family).__name__}"
-        )
-    with blaming(f"making the problem of size {size}"):
-        problem = family(size)
-    if callable(problem):
-        return problem
-    from cbs_jax.problem.problem import Problem
-
-    if not isinstance(problem, Problem):
-        raise InputError(
-            f"for size {size} the function gave a {type(problem).__name__}, and not a Problem or "
-            "a function that trains"
-        )
-    return problem
-
-
-def _tokens_per_example(problem: Any) -> int | None:
-    return getattr(problem, "tokens_per_example", None)
-
-
-def _parameters(problem: Any) -> int | None:
-    if problem is None or callable(problem):
-        return None
-    import jax
-
-    from cbs_jax.engine.task import parameter_shapes
-
-    return sum(leaf.size for leaf in jax.tree.leaves(parameter_shapes(problem)[0]))
-
-
 def _check_reach(rungs: Sequence[Rung], question: Question) -> None:
     """Raises if these rungs could not speak for the wanted run, whatever they showed."""
     span = Span([x.scale._replace(parameters=x.scale.parameters or x.size) for x in rungs])
-    if span.is_one_scale:
-        raise InputError("a ladder needs several scales; give budgets or model sizes further apart")
     if rungs[0].scale.parameters is None:
         return _check_named(span, question)
     try:
@@ -322,7 +346,7 @@ def _check_named(span: Span, question: Question) -> None:
         return
     if models_vary and not question.parameters:
         raise InputError(f"the answer depends on the parameters too; give {option('parameters')}")
-    if data_varies and not has_data:
+    if (data_varies or not models_vary) and not has_data:
         amounts = f"{option('tokens')} or {option('examples')}"
         raise InputError(f"the answer depends on the data too; give {amounts}")
 

@@ -10,11 +10,13 @@ from typing import Any
 
 from cbs_jax import hosts
 from cbs_jax.analysis.laws.predicting import extrapolate
+from cbs_jax.analysis.laws.unswept import predict_unswept
 from cbs_jax.core.answer import Question
 from cbs_jax.core.evidence import Evidence
 from cbs_jax.core.hardware import Timing, timings_of
-from cbs_jax.core.objective import Target
-from cbs_jax.errors import InputError, check_local, option
+from cbs_jax.core.objective import FixedData, Target
+from cbs_jax.core.sweep import Sweep
+from cbs_jax.errors import InputError, check_count, check_local, option
 from cbs_jax.report.caveats import sentence
 from cbs_jax.report.decisions import why_no_setup
 from cbs_jax.report.result import Result
@@ -57,13 +59,17 @@ def plan(
 ) -> Result:
     """The plan for the run that `asked` names, or else for the one that the source is about."""
     folder = None if out is None else check_local(out)
-    if Question().changed(**asked).names_a_run:
+    question = Question().changed(**asked)
+    if source is None:
+        result = _unswept(question, reading).fit()
+    elif question.names_a_run:
         result = predict(source, asked, reading, None, assume_unchanged)
     else:
         result = opened(source, reading, **asked).fit()
-    if not result.decisions:
+    has_setups = any(group.setups for group in result.groups)
+    if not result.decisions and source is not None:
         raise InputError(f"there is nothing to plan from: {why_no_setup((), result.groups)}")
-    if asked["hardware"].device_counts and not any(group.setups for group in result.groups):
+    if asked["hardware"].device_counts and result.decisions and not has_setups:
         raise InputError(why_no_setup(result.decisions, result.groups))
     if folder:
         from cbs_jax.report.page import PLAN, write_report
@@ -71,6 +77,22 @@ def plan(
         write_report(result, folder, complete=False)
         write_atomically(folder / PLAN, json.dumps(result.to_dict(), indent=1))
     return result
+
+
+def _unswept(question: Question, reading: dict[str, Any]) -> Result:
+    if not (question.tokens or question.examples):
+        raise InputError(
+            f"give plan a study's folder, logs or a table of runs; or name a run, by "
+            f"{option('parameters')}, {option('tokens')} and {option('tokens_per_example')}"
+        )
+    length = reading.get("tokens_per_example")
+    unused = reading.keys() - {"tokens_per_example", "decimal"}
+    if unused := unused | ({"target"} if question.target is not None else set()):
+        raise InputError(f"{option(min(unused))} is for reading runs; give some, or drop it")
+    if length is not None:
+        length = check_count(option("tokens_per_example"), length)
+    sweep = Sweep(FixedData(), [], tokens_per_example=length)
+    return Result(Evidence.of_sweeps([sweep]), question, predict_unswept)
 
 
 def timings_in(source: Any, decimal: str | None) -> list[Timing]:

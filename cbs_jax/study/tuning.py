@@ -29,7 +29,7 @@ _FURTHEST, _WORTH_A_RUN = 4, 0.035
 # That saving doubles once a search has made so many runs.
 MANY_RUNS = 9
 # A rate that was given is more often too low than too high, so the best is expected this far above.
-_RAISED = 1.5
+_RAISED = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -218,10 +218,11 @@ class RateTuner:
 
     def _next_position(self, steps: int) -> int | None:
         """One more candidate, if no rate on one side of the best has been measured."""
-        is_early = steps < FIRST_LOOK and not self.ended
+        is_early = steps < FIRST_LOOK and not (self.ended or self._is_well_guessed)
         if not self.series.grid or is_early or not self._may_improve():
             return None
-        if self._guide:
+        # The steps of a run that short are mostly luck, which no model can foresee.
+        if self._guide and (steps >= FIRST_LOOK or isinstance(self.series.objective, FixedData)):
             return self._guide.next_position(self, self._runs.keys())
         leader = self.leader
         failed = {position for position, run in self._runs.items() if run.status == Status.FAILED}
@@ -292,7 +293,10 @@ class Guide:
         assert grid
         near = range(tuner.leader - _FURTHEST, tuner.leader + _FURTHEST + 1)
         positions = [position for position in near if position not in tried]
-        if not positions or self.spare < 1:
+        least = min((x.examples for x in self._tuners if x.best.reached), default=0)
+        # Where the most steps allowed are too few for any size, no rate can help.
+        is_hopeless = tuner.best.status == Status.EXHAUSTED and tuner.examples < least
+        if is_hopeless or not positions or self.spare < 1:
             return None
         gains = self._landscape().gains(tuner.spec.batch_size, [grid[x] for x in positions])
         if gains.max() < _WORTH_A_RUN * (1 if self.runs_made < MANY_RUNS else 2):

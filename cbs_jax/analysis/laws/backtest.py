@@ -9,18 +9,17 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-from cbs_jax.analysis.laws.law import Law, Normal
+from cbs_jax.analysis.laws.law import Law
 from cbs_jax.analysis.laws.rates import RateLaw
 from cbs_jax.analysis.laws.span import DISTINCT
 from cbs_jax.analysis.laws.sweeps import ScaledSweep
+from cbs_jax.analysis.laws.trend import Normal
 from cbs_jax.core.curves import CONFIDENCE, Estimate
 from cbs_jax.core.run import Floats
 from cbs_jax.core.sweep import Scale
 
 # How many standard deviations an interval reaches either way.
 REACH = float(special.ndtri((1 + CONFIDENCE) / 2))
-# The standard deviation by which an exponent is expected to change beyond the sweeps.
-DRIFT = 0.06
 _ROOM = 4
 
 
@@ -57,7 +56,7 @@ class HeldOut:
 
 @dataclasses.dataclass(frozen=True)
 class Backtest:
-    """How the law did on the largest scale. Without `has_trend`, one scale was all that it saw."""
+    """How the law did on the largest scale. Without `has_trend`, it saw at most one other."""
 
     sweeps: tuple[HeldOut, ...]
     has_trend: bool
@@ -74,18 +73,22 @@ class Backtest:
         return math.exp(statistics.fmean(logs)) if logs else None
 
     def drift(self, name: str) -> float:
-        """The variance of an exponent's change: the usual one, and what the errors add to it."""
+        """The variance of an exponent's change that shows where it missed its interval."""
+        if not self.has_trend:  # It has tested only the prior, which the law itself allows for.
+            return 0.0
         unexplained = [
-            (math.log(own.error) ** 2 - own.variance) / max(sweep.distance, math.log(2)) ** 2
+            (math.log(own.error) ** 2 - REACH**2 * own.variance) / max(sweep.distance, 0.7) ** 2
             for sweep in self.sweeps
             if (own := sweep.answers.get(name))
         ]
-        return DRIFT**2 + max(statistics.fmean(unexplained or [0]), 0)
+        return max(statistics.fmean(unexplained or [0]), 0)
 
 
 def backtest(law: Law, names: Sequence[str], rates: RateLaw | None) -> Backtest:
     """Holds out the largest budgets, or the largest model if that leaves more of a trend."""
     points = law.span.points
+    if law.span.is_one_scale:
+        return Backtest((), has_trend=False)
 
     def largest(axis: int) -> np.ndarray:
         return np.asarray(points[:, axis] > points[:, axis].max() - math.log(DISTINCT))

@@ -2,17 +2,18 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from scipy import special
 
-from cbs_jax.analysis.laws import surfaces
+from cbs_jax.analysis.laws import published, surfaces
 from cbs_jax.analysis.laws.regression import Priors, Regression, Values, regress
 from cbs_jax.analysis.laws.span import Span
 from cbs_jax.analysis.laws.surfaces import Place, Surface
-from cbs_jax.analysis.laws.sweeps import Measurement, ScaledSweep
+from cbs_jax.analysis.laws.sweeps import Measurement, ScaledSweep, largest
+from cbs_jax.analysis.laws.trend import UNKNOWN, Measured, Normal, Trend
 from cbs_jax.core.curves import CostCurves, Losses, largest_within, least_at
 from cbs_jax.core.run import Floats
 
@@ -28,18 +29,13 @@ _WILD = 8
 _KNEE_SHOWS = 4
 # There is a b⋆ if the surfaces that have one carry this much of the weight.
 _SURE = 0.95
-# Beyond the sweeps, a loss drifts so many times as far, in log data, as a size does in logs.
-_LEVEL_DRIFT = 2
+# Beyond the sweeps, a loss drifts by this much log data for each unit of log distance.
+_LEVEL_DRIFT = 0.06
 _LOG_SIZES = np.arange(0, 40, 0.05)
 # So many curves are drawn, over this distance in log b either side of an answer.
 _DRAWS, _REACH = 1000, 12
-
-
-class Normal(NamedTuple):
-    """What is known of a number, such as the log of a batch size."""
-
-    mean: float
-    variance: float
+# An unpriced limit is taken to be so many times b⋆, only to judge whether a run has few steps.
+_LIMIT_OVER_LEAST = 3
 
 
 class FittedSurface(NamedTuple):
@@ -86,59 +82,44 @@ class Law:
         fits = list(map(fit, forms))
         weights = special.softmax([_TEMPERING * x.log_evidence for x in fits]).tolist()
         self.fitted = sorted(map(FittedSurface, forms, fits, weights), key=lambda x: -x.weight)
+        self._measured, self._shapes = map(functools.cache, (self._measure, self._draw_shapes))
 
     def log_size(self, name: str, point: Floats) -> Normal:
-        """One of `SIZES` at a point of the span, for a new sweep with an effect of its own."""
-        return self._average(name, lambda read: read(point), with_effect=True)
+        """One of `SIZES` at any point, for a new sweep with an effect of its own."""
+        mean, variance = self.trend(name, point).at(point, self.span.nearest(point))
+        return Normal(mean, variance + self.fitted[0].regression.spreads[1] ** 2)
 
-    def exponent(self, name: str, direction: Floats) -> Normal:
-        """The slope of a log size in that direction, at the middle of the span."""
-        return self._average(name, lambda read: read(direction / 2) - read(-direction / 2))
+    def trend(self, name: str, point: Floats) -> Trend:
+        """That of one of `SIZES`, on the way from the sweeps to a point."""
+        middle, length = self.span.scale(np.zeros(2)), self.sweeps[0].sweep.tokens_per_example
+        level = None
+        if length and published.covers(middle, length):
+            tokens = published.size(middle.data, 0 if name == "b_star" else self.overhead_of(name))
+            level = Normal(math.log(tokens / length), published.SPREAD**2)
+        limit = math.exp(self._measured("recommended" if self.prices_data else "b_star").means[0])
+        limit *= 1 if self.prices_data else _LIMIT_OVER_LEAST
+        examples = middle.data / (length or 1) if middle.unit == "tokens" else middle.data
+        # Steps grow with about the root of the data.
+        return Trend(self._measured(name), examples / limit * math.exp(point[1] / 4), level)
 
-    def curves(self, point: Floats, name: str = "recommended", drift: float = 0.0) -> CostCurves:
-        """The cost curves of a new sweep at a point, around one of `SIZES`.
+    def curves(self, point: Floats, name: str = "recommended", doubt: float = 0.0) -> CostCurves:
+        """The largest sweep's cost curves, moved to where one of `SIZES` lies at a point.
 
         Args:
-            drift: The variance of a further error in every log size.
+            doubt: The variance of a further error in every log size.
         """
-        rng, forms = (
-            np.random.default_rng(0),
-            self._likely("recommended" if name == "b_star" else name),
-        )
-        middle = max(self.log_size(name, point).mean, 0)
-        log_sizes = _LOG_SIZES[np.abs(_LOG_SIZES - middle) < _REACH][::2]
-        weights = np.array([x.weight for x in forms]) / sum(x.weight for x in forms)
-
-        def costs(surface: Surface, parameters: Floats) -> tuple[Floats, Floats]:
-            return self._costs(name, surface, parameters, point, log_sizes)
-
-        centre, price, least = 0.0, 0.0, 0.0
-        draws, spreads, leasts, prices = [], [], [], []
-        for (surface, regression, _), weight in zip(forms, weights, strict=True):
-            count = math.ceil(weight * _DRAWS)
-            columns = np.hstack([regression.parameters[:, None], regression.draws(count, rng)])
-            values, own_prices = costs(surface, columns)
-            lowest = values.min(1) if self.has_final_losses else np.zeros(len(values))
-            rows = (values - lowest[:, None]) / own_prices[:, None]
-            centre, least = centre + weight * rows[0], least + weight * lowest[0]
-            price += weight * own_prices[0]
-            # A new sweep has a level of its own, which drifts as its sizes do.
-            level = math.sqrt(regression.spreads[0] ** 2 + _LEVEL_DRIFT**2 * drift)
-            leasts += [*lowest[1:] + own_prices[1:] * level * rng.standard_normal(count)]
-            prices += [*own_prices[1:]]
-            draws.append(rows[1:])
-            spreads += [math.sqrt(regression.spreads[1] ** 2 + drift)] * count
-        losses = Losses(
-            self._level + self.unit * np.array([least, *leasts]),
-            self.unit * np.array([price, *prices]),
-        )
+        log_sizes, rows, own = self._shapes(name)
+        mean, variance = self.log_size(name, point)
+        sizes = np.exp(log_sizes + mean - own.mean)
+        is_size = sizes >= min(1 - 1e-9, sizes[-2])
+        spread = math.sqrt(max(variance - own.variance, 0) + doubt)
         return CostCurves(
-            sizes=np.exp(log_sizes),
-            draws=np.vstack(draws),
-            centre=np.asarray(centre),
-            stretch=np.exp(spreads * special.ndtri(rng.permutation(_evenly(len(spreads))))),
+            sizes=sizes[is_size],
+            draws=rows[1:, is_size],
+            centre=rows[0, is_size],
+            stretch=np.exp(spread * evenly_normal(len(rows) - 1)),
             is_smooth=True,
-            losses=losses if self.has_final_losses else None,
+            losses=self._losses(name, point) if self.has_final_losses else None,
             is_priced=self.prices_data,
         )
 
@@ -169,11 +150,22 @@ class Law:
             sides.append((size > largest) - (size < min(run)))
         return 0 if sides.count(0) >= min(2, len(sides)) else 1 if sum(sides) > 0 else -1
 
-    @functools.cached_property
+    @property
     def prices_data(self) -> bool:
-        """Whether the runs show what less data costs, which a limit on final losses needs."""
-        if not self.has_final_losses:
+        """Whether it is known what less data costs, which a limit on final losses needs."""
+        if not self.has_final_losses or self.assumes_price:
             return True
+        return bool(self._price_slopes) and bool(np.median(self._price_slopes) > 0)
+
+    @functools.cached_property
+    def assumes_price(self) -> bool:
+        """Whether that is the published one, since the runs do not show it."""
+        own = largest(self.sweeps)
+        is_published = published.covers(own.scale, own.sweep.tokens_per_example)
+        return self.has_final_losses and is_published and self._level > 0 and not self._price_slopes
+
+    @functools.cached_property
+    def _price_slopes(self) -> list[float]:
         slopes = [
             (short.value - cell.value) / math.log(short.shortened_by)
             for sweep in self.sweeps
@@ -181,11 +173,11 @@ class Law:
             for cell in sweep.measured
             if short.shortened_by > 1 and short.batch_size == cell.batch_size
         ]
-        if self.span.varies[1] and not (self.span.is_confounded or self.span.is_one_scale):
+        if self.span.varies[1] and not self.span.is_confounded:
             least = [min(cell.value for cell in sweep.measured) for sweep in self.sweeps]
             points = self.span.points * self.span.varies
             slopes = [-np.linalg.lstsq(points, np.subtract(least, np.mean(least)))[0][1]]
-        return bool(slopes) and bool(np.median(slopes) > 0)
+        return slopes
 
     def _forms(self, name: str) -> list[FittedSurface]:
         """The surfaces that have a say in an answer. McCandlish's form defines b_crit for steps."""
@@ -197,24 +189,63 @@ class Law:
         forms = self._forms(name)
         return [x for x in forms if x.weight >= 1e-3 * forms[0].weight]
 
-    def _average(
-        self,
-        name: str,
-        function: Callable[[Callable[[Floats], Floats]], Floats],
-        with_effect: bool = False,
-    ) -> Normal:
-        """Averages `function(read)` over the surfaces, where `read(point)` is a log size."""
+    def _at(self, name: str, points: Floats) -> tuple[Floats, Floats]:
+        """What the surfaces alone say of a log size at some points, with its covariance."""
 
-        def under(fitted: FittedSurface) -> tuple[float, float, float]:
-            mean, variance = fitted.regression.linearised(
-                lambda x: function(functools.partial(self._read, name, fitted.surface, x))
-            )
-            return fitted.weight, mean, variance + with_effect * fitted.regression.spreads[1] ** 2
+        def under(fitted: FittedSurface) -> tuple[Floats, Floats]:
+            read = functools.partial(self._read, name, fitted.surface)
+            return fitted.regression.linearised(lambda x: np.array([read(x, at) for at in points]))
 
-        weights, means, variances = np.transpose([under(x) for x in self._likely(name)])
-        weights = weights + np.finfo(float).tiny
-        mean = np.average(means, weights=weights)
-        return Normal(mean, np.average(variances + (means - mean) ** 2, weights=weights))
+        forms = self._likely(name)
+        weights = np.array([x.weight for x in forms]) + np.finfo(float).tiny
+        means, covariances = map(np.array, zip(*map(under, forms), strict=True))
+        between = np.cov(means.T, aweights=weights, ddof=0) if forms[1:] else 0
+        return np.average(means, 0, weights), np.average(covariances, 0, weights) + between
+
+    def _measure(self, name: str) -> Measured:
+        seen = np.eye(2) - self.span.blind
+        means, covariance = self._at(name, np.vstack([np.zeros(2), seen / 2, -seen / 2]))
+        slopes = np.block([[1, np.zeros(4)], [np.zeros((2, 1)), np.eye(2), -np.eye(2)]])
+        covariance = slopes @ covariance @ slopes.T
+        covariance[1:, 1:] += UNKNOWN * self.span.blind
+        # A limit moves with about the root of the price.
+        covariance[0, 0] += (
+            (self.assumes_price and name != "b_star") * published.PRICE_SPREAD**2 / 4
+        )
+        return Measured(slopes @ means, covariance)
+
+    def _draw(self, name: str, point: Floats, log_sizes: Floats) -> tuple[Floats, Floats, Floats]:
+        """The mean curve and then plausible ones: their costs, least values and prices."""
+        forms = self._likely("recommended" if name == "b_star" else name)
+        weights = np.array([x.weight for x in forms]) / sum(x.weight for x in forms)
+        rng, found = np.random.default_rng(0), []
+        for (surface, regression, _), weight in zip(forms, weights, strict=True):
+            draws = regression.draws(math.ceil(weight * _DRAWS), rng)
+            columns = np.hstack([regression.parameters[:, None], draws])
+            values, prices = self._costs(name, surface, columns, point, log_sizes)
+            least = values.min(1) if self.has_final_losses else np.zeros(len(values))
+            costs = (values - least[:, None]) / prices[:, None]
+            found.append(np.column_stack([costs, least, prices]))
+        rows = np.vstack([weights @ [own[0] for own in found], *(own[1:] for own in found)])
+        return rows[:, :-2], rows[:, -2], rows[:, -1]
+
+    def _draw_shapes(self, name: str) -> tuple[Floats, Floats, Normal]:
+        """At the largest sweep: some log sizes, the curves there, and what they say of a size."""
+        point = self.span.point(largest(self.sweeps).scale)
+        means, covariance = self._at(name, point[None])
+        log_sizes = _LOG_SIZES[np.abs(_LOG_SIZES - max(means[0], 0)) < _REACH][::2]
+        return log_sizes, self._draw(name, point, log_sizes)[0], Normal(means[0], covariance[0, 0])
+
+    def _losses(self, name: str, point: Floats) -> Losses:
+        """At a point, as far as the sweeps differ in its direction."""
+        seen = point - self.span.blind @ point
+        middle = max(self.log_size(name, seen).mean, 0)
+        _, least, prices = self._draw(name, seen, np.maximum(middle + np.arange(-6, 2, 0.4), 0))
+        # A new sweep has a level of its own, which drifts too.
+        drift = _LEVEL_DRIFT * self.span.distance(self.span.scale(point))
+        spread = math.hypot(self.fitted[0].regression.spreads[0], drift)
+        least[1:] += prices[1:] * spread * np.random.default_rng(1).standard_normal(len(least) - 1)
+        return Losses(self._level + self.unit * least, self.unit * prices)
 
     def _read(self, name: str, surface: Surface, parameters: Floats, point: Floats) -> Floats:
         """A log size, for each column of `parameters`."""
@@ -238,6 +269,8 @@ class Law:
         values = curves(0)
         if not self.has_final_losses:
             return values + self._level, np.ones(len(values))
+        if self.assumes_price:
+            return values, np.full(len(values), published.PRICE * self._level / self.unit)
         less = math.log1p(self.overhead_of(name))
         rises = curves(less).min(1) - values.min(1)
         return values, np.maximum(rises, 1e-12) / less
@@ -250,6 +283,7 @@ def _usual_gap(sweeps: Sequence[ScaledSweep]) -> float:
     return float(np.median(gaps[gaps > 0])) if gaps.any() else 1.0
 
 
-def _evenly(count: int) -> Floats:
-    """So many quantiles, which scatter less than random ones would."""
-    return np.asarray((np.arange(count) + 0.5) / count)
+def evenly_normal(count: int) -> Floats:
+    """So many normal quantiles in a random order, which scatter less than random values would."""
+    levels = (np.random.default_rng(0).permutation(count) + 0.5) / count
+    return np.asarray(special.ndtri(levels))

@@ -11,19 +11,23 @@ import numpy as np
 from cbs_jax.analysis import reading
 from cbs_jax.analysis.fit import at_asked_target
 from cbs_jax.analysis.laws.backtest import REACH, Backtest, backtest
-from cbs_jax.analysis.laws.law import SIZES, Law, Normal
-from cbs_jax.analysis.laws.rates import RateLaw, rate_law
+from cbs_jax.analysis.laws.law import SIZES, Law
+from cbs_jax.analysis.laws.rates import DRIFT, RateLaw, rate_law
 from cbs_jax.analysis.laws.span import Span
 from cbs_jax.analysis.laws.sweeps import FEWEST_SIZES, Measurement, ScaledSweep, joined, largest
+from cbs_jax.analysis.laws.trend import Normal
 from cbs_jax.analysis.objections import objection_to
 from cbs_jax.core.answer import Answer, Caveat, NoAnswer, Question, Use
 from cbs_jax.core.curves import UNKNOWN, CostCurves, Estimate
 from cbs_jax.core.evidence import Evidence
 from cbs_jax.core.sweep import MAX_SWEEPS, Scale
 
+# Too large a size wastes data, and too small a one only time. So the size to use lies this share of
+# the way from the prediction down to the lower end of its interval.
+LEAN = 1 / 3
 _BAND_POINTS = 7
 _FEWEST_STEPS, _LARGEST = 5, 1e15
-_VAGUE_RATIO, _USELESS_RATIO, _POOR_ERROR = 4, 1000, 2
+VAGUE_RATIO, _USELESS_RATIO, _POOR_ERROR = 4, 1000, 2
 
 Unsound = tuple[int, Measurement]  # With the index of its sweep.
 
@@ -81,7 +85,9 @@ def extrapolate(evidence: Evidence, question: Question) -> list[Answer]:
     """An answer for each name among the sweeps. An unfinished ladder has none yet."""
     if not evidence.finished:
         return []
-    sweeps = joined(at_asked_target(x, question) for x in evidence.sweeps if x.by_size)
+    parts = (part for part in evidence.parts or [evidence] if not part.study.get("is_probe"))
+    begun = (sweep for part in parts for sweep in part.sweeps if sweep.by_size)
+    sweeps = joined(at_asked_target(sweep, question) for sweep in begun)
     if len(sweeps) > MAX_SWEEPS:
         raise NoAnswer("too many sweeps", count=len(sweeps), most=MAX_SWEEPS)
     names = dict.fromkeys(sweep.name for sweep in sweeps)
@@ -164,7 +170,7 @@ def _predict(sweeps: Sequence[ScaledSweep], question: Question, warnings: list[C
             use = _setting(size, rate_at(size), law.sweeps)
             return use | {"learning_rate": None} if rates and not rates.holds else use
 
-        answer = reading.with_setting(answer, setting)
+        answer = reading.with_setting(answer, setting, lean=LEAN)
     if answer.use and rates:
         rate = rate_at(answer.use["batch_size"]) if rates.is_tuned else UNKNOWN
         if not rates.holds:
@@ -185,6 +191,7 @@ def _predict(sweeps: Sequence[ScaledSweep], question: Question, warnings: list[C
     answer = dataclasses.replace(answer, basis=(basis,), doublings=doublings)
     if "recommended" in unknown:
         warnings.append(Caveat("only the cheapest", {"reason": Caveat(unknown["recommended"])}))
+    warnings += [Caveat("price assumed")] * law.assumes_price
     warnings += _caveats(answer, basis, known[0])
     return answer
 
@@ -194,9 +201,7 @@ def _sizes_at(scale: Scale, law: Law, tested: Backtest, known: Sequence[str]) ->
     own, point = largest(law.sweeps), law.span.point(scale)
 
     def curves(name: str) -> CostCurves:
-        # Beyond the sweeps, an exponent may drift as it usually does and as its backtest shows.
-        drift = tested.drift(name) * law.span.distance(scale) ** 2
-        return law.curves(point, name, drift)
+        return law.curves(point, name, tested.drift(name) * law.span.distance(scale) ** 2)
 
     headline = known[0]
     answer = reading.read_answer(curves(headline), own.sweep, own.question)
@@ -270,7 +275,7 @@ def _rate_at(
     if rates is None:
         return UNKNOWN
     mean, variance = rates.log_rate(span.point(scale), size)
-    variance += tested.drift("learning_rate") * span.distance(scale) ** 2
+    variance += (DRIFT**2 + tested.drift("learning_rate")) * span.distance(scale) ** 2
     logs = mean + REACH * math.sqrt(variance) * np.array([-1, 0, 1])
     low, value, high = np.exp(np.minimum(logs, 700)).tolist()
     return Estimate(value, (low, high))
@@ -298,11 +303,13 @@ def _scaling_law(
     """Along a line of scales the law is in the data, unless it is asked for `by_parameters`."""
     span, point = law.span, law.span.point(scale)
     directions = dict(zip(("parameters", span.unit), np.eye(2), strict=True))
-    if span.line is not None:
+    if (line := span.line_to(scale)) is not None:
         axis = 0 if span.varies[0] and (by_parameters or not span.varies[1]) else 1
-        directions = {list(directions)[axis]: span.line / span.line[axis]}
+        directions = {list(directions)[axis]: line / line[axis]}
+    elif not scale.parameters:
+        del directions["parameters"]
     exponents = {
-        name: {key: _interval(law.exponent(name, x)) for key, x in directions.items()}
+        name: {key: _interval(law.trend(name, point).exponent(x)) for key, x in directions.items()}
         for name in names
     }
     if rates:
@@ -326,8 +333,9 @@ def _band(
 ) -> dict[Scale, dict[str, Estimate]]:
     """The answers at scales up to the predicted one: along the sweeps' line, or at its model."""
     span = law.span
-    end, axis = span.point(scale), int(span.varies[1])
-    direction = np.eye(2)[axis] if span.line is None else span.line / span.line[axis]
+    end, line = span.point(scale), span.line_to(scale)
+    axis = int(line is None or span.varies[1])
+    direction = np.eye(2)[axis] if line is None else line / line[axis]
     reach = np.append(span.points[:, axis], end[axis]) - end[axis]
     steps = np.union1d(np.linspace(reach.min(), reach.max(), _BAND_POINTS), [0])
     scales = [span.scale(end + step * direction) for step in steps]
@@ -350,12 +358,16 @@ def _caveats(answer: Answer, basis: LawFit, headline: str) -> Iterator[Caveat]:
     if basis.law.is_confounded:
         yield Caveat("confounded")
     if not basis.backtest.has_trend:
-        yield Caveat("no trend")
+        yield Caveat("no trend" if basis.backtest.sweeps else "one scale")
+    assert basis.scale
+    examples = basis.scale.data / (basis.tokens_per_example or 1) ** (basis.scale.unit == "tokens")
+    if (passes := examples / answer.sweep.largest_batch) > 1.05:
+        yield Caveat("repeats data", {"passes": passes})
     error = basis.backtest.error(headline) or basis.backtest.error("b_star") or 0
     if error > _POOR_ERROR:
         yield Caveat("backtest missed", {"factor": error})
     low, high = estimate.interval or (1, 1)
-    if (high or math.inf) > _VAGUE_RATIO * low:
+    if (high or math.inf) > VAGUE_RATIO * low:
         kind = "law cannot tell" if _is_useless(estimate) else "law is vague"
         yield Caveat(kind, {"factor": (high or math.inf) / low})
     if use and use["learning_rate"] and not basis.learning_rate.value:

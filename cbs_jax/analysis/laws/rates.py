@@ -5,24 +5,35 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from cbs_jax.analysis.laws.law import Normal
 from cbs_jax.analysis.laws.regression import Priors, Values, regress
 from cbs_jax.analysis.laws.span import Span
 from cbs_jax.analysis.laws.sweeps import Measurement, ScaledSweep
+from cbs_jax.analysis.laws.trend import Normal
 from cbs_jax.core.run import Floats
 
 # The log rate, its exponents in the parameters, the data and the size, and its bend in the size.
+# That in the data is for a size that moves with it, which is much the same for all optimizers.
 _PRIORS = Priors(
-    parameters=[(-6.0, 10.0), (0.0, 0.6), (0.0, 0.4), (0.5, 1.0), (0.0, 0.1)],
-    effects=[0.1],
+    parameters=[(-6.0, 10.0), (-0.9, 0.22), (0.07, 0.13), (0.45, 0.25), (-0.02, 0.04)],
+    effects=[0.25],
     noise=0.2,
     misfit=0.01,
 )
 # Rates that follow a rule of scaling have no bend, and are off it by their rounding at most.
-_OF_A_RULE = Priors([*_PRIORS.parameters[:-1], (0.0, 1e-6)], [1e-3], noise=1e-3, misfit=1e-4)
+_OF_A_RULE = Priors(
+    parameters=[(-6.0, 10.0), (0.0, 0.6), (0.0, 0.4), (0.5, 1.0), (0.0, 1e-6)],
+    effects=[1e-3],
+    noise=1e-3,
+    misfit=1e-4,
+)
 _ROUNDING = 0.05
-# The sweeps' sizes move up with about this power of the data, and the bend moves with them.
-_MOVING = 0.5
+# The standard deviation by which an exponent is expected to change beyond the sweeps.
+DRIFT = 0.12
+# The best sizes move up with about this power of the data.
+_MOVING = 0.55
+# SGD's best rate is in proportion to the size, and much the same at any width. Adam's grows with the
+# root of the size, and falls with the width. So this share of the one exponent adds to the other.
+_LIKE_SGD = 1.1
 # A size was not tuned if its best rate is the last one tried, and is this far from the law's.
 _FAR = 2.5
 
@@ -80,8 +91,8 @@ class RateLaw:
         return [x for x in sweep.measured if self.is_tuned and x.rates_tried and is_far(x)]
 
     def _terms(self, point: Floats, log_size: Floats | float) -> Floats:
-        b = log_size - self._centre
-        return np.array([np.ones_like(b), *point, b, (b - _MOVING * point[1]) ** 2])
+        b = log_size - self._centre - self.is_tuned * _MOVING * point[1]
+        return np.array([np.ones_like(b), *point, b + self.is_tuned * _LIKE_SGD * point[0], b**2])
 
     def _linear(self, terms: Floats) -> Normal:
         return Normal(

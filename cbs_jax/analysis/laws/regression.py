@@ -62,11 +62,12 @@ class Regression(NamedTuple):
         errors = rng.standard_normal((len(self.parameters), count))
         return np.asarray(self.parameters[:, None] + np.linalg.cholesky(self.covariance) @ errors)
 
-    def linearised(self, function: Callable[[Floats], Floats]) -> tuple[float, float]:
-        """A function of the parameters, with its variance. It gets them as columns."""
+    def linearised(self, function: Callable[[Floats], Floats]) -> tuple[Floats, Floats]:
+        """A function of the parameters, with its covariance. It takes and gives columns."""
         steps = 1e-2 * np.linalg.cholesky(self.covariance)
         values = function(self.parameters[:, None] + np.hstack([0 * steps[:, :1], steps]))
-        return float(values[0]), float(np.sum((values[1:] - values[0]) ** 2) * 1e4)
+        slopes = (values[..., 1:] - values[..., :1]) * 1e2
+        return values[..., 0], slopes @ slopes.T
 
 
 def regress(predict: Predict, sample: Values, priors: Priors) -> Regression:

@@ -12,7 +12,7 @@ from cbs_jax.core.sweep import Scale
 
 # Scales that differ by less than this factor count as one.
 DISTINCT = 1.45
-# In logs, how far from the sweeps' line a prediction may be: a factor of 2 in tokens a parameter.
+# In logs, how far from the sweeps' line a scale is still on it: a factor of 2 in data a parameter.
 _OFF_LINE = 0.5
 # A line with less than this share of its direction along an axis hardly moves on it.
 _STILL = 0.15
@@ -24,7 +24,8 @@ class Span:
     """The sweeps' scales as points (n, d): the logs of parameters and data, less their means.
 
     Attributes:
-        line: If the points lie along one line, its direction; otherwise None.
+        line: If there are several points, and they lie along one line, its direction.
+        blind: Projects a step onto the directions in which the sweeps do not differ.
         varies: Whether the parameters, and whether the data, differ between the sweeps.
     """
 
@@ -37,9 +38,12 @@ class Span:
         # Beside a thin cloud, a point can lie within the range of each axis and still be far off.
         self._axes = np.column_stack([*np.eye(2), across / np.abs(across).sum()])
         self.is_one_scale = bool(np.ptp(self.points, axis=0).max() < math.log(DISTINCT))
-        is_line = np.ptp(self.points @ across) < math.log(DISTINCT)
-        self.line: Floats | None = along * np.sign(along.sum() or 1) if is_line else None
-        self.varies = np.full(2, True) if self.line is None else np.abs(self.line) > _STILL
+        is_line = self.is_one_scale or np.ptp(self.points @ across) < math.log(DISTINCT)
+        self.line: Floats | None = None
+        self.varies, self.blind = np.full(2, not is_line), np.eye(2) * self.is_one_scale
+        if is_line and not self.is_one_scale:
+            self.line = along * np.sign(along.sum() or 1)
+            self.varies, self.blind = np.abs(self.line) > _STILL, np.outer(across, across)
 
     @classmethod
     def of(cls, sweeps: Sequence[ScaledSweep]) -> "Span":
@@ -62,6 +66,14 @@ class Span:
         point, known = self.point(scale) @ self._axes, self.points @ self._axes
         return float(max(*point - known.max(0), *known.min(0) - point, 0))
 
+    def nearest(self, point: Floats) -> Floats:
+        """The point, moved within the range of the sweeps' parameters and of their data."""
+        return np.asarray(np.clip(point, self.points.min(0), self.points.max(0)))
+
+    def line_to(self, scale: Scale) -> Floats | None:
+        """The sweeps' `line`, if it leads to that scale."""
+        return self.line if np.linalg.norm(self.blind @ self.point(scale)) < _OFF_LINE else None
+
     def locate(self, parameters: float | None, data: float | None) -> Scale:
         """The scale that a user names, if the sweeps can speak for it. Their line fills a gap."""
         scale = self._completed(parameters, data)
@@ -74,34 +86,13 @@ class Span:
         return max(self.scales, key=lambda scale: scale.data)
 
     def _completed(self, parameters: float | None, data: float | None) -> Scale:
-        if self.is_one_scale:
-            raise self._one_scale(parameters)
         if parameters and not self.scales[0].parameters:
             raise NoAnswer("parameters unknown")
+        if data and (parameters or not self.varies[0]):
+            return Scale(parameters or self._largest.parameters, data, self.unit)
+        axis = 1 if data else 0
+        if self.line is None or not self.varies[axis]:
+            raise NoAnswer("scale incomplete", missing="parameters" if data else self.unit)
         given = self.point(Scale(parameters, data or 1))
-        if not (data and (parameters or not self.scales[0].parameters)):
-            axis = 1 if data else 0
-            if self.line is None or not self.varies[axis]:
-                raise NoAnswer("scale incomplete", missing="parameters" if data else self.unit)
-            found = self.scale(self.line * given[axis] / self.line[axis])
-            return Scale(parameters or found.parameters, data or found.data, self.unit)
-        scale = Scale(parameters, data, self.unit)
-        if self.line is not None and abs(given @ [self.line[1], -self.line[0]]) > _OFF_LINE:
-            raise self._off_line(scale, self.line)
-        return scale
-
-    def _one_scale(self, parameters: float | None) -> NoAnswer:
-        """It suggests the sweeps to add."""
-        scale = self._largest
-        values = {"scale": scale, "less": scale.data / 4, "least": scale.data / 16}
-        if scale.parameters and parameters and parameters > DISTINCT * scale.parameters:
-            return NoAnswer("one scale and model", **values, model=scale.parameters / 4)
-        return NoAnswer("one scale", **values)
-
-    def _off_line(self, scale: Scale, line: Floats) -> NoAnswer:
-        axis = 0 if self.varies[0] else 1
-        near = self.scale(line * self.point(scale)[axis] / line[axis])
-        kind = "off the line"
-        if not self.varies.all():
-            kind = "one amount of data" if self.varies[0] else "one model size"
-        return NoAnswer(kind, scale=scale, near=near)
+        found = self.scale(self.line * given[axis] / self.line[axis])
+        return Scale(parameters or found.parameters, data or found.data, self.unit)

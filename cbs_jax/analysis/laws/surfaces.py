@@ -17,7 +17,7 @@ from cbs_jax.core.run import Floats
 _LEVEL, _IN_PARAMETERS, _IN_DATA = (0.0, 1e3), (0.0, 0.4), (0.5, 0.5)
 _KNEE = [(1.5, 3.0), _IN_PARAMETERS, _IN_DATA]
 # The lower knee and how its exponents differ from the upper one's, then the log of each's power.
-_BENDS = [(-3.0, 3.0), (0.0, 0.2), (0.0, 0.2), (0.0, 0.3), (0.0, 0.4)]
+_BENDS = [(-3.0, 3.0), (0.0, 0.2), (0.0, 0.2), (0.2, 0.3), (0.0, 0.4)]
 # E, A and a in E + A / N^a.
 _MODEL = [_LEVEL, _LEVEL, (0.3, 0.3)]
 # A further term of the loss: the log of its slope, that slope's exponent in N, and its power.

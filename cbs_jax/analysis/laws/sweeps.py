@@ -12,6 +12,7 @@ from cbs_jax.analysis.points import points_of
 from cbs_jax.core.answer import Answer, NoAnswer, Question
 from cbs_jax.core.objective import FixedData
 from cbs_jax.core.run import Run, grouped
+from cbs_jax.core.scaling import TUNED
 from cbs_jax.core.sweep import Scale, Sweep
 
 FEWEST_SIZES = 3
@@ -25,6 +26,7 @@ class Measurement(NamedTuple):
         is_bound: Whether they were stopped short of the target, so that it would take more.
         rates_tried: The rates that were tried at that size, this one included.
         shortened_by: What the sweep's budget was divided by.
+        is_searched: Whether a study tuned its rate, perhaps by the runs of other sizes alone.
     """
 
     batch_size: int
@@ -34,11 +36,13 @@ class Measurement(NamedTuple):
     rates_tried: tuple[float, ...] = ()
     is_bound: bool = False
     shortened_by: float = 1.0
+    is_searched: bool = False
 
     @property
     def is_tuned(self) -> bool:
-        """Whether both a lower and a higher rate did worse."""
-        return self.learning_rate in self.rates_tried[1:-1] and not self.is_bound
+        """Whether it was searched, or both a lower and a higher rate did worse."""
+        is_bracketed = self.learning_rate in self.rates_tried[1:-1]
+        return (self.is_searched or is_bracketed) and not self.is_bound
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -82,9 +86,9 @@ class ScaledSweep:
                 value = math.log(point.examples_at_least)
             if value is not None:
                 rates, is_bound = tuple(self.sweep.rates_tried(size)), bool(point.at_least)
-                found.append(
-                    Measurement(size, value, point.runs, point.learning_rate, rates, is_bound)
-                )
+                cell = Measurement(size, value, point.runs, point.learning_rate, rates, is_bound)
+                is_searched = self.sweep.best_runs[size][0].rate_rule == TUNED
+                found.append(cell._replace(is_searched=is_searched))
         return *found, *(short for full in found for short in _shortened(self.sweep, full))
 
     @property

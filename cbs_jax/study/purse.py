@@ -1,0 +1,102 @@
+"""What rungs a share of the larger run buys. Data is counted in that run's unit."""
+
+from collections.abc import Iterator, Sequence
+
+from cbs_jax.analysis.laws import allotting
+from cbs_jax.analysis.laws.allotting import Allotment
+from cbs_jax.core.answer import Question
+from cbs_jax.core.evidence import Evidence
+from cbs_jax.core.sweep import Scale
+from cbs_jax.errors import InputError, option
+from cbs_jax.study.rungs import Models
+
+# The runs of a rung, for one series and seed: by whether it tunes, and whether a queue trains it.
+_RUNS = {(False, False): 6, (True, False): 10, (False, True): 9, (True, True): 28}
+# At the smallest size, the steps that the last rung needs, and that make an earlier one worth it.
+_STEPS_OF_THE_LAST, _STEPS_OF_THE_OTHERS = 80, 200
+
+
+class Purse:
+    """It refuses at once whatever it can tell that it could not finish.
+
+    Attributes:
+        probes: The rungs to run first, if a user's own trainer has to say how large it is.
+        parameters: By the model's size. Until it has the probes, those of such a trainer are a guess.
+        length: How much of the data one example is.
+    """
+
+    def __init__(self, models: Models, question: Question, spend: float) -> None:
+        self._models, self._question, self.spend = models, question, spend
+        data, own = question.tokens or question.examples, models.parameters[models.sizes[0]]
+        if not data:
+            amounts = f"{option('tokens')} or {option('examples')}"
+            raise InputError(f"a ladder spends a share of the larger run; give its {amounts}")
+        if models.sizes[1:] and not question.parameters:
+            raise InputError(f"the answer depends on the model too; give {option('parameters')}")
+        if own and question.tokens and not models.length:
+            raise InputError(f"this problem has no tokens; give {option('examples')}")
+        whole, largest = question.parameters or own or 1, max(models.sizes)
+        self.run = Scale(whole, data, "tokens" if question.tokens else "examples")
+        self._cost = whole * data
+        self.length = (models.length or 1) if question.tokens else 1
+        self.parameters = {
+            size: count or whole * (size / largest) ** 2
+            for size, count in models.parameters.items()
+        }
+
+        # Making these checks the options, so that none is refused after some have trained.
+        probes = list(map(models.probe, models.sizes))
+        self.probes = probes if not own and (question.parameters or question.tokens) else []
+        options = probes[0].options
+        runs = _RUNS[options.lr_scaling == "tuned", options.queue] * len(options.seeds)
+        self._runs = runs * models.count_series(probes[0])
+        # A queue's rounds are slow, so it has one rung.
+        self._shares = allotting.SHARES[-1:] if options.queue else allotting.SHARES
+        probed = sum(probe.scale.data for probe in self.probes)
+        if probed > spend * data:
+            raise self._too_little(2 * probed / data)
+
+    def learn(self, probes: Sequence[Evidence]) -> None:
+        """Takes in what the probes' runs have reported."""
+        for rung, found in zip(self.probes, probes, strict=True):
+            sweep = found.sweeps[0]
+            if self._question.tokens:
+                self.length = sweep.tokens_per_example or 1
+            if self._question.parameters:
+                self.parameters[rung.size] = sweep.parameters or self._question.parameters
+
+    def expected(self, done: Sequence[Evidence] = ()) -> list[Allotment]:
+        """The rungs, if each makes all its runs. Raises if it could not afford one."""
+        left, batch = self._left(done), self._models.batch_sizes[0] * self.length
+        for first in range(len(self._shares) if left > 0 else 0):
+            shares = self._shares[first:]
+            rungs = allotting.expected_rungs(self.parameters, self.run, left, self._runs, shares)
+            if rungs[0].data >= batch * (_STEPS_OF_THE_OTHERS if rungs[1:] else _STEPS_OF_THE_LAST):
+                return rungs
+        smallest = min(self.parameters, key=self.parameters.__getitem__)
+        least = Allotment(
+            smallest, self.parameters[smallest], batch * _STEPS_OF_THE_LAST, self._runs
+        )
+        if least.cost <= left * self._cost and 2 * least.data <= self.run.data:
+            return [least]
+        raise self._too_little(1.1 * (least.cost / self._cost + self.spend - left))
+
+    def allotments(self, done: Sequence[Evidence]) -> Iterator[Allotment]:
+        """Each rung in turn, from what is left. `done` has to gain each before the next is asked."""
+        expected = self.expected(done)
+        for place, planned in enumerate(expected, -len(expected)):
+            share = self._shares[place] / sum(self._shares[place:])
+            model = {planned.model_size: planned.parameters}
+            yield allotting.allot(
+                model, self.run, share * self._left(done) * self._cost, self._runs
+            )
+
+    def _left(self, done: Sequence[Evidence]) -> float:
+        return self.spend - (allotting.spent(Evidence.joining(done), self._question) or 0)
+
+    def _too_little(self, needed: float) -> InputError:
+        return InputError(
+            f"a share of {self.spend:g} of that run cannot pay for one rung, of {self._runs} runs "
+            f"on {_STEPS_OF_THE_LAST} batches of {self._models.batch_sizes[0]}; give "
+            f"{option('spend')} {needed:.2g} or more, or a smaller model or batch size"
+        )
