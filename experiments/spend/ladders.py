@@ -52,7 +52,10 @@ def free_advice(runs: Runs) -> dict[str, Score]:
         tokens, parameters = workload.examples * length, runs.parameters(workload.widths[-1])
         of_li, of_bergsma = 0.58 * tokens**0.571, 2048 * 0.0306 * tokens**0.383
         found |= {
-            "Li et al.'s size and rate": (of_li / length, 1.79 * parameters**-0.713 * tokens**0.307),
+            "Li et al.'s size and rate": (
+                of_li / length,
+                1.79 * parameters**-0.713 * tokens**0.307,
+            ),
             "Li et al.'s size, the usual rate": (of_li / length, workload.rate),
             "Bergsma et al.'s size, the usual rate": (of_bergsma / length, workload.rate),
         }

@@ -21,6 +21,8 @@ SIZES = "recommended", "b_star", "b_crit"
 # The priors of how far a sweep is off the surface: in its level, and in its log batch size. The
 # first is a seed's usual luck, in log data.
 _EFFECTS = 0.05, 0.05
+# The same for a search, whose few rates suit some sizes better than others.
+_EFFECTS_OF_A_SEARCH = 0.05, 0.25
 # No form is exact, so their evidence overstates the odds between them; this power tempers it.
 _TEMPERING = 0.5
 # A run is wild if it is off by so many standard deviations, and by more than a usual size costs.
@@ -31,7 +33,8 @@ _KNEE_SHOWS = 4
 _SURE = 0.95
 # Beyond the sweeps, a loss drifts by this much log data for each unit of log distance.
 _LEVEL_DRIFT = 0.06
-_LOG_SIZES = np.arange(0, 40, 0.05)
+# Sizes below 1 count too, since on a small budget the least size would hide how the answer scales.
+_LOG_SIZES = np.arange(-5, 40, 0.05)
 # So many curves are drawn, over this distance in log b either side of an answer.
 _DRAWS, _REACH = 1000, 12
 # An unpriced limit is taken to be so many times b⋆, only to judge whether a run has few steps.
@@ -71,12 +74,15 @@ class Law:
         n, d = self.span.points[owners].T
         place = Place(n, d, np.log(sizes) - self._centre, np.log(factors))
 
+        is_sparse = any(x.is_searched and len(x.rates_tried) < 3 for _, x in self._cells)
+        effects = _EFFECTS_OF_A_SEARCH if is_sparse else _EFFECTS
+
         def fit(surface: Surface) -> Regression:
-            def predict(parameters: Floats, effects: Floats) -> Floats:
-                return surface.value(parameters, place._replace(b=place.b - effects[1]), effects[0])
+            def predict(parameters: Floats, own: Floats) -> Floats:
+                return surface.value(parameters, place._replace(b=place.b - own[1]), own[0])
 
             noise = 0.1 if self.has_final_losses else 0.03
-            return regress(predict, sample, Priors(surface.priors, _EFFECTS, noise, misfit=0.02))
+            return regress(predict, sample, Priors(surface.priors, effects, noise, misfit=0.02))
 
         forms = surfaces.OF_FINAL_LOSS if self.has_final_losses else surfaces.OF_EXAMPLES
         fits = list(map(fit, forms))
@@ -111,10 +117,10 @@ class Law:
         log_sizes, rows, own = self._shapes(name)
         mean, variance = self.log_size(name, point)
         sizes = np.exp(log_sizes + mean - own.mean)
-        is_size = sizes >= min(1 - 1e-9, sizes[-2])
+        is_size = sizes >= min(1, sizes[-2])
         spread = math.sqrt(max(variance - own.variance, 0) + doubt)
         return CostCurves(
-            sizes=sizes[is_size],
+            sizes=np.append(1, sizes[is_size][1:]) if sizes[0] < 1 else sizes,
             draws=rows[1:, is_size],
             centre=rows[0, is_size],
             stretch=np.exp(spread * evenly_normal(len(rows) - 1)),
@@ -141,6 +147,7 @@ class Law:
         sides = []
         for sweep, point in zip(self.sweeps, self.span.points, strict=True):
             size = math.exp(self.log_size(name, point).mean)
+            size = size if name == "b_star" else max(size, 1)
             # A run that was stopped early says nothing of its size.
             expensive = min(x.value for x in sweep.measured) + math.log1p(sweep.question.overhead)
             run = [
@@ -233,7 +240,7 @@ class Law:
         """At the largest sweep: some log sizes, the curves there, and what they say of a size."""
         point = self.span.point(largest(self.sweeps).scale)
         means, covariance = self._at(name, point[None])
-        log_sizes = _LOG_SIZES[np.abs(_LOG_SIZES - max(means[0], 0)) < _REACH][::2]
+        log_sizes = _LOG_SIZES[np.abs(_LOG_SIZES - means[0]) < _REACH][::2]
         return log_sizes, self._draw(name, point, log_sizes)[0], Normal(means[0], covariance[0, 0])
 
     def _losses(self, name: str, point: Floats) -> Losses:

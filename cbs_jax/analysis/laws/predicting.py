@@ -24,7 +24,7 @@ from cbs_jax.core.sweep import MAX_SWEEPS, Scale
 
 # Too large a size wastes data, and too small a one only time. So the size to use lies this share of
 # the way from the prediction down to the lower end of its interval.
-LEAN = 1 / 3
+LEAN = 0.25
 _BAND_POINTS = 7
 _FEWEST_STEPS, _LARGEST = 5, 1e15
 VAGUE_RATIO, _USELESS_RATIO, _POOR_ERROR = 4, 1000, 2

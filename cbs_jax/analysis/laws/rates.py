@@ -15,7 +15,7 @@ from cbs_jax.core.run import Floats
 # That in the data is for a size that moves with it, which is much the same for all optimizers.
 _PRIORS = Priors(
     parameters=[(-6.0, 10.0), (-0.9, 0.22), (0.07, 0.13), (0.45, 0.25), (-0.02, 0.04)],
-    effects=[0.25],
+    effects=[0.1],
     noise=0.2,
     misfit=0.01,
 )
@@ -27,6 +27,8 @@ _OF_A_RULE = Priors(
     misfit=1e-4,
 )
 _ROUNDING = 0.05
+# A search chooses all of a sweep's rates by one model, so they share this much of an error.
+_OF_A_SEARCH = 0.25
 # The standard deviation by which an exponent is expected to change beyond the sweeps.
 DRIFT = 0.12
 # The best sizes move up with about this power of the data.
@@ -62,6 +64,8 @@ class RateLaw:
         numbers = np.unique(owners, return_inverse=True)[1]
         sample = Values(rates, numbers, np.ones(len(cells)), np.full(len(cells), False))
         priors = _PRIORS if self.is_tuned else _OF_A_RULE
+        if any(cell.is_searched for _, cell in cells):
+            priors = priors._replace(effects=[_OF_A_SEARCH])
         self._fit = regress(lambda x, effects: x[..., 0].T @ terms + effects[0], sample, priors)
         self.noise = float(np.median(self._fit.errors))
         misses = self._fit.parameters @ terms - rates

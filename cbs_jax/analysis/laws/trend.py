@@ -16,7 +16,7 @@ from cbs_jax.core.run import Floats
 # The prior of the exponent in the parameters, as a mean and a standard deviation.
 _IN_PARAMETERS = 0.0, 0.1
 # That of the exponent in the data: for runs of many steps, as published, and for those of few.
-_IN_MUCH_DATA, _IN_LITTLE_DATA = (0.44, 0.1), (0.62, 0.2)
+_IN_MUCH_DATA, _IN_LITTLE_DATA = (0.44, 0.1), (0.7, 0.2)
 # The steps, at the largest efficient size, around which the one gives way to the other.
 _FEW_STEPS = 3000
 # The drift of an exponent, as a share of its prior's standard deviation.
@@ -51,6 +51,9 @@ class Trend:
         mean, variance = level or (measured.means[0], UNKNOWN)
         means, spreads = np.transpose([(mean, math.sqrt(variance)), _IN_PARAMETERS, in_data])
         drifts = np.append(0, _DRIFT * spreads[1:]) ** 2
+        # Where sweeps are exact, a drift is as likely to lead away from the prior as back to it.
+        outward = np.maximum(drifts - np.diag(measured.covariance), 0)
+        drifts -= outward
 
         doubts = spreads**2 + drifts + np.diag(measured.covariance)
         surprises = (measured.means - means) ** 2 / doubts
@@ -59,7 +62,7 @@ class Trend:
         prior = np.diag(variances)[twice][:, twice] + np.diag([*drifts, 0, 0])
         gain = prior[:, :3] @ np.linalg.inv(prior[:3, :3] + measured.covariance)
         self._means = means[twice] + gain @ (measured.means - means)
-        self._covariance = prior - gain @ prior[:3]
+        self._covariance = prior - gain @ prior[:3] + np.diag([0, 0, *outward])
 
     def at(self, point: Floats, nearest: Floats) -> Normal:
         """The log size at a point. The sweeps reach as far as `nearest`."""
