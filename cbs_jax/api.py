@@ -367,7 +367,7 @@ def plan(
     parameters: float | None = None,
     tokens: float | None = None,
     examples: float | None = None,
-    device_counts: int | Iterable[int] | None = None,
+    device_counts: int | str | Iterable[int] | None = None,
     step_times: Any = None,
     microbatch_size: int | None = None,
     price: float | None = None,

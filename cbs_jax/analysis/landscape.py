@@ -50,7 +50,7 @@ class Landscape:
 
     def __init__(self, runs: Iterable[Run], objective: Objective, guess: RateGuess) -> None:
         self._guess, self._is_target = guess, isinstance(objective, Target)
-        known = [run for run in runs if run.steps or run.diverged]
+        known = [run for run in runs if run.steps or run.status.has_ended]
         known = [run for run in known if run.status != Status.FAILED]
         seen = list(_races(known, objective) if self._is_target else _losses(known, objective))
         self._diverged = np.log([x[:2] for x in seen if x.score == math.inf]).reshape(-1, 2)

@@ -119,7 +119,7 @@ class LadderFlags(msgspec.Struct):
         float | None,
         _of_a_ladder(
             types.POSITIVE,
-            "The most that it may cost, as a share of the larger run; 0.05 unless you give budgets.",
+            "The most that it may cost, as a share of the larger run; 0.05 without budgets.",
             Role.FREE,
         ),
     ] = None

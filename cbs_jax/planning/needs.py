@@ -106,7 +106,7 @@ class Needs:
     def _examples(self, costs: Floats, rows: slice) -> Floats:
         curves, picks = self._curves, self._picks[rows]
         if not self._is_relative:
-            return costs + self._level[rows]
+            return np.asarray(costs + self._level[rows])
         level = math.log(self._budget or 1)
         if curves.losses is None:
             assert curves.centre is not None

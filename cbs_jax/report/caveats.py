@@ -148,8 +148,8 @@ _LAW_WARNINGS = {
         "that answer."
     ),
     "confounded": (
-        "Parameters and data changed together in these sweeps, so they cannot be told apart. Off "
-        "their line, the law rests on published exponents."
+        "Parameters and data changed together in these sweeps, so they cannot be told apart. "
+        "Off their line, the law rests on published exponents."
     ),
     "one scale": (
         "One scale cannot show how the size grows, so the exponents are the published ones. A "

@@ -41,8 +41,8 @@ from cbs_jax.study.rungs import Family, Models, Rung, listed_rungs
 from cbs_jax.study.search import Search, search_of
 from cbs_jax.study.sources import predicted
 
-# A rung has not changed a size or a rate that it moved by less than this factor.
-_UNCHANGED = 1.5
+# Sizes, rates and the costs of rungs are alike if they are within this factor.
+_ALIKE = 2
 # The least standard deviation of the log rate that a rung starts from.
 _RATE_DOUBT = 0.4
 # A rung on a budget that the user gave makes about so many runs.
@@ -190,9 +190,9 @@ def _bought_rungs(
     purse.learn(done)
     before, last = list[_Said](), None
     for allotment in purse.allotments(done):
-        answers = hosts.decide(lambda: _answers(done, question)) if last else []
+        answers: list[_Said] = hosts.decide(lambda: _answers(done, question)) if last else []
         is_settled = before and all(map(_is_settled, before, answers))
-        if is_settled or (last and allotment.cost < _UNCHANGED * last.cost):
+        if is_settled or (last and allotment.cost < _ALIKE * last.cost):
             return
         examples = int(allotment.data / purse.length)
         yield models.rung(allotment.model_size, examples)._replace(most_runs=allotment.runs)
@@ -209,11 +209,10 @@ def _is_settled(before: _Said, now: _Said) -> bool:
     if not (before.use and now.use and now.interval):
         return False
     low, high = now.interval
-    moves = (
-        abs(math.log((now.use[name] or 1) / (before.use[name] or 1)))
-        for name in ("batch_size", "learning_rate")
-    )
-    return (high or math.inf) <= VAGUE_RATIO * low and max(moves) <= math.log(_UNCHANGED) + 1e-9
+    sizes = now.use["batch_size"] / before.use["batch_size"]
+    rates = (now.use["learning_rate"] or 1) / (before.use["learning_rate"] or 1)
+    is_alike = all(1 / _ALIKE <= ratio <= _ALIKE for ratio in (sizes, rates))
+    return is_alike and (high or math.inf) <= VAGUE_RATIO * low
 
 
 def _of_listed(rungs: Sequence[Rung], models: Models, question: Question) -> list[Allotment]:

@@ -21,7 +21,7 @@ class Purse:
 
     Attributes:
         probes: The rungs to run first, if a user's own trainer has to say how large it is.
-        parameters: By the model's size. Until it has the probes, those of such a trainer are a guess.
+        parameters: By the model's size. Those of such a trainer are a guess until it has learnt.
         length: How much of the data one example is.
     """
 
@@ -61,9 +61,14 @@ class Purse:
         for rung, found in zip(self.probes, probes, strict=True):
             sweep = found.sweeps[0]
             if self._question.tokens:
-                self.length = sweep.tokens_per_example or 1
+                self.length = max(x.tokens_per_example or 0 for own in probes for x in own.sweeps)
             if self._question.parameters:
                 self.parameters[rung.size] = sweep.parameters or self._question.parameters
+        if not self.length:
+            raise InputError(
+                "the first runs did not report their tokens, so no cost can be told; check that "
+                f"they train, or give {option('examples')} in place of {option('tokens')}"
+            )
 
     def expected(self, done: Sequence[Evidence] = ()) -> list[Allotment]:
         """The rungs, if each makes all its runs. Raises if it could not afford one."""
@@ -82,7 +87,7 @@ class Purse:
         raise self._too_little(1.1 * (least.cost / self._cost + self.spend - left))
 
     def allotments(self, done: Sequence[Evidence]) -> Iterator[Allotment]:
-        """Each rung in turn, from what is left. `done` has to gain each before the next is asked."""
+        """Each rung in turn, from what is left. `done` has to gain each before the next."""
         expected = self.expected(done)
         for place, planned in enumerate(expected, -len(expected)):
             share = self._shares[place] / sum(self._shares[place:])

@@ -104,11 +104,10 @@ def timings_in(source: Any, decimal: str | None) -> list[Timing]:
         studies = _studies_in(each, is_read_as_table=False)
         own = [] if studies else read_step_times(each, decimal)
         for sweep in (sweep for study in studies for sweep in study.sweeps):
-            about = {
-                "labels": {"optimizer": sweep.runs[0].optimizer},
-                "parameters": sweep.parameters,
-            }
-            own += [timing._replace(**about) for timing in timings_of(sweep.runs)]
+            labels, parameters = {"optimizer": sweep.runs[0].optimizer}, sweep.parameters
+            own += [
+                x._replace(labels=labels, parameters=parameters) for x in timings_of(sweep.runs)
+            ]
         if not own:
             raise InputError(
                 f"the study for {option('step_times')} has no timed runs; give a table"

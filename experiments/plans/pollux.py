@@ -76,8 +76,8 @@ def markdown(found: pd.DataFrame) -> str:
         for name, ratios in found.drop(columns=["covers", "width"]).items()
     ]
     return (
-        f"{table(['Choice', 'Median', 'Nine in ten', 'Worst'], rows)}\n\nThe interval of hours held "
-        f"in {found['covers'].sum()} of {len(found)} cases, with a median width of "
+        f"{table(['Choice', 'Median', 'Nine in ten', 'Worst'], rows)}\n\nThe interval of hours "
+        f"held in {found['covers'].sum()} of {len(found)} cases, with a median width of "
         f"{found['width'].median():.2f}."
     )
 

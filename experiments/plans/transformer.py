@@ -32,7 +32,7 @@ def seconds_to_target(model: Any, data: cbs.Dataset, size: int) -> Callable[[int
     held_out = tuple(x[:HELD_OUT] for x in data.test)
 
     @jax.jit
-    def loss(params: Any, batch: Any) -> jax.Array:
+    def loss(params: Any, batch: Any) -> Any:
         logits = model.apply(params, batch[0].astype(int))
         return optax.softmax_cross_entropy_with_integer_labels(logits, batch[1].astype(int)).mean()
 

@@ -35,7 +35,7 @@ def plan_for(reference: Reference, seeds: Sequence[int], handicap: float) -> cbs
 
 def rows(count: int) -> Iterator[list[str]]:
     """For `count` seeds an optimizer."""
-    named, at_sizes, found = (collections.defaultdict(list) for _ in range(3))
+    named, at_sizes, found = (collections.defaultdict[str, list[bool]](list) for _ in range(3))
     for reference in map(Reference.read, sorted(SUITE.glob("*.json"))):
         kind = "A fixed budget" if reference.fixed_budget else "A target"
         rng, every = np.random.default_rng(0), sorted({run.seed for run in reference.runs})

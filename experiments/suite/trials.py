@@ -54,10 +54,13 @@ def record(workload: Workload, result: cbs.Result) -> dict[str, Any]:
 def try_method(workload: Workload, method: str, trial: int) -> dict[str, Any]:
     """One answer of `search` or `estimate`, with its cost."""
     first = FIRST_TRIAL_SEED + SEEDS_A_TRIAL * trial
-    seeds = range(first, first + (SEEDS_A_TRIAL if method == "search" else 1))
+    # A search has as many seeds as it has by default.
+    has_one = method == "estimate" or (workload.rate is None and "target" not in workload.options)
+    seeds = range(first, first + (1 if has_one else SEEDS_A_TRIAL))
     document = getattr(cbs, method)(workload.problem(), seeds=seeds, **workload.options).to_dict()
     (group,) = document["groups"]
     cost = {name: document[name] for name in ("examples_used", "examples_checked")}
+    cost["runs"] = len(document["runs"])
     return {name: group[name] for name in _KEPT if name in group} | cost
 
 

@@ -52,13 +52,13 @@ def test_a_search_that_starts_from_the_rungs_below_needs_fewer_runs():
     sweeps = [ScaledSweep(sweep, Question()) for sweep in below]
     (guess,) = guesses_from(sweeps, Scale(1e6, 1e8), sizes).values()
     assert guess.batch_size == 1024
+    assert guess.rate.rate == pytest.approx(best_rate(1e6, 1e8, 1024), rel=0.4)
 
     def outcome(spec):
         off = np.log(spec.learning_rate / best_rate(1e6, 1e8, spec.batch_size))
         loss = theorem_loss(1e6, 1e8 / (spec.shortened_by or 1), spec.batch_size)
-        return ended_at(
-            spec.batch_size, loss + 0.002 * off**2, spec.learning_rate, 0, spec.shortened_by
-        )
+        loss += 0.002 * off**2
+        return ended_at(spec.batch_size, loss, spec.learning_rate, 0, spec.shortened_by)
 
     def runs(guess):
         study = BudgetSearch(Series(FixedData(), grid=grid), sizes, [0], 0.2, guess)
@@ -121,11 +121,17 @@ def test_a_ladder_stops_resumes_and_ends_with_the_prediction(cli, no_page, monke
     ("changes", "words"),
     [
         ({"parameters": None}, "give --parameters.*4 at size 4, 16 at size 16"),
-        ({"paired": True, "parameters": 16}, "cannot be told apart"),
+        ({"spend": 0.1}, "chooses the budgets"),
         ({"paired": True, "model_sizes": [4]}, "as many"),
-        ({"model_sizes": 4, "fixed_examples": 100}, "several scales"),
         ({"fixed_examples": [20, 400]}, "10 steps or more on its 20 examples"),
-        ({"fixed_examples": None}, "its budgets"),
+        (
+            {"fixed_examples": None, "spend": 1e-3},
+            r"cannot pay for one rung.*spend 0.00\d+ or more",
+        ),
+        ({"fixed_examples": None, "spend": -1}, "spend"),
+        ({"fixed_examples": None, "examples": None}, "give its tokens or examples"),
+        ({"fixed_examples": None, "examples": None, "tokens": 1e6}, "has no tokens"),
+        ({"fixed_examples": None, "statistics": True}, "statistics cost more"),
         ({"max_steps": 5}, "drop max_steps"),
         ({"lr_scaling": "lineer"}, "linear"),
         ({"family": regression()}, "a function from a size"),

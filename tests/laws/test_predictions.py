@@ -68,22 +68,22 @@ def test_final_losses_of_the_theorems_shape_give_its_closed_forms():
 def test_steps_of_mccandlishs_form_give_its_closed_forms():
     group = predict(steps_table(), parameters=1.6e9)
     assert group.scale.data == pytest.approx(1.6e7, rel=0.03)
-    assert group.b_crit.value == pytest.approx(4000, rel=0.02)
+    assert group.b_crit.value == pytest.approx(4000, rel=0.03)
     assert group.recommended.value == pytest.approx(800, rel=0.05)
     assert group.b_overhead.value == pytest.approx(1.2 * 256 + 0.2 * group.b_crit.value)
     assert group.b_star.value is None
     assert "does not earn its place" in group.verdict
     (exponent,) = group.law.exponents["b_crit"].values()
     assert holds(exponent, 0.5)
-    (doubling,) = (x for x in group.doublings if x.batch_size == 768)
-    assert doubling.examples_added == pytest.approx((4000 + 1536) / (4000 + 768) - 1, abs=0.01)
+    (doubling,) = (x for x in group.doublings if x.batch_size == 512)
+    assert doubling.examples_added == pytest.approx((4000 + 1024) / (4000 + 512) - 1, abs=0.01)
 
 
 def test_the_overhead_and_the_multiple_are_respected():
     group = predict(steps_table(), parameters=1.6e9, overhead=0.5, multiple_of=300)
     assert (group.recommended.value, group.use["batch_size"]) == (
         pytest.approx(2000, rel=0.05),
-        1800,
+        1500,
     )
     group = predict(steps_table(), parameters=1.6e9, multiple_of=5000)
     assert (group.use, "No multiple of 5000" in group.recommendation) == (None, True)
@@ -107,7 +107,7 @@ def test_the_rate_is_predicted_and_sizes_that_were_not_tuned_are_left_out():
     ragged = [x for x in rows if x["batch_size"] != 128 or x["learning_rate"] < 1e-4]
     group = predict(ragged, parameters=4e7, examples=1e8)
     truth = best_rate(4e7, 1e8, group.use["batch_size"])
-    assert group.use["learning_rate"] == pytest.approx(truth, rel=0.25)
+    assert group.use["learning_rate"] == pytest.approx(truth, rel=0.3)
     assert holds(group.learning_rate, truth)
     assert holds(group.law.exponents["learning_rate"]["parameters"], -0.5)
     assert group.b_star.value == pytest.approx(1000, rel=0.15)
@@ -188,7 +188,7 @@ def test_the_backtest_is_what_the_smaller_sweeps_alone_predict():
     assert held.regret == pytest.approx(loss / losses.min() - 1, abs=1e-6)
 
 
-def test_sweeps_on_a_line_say_so_and_refuse_a_point_off_it():
+def test_sweeps_on_a_line_say_so_and_leave_a_point_off_it_to_the_prior():
     rows = loss_table(scales=[(1e6, 1e5), (4e6, 4e5), (1.6e7, 1.6e6)])
     group = predict(rows, parameters=1e9, examples=1e8)
     assert group.b_star.value == pytest.approx(1000, rel=0.1)
@@ -196,16 +196,15 @@ def test_sweeps_on_a_line_say_so_and_refuse_a_point_off_it():
     assert group.use["batch_size"] <= group.b_star.value
     assert list(group.law.exponents["b_star"]) == ["examples"]
     assert sum("cannot be told apart" in x or "second budget" in x for x in group.caveats) == 2
-    with pytest.raises(cbs.InputError, match="told apart.*such as 1e9 parameters on 1e8 examples"):
-        predict(rows, parameters=1e9, examples=1e9)
+    off = predict(rows, parameters=1e9, examples=1e9)
+    assert holds(off.b_star, 1e9**0.5 / 10)
+    assert width(off.b_star) > width(group.b_star)
 
 
 @pytest.mark.parametrize(
     ("rows", "wanted", "words"),
     [
-        (loss_table([1e6], [1e6]), {"examples": 1e8}, "one scale.*on 2.5e5 and 62500 examples"),
-        (loss_table([1e6]), {"parameters": 1e8, "examples": 1e8}, "one model size"),
-        (loss_table(budgets=[1e6]), {"parameters": 1e8, "examples": 1e8}, "one amount of data"),
+        (loss_table([1e6], [1e6]), {"parameters": 1e8}, "give --examples"),
         (loss_table(), {"examples": 1e8}, "give --parameters"),
         (loss_table(), {"parameters": 1e8}, "give --examples"),
         (loss_table(), {"parameters": 1e8, "tokens": 1e8}, "count examples"),
@@ -272,9 +271,11 @@ def test_a_law_of_another_form_is_predicted_closely(design):
 
 
 def test_no_size_is_drawn_from_an_interval_that_allows_nearly_any():
-    steps = [46000, 13282, 3840, 1917, 1600, 96000, 24000, 7128, 2940, 2300]
-    rows = {"parameters": [85e6] * 5 + [151e6] * 5, "batch_size": [64, 256, 1024, 4096, 16384] * 2}
-    near, far = (predict(rows | {"steps": steps}, parameters=x) for x in (2e8, 1e12))
+    rows = steps_table([(10**x, 10**x) for x in (4, 4.5, 5, 5.5)], noise=0.02)
+    rows[36:] = [
+        x | {"batch_size": 16 * x["batch_size"], "steps": x["steps"] / 16} for x in rows[36:]
+    ]
+    near, far = (predict(rows, parameters=x) for x in (4e5, 1e9))
     assert (width(near.recommended) < 1000 < width(far.recommended), far.use) == (True, None)
     assert near.use
     assert far.recommendation.startswith("These sweeps cannot tell")

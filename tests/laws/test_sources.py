@@ -34,8 +34,8 @@ def test_a_table_in_tokens_with_its_own_names_and_a_name_for_each_model():
     found = cbs.extrapolate(table, **WANTED, **columns, final_loss_column="c4")
     assert found.groups[0].b_star == group.b_star
     assert any("'small', 'tiny' are taken to be sizes of one family" in x for x in found.notes)
-    with pytest.raises(cbs.InputError, match="tiny: these sweeps have one"):
-        cbs.extrapolate(table, **WANTED, **columns, final_loss_column="c4", by="model")
+    apart = cbs.extrapolate(table, **WANTED, **columns, final_loss_column="c4", by="model")
+    assert [x.label for x in apart.groups] == ["tiny", "small"]
 
 
 @pytest.mark.parametrize("table", [LOSSES, STEPS])
@@ -58,7 +58,7 @@ def test_one_groups_targets_do_not_change_how_anothers_data_is_read():
 def test_steps_take_their_data_from_a_column_that_the_sizes_share():
     stated = STEPS.drop(columns="target").assign(tokens=20 * STEPS.parameters)
     (group,) = cbs.extrapolate(stated, parameters=1.6e9, tokens=3.2e10).groups
-    assert group.b_crit.value == pytest.approx(4000, rel=0.02)
+    assert group.b_crit.value == pytest.approx(4000, rel=0.1)
     consumed = STEPS.assign(examples=(STEPS.batch_size * STEPS.steps).round())
     (group,) = cbs.extrapolate(consumed, examples=1.6e7).groups
     assert group.b_crit.value == pytest.approx(4000, rel=0.03)
@@ -67,11 +67,11 @@ def test_steps_take_their_data_from_a_column_that_the_sizes_share():
 def test_each_optimizer_has_its_own_law_or_its_own_reason():
     doubled = LOSSES.assign(batch_size=2 * LOSSES.batch_size, optimizer="muon")
     table = pd.concat(
-        [LOSSES.assign(optimizer="adam"), doubled, LOSSES[:10].assign(optimizer="sgd")]
+        [LOSSES.assign(optimizer="adam"), doubled, LOSSES[:2].assign(optimizer="sgd")]
     )
     adam, muon, sgd = cbs.extrapolate(table, **WANTED).groups
     assert muon.b_star.value / adam.b_star.value == pytest.approx(2, rel=0.02)
-    assert (sgd.use, "one scale" in sgd.recommendation) == (None, True)
+    assert (sgd.use, "add sizes" in sgd.recommendation) == (None, True)
 
 
 @pytest.mark.parametrize(

@@ -6,10 +6,13 @@ import math
 import numpy as np
 import pytest
 
+from cbs_jax.analysis.fit import fit_sweep
+from cbs_jax.core.answer import Question
 from cbs_jax.core.objective import Target
 from cbs_jax.core.run import RunSpec
 from cbs_jax.core.scaling import RateGrid, scaled_rate
-from cbs_jax.study.requests import RELEASE, together
+from cbs_jax.core.sweep import Sweep
+from cbs_jax.study.requests import RELEASE, at_most, to_the_end, together
 from cbs_jax.study.scan import every_size
 from cbs_jax.study.target_search import TargetSearch
 from cbs_jax.study.tuning import IN_STEP, Series
@@ -137,3 +140,40 @@ def test_outcomes_that_come_late_and_out_of_order_change_no_choice(seed):
         return [{t: x.steps for t, x in play(s, needs, late=late).items()} for s in strategies]
 
     assert steps(np.random.default_rng(seed)) == steps(None)
+
+
+@pytest.mark.slow
+def test_a_tuned_search_finds_the_limit_and_its_rate_in_a_dozen_runs():
+    counts, misses = [], []
+    for seed in range(9):
+        rng = np.random.default_rng(seed)
+        knee, top, power = (
+            10 ** rng.uniform(1.5, 3.3),
+            10 ** rng.uniform(-3, -0.5),
+            1 / (1 + seed % 2),
+        )
+
+        def needs(spec, knee=knee, top=top, power=power):
+            off = math.log(spec.learning_rate / top * (1 + knee / spec.batch_size) ** power)
+            return math.nan if off > 1.6 else 200 * (1 + knee / spec.batch_size) * math.cosh(off)
+
+        search = TargetSearch(series(RateGrid((1e-3,))), SIZES[1:12], [0, 1, 2], 0.2).search()
+        known = play(search, needs, budget=10**8)
+        sweep = Sweep(Target(1), list(known.values()), rate_varies=True)
+        answer = fit_sweep(sweep, Question())
+        use = RunSpec(0, answer.use["learning_rate"], answer.use["batch_size"], 0)
+        assert needs(use) * use.batch_size < 1.5 * 200 * (2 + knee)
+        counts.append(len(known))
+        misses.append(abs(math.log2(answer.recommended.value / (2.4 + 0.2 * knee))))
+    assert np.median(counts) <= 12
+    assert np.median(misses) < 0.5
+    assert max(misses) < 1.3
+
+
+def test_a_strategy_is_cut_off_at_its_most_runs():
+    def two_rounds():
+        for sizes in (1, 2, 4), (8, 16, 32):
+            yield from to_the_end(RunSpec(0, 0.1, size, 0) for size in sizes)
+
+    for most, sizes in {2: [1, 2], 4: [1, 2, 4, 8], 9: [1, 2, 4, 8, 16, 32]}.items():
+        assert [x.batch_size for x in play(at_most(most, two_rounds()), lambda _: 9)] == sizes

@@ -69,16 +69,20 @@ def expected_rungs(
 
 def spent(ladder: Evidence, question: Question) -> float | None:
     """What all a ladder's runs cost, as a share of the larger run; None if that is unknown."""
+    lengths = [sweep.tokens_per_example or 0 for sweep in ladder.sweeps] if question.tokens else [1]
+    length, data = max(lengths, default=0), question.tokens or question.examples
+    if ladder.parts and not (length and data):
+        return None
     total = 0.0
     for rung in ladder.parts:
-        known = [(x.parameters or 0, x.tokens_per_example or 0) for x in rung.sweeps]
-        parameters, length = np.max(known or [(0, 0)], axis=0)
-        examples, data = rung.examples_used(rung.runs), question.tokens or question.examples
-        if examples is None or not data or (question.tokens and not length):
+        examples = rung.examples_used(rung.runs)
+        if examples is None:
             return None
-        share = examples * (length if question.tokens else 1) / data
-        total += share * (parameters / question.parameters if question.parameters else 1)
-    return float(total)
+        # A model that never said how large it is counts as the larger run's.
+        own = max((sweep.parameters or 0 for sweep in rung.sweeps), default=0)
+        share = own / question.parameters if own and question.parameters else 1
+        total += share * examples * length / (data or 1)
+    return total
 
 
 def _distance(rung: Allotment, run: Scale) -> np.ndarray:

@@ -88,7 +88,8 @@ class Law:
         fits = list(map(fit, forms))
         weights = special.softmax([_TEMPERING * x.log_evidence for x in fits]).tolist()
         self.fitted = sorted(map(FittedSurface, forms, fits, weights), key=lambda x: -x.weight)
-        self._measured, self._shapes = map(functools.cache, (self._measure, self._draw_shapes))
+        self._measured = functools.cache(self._measure)
+        self._shapes = functools.cache(self._draw_shapes)
 
     def log_size(self, name: str, point: Floats) -> Normal:
         """One of `SIZES` at any point, for a new sweep with an effect of its own."""

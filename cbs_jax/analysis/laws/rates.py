@@ -33,8 +33,8 @@ _OF_A_SEARCH = 0.25
 DRIFT = 0.12
 # The best sizes move up with about this power of the data.
 _MOVING = 0.55
-# SGD's best rate is in proportion to the size, and much the same at any width. Adam's grows with the
-# root of the size, and falls with the width. So this share of the one exponent adds to the other.
+# SGD's best rate is in proportion to the size, and much the same at any width. Adam's grows with
+# the root of the size, and falls with the width. So this share of one exponent adds to the other.
 _LIKE_SGD = 1.1
 # A size was not tuned if its best rate is the last one tried, and is this far from the law's.
 _FAR = 2.5

@@ -52,16 +52,16 @@ class Trend:
         means, spreads = np.transpose([(mean, math.sqrt(variance)), _IN_PARAMETERS, in_data])
         drifts = np.append(0, _DRIFT * spreads[1:]) ** 2
         # Where sweeps are exact, a drift is as likely to lead away from the prior as back to it.
-        outward = np.maximum(drifts - np.diag(measured.covariance), 0)
+        outward = np.maximum(drifts - 1 / np.diag(np.linalg.inv(measured.covariance)), 0)
         drifts -= outward
 
-        doubts = spreads**2 + drifts + np.diag(measured.covariance)
-        surprises = (measured.means - means) ** 2 / doubts
+        misses, doubts = measured.means - means, np.diag(spreads**2 + drifts) + measured.covariance
+        surprises = misses * np.linalg.solve(doubts, misses)
         variances = spreads**2 * np.maximum((_TAILS + surprises) / (_TAILS + 1), 1)
         twice = [0, 1, 2, 1, 2]
         prior = np.diag(variances)[twice][:, twice] + np.diag([*drifts, 0, 0])
         gain = prior[:, :3] @ np.linalg.inv(prior[:3, :3] + measured.covariance)
-        self._means = means[twice] + gain @ (measured.means - means)
+        self._means = means[twice] + gain @ misses
         self._covariance = prior - gain @ prior[:3] + np.diag([0, 0, *outward])
 
     def at(self, point: Floats, nearest: Floats) -> Normal:
