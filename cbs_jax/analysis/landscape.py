@@ -24,7 +24,7 @@ _TOO_COSTLY = 0.7
 _TOO_EARLY = 0.25
 # A run that is behind in a race is placed among these shares of its leader's steps.
 _SHARES = np.geomspace(1 / 32, 1, 21)
-_PARTICLES, _MOVES, _UNKNOWNS = 600, 3, 12
+_PARTICLES, _MOVES = 600, 3
 
 
 class RateGuess(NamedTuple):
@@ -33,6 +33,27 @@ class RateGuess(NamedTuple):
     batch_size: int
     rate: float
     spread: float = 2.0
+
+
+class _Unknowns(NamedTuple):
+    """Standard normal numbers, each a column with a row for every surface."""
+
+    knee: Floats
+    sharpness: Floats
+    lower_knee: Floats
+    power: Floats
+    rate_knee: Floats
+    sine: Floats
+    cosine: Floats
+    rate: Floats
+    slope: Floats
+    bend: Floats
+    price: Floats
+    cliff: Floats
+
+    @classmethod
+    def of(cls, rows: Floats) -> "_Unknowns":
+        return cls(*rows.T[..., None])
 
 
 class _Seen(NamedTuple):
@@ -77,49 +98,47 @@ class Landscape:
         needless = np.maximum(excess - _TOO_COSTLY, 0)
         return np.asarray(np.maximum(own - penalties - needless, 0).mean(axis=0))
 
-    # In what follows, each row of `z` is a surface, given by standard normal numbers.
+    def _knees(self, z: _Unknowns) -> Floats:
+        return np.asarray(math.log(self._guess.batch_size) + 1.5 + 2 * z.knee)
 
-    def _knees(self, z: Floats) -> Floats:
-        return np.asarray(math.log(self._guess.batch_size) + 1.5 + 2 * z[:, :1])
-
-    def _curve(self, z: Floats, sizes: Floats) -> Floats:
+    def _curve(self, z: _Unknowns, sizes: Floats) -> Floats:
         """Sizes above a knee waste examples. On a fixed budget, very small ones do too."""
-        sharpness, beyond = np.exp(0.25 + 0.3 * z[:, 1:2]), sizes - self._knees(z)
-        below = -beyond - (6 if self._is_target else 3.5) + 1.5 * z[:, 2:3]
+        sharpness, beyond = np.exp(0.25 + 0.3 * z.sharpness), sizes - self._knees(z)
+        below = -beyond - (6 if self._is_target else 3.5) + 1.5 * z.lower_knee
         return np.asarray(
             np.logaddexp(0, sharpness * beyond) / sharpness + np.logaddexp(0, below) / 2
         )
 
-    def _best_rates(self, z: Floats, sizes: Floats) -> Floats:
-        power, knee = 0.7 + 0.2 * z[:, 3:4], self._knees(z) + 0.8 * z[:, 4:5]
+    def _best_rates(self, z: _Unknowns, sizes: Floats) -> Floats:
+        power, knee = 0.7 + 0.2 * z.power, self._knees(z) + 0.8 * z.rate_knee
 
         def shape(sizes: Floats) -> Floats:
-            waves = z[:, 5:6] * np.sin(sizes) + z[:, 6:7] * np.cos(sizes)
+            waves = z.sine * np.sin(sizes) + z.cosine * np.cos(sizes)
             return np.asarray(0.25 * waves - power * np.logaddexp(0, knee - sizes))
 
         size, rate, spread = self._guess
-        return math.log(rate) + spread * z[:, 7:8] + shape(sizes) - shape(np.log([size]))
+        return math.log(rate) + spread * z.rate + shape(sizes) - shape(np.log([size]))
 
-    def _penalties(self, z: Floats, sizes: Floats, rates: Floats) -> Floats:
+    def _penalties(self, z: _Unknowns, sizes: Floats, rates: Floats) -> Floats:
         """Far below the best rate the cost rises in a line, and above it ever more steeply."""
-        slope = (0.85 if self._is_target else 0.5) * np.exp(0.3 * z[:, 8:9])
-        bend, miss = 1.3 * np.exp(0.5 * z[:, 9:10]), rates - self._best_rates(z, sizes)
+        slope = (0.85 if self._is_target else 0.5) * np.exp(0.3 * z.slope)
+        bend, miss = 1.3 * np.exp(0.5 * z.bend), rates - self._best_rates(z, sizes)
         steep = np.minimum(bend * miss, 2.5)
         return np.asarray(slope * (np.expm1(steep) - steep) / bend)
 
-    def _prices(self, z: Floats) -> Floats:
+    def _prices(self, z: _Unknowns) -> Floats:
         """What a unit of cost adds to a score."""
         if self._is_target:
-            return np.ones((len(z), 1))
+            return np.ones((len(z.knee), 1))
         gaps = self._scores - self._scores.min()
         usual = 2 * np.median(gaps[gaps > 0]) if gaps.any() else 1
-        return np.asarray(usual * np.exp(1.5 * z[:, 10:11]))
+        return np.asarray(usual * np.exp(1.5 * z.price))
 
-    def _log_likelihood(self, z: Floats) -> Floats:
-        found = np.zeros(len(z))
+    def _log_likelihood(self, z: _Unknowns) -> Floats:
+        found = np.zeros(len(z.knee))
         if self._diverged.size:
             sizes, rates = self._diverged.T
-            beyond = rates - self._best_rates(z, sizes) - np.exp(0.5 * z[:, 11:12])
+            beyond = rates - self._best_rates(z, sizes) - np.exp(0.5 * z.cliff)
             found += np.log(0.01 + special.expit(3 * beyond)).sum(axis=1)
         if len(self._scores) < 2:
             return found
@@ -167,11 +186,11 @@ def _races(runs: Sequence[Run], target: Objective) -> Iterator[_Seen]:
             yield _Seen(size, run.learning_rate or 0, cost, size_spread=spread)
 
 
-def _posterior(log_likelihood: Callable[[Floats], Floats]) -> Floats:
+def _posterior(log_likelihood: Callable[[_Unknowns], Floats]) -> _Unknowns:
     """Draws by sequential Monte Carlo, from a standard normal prior (Del Moral et al. 2006)."""
     rng = np.random.default_rng(0)
-    z = rng.standard_normal((_PARTICLES, _UNKNOWNS))
-    fits, power = log_likelihood(z), 0.0
+    z = rng.standard_normal((_PARTICLES, len(_Unknowns._fields)))
+    fits, power = log_likelihood(_Unknowns.of(z)), 0.0
     while power < 1:
         # The likelihood comes in by steps, each of which keeps about half of the draws.
         step = 1 - power
@@ -182,8 +201,8 @@ def _posterior(log_likelihood: Callable[[Floats], Floats]) -> Floats:
         z, fits = z[picks], fits[picks]
         for _ in range(_MOVES):
             moved = z + 0.35 * (rng.permutation(z) - rng.permutation(z))
-            moved_fits = log_likelihood(moved)
+            moved_fits = log_likelihood(_Unknowns.of(moved))
             odds = power * (moved_fits - fits) - (moved**2 - z**2).sum(axis=1) / 2
             is_taken = np.log(rng.uniform(size=_PARTICLES)) < odds
             z, fits = np.where(is_taken[:, None], moved, z), np.where(is_taken, moved_fits, fits)
-    return z
+    return _Unknowns.of(z)

@@ -65,8 +65,8 @@ def with_setting(
     curves, question = answer.curves, answer.question
     assert curves
     limit = int(answer.recommended.value or _largest_of_the_best(curves))
-    low = (answer.recommended.interval or [limit])[0]
-    wary = min(max(round(limit * (low / limit) ** lean), question.multiple_of or 1), limit)
+    wary = round(answer.recommended.leaning(lean) or limit)
+    wary = min(max(wary, question.multiple_of or 1), limit)
     cheapest = min(wary, answer.b_star.value or 1)
     ordered = sorted({*sizes, *failed})
 

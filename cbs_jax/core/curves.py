@@ -33,6 +33,12 @@ class Estimate:
     interval: tuple[float, float | None] | None = None
     edge: Literal["lower", "upper"] | None = None
 
+    def leaning(self, share: float) -> float | None:
+        """The value, moved this share of the way in logs to the lower end of its interval."""
+        if not (self.value and self.interval):
+            return self.value
+        return float(self.value * (self.interval[0] / self.value) ** share)
+
 
 UNKNOWN = Estimate()
 

@@ -21,6 +21,10 @@ class Scale(NamedTuple):
     data: float
     unit: str = "examples"
 
+    def examples(self, tokens_per_example: int | None) -> float:
+        """Its data in examples. If their length is unknown, each token counts as one."""
+        return self.data / (tokens_per_example or 1) if self.unit == "tokens" else self.data
+
     def __str__(self) -> str:
         model = f"{amount(self.parameters)} parameters on " if self.parameters else ""
         return f"{model}{amount(self.data)} {self.unit}"

@@ -1,6 +1,7 @@
 """From the answers to one set-up for each model and loss, and the verdict on its optimizers."""
 
 import dataclasses
+import math
 from collections.abc import Iterator, Sequence
 
 from cbs_jax.core.answer import Answer, Caveat, NoAnswer
@@ -88,8 +89,9 @@ def _decision(rivals: Sequence[Answer], hardware: Hardware) -> Decision:
     paying = min(frontier, key=lambda x: x.devices * (x.hours or 0) ** 2, default=None)
     setup = _in_time(frontier, hardware.deadline) if hardware.deadline else paying
     if not frontier:
-        setup = _without_timings([x.setup for own in by_count.values() for x in own], overall)
-    on_its_devices = (x for x in by_devices if x.devices == (setup or paying or x).devices)
+        setup = _without_timings(answers, overall)
+    chosen = setup or paying
+    on_its_devices = (x for x in by_devices if chosen and x.devices == chosen.devices)
     return Decision(
         answers=tuple(answers),
         setup=setup,
@@ -124,9 +126,11 @@ def _in_time(frontier: Sequence[Setup], deadline: float) -> Setup | None:
     return min(cheapest, key=lambda setup: setup.hours or 0, default=None)
 
 
-def _without_timings(setups: Sequence[Setup], overall: Comparison | None) -> Setup | None:
-    """The leader's set-up on the most devices whose batch is still efficient in data."""
-    leaders = [x for x in setups if overall and x.label == overall.leader] or setups
-    least = min((setup.examples or 0 for setup in leaders), default=0)
-    efficient = (setup for setup in leaders if (setup.examples or 0) <= 1.2 * least)
-    return max(efficient, key=lambda setup: setup.devices, default=None)
+def _without_timings(answers: Sequence[Answer], overall: Comparison | None) -> Setup | None:
+    """The leader's set-up on the most devices whose batch is efficient, or else on the fewest."""
+    planned = [answer for answer in answers if answer.setups]
+    leader = max(planned, key=lambda x: bool(overall and x.label == overall.leader), default=None)
+    if leader is None:
+        return None
+    efficient = [x for x in leader.setups if x.batch_size <= (leader.recommended.value or math.inf)]
+    return efficient[-1] if efficient else leader.setups[0]

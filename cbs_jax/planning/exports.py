@@ -53,21 +53,32 @@ class Recipe:
         name = self.settings.get("schedule")
         return name if name in _SCHEDULES else None
 
+    @property
+    def sgd(self) -> str | None:
+        """The name of plain SGD in the trainers that have it, if that is its optimizer."""
+        return "sgd" if self.optimizer == "sgd" else None
+
+    def is_known_to(self, trainer: str) -> bool:
+        has_sgd = trainer in ("transformers", "megatron", "maxtext")
+        return self.optimizer in _LIKE_ADAMW or bool(self.sgd and has_sgd)
+
     def renamed(self, **names: str) -> dict[str, Any]:
         """The known numbers among its settings, by a trainer's name for each."""
         values = {theirs: self.settings.get(ours) for theirs, ours in names.items()}
         return {name: value for name, value in values.items() if _is_number(value)}
 
 
-def export(trainer: str, setup: Setup, sweep: Sweep) -> str:
-    """The text to paste into `trainer`."""
+def export(trainer: str, setup: Setup, sweep: Sweep, *, fits: bool = True) -> str:
+    """The text to paste into `trainer`. `fits` says that its micro-batch is known to fit."""
     check_choice("trainer", trainer, TRAINERS)
     name, given = sweep.named_optimizer, setup.hyperparameters
     settings = {_usual_name(key): value for key, value in given.items()}
     if name:
-        settings = _PLAIN | _LIKE_ADAMW.get(name, {}) | settings
+        usual = {"weight_decay": 0.0} if name == "sgd" else _LIKE_ADAMW.get(name, {})
+        settings = _PLAIN | usual | settings
     recipe = Recipe(setup, settings, name, sweep.tokens_per_example)
-    return "\n".join([*_comments(trainer, recipe), *TRAINERS[trainer](recipe)])
+    doubt = [] if fits else ["# That micro-batch may not fit; give --microbatch-size."]
+    return "\n".join([*_comments(trainer, recipe), *doubt, *TRAINERS[trainer](recipe)])
 
 
 def _usual_name(name: str) -> str:
@@ -93,8 +104,10 @@ def _comments(trainer: str, recipe: Recipe) -> Iterator[str]:
     if left:
         listed = ", ".join(f"{name}={value}" for name, value in left.items())
         yield f"# Set these yourself: {printable(listed)}."
-    if recipe.optimizer not in _LIKE_ADAMW or not written:
-        yield "# Keep the optimizer and the schedule of the runs that this plan rests on."
+    if written and recipe.optimizer and not recipe.is_known_to(trainer):
+        yield f"# The rate is for {printable(recipe.optimizer)}. Set that; the default is AdamW."
+    elif not (written and recipe.optimizer):
+        yield "# Use the optimizer and the schedule that this plan rests on."
 
 
 def _transformers(recipe: Recipe) -> Iterator[str]:
@@ -104,6 +117,7 @@ def _transformers(recipe: Recipe) -> Iterator[str]:
         "gradient_accumulation_steps": setup.accumulation,
         "dataloader_drop_last": True,
         "max_steps": setup.steps,
+        "optim": recipe.sgd,
         "learning_rate": setup.learning_rate,
         "lr_scheduler_type": recipe.schedule,
         "warmup_steps": recipe.warmup_steps,
@@ -135,6 +149,8 @@ def _megatron(recipe: Recipe) -> Iterator[str]:
         "global-batch-size": setup.batch_size,
         "seq-length": recipe.length,
         "train-iters": setup.steps,
+        "optimizer": recipe.sgd,
+        "sgd-momentum": 0.0 if recipe.sgd else None,
         "lr": setup.learning_rate,
         "lr-decay-style": recipe.schedule,
         "lr-warmup-iters": recipe.warmup_steps,
@@ -171,6 +187,7 @@ def _maxtext(recipe: Recipe) -> Iterator[str]:
         "gradient_accumulation_steps": setup.accumulation,
         "max_target_length": recipe.length,
         "steps": setup.steps,
+        "opt_type": recipe.sgd,
         "learning_rate": setup.learning_rate,
         # A cosine that ends where it begins is its constant schedule.
         "lr_schedule_type": recipe.schedule and "cosine",
@@ -218,7 +235,9 @@ def _olmo_core(recipe: Recipe) -> Iterator[str]:
 
 def _optax(recipe: Recipe) -> Iterator[str]:
     setup, constructor = recipe.setup, _constructor(recipe)
-    yield "import optax\n" + "\nimport cbs_jax\n" * (constructor or "").startswith("cbs_jax")
+    yield "import optax\n"
+    if constructor and constructor.startswith("cbs_jax"):
+        yield "import cbs_jax\n"
     values = {
         "batch_size": setup.batch_size,
         "microbatch_size": setup.microbatch_size,
@@ -261,7 +280,8 @@ def _constructor(recipe: Recipe) -> str | None:
     function = re.fullmatch(r"optax:(\w+)", name)
     if function is None:
         return None
-    return f"optax.{'contrib.' * bool(_IN_CONTRIB.fullmatch(function[1]))}{function[1]}"
+    module = "optax.contrib" if _IN_CONTRIB.fullmatch(function[1]) else "optax"
+    return f"{module}.{function[1]}"
 
 
 TRAINERS: dict[str, Callable[[Recipe], Iterator[str]]] = {

@@ -29,11 +29,13 @@ _SEEDS_LUCK, _PRIOR_SEEDS = 0.05, 2
 _KEPT = 0.5
 # A law's sweeps seldom show sizes above so many times the largest efficient one.
 _LAW_REACH = 8
-# Groups are ways to train one model if they differ in no other labels than these.
+# Groups are ways to train one model if each label that they differ in has a word of the first kind,
+# and none of the second.
 _OF_AN_OPTIMIZER = re.compile(
-    r"(?i)optim|^opt$|name|source|hyper|variant|method|algo|schedul|warm|^lr$|rate|decay|^wd$"
-    r"|momentum|beta|^b[12]$|eps|clip|nesterov"
+    r"optim\w*|opt|name|source|hyper\w*|variant|method|algo\w*|schedul\w*|warm\w*|lr|rate|decay|wd"
+    r"|momentum|beta\w*|b[12]|eps|epsilon|clip\w*|nesterov"
 )
+_OF_A_TASK = re.compile(r"model|arch\w*|net\w*|data\w*|task|workload|benchmark|corpus|dropout")
 
 
 class Needs:
@@ -170,12 +172,18 @@ def budget_of(answer: Answer) -> float | None:
     return objective.examples or (counted[0] if counted else None)
 
 
+def _is_of_an_optimizer(label: str) -> bool:
+    words = [word.lower() for word in re.findall(r"[A-Z]?[a-z]+\d*|[A-Z]+\d*", label)]
+    has_word = any(map(_OF_AN_OPTIMIZER.fullmatch, words))
+    return has_word and not any(map(_OF_A_TASK.fullmatch, words))
+
+
 def contests_among(answers: Sequence[Answer]) -> list[list[Answer]]:
     """The answers in sets that train one model to one end, and so can be compared."""
     found: dict[object, list[Answer]] = {}
     for place, answer in enumerate(answers):
         sweep, law = answer.sweep, answer.basis_of(LawFit)
-        labels = {x for x in sweep.labels.items() if not _OF_AN_OPTIMIZER.search(x[0])}
+        labels = {x for x in sweep.labels.items() if not _is_of_an_optimizer(x[0])}
         end: object = sweep.objective, sweep.parameters, sweep.task, frozenset(labels)
         if law:
             # A law of steps measures its data by its own optimizer, so each has another loss.

@@ -59,7 +59,8 @@ class Planner:
         self._needs, self._hardware, self._answer = needs, hardware, needs.answer
         self.warnings: list[Caveat] = []
         self._timings = self._given_timings() if hardware.timings else self._own_timings()
-        self._seed = None if hardware.timings else seed
+        # Optimizers that share a table share its errors too.
+        self._seed = 0 if hardware.timings else seed + 1
         self.counts = hardware.device_counts or sorted({x.devices for x in self._timings})
         timed = max((timing.microbatch_size for timing in self._timings), default=None)
         self._memory = hardware.microbatch_size or timed
@@ -91,7 +92,7 @@ class Planner:
         return timings_of(runs)
 
     def _fastest(self, devices: int, timings: Sequence[Timing]) -> Planned | None:
-        times = StepTimes(timings) if self._seed is None else StepTimes(timings, _OWN_NOISE)
+        times = StepTimes(timings) if self._hardware.timings else StepTimes(timings, _OWN_NOISE)
         timed = times.microbatches
         most = min(timed[-1], self._memory or timed[-1])
         splits = list(self._splits(devices, math.ceil(timed[0] / REACH_BELOW), most, timed))
@@ -140,6 +141,8 @@ class Planner:
         if size is None:
             return None
         split = _within(size // devices, self._memory or size)
+        if size > (answer.recommended.value or math.inf):
+            self._warn("too many devices", devices=devices, limit=answer.recommended.value)
         if self._needs.is_known:
             self._warn("no timings", devices=devices, splits=self._to_time(split))
         if not self._memory:
@@ -189,8 +192,7 @@ class Planner:
 
     def _with_times(self, setup: Setup, pace: StepTime) -> Planned:
         assert setup.steps
-        # Optimizers that share a table share its errors too.
-        rng = np.random.default_rng([setup.devices, 0 if self._seed is None else self._seed + 1])
+        rng = np.random.default_rng([setup.devices, self._seed])
         paces = np.append(math.log(pace.seconds), pace.draws(DRAWS, rng))
         times = self._needs.of_one_run(setup.batch_size) - math.log(setup.batch_size) + paces
         hours, tail = setup.steps * pace.seconds / 3600, (1 - CONFIDENCE) / 2

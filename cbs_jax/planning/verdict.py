@@ -1,6 +1,7 @@
 """Which of several optimizers is better: at each batch size, on each set of devices, and in all."""
 
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
@@ -11,8 +12,8 @@ from cbs_jax.core.run import Floats
 from cbs_jax.planning.needs import Needs
 
 Measure = Literal["examples", "time", "loss"]
-# The interval leaves out less than a tenth of the draws, since the leader was picked for its lead.
-_TAIL = 0.025
+# That of a verdict's interval is higher than usual, since the leader was picked for its lead.
+LEVEL = 0.95
 _MOST_SIZES = 16
 
 
@@ -43,7 +44,7 @@ def compare(rows: Mapping[str, Floats], measure: Measure, has_noise: bool) -> Co
         with np.errstate(invalid="ignore", over="ignore"):
             gaps = np.nan_to_num(rows[other] - rows[leader], posinf=1e3, neginf=-1e2)
             value, *draws = gaps if measure == "loss" else -np.expm1(-gaps)
-        low, high = np.quantile(draws, [_TAIL, 1 - _TAIL])
+        low, high = np.quantile(draws, [(1 - LEVEL) / 2, (1 + LEVEL) / 2])
         interval = float(min(low, value)), float(max(high, value))
         return Estimate(float(value), interval if has_noise else None)
 
@@ -91,4 +92,4 @@ def _sizes(rivals: Sequence[Needs]) -> np.ndarray:
         limits = [x.answer.recommended.value or x.answer.b_star.value or 1 for x in rivals]
         powers = range(max(int(min(limits)).bit_length() - 3, 0), int(max(limits)).bit_length() + 2)
         sizes = sorted({*sizes, *(2**power for power in powers)})
-    return np.array(sizes[:: -(-len(sizes) // _MOST_SIZES)])
+    return np.array(sizes[:: math.ceil(len(sizes) / _MOST_SIZES)])

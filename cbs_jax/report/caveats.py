@@ -152,14 +152,14 @@ _LAW_WARNINGS = {
         "Off their line, the law rests on published exponents."
     ),
     "one scale": (
-        "One scale cannot show how the size grows, so the exponents are the published ones. A "
-        "sweep on a quarter of the data would test them."
+        "One scale cannot show how the size grows, so the exponents are the published ones, "
+        "from language models. A sweep on a quarter of the data would test them."
     ),
     "published laws": (
         "No run of yours was measured. The sizes are from Li et al. 2025 (arXiv 2503.04715) and "
         "Bergsma et al. 2025 (arXiv 2505.13738), and the rate from the first. They assume a dense "
-        "transformer, AdamW with a tuned and annealed rate, and one pass over the data. On one other "
-        "family they were 3 to 17 times too large."
+        "transformer, AdamW with a tuned and annealed rate, and one pass over the data. On "
+        "one other family they were 3 to 17 times too large."
     ),
     "price assumed": (
         "The runs do not show what less data costs, so that is taken from published language "
@@ -192,9 +192,13 @@ _HOW_TO_TIME = (
 _PLAN_WARNINGS = {
     "slower on these devices": (
         "On the devices that were timed, b = {size} takes {share:.0%} longer to the same loss. It "
-        "is efficient in data, so more devices could use it; plan says how many."
+        "is efficient in data, so more devices could use it."
     ),
     "no timings": "For hours on {devices:device}, time {splits:splits} there.",
+    "too many devices": (
+        "On {devices:device}, even the smallest batch is beyond the largest efficient size, "
+        "{limit}, and so wastes data. Fewer devices would not."
+    ),
     "how to time": f"{_HOW_TO_TIME}.",
     "no devices": "For hours and costs, give --device-counts, which names the timings to take.",
     "more timings": (
@@ -334,8 +338,8 @@ _LAW_REFUSALS = {
     ),
     "scale incomplete": "the answer depends on the {missing} too; give --{missing}",
     "outside the published laws": (
-        "the published laws are for language models of 5e7 parameters or more, on 1e9 tokens or "
-        "more, in sequences of at least 256"
+        "the published laws are for language models of 5e7 parameters or more, on as many "
+        "tokens and at least 1e9, in sequences of at least 256, which --tokens-per-example gives"
     ),
     "length unknown": "the published laws count a batch in tokens; give --tokens-per-example",
     "no smooth curve": "the runs fit no smooth curve in the batch size; check them with fit",

@@ -1,6 +1,7 @@
 """A plan in words and tables: what to run, where more devices stop paying, and who wins."""
 
 import itertools
+import statistics
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from cbs_jax.core.hardware import Setup
 from cbs_jax.core.objective import Target
 from cbs_jax.planning.decision import Decision
 from cbs_jax.planning.needs import budget_of
-from cbs_jax.planning.verdict import Comparison
+from cbs_jax.planning.verdict import LEVEL, Comparison
 from cbs_jax.report.caveats import sentence
 from cbs_jax.report.table import ReportTable, Row
 from cbs_jax.report.wording import INTERVAL
@@ -31,7 +32,8 @@ class TimeUnit(NamedTuple):
 
 def time_unit(decisions: Sequence[Decision]) -> TimeUnit:
     """One unit for a whole plan: the largest in which its set-ups do not read as fractions."""
-    return _unit_for(min((x.hours or 0 for own in decisions for x in own.frontier), default=1))
+    least = [min(x.hours or 0 for x in own.frontier) for own in decisions if own.frontier]
+    return _unit_for(statistics.median_high(least or [1]))
 
 
 def _unit_for(hours: float) -> TimeUnit:
@@ -49,10 +51,9 @@ def headline(decision: Decision) -> str:
     setup, hardware = decision.setup, decision.answers[0].question.hardware
     if setup is None and hardware and hardware.deadline:
         allowed = _unit_for(hardware.deadline / 3600)
-        return (
-            f"No set-up meets the deadline of {allowed.show(hardware.deadline / 3600)} "
-            f"{allowed.name}."
-        )
+        count = allowed.show(hardware.deadline / 3600)
+        name = allowed.name.removesuffix("s") if count == "1" else allowed.name
+        return f"No set-up meets the deadline of {count} {name}."
     if setup is None:
         return "There is no set-up yet."
     length = decision.answer_for(setup).sweep.tokens_per_example
@@ -137,6 +138,8 @@ def _about_deadline(decision: Decision, deadline: float, unit: TimeUnit) -> str:
 
 def _about_devices(decision: Decision) -> str:
     paying, frontier = decision.paying, decision.frontier
+    if decision.setup and not frontier and decision.answer_for(decision.setup).setups[1:]:
+        return "With no timings, it has as many devices as waste no data; they may not save time."
     if paying is None or len(frontier) < 2:
         return ""
     if paying is frontier[-1]:
@@ -144,9 +147,10 @@ def _about_devices(decision: Decision) -> str:
     following = frontier[frontier.index(paying) + 1]
     ratio = (following.hours or 0) / (paying.hours or 1)
     change = f"save {1 - ratio:.0%} of the time" if ratio < 0.995 else "save no time"
+    other = f", with {following.label}," if following.label != paying.label else ""
     return (
-        f"More devices stop paying at {paying.devices}: {following.devices} would {change}, for "
-        f"{ratio * following.devices / paying.devices:.2g} times the cost."
+        f"More devices stop paying at {paying.devices}: {following.devices}{other} would {change}, "
+        f"for {ratio * following.devices / paying.devices:.2g} times the cost."
     )
 
 
@@ -162,7 +166,7 @@ def verdict(decision: Decision) -> str:
     interval = "the noise is unknown, so add a seed"
     if overall.saving.interval:
         low, high = (_shown(end, overall) for end in overall.saving.interval)
-        interval = f"{INTERVAL} {low} to {high}"
+        interval = f"{LEVEL:.0%} interval {low} to {high}"
     if overall.winner:
         return f"{overall.winner} wins: {where}, it {lead} ({interval})."
     winners = {own.winner for own in decision.by_size} - {None}
@@ -247,7 +251,7 @@ def _verdict_rows(comparisons: Iterator[Comparison]) -> Iterator[Row]:
             "at": counted(own.devices, "device") if own.devices else f"b = {own.batch_size}",
             "leader": own.leader,
             "saves": _shown(saving.value, own),
-            f"{CONFIDENCE:.0%} from": low,
+            f"{LEVEL:.0%} from": low,
             "to": high,
             "of the": "data" if own.measure == "examples" else own.measure,
             "verdict": "wins" if own.winner else "cannot tell",

@@ -52,7 +52,7 @@ def _about_study(runs: Sequence[Run], settings: dict[str, Any]) -> Iterator[str]
         changed = ", ".join(dict.fromkeys(assumed))
         yield f"Runs from before a change in {changed} were kept, on request."
     if "trainer" in settings.get("problem", {}):
-        yield from _own_trainer(runs, is_queued="next" in settings["study"])
+        yield from _own_trainer(runs, settings["study"])
         yield from _command_length(settings["problem"]["trainer"]["text"], runs)
         return
     for label in dict.fromkeys(run.label for run in runs if run.accumulation):
@@ -78,10 +78,12 @@ def _about_study(runs: Sequence[Run], settings: dict[str, Any]) -> Iterator[str]
         yield f"A label's settings hold at b = {size}; the rule {rule} gives each size its own."
 
 
-def _own_trainer(runs: Sequence[Run], *, is_queued: bool) -> Iterator[str]:
+def _own_trainer(runs: Sequence[Run], study: dict[str, Any]) -> Iterator[str]:
     if failed := [run for run in runs if run.status == Status.FAILED]:
         cure = "repeating the study tries again"
-        if is_queued:
+        if study.get("tries_once"):
+            cure = "they count as spent, and are not tried again"
+        elif "next" in study:
             cure = f"to try one again, delete its logs, such as queue/{failed[0].run_id}.*.log"
         yield (
             f"{counted(len(failed), 'run')} failed, at b = {_sizes(failed)}, and so measured "

@@ -202,11 +202,11 @@ class Result:
         decisions = decide(answers, hardware)
         if not decisions or not all(decision.setup for decision in decisions):
             raise InputError(f"there is no set-up to export: {why_no_setup(decisions, answers)}")
-        return "\n\n".join(
-            export(trainer, own.setup, own.answer_for(own.setup).sweep)
-            for own in decisions
-            if own.setup
-        )
+        texts = []
+        for setup, answer in ((x.setup, x.answer_for(x.setup)) for x in decisions if x.setup):
+            fits = all(warning.kind != "memory unknown" for warning in answer.warnings)
+            texts.append(export(trainer, setup, answer.sweep, fits=fits))
+        return "\n\n".join(texts)
 
     def theory(self, *, epsilon: float | None = None) -> Assessments:
         """Theorem 3.1 on each of `runs`, in their order. ε defaults to each run's measured VI."""

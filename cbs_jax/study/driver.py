@@ -43,6 +43,8 @@ class Driver:
         self.spending = Spending(trainer)
         folder = None if options.out is None else Folder(options.out)
         self.store = RunStore(folder, trainer, watcher.warn)
+        has_results = any(run.status == Status.COMPLETED for run in self.store.runs.values())
+        self._keeps_failures = has_results and bool(record.get("tries_once"))
         self._in_hand: dict[str, RunSpec] = {}  # The trainer's jobs, by the IDs of their runs.
         self._branched: set[str] = set()  # The IDs of the runs whose branches were asked for.
         self._started: tuple[float, list[Run]] | None = None
@@ -173,7 +175,7 @@ class Driver:
         if job.parent:
             return self.store.branch(job.parent, run.batch_size) is not None
         if run.status == Status.FAILED:  # Under an earlier command, since no strategy asks again.
-            return False
+            return self._keeps_failures
         return run.status.has_ended or max(run.curve.get("steps", ()), default=0) >= job.limit
 
     def _answer(self, spec: RunSpec, job: Job) -> Run:

@@ -17,7 +17,7 @@ from cbs_jax.analysis.landscape import RateGuess
 from cbs_jax.analysis.laws import allotting
 from cbs_jax.analysis.laws.allotting import Allotment
 from cbs_jax.analysis.laws.law import Law
-from cbs_jax.analysis.laws.predicting import VAGUE_RATIO, data_asked_for, extrapolate
+from cbs_jax.analysis.laws.predicting import data_asked_for, extrapolate
 from cbs_jax.analysis.laws.rates import rate_law
 from cbs_jax.analysis.laws.span import Span
 from cbs_jax.analysis.laws.sweeps import ScaledSweep
@@ -43,10 +43,10 @@ from cbs_jax.study.sources import predicted
 
 # Sizes, rates and the costs of rungs are alike if they are within this factor.
 _ALIKE = 2
+# A decision is settled only if its interval spans at most this factor.
+_SETTLED = 6
 # The least standard deviation of the log rate that a rung starts from.
 _RATE_DOUBT = 0.4
-# A rung on a budget that the user gave makes about so many runs.
-_USUAL_RUNS = 12
 _OWN_FILES = re.compile(
     r"size-\d+-examples-\d+|ladder\.json.*|report\.html.*|extrapolation\..*|figures|tables|\..*"
     r"|next\.sh.*"
@@ -75,7 +75,9 @@ class RungSearch(Search):
         self._rung, self._guesses = rung, guesses
 
     def record(self) -> dict[str, Any]:
-        return super().record() | {"is_probe": self._rung.is_probe}
+        # Trying a failed run again would change what the later rungs can afford.
+        tries_once = self._rung.most_runs is not None and not self.options.queue
+        return super().record() | {"is_probe": self._rung.is_probe, "tries_once": tries_once}
 
     def strategy(self, driver: Driver) -> Strategy[None]:
         options, most = self.options, self._rung.most_runs
@@ -87,8 +89,10 @@ class RungSearch(Search):
         for series in driver.series:
             name = sweep_name(driver.run_of(series.spec(sizes[0], seeds[0])))
             guess = self._guesses.get(name, first)
-            own = BudgetSearch(series, sizes, seeds, options.overhead, guess)
-            search = search_of(series, options) if options.queue else own.rung(each)
+            if options.queue:
+                search = search_of(series, options)
+            else:
+                search = BudgetSearch(series, sizes, seeds, options.overhead, guess).rung(each)
             searches.append(at_most(each, search) if each else search)
         return together(searches)
 
@@ -124,6 +128,8 @@ def climb(
             return _dry_run(_of_listed(rungs, models, question), models, question)
     else:
         share = allotting.DEFAULT_SPEND if spend is None else POSITIVE.read("spend", spend)
+        if share > 1:
+            raise InputError(f"{option('spend')} is a share of the run, up to 1; for 5%, give 0.05")
         purse = Purse(models, question, share)
         if given.get("dry_run"):
             return _dry_run(purse.expected(), models, question, is_guess=bool(purse.probes))
@@ -184,7 +190,9 @@ def _bought_rungs(
     models: Models, purse: Purse, question: Question, done: Sequence[Evidence]
 ) -> Iterator[Rung]:
     """Chooses each rung once those before it are `done`, and ends when the decision is settled."""
-    yield from purse.probes
+    for probe in purse.probes:
+        purse.check_probe(probe, done)
+        yield probe
     if not all(part.finished for part in done):
         return
     purse.learn(done)
@@ -197,6 +205,11 @@ def _bought_rungs(
         examples = int(allotment.data / purse.length)
         yield models.rung(allotment.model_size, examples)._replace(most_runs=allotment.runs)
         before, last = answers, allotment
+        if done[-1].finished and not any(x.status == Status.COMPLETED for x in done[-1].runs):
+            raise InputError(
+                "every run of a rung diverged, so the ladder spends no more; check that the data "
+                "and the initial loss are finite, then lower the learning rate"
+            )
 
 
 def _answers(done: Sequence[Evidence], question: Question) -> list[_Said]:
@@ -212,18 +225,17 @@ def _is_settled(before: _Said, now: _Said) -> bool:
     sizes = now.use["batch_size"] / before.use["batch_size"]
     rates = (now.use["learning_rate"] or 1) / (before.use["learning_rate"] or 1)
     is_alike = all(1 / _ALIKE <= ratio <= _ALIKE for ratio in (sizes, rates))
-    return is_alike and (high or math.inf) <= VAGUE_RATIO * low
+    return is_alike and (high or math.inf) <= _SETTLED * low
 
 
 def _of_listed(rungs: Sequence[Rung], models: Models, question: Question) -> list[Allotment]:
-    length = (models.length or 1) if question.tokens else 1
-    whole, largest = question.parameters or 1, max(models.sizes)
+    parameters, length = models.parameters_for(question), models.length_for(question)
     return [
         Allotment(
             x.size,
-            x.scale.parameters or whole * (x.size / largest) ** 2,
+            parameters[x.size],
             (x.options.fixed_examples or [0])[0] * length,
-            _USUAL_RUNS * len(x.options.seeds) * models.count_series(x),
+            allotting.RUNS * len(x.options.seeds) * models.count_series(x),
         )
         for x in rungs
     ]
@@ -233,7 +245,7 @@ def _dry_run(
     rungs: Sequence[Allotment], models: Models, question: Question, *, is_guess: bool = False
 ) -> Result:
     """A ladder with no runs, whose settings have the `plan` of its rungs."""
-    last, length = rungs[-1], (models.length or 1) if question.tokens else 1
+    last, length = rungs[-1], models.length_for(question)
     data = question.tokens or question.examples or last.data
     run = Scale(question.parameters or last.parameters, data)
     cost, available = (run.parameters or 1) * data, models.examples * length

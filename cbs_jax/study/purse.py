@@ -8,10 +8,10 @@ from cbs_jax.core.answer import Question
 from cbs_jax.core.evidence import Evidence
 from cbs_jax.core.sweep import Scale
 from cbs_jax.errors import InputError, option
-from cbs_jax.study.rungs import Models
+from cbs_jax.study.rungs import Models, Rung
 
-# The runs of a rung, for one series and seed: by whether it tunes, and whether a queue trains it.
-_RUNS = {(False, False): 6, (True, False): 10, (False, True): 9, (True, True): 28}
+# The most runs of a rung whose rate is held. A queue has fewer rounds, and so needs more runs.
+_HELD_RUNS, _HELD_RUNS_IN_A_QUEUE, _RUNS_IN_A_QUEUE = 6, 9, 28
 # At the smallest size, the steps that the last rung needs, and that make an earlier one worth it.
 _STEPS_OF_THE_LAST, _STEPS_OF_THE_OTHERS = 80, 200
 
@@ -35,26 +35,30 @@ class Purse:
             raise InputError(f"the answer depends on the model too; give {option('parameters')}")
         if own and question.tokens and not models.length:
             raise InputError(f"this problem has no tokens; give {option('examples')}")
-        whole, largest = question.parameters or own or 1, max(models.sizes)
+        self.parameters = models.parameters_for(question)
+        self.length = models.length_for(question)
+        whole = question.parameters or own or 1
         self.run = Scale(whole, data, "tokens" if question.tokens else "examples")
         self._cost = whole * data
-        self.length = (models.length or 1) if question.tokens else 1
-        self.parameters = {
-            size: count or whole * (size / largest) ** 2
-            for size, count in models.parameters.items()
-        }
 
         # Making these checks the options, so that none is refused after some have trained.
         probes = list(map(models.probe, models.sizes))
         self.probes = probes if not own and (question.parameters or question.tokens) else []
         options = probes[0].options
-        runs = _RUNS[options.lr_scaling == "tuned", options.queue] * len(options.seeds)
-        self._runs = runs * models.count_series(probes[0])
-        # A queue's rounds are slow, so it has one rung.
-        self._shares = allotting.SHARES[-1:] if options.queue else allotting.SHARES
-        probed = sum(probe.scale.data for probe in self.probes)
-        if probed > spend * data:
-            raise self._too_little(2 * probed / data)
+        tuned, held = allotting.RUNS, _HELD_RUNS
+        self._shares = allotting.SHARES
+        if options.queue:  # Its rounds are slow, so it has one rung.
+            tuned, held, self._shares = _RUNS_IN_A_QUEUE, _HELD_RUNS_IN_A_QUEUE, self._shares[-1:]
+        runs = tuned if options.lr_scaling == "tuned" else held
+        self._runs = runs * len(options.seeds) * models.count_series(probes[0])
+
+    def check_probe(self, probe: Rung, done: Sequence[Evidence]) -> None:
+        """Raises if it could cost too much, as far as the probes that are `done` show."""
+        lengths = (sweep.tokens_per_example or 1 for part in done for sweep in part.sweeps)
+        length = max(lengths, default=1) if self._question.tokens else 1
+        share = probe.scale.data * length / self.run.data
+        if share > self._left(done):
+            raise self._too_little(share * self._runs)
 
     def learn(self, probes: Sequence[Evidence]) -> None:
         """Takes in what the probes' runs have reported."""
@@ -89,12 +93,11 @@ class Purse:
     def allotments(self, done: Sequence[Evidence]) -> Iterator[Allotment]:
         """Each rung in turn, from what is left. `done` has to gain each before the next."""
         expected = self.expected(done)
-        for place, planned in enumerate(expected, -len(expected)):
-            share = self._shares[place] / sum(self._shares[place:])
+        shares = self._shares[-len(expected) :]
+        for place, planned in enumerate(expected):
+            cost = shares[place] / sum(shares[place:]) * self._left(done) * self._cost
             model = {planned.model_size: planned.parameters}
-            yield allotting.allot(
-                model, self.run, share * self._left(done) * self._cost, self._runs
-            )
+            yield allotting.allot(model, self.run, cost, self._runs)
 
     def _left(self, done: Sequence[Evidence]) -> float:
         return self.spend - (allotting.spent(Evidence.joining(done), self._question) or 0)

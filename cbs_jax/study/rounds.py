@@ -67,7 +67,7 @@ class Rounds:
         for size in sorted({size for size in sizes if size < too_large} - self._tuners.keys()):
             self._tuners[size] = tuner_among(known, self._series, size, self._seeds[0])
         tunings = [tuner.one_round() for tuner in self._tuners.values()]
-        yield from together([*tunings, self._train(specs)])
+        yield from together([self._train(specs), *tunings])
 
     def _add_seeds(self, sizes: Iterable[int]) -> Strategy[None]:
         if self._best_size():

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from cbs_jax import hosts
 from cbs_jax.analysis.laws import allotting
 from cbs_jax.analysis.laws.sweeps import FEWEST_SIZES
+from cbs_jax.core.answer import Question
 from cbs_jax.core.option_types import as_list
 from cbs_jax.core.options import OPTIONS, Options
 from cbs_jax.core.ramp import Ramp
@@ -21,8 +22,8 @@ from cbs_jax.trainers.external.command import Command, fill, split
 Family = Callable[[int], Any]
 # A rung leaves out the batch sizes that would give it fewer steps than this.
 FEWEST_STEPS = 10
-# Without a list, it offers sizes from the first factor below a guess to the second above it.
-_BELOW, _ABOVE = 16, 48
+# Without a list, it offers the sizes within this factor of a guess. A queue tries them all over.
+_REACH, _REACH_OF_A_QUEUE = 48, 16
 # A probe learns the size of a user's own model, from one run of so many steps.
 _PROBE_STEPS = 20
 
@@ -78,8 +79,17 @@ class Models:
             given = given | {name: x for name, x in kept.items() if given.get(name) is None}
         self.given = given
 
-    def rung(self, size: int, examples: int, guess: float | None = None) -> Rung:
-        """Unless the user has listed the batch sizes, they lie around a `guess`."""
+    def parameters_for(self, question: Question) -> dict[int, float]:
+        """With a guess for a user's own: its largest is the run's, and they grow as the square."""
+        whole, largest = question.parameters or 1, max(self.sizes)
+        return {x: known or whole * (x / largest) ** 2 for x, known in self.parameters.items()}
+
+    def length_for(self, question: Question) -> int:
+        """How much of the larger run's data one example is, as far as that is known."""
+        return (self.length or 1) if question.tokens else 1
+
+    def rung(self, size: int, examples: int) -> Rung:
+        """Unless the user has listed the batch sizes, they lie around a guess."""
         sizes = [x for x in self.batch_sizes if x * FEWEST_STEPS <= examples]
         if len(sizes) < FEWEST_SIZES:
             raise InputError(
@@ -87,8 +97,9 @@ class Models:
                 f"on its {examples:,} examples; give more or smaller sizes, or larger budgets"
             )
         if not self._has_sizes:
-            guess = min(max(guess or allotting.first_size(examples), sizes[0]), sizes[-1])
-            sizes = [x for x in sizes if guess / _BELOW <= x <= guess * _ABOVE]
+            guess = min(max(allotting.first_size(examples), sizes[0]), sizes[-1])
+            reach = _REACH_OF_A_QUEUE if self.given.get("queue") else _REACH
+            sizes = [x for x in sizes if guess / reach <= x <= guess * reach]
         return self._rung(size, examples, sizes)
 
     def probe(self, size: int) -> Rung:

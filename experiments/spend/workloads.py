@@ -119,6 +119,20 @@ class Convolutional(nn.Module):
         return nn.Dense(96)(nn.RMSNorm()(x))
 
 
+class Ngrams(nn.Module):
+    """A language model that sees the last four tokens (Bengio et al. 2003)."""
+
+    width: int
+
+    @nn.compact
+    def __call__(self, tokens: jax.Array) -> jax.Array:
+        padded = jnp.pad(nn.Embed(96, self.width // 4)(tokens), ((0, 0), (3, 0), (0, 0)))
+        x = jnp.concatenate([padded[:, tap:][:, : tokens.shape[1]] for tap in range(4)], -1)
+        for _ in range(2):
+            x = nn.gelu(nn.Dense(self.width)(x))
+        return nn.Dense(96)(x)
+
+
 class Recurrent(nn.Module):
     width: int
 
@@ -197,6 +211,16 @@ WORKLOADS = [
         (32, 64),
         200_000,
         24,
+    ),
+    Workload(
+        "cpp-ngrams",
+        lambda folder: text((folder / "libstdc++").glob("*.h"), 16),
+        Ngrams,
+        _clipped(optax.adamw, weight_decay=0.01),
+        1e-3,
+        (24, 80),
+        400_000,
+        16,
         held_out=True,
     ),
     Workload(

@@ -129,6 +129,7 @@ def test_a_ladder_stops_resumes_and_ends_with_the_prediction(cli, no_page, monke
             r"cannot pay for one rung.*spend 0.00\d+ or more",
         ),
         ({"fixed_examples": None, "spend": -1}, "spend"),
+        ({"fixed_examples": None, "spend": 5}, "for 5%, give 0.05"),
         ({"fixed_examples": None, "examples": None}, "give its tokens or examples"),
         ({"fixed_examples": None, "examples": None, "tokens": 1e6}, "has no tokens"),
         ({"fixed_examples": None, "statistics": True}, "statistics cost more"),

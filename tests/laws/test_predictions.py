@@ -107,7 +107,8 @@ def test_the_rate_is_predicted_and_sizes_that_were_not_tuned_are_left_out():
     ragged = [x for x in rows if x["batch_size"] != 128 or x["learning_rate"] < 1e-4]
     group = predict(ragged, parameters=4e7, examples=1e8)
     truth = best_rate(4e7, 1e8, group.use["batch_size"])
-    assert group.use["learning_rate"] == pytest.approx(truth, rel=0.3)
+    assert group.learning_rate.value == pytest.approx(truth, rel=0.3)
+    assert 0.8 < group.use["learning_rate"] / group.learning_rate.value < 0.95
     assert holds(group.learning_rate, truth)
     assert holds(group.law.exponents["learning_rate"]["parameters"], -0.5)
     assert group.b_star.value == pytest.approx(1000, rel=0.15)

@@ -74,8 +74,8 @@ def test_it_never_spends_more_than_its_share(seed):
 
 
 def test_it_stops_once_a_rung_leaves_the_decision_as_it_was():
-    found = cbs.ladder(Trainer(noise=0).family, **RUN, examples=1e9, spend=2)
-    assert found.spent < 0.5
+    found = cbs.ladder(Trainer(noise=0).family, **RUN, examples=1e9, spend=1)
+    assert found.spent < 0.25
     assert len(found.groups[0].sweeps) == 2
 
 
@@ -105,7 +105,7 @@ def test_a_trainer_that_does_not_say_its_size_is_stopped_after_one_short_run():
 
 def test_a_queued_ladder_keeps_to_its_share_in_a_few_rounds(cli, no_page):
     words = "train {model_size} {batch_size} {learning_rate} {max_steps}"
-    flags = "--model-sizes 8,16 --parameters 1e7 --examples 1e8 --queue --out out --json"
+    flags = "--model-sizes 8,16 --parameters 1e7 --examples 1e8 --lr 0.03 --queue --out out --json"
     cost = 0
     for _ in range(7):
         found = json.loads(cli("ladder", "--command", f"echo {words}", *flags.split())[1])
@@ -130,3 +130,34 @@ def test_a_problems_ladder_counts_every_example(no_page):
     assert trained / (120 * 2e5) == pytest.approx(found.spent)
     assert found.spent <= 0.05
     assert "passes over the training data" in " ".join(found.groups[0].caveats)
+
+
+@pytest.mark.filterwarnings("ignore:.*The trainer raised")
+def test_failed_runs_are_paid_for_and_a_repeat_spends_nothing(tmp_path, no_page):
+    trainer = Trainer()
+
+    def family(width):
+        def train(trial):
+            (report,) = trainer.family(width)(trial)
+            if len(trainer.costs) % 5 == 0:
+                raise RuntimeError("the node went down")
+            yield report
+
+        return train
+
+    found = cbs.ladder(family, **RUN, examples=1e8, out=tmp_path)
+    assert found.spent == pytest.approx(sum(trainer.costs) / 1e15)
+    assert cbs.ladder(family, **RUN, examples=1e8, out=tmp_path).to_dict() == found.to_dict()
+    assert found.spent == pytest.approx(sum(trainer.costs) / 1e15)
+
+
+def test_it_spends_no_more_after_a_rung_that_only_diverged():
+    examples = []
+
+    def train(trial):
+        examples.append(trial.batch_size * trial.max_steps)
+        yield trial.max_steps, math.nan
+
+    with pytest.raises(cbs.InputError, match="every run of a rung diverged"):
+        cbs.ladder(lambda size: train, examples=1e8, learning_rates=0.1)
+    assert sum(examples) < 0.003 * 1e8

@@ -1,3 +1,4 @@
+import dataclasses
 import shlex
 
 import jax.numpy as jnp
@@ -113,3 +114,14 @@ def test_the_optax_export_trains_as_the_planned_batch_does():
     whole = train(optax.adamw(lambda step: rate(int(step)), weight_decay=0.01), setup.batch_size)
     found = train(namespace["optimizer"], namespace["microbatch_size"])
     np.testing.assert_allclose(found, whole, rtol=1e-4)
+
+
+def test_a_rate_for_another_optimizer_is_not_handed_to_adamw():
+    def text(trainer, optimizer):
+        sweep = Sweep(FixedData(), [], named_optimizer=optimizer)
+        return exports.export(trainer, dataclasses.replace(SETUP, hyperparameters={}), sweep)
+
+    assert "optim='sgd'" in text("transformers", "sgd")
+    assert "--optimizer sgd \\\n--sgd-momentum 0.0" in text("megatron", "sgd")
+    assert "The rate is for optax:muon. Set that" in text("transformers", "optax:muon")
+    assert "may not fit" in cbs.plan(runs()).export("lightning")

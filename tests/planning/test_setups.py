@@ -216,3 +216,10 @@ assert not {{"jax", "matplotlib"}} & set(sys.modules)
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+def test_without_timings_the_most_devices_that_waste_no_data_are_chosen():
+    plan = cbs.plan(runs(), device_counts=[8, 32, 64, 4096], overhead=0.08)
+    assert 32 <= plan.groups[0].recommended.value < 64
+    assert plan.decisions[0].setup.devices == 32
+    assert "On 4,096 devices, even the smallest batch is beyond" in words(plan)

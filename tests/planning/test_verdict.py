@@ -66,11 +66,12 @@ def test_a_lower_final_loss_is_worth_its_data():
     assert near_the_best.saving.value == pytest.approx(1 - 1 / 1.5, abs=0.07)
 
 
-def test_different_models_are_no_rivals():
+@pytest.mark.parametrize("column", ["model", "model_name", "datasetName", "max_steps_of"])
+def test_different_models_are_no_rivals(column):
     table = [
-        row | {"model": model}
+        row | {column: model}
         for model, factor in {"tiny": 1, "large": 0.5}.items()
         for row in runs(steps=lambda size, factor=factor: factor * steps_at(size))
     ]
-    plan = cbs.plan(table, step_times=timings())
+    plan = cbs.plan(table, step_times=timings(), by=column)
     assert (plan.winner, len(plan.decisions)) == (None, 2)

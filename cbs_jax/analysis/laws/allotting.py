@@ -13,11 +13,14 @@ from cbs_jax.analysis.laws.backtest import REACH
 from cbs_jax.analysis.laws.trend import spread_beyond
 from cbs_jax.core.answer import Question
 from cbs_jax.core.evidence import Evidence
+from cbs_jax.core.run import Run, Status
 from cbs_jax.core.sweep import Scale
 
 DEFAULT_SPEND = 0.05
 # Each rung costs about four times the one before. The first ones find the rate cheaply.
 SHARES = 0.04, 0.16, 0.8
+# The most runs of a tuned rung, for each optimizer and seed.
+RUNS = 10
 # The most of the larger run's data that a rung's run takes.
 _MOST_DATA = 0.5
 # The standard deviation of the log size that one rung measures.
@@ -75,14 +78,18 @@ def spent(ladder: Evidence, question: Question) -> float | None:
         return None
     total = 0.0
     for rung in ladder.parts:
-        examples = rung.examples_used(rung.runs)
-        if examples is None:
-            return None
+        examples = max(sum(map(_examples_of, rung.runs)), rung.examples_used(rung.runs) or 0)
         # A model that never said how large it is counts as the larger run's.
         own = max((sweep.parameters or 0 for sweep in rung.sweeps), default=0)
         share = own / question.parameters if own and question.parameters else 1
         total += share * examples * length / (data or 1)
     return total
+
+
+def _examples_of(run: Run) -> int:
+    """A run that failed may have done so at its end."""
+    own = run.max_steps * run.batch_size if run.status == Status.FAILED else run.sfo
+    return own + run.examples_repeated
 
 
 def _distance(rung: Allotment, run: Scale) -> np.ndarray:

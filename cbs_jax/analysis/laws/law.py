@@ -29,6 +29,8 @@ _TEMPERING = 0.5
 _WILD = 8
 # b_crit is a knee, which shows in sizes down to this factor below it.
 _KNEE_SHOWS = 4
+# A search ends at the first size that looks too large, so an answer may lie this far beyond them.
+_ROOM_OF_A_SEARCH = 4
 # There is a b⋆ if the surfaces that have one carry this much of the weight.
 _SURE = 0.95
 # Beyond the sweeps, a loss drifts by this much log data for each unit of log distance.
@@ -74,8 +76,8 @@ class Law:
         n, d = self.span.points[owners].T
         place = Place(n, d, np.log(sizes) - self._centre, np.log(factors))
 
-        is_sparse = any(x.is_searched and len(x.rates_tried) < 3 for _, x in self._cells)
-        effects = _EFFECTS_OF_A_SEARCH if is_sparse else _EFFECTS
+        is_guided = any(x.is_guided for _, x in self._cells)
+        effects = _EFFECTS_OF_A_SEARCH if is_guided else _EFFECTS
 
         def fit(surface: Surface) -> Regression:
             def predict(parameters: Floats, own: Floats) -> Floats:
@@ -86,7 +88,8 @@ class Law:
 
         forms = surfaces.OF_FINAL_LOSS if self.has_final_losses else surfaces.OF_EXAMPLES
         fits = list(map(fit, forms))
-        weights = special.softmax([_TEMPERING * x.log_evidence for x in fits]).tolist()
+        odds = np.log([form.prior for form in forms])
+        weights = special.softmax(odds + [_TEMPERING * x.log_evidence for x in fits]).tolist()
         self.fitted = sorted(map(FittedSurface, forms, fits, weights), key=lambda x: -x.weight)
         self._measured = functools.cache(self._measure)
         self._shapes = functools.cache(self._draw_shapes)
@@ -105,7 +108,7 @@ class Law:
             level = Normal(math.log(tokens / length), published.SPREAD**2)
         limit = math.exp(self._measured("recommended" if self.prices_data else "b_star").means[0])
         limit *= 1 if self.prices_data else _LIMIT_OVER_LEAST
-        examples = middle.data / (length or 1) if middle.unit == "tokens" else middle.data
+        examples = middle.examples(length)
         # Steps grow with about the root of the data.
         return Trend(self._measured(name), examples / limit * math.exp(point[1] / 4), level)
 
@@ -154,8 +157,9 @@ class Law:
             run = [
                 x.batch_size for x in sweep.measurements if not x.is_bound or x.value > expensive
             ]
-            largest = max(run) * (_KNEE_SHOWS if name == "b_crit" else 1)
-            sides.append((size > largest) - (size < min(run)))
+            room = _ROOM_OF_A_SEARCH if sweep.sweep.is_sparse and name != "b_star" else 1
+            most = max(run) * max(_KNEE_SHOWS if name == "b_crit" else 1, room)
+            sides.append((size > most) - (size < min(run) / room))
         return 0 if sides.count(0) >= min(2, len(sides)) else 1 if sum(sides) > 0 else -1
 
     @property
@@ -216,10 +220,8 @@ class Law:
         slopes = np.block([[1, np.zeros(4)], [np.zeros((2, 1)), np.eye(2), -np.eye(2)]])
         covariance = slopes @ covariance @ slopes.T
         covariance[1:, 1:] += UNKNOWN * self.span.blind
-        # A limit moves with about the root of the price.
-        covariance[0, 0] += (
-            (self.assumes_price and name != "b_star") * published.PRICE_SPREAD**2 / 4
-        )
+        if self.assumes_price and name != "b_star":  # A limit moves with about the price's root.
+            covariance[0, 0] += (published.PRICE_SPREAD / 2) ** 2
         return Measured(slopes @ means, covariance)
 
     def _draw(self, name: str, point: Floats, log_sizes: Floats) -> tuple[Floats, Floats, Floats]:

@@ -12,7 +12,7 @@ from cbs_jax.analysis import reading
 from cbs_jax.analysis.fit import at_asked_target
 from cbs_jax.analysis.laws.backtest import REACH, Backtest, backtest
 from cbs_jax.analysis.laws.law import SIZES, Law
-from cbs_jax.analysis.laws.rates import DRIFT, RateLaw, rate_law
+from cbs_jax.analysis.laws.rates import RateLaw, rate_law
 from cbs_jax.analysis.laws.span import Span
 from cbs_jax.analysis.laws.sweeps import FEWEST_SIZES, Measurement, ScaledSweep, joined, largest
 from cbs_jax.analysis.laws.trend import Normal
@@ -22,12 +22,12 @@ from cbs_jax.core.curves import UNKNOWN, CostCurves, Estimate
 from cbs_jax.core.evidence import Evidence
 from cbs_jax.core.sweep import MAX_SWEEPS, Scale
 
-# Too large a size wastes data, and too small a one only time. So the size to use lies this share of
-# the way from the prediction down to the lower end of its interval.
-LEAN = 0.25
+# Too large a size wastes data and too high a rate can ruin a run, while too low ones cost little.
+# So those to use lie this share of the way from the prediction to the lower end of its interval.
+LEAN = 0.2
 _BAND_POINTS = 7
 _FEWEST_STEPS, _LARGEST = 5, 1e15
-VAGUE_RATIO, _USELESS_RATIO, _POOR_ERROR = 4, 1000, 2
+_VAGUE_RATIO, _USELESS_RATIO, _POOR_ERROR = 4, 1000, 2
 
 Unsound = tuple[int, Measurement]  # With the index of its sweep.
 
@@ -167,7 +167,8 @@ def _predict(sweeps: Sequence[ScaledSweep], question: Question, warnings: list[C
         rate_at = functools.partial(_rate_at, rates, tested, law.span, scale)
 
         def setting(size: int) -> Use:
-            use = _setting(size, rate_at(size), law.sweeps)
+            best, lean = rate_at(size), LEAN if rates and rates.is_tuned else 0
+            use = _setting(size, best.leaning(lean), law.sweeps)
             return use | {"learning_rate": None} if rates and not rates.holds else use
 
         answer = reading.with_setting(answer, setting, lean=LEAN)
@@ -191,7 +192,8 @@ def _predict(sweeps: Sequence[ScaledSweep], question: Question, warnings: list[C
     answer = dataclasses.replace(answer, basis=(basis,), doublings=doublings)
     if "recommended" in unknown:
         warnings.append(Caveat("only the cheapest", {"reason": Caveat(unknown["recommended"])}))
-    warnings += [Caveat("price assumed")] * law.assumes_price
+    if law.assumes_price:
+        warnings.append(Caveat("price assumed"))
     warnings += _caveats(answer, basis, known[0])
     return answer
 
@@ -275,18 +277,18 @@ def _rate_at(
     if rates is None:
         return UNKNOWN
     mean, variance = rates.log_rate(span.point(scale), size)
-    variance += (DRIFT**2 + tested.drift("learning_rate")) * span.distance(scale) ** 2
+    variance += (rates.drift**2 + tested.drift("learning_rate")) * span.distance(scale) ** 2
     logs = mean + REACH * math.sqrt(variance) * np.array([-1, 0, 1])
     low, value, high = np.exp(np.minimum(logs, 700)).tolist()
     return Estimate(value, (low, high))
 
 
-def _setting(size: int, rate: Estimate, sweeps: Sequence[ScaledSweep]) -> Use:
+def _setting(size: int, rate: float | None, sweeps: Sequence[ScaledSweep]) -> Use:
     """The other hyperparameters are those of the largest sweep, under its rule of scaling."""
     own = largest(sweeps)
     runs = [run for x in own.measured for run in own.sweep.best_runs[x.batch_size]]
     rule = own.sweep.hyper_scaling
-    use = reading.setting_at(size, runs, rule, rate.value and float(f"{rate.value:.3g}"))
+    use = reading.setting_at(size, runs, rule, rate and float(f"{rate:.3g}"))
     if rule == "sde" and min(use["hyperparameters"][name] for name in ("b1", "b2")) <= 0:
         raise NoAnswer("sde ends", size=size)
     return use
@@ -360,14 +362,14 @@ def _caveats(answer: Answer, basis: LawFit, headline: str) -> Iterator[Caveat]:
     if not basis.backtest.has_trend:
         yield Caveat("no trend" if basis.backtest.sweeps else "one scale")
     assert basis.scale
-    examples = basis.scale.data / (basis.tokens_per_example or 1) ** (basis.scale.unit == "tokens")
+    examples = basis.scale.examples(basis.tokens_per_example)
     if (passes := examples / answer.sweep.largest_batch) > 1.05:
         yield Caveat("repeats data", {"passes": passes})
     error = basis.backtest.error(headline) or basis.backtest.error("b_star") or 0
     if error > _POOR_ERROR:
         yield Caveat("backtest missed", {"factor": error})
     low, high = estimate.interval or (1, 1)
-    if (high or math.inf) > VAGUE_RATIO * low:
+    if (high or math.inf) > _VAGUE_RATIO * low:
         kind = "law cannot tell" if _is_useless(estimate) else "law is vague"
         yield Caveat(kind, {"factor": (high or math.inf) / low})
     if use and use["learning_rate"] and not basis.learning_rate.value:

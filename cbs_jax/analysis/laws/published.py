@@ -28,7 +28,8 @@ def covers(scale: Scale, length: int | None) -> bool:
     """Whether a run lies in their domain. Its parameters may be unknown."""
     values = scale.parameters or PARAMETERS[0], scale.data, length or 0
     ranges = zip(values, (PARAMETERS, TOKENS, LENGTHS), strict=True)
-    return scale.unit == "tokens" and all(low <= x <= high for x, (low, high) in ranges)
+    has_data = scale.unit == "tokens" and scale.data >= (scale.parameters or 0)
+    return has_data and all(low <= x <= high for x, (low, high) in ranges)
 
 
 def cheapest(tokens: float) -> float:

@@ -8,17 +8,14 @@ import numpy as np
 from cbs_jax.analysis.laws.regression import Priors, Values, regress
 from cbs_jax.analysis.laws.span import Span
 from cbs_jax.analysis.laws.sweeps import Measurement, ScaledSweep
-from cbs_jax.analysis.laws.trend import Normal
+from cbs_jax.analysis.laws.trend import Normal, shortness
 from cbs_jax.core.run import Floats
 
-# The log rate, its exponents in the parameters, the data and the size, and its bend in the size.
-# That in the data is for a size that moves with it, which is much the same for all optimizers.
-_PRIORS = Priors(
-    parameters=[(-6.0, 10.0), (-0.9, 0.22), (0.07, 0.13), (0.45, 0.25), (-0.02, 0.04)],
-    effects=[0.1],
-    noise=0.2,
-    misfit=0.01,
-)
+# The prior mean of the rate's exponent in the data, at a size that moves with the data: for runs of
+# few steps, and for those of many.
+_IN_DATA = 0.05, 0.17
+# For the same two, the standard deviation by which an exponent changes beyond the sweeps.
+_DRIFT = 0.13, 0.07
 # Rates that follow a rule of scaling have no bend, and are off it by their rounding at most.
 _OF_A_RULE = Priors(
     parameters=[(-6.0, 10.0), (0.0, 0.6), (0.0, 0.4), (0.5, 1.0), (0.0, 1e-6)],
@@ -27,10 +24,6 @@ _OF_A_RULE = Priors(
     misfit=1e-4,
 )
 _ROUNDING = 0.05
-# A search chooses all of a sweep's rates by one model, so they share this much of an error.
-_OF_A_SEARCH = 0.25
-# The standard deviation by which an exponent is expected to change beyond the sweeps.
-DRIFT = 0.12
 # The best sizes move up with about this power of the data.
 _MOVING = 0.55
 # SGD's best rate is in proportion to the size, and much the same at any width. Adam's grows with
@@ -47,6 +40,7 @@ class RateLaw:
         is_tuned: Whether it is the law of the best rates.
         holds: Whether it is that, or the rates that were given follow it exactly.
         noise: The standard deviation of the log of one size's best rate.
+        drift: That by which an exponent is expected to change beyond the sweeps.
     """
 
     def __init__(self, sweeps: Sequence[ScaledSweep]) -> None:
@@ -63,9 +57,10 @@ class RateLaw:
         terms = self._terms(self._span.points[owners].T, sizes)
         numbers = np.unique(owners, return_inverse=True)[1]
         sample = Values(rates, numbers, np.ones(len(cells)), np.full(len(cells), False))
-        priors = _PRIORS if self.is_tuned else _OF_A_RULE
-        if any(cell.is_searched for _, cell in cells):
-            priors = priors._replace(effects=[_OF_A_SEARCH])
+        examples = self._span.scale(np.zeros(2)).examples(sweeps[0].sweep.tokens_per_example)
+        short = shortness(examples / math.exp(self._centre))
+        in_data, self.drift = np.dot([_IN_DATA, _DRIFT], [short, 1 - short])
+        priors = self._priors(sweeps, in_data) if self.is_tuned else _OF_A_RULE
         self._fit = regress(lambda x, effects: x[..., 0].T @ terms + effects[0], sample, priors)
         self.noise = float(np.median(self._fit.errors))
         misses = self._fit.parameters @ terms - rates
@@ -94,9 +89,19 @@ class RateLaw:
 
         return [x for x in sweep.measured if self.is_tuned and x.rates_tried and is_far(x)]
 
+    def _priors(self, sweeps: Sequence[ScaledSweep], in_data: float) -> Priors:
+        """Of the log rate, its exponents in the parameters, data and size, and its bend."""
+        # The rates that a search's model chose for one sweep share an error.
+        is_guided = any(cell.is_guided for own in sweeps for cell in own.measured)
+        parameters = [(-6.0, 10.0), (-0.9, 0.22), (in_data, 0.13), (0.45, 0.25), (-0.02, 0.04)]
+        return Priors(parameters, effects=[0.25 if is_guided else 0.1], noise=0.2, misfit=0.01)
+
     def _terms(self, point: Floats, log_size: Floats | float) -> Floats:
-        b = log_size - self._centre - self.is_tuned * _MOVING * point[1]
-        return np.array([np.ones_like(b), *point, b + self.is_tuned * _LIKE_SGD * point[0], b**2])
+        (n, d), b = point, log_size - self._centre
+        if not self.is_tuned:
+            return np.array([np.ones_like(b), n, d, b, b**2])
+        b = b - _MOVING * d
+        return np.array([np.ones_like(b), n, d, b + _LIKE_SGD * n, b**2])
 
     def _linear(self, terms: Floats) -> Normal:
         return Normal(

@@ -17,7 +17,7 @@ from cbs_jax.core.run import Floats
 _LEVEL, _IN_PARAMETERS, _IN_DATA = (0.0, 1e3), (0.0, 0.4), (0.5, 0.5)
 _KNEE = [(1.5, 3.0), _IN_PARAMETERS, _IN_DATA]
 # The lower knee and how its exponents differ from the upper one's, then the log of each's power.
-_BENDS = [(-3.0, 3.0), (0.0, 0.2), (0.0, 0.2), (0.2, 0.3), (0.0, 0.4)]
+_BENDS = [(-3.0, 3.0), (0.0, 0.2), (0.0, 0.2), (0.3, 0.3), (0.0, 0.4)]
 # E, A and a in E + A / N^a.
 _MODEL = [_LEVEL, _LEVEL, (0.3, 0.3)]
 # A further term of the loss: the log of its slope, that slope's exponent in N, and its power.
@@ -41,6 +41,7 @@ class Surface(NamedTuple):
     priors: Sequence[tuple[float, float]]
     value: Callable[[Floats, Place, Floats | float], Floats]
     has_least: bool = True
+    prior: float = 1.0  # Its odds against the other forms.
 
 
 def _power_law(parameters: Floats, at: Place) -> Floats:
@@ -106,6 +107,7 @@ OF_FINAL_LOSS = (
         _MODEL + _TERM + _KNEE,
         _loss_by_cost,
         has_least=False,
+        prior=0.25,  # Real annealed runs are flat for longer, and then rise more steeply.
     ),
     Surface(
         "two-sided",

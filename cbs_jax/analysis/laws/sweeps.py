@@ -39,6 +39,11 @@ class Measurement(NamedTuple):
     is_searched: bool = False
 
     @property
+    def is_guided(self) -> bool:
+        """Whether its rate rests more on a search's model than on its own runs."""
+        return self.is_searched and len(self.rates_tried) < 3
+
+    @property
     def is_tuned(self) -> bool:
         """Whether it was searched, or both a lower and a higher rate did worse."""
         is_bracketed = self.learning_rate in self.rates_tried[1:-1]
@@ -163,13 +168,14 @@ def _with_result(run: Run) -> Hashable:
 
 
 def _shortened(sweep: Sweep, full: Measurement) -> Iterator[Measurement]:
-    """The runs of one size on less data, each set against the full run whose seed it shares."""
+    """The runs of one size on less data, each set against the full run of its rate and seed."""
     score, size = sweep.objective.score, full.batch_size
-    own = [x for x in sweep.runs if (x.batch_size, x.learning_rate) == (size, full.learning_rate)]
-    losses = {run.seed: score(run) for run in own if not run.shortened_by}
-    shorter = (run for run in own if run.shortened_by and run.seed in losses)
+    own = [run for run in sweep.runs if run.batch_size == size]
+    losses = {(x.learning_rate, x.seed): score(x) for x in own if not x.shortened_by}
+    shorter = (x for x in own if x.shortened_by and (x.learning_rate, x.seed) in losses)
     for factor, runs in grouped(shorter, lambda run: run.shortened_by or 1).items():
-        rises = list(filter(math.isfinite, (score(run) - losses[run.seed] for run in runs)))
+        every = (score(run) - losses[run.learning_rate, run.seed] for run in runs)
+        rises = list(filter(math.isfinite, every))
         if rises:
             value = full.value + statistics.fmean(rises)
             yield Measurement(size, value, len(rises), None, shortened_by=factor)

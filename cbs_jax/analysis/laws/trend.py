@@ -46,7 +46,7 @@ class Trend:
 
     def __init__(self, measured: Measured, steps: float, level: Normal | None = None) -> None:
         """`steps` are those of a run halfway along, and `level` is a prior of the log size."""
-        little = special.expit(2 * math.log(_FEW_STEPS / steps))
+        little = shortness(steps)
         in_data = little * np.array(_IN_LITTLE_DATA) + (1 - little) * np.array(_IN_MUCH_DATA)
         mean, variance = level or (measured.means[0], UNKNOWN)
         means, spreads = np.transpose([(mean, math.sqrt(variance)), _IN_PARAMETERS, in_data])
@@ -74,6 +74,11 @@ class Trend:
 
     def _linear(self, terms: Floats) -> Normal:
         return Normal(float(terms @ self._means), float(terms @ self._covariance @ terms))
+
+
+def shortness(steps: float) -> float:
+    """From 1 for a run of few steps, to 0 for one as long as those that are published."""
+    return float(special.expit(2 * math.log(_FEW_STEPS / steps)))
 
 
 def spread_beyond(distance: Floats, steps: float, error: float) -> float:

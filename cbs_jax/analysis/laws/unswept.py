@@ -16,7 +16,7 @@ from cbs_jax.core.curves import CostCurves, Estimate
 from cbs_jax.core.evidence import Evidence
 from cbs_jax.core.sweep import Scale
 
-_DRAWS, _RUNS = 400, 10
+_DRAWS = 400
 # The suggested models are so many times narrower than the run's.
 _NARROWER = 8, 4, 2
 _COMMAND = (
@@ -100,7 +100,7 @@ def _next_ladder(scale: Scale, length: int | None) -> NextLadder:
         sizes = ",".join(map(str, widths))
         command[-1:] = _COMMAND, "--model-sizes", sizes, "--parameters", f"{scale.parameters:g}"
     spend = allotting.DEFAULT_SPEND
-    *_, last = allotting.expected_rungs(models, scale, spend, _RUNS, allotting.SHARES)
+    *_, last = allotting.expected_rungs(models, scale, spend, allotting.RUNS, allotting.SHARES)
     is_transformer = scale.parameters and scale.unit == "tokens"
     return NextLadder(
         next_command=(*command, f"--{scale.unit}", f"{scale.data:g}", "--spend", f"{spend:g}"),
