@@ -63,8 +63,10 @@ def tables(sweeps: Sequence[Reference]) -> str:
         [f"`{x.name}`" + " †" * x.held_out, x.truth(), *(_picks(m, x) for m in METHODS.values())]
         for x in sweeps
     ]
+    runs = [[name, _runs(own)] for name, own in {"Held out": held, "Development": others}.items()]
     parts = (
         table(["Method", "Workloads", *columns], methods),
+        table(["Tuned searches", "Runs: median (most)"], runs),
         table(["Guess", "Good picks, held out", "Development"], guesses),
         table(["Workload", "Truth", *METHODS], each),
     )
@@ -83,6 +85,11 @@ def _record(method: Method, sweeps: Sequence[Reference]) -> list[str]:
         _share([sweep.covers(x, sweep.truth()) for sweep, x in intervals]),
         f"{statistics.median(widths):.1f}×",
     ]
+
+
+def _runs(sweeps: Sequence[Reference]) -> str:
+    counts = [trial["runs"] for sweep in sweeps if sweep.tuned for trial in sweep.search]
+    return f"{statistics.median(counts):g} ({max(counts)})"
 
 
 def _share(hits: Sequence[bool]) -> str:
