@@ -15,7 +15,6 @@ from cbs_jax.core.answer import Answer
 from cbs_jax.core.curves import CostCurves
 from cbs_jax.core.objective import FixedData, Target
 from cbs_jax.core.run import Floats
-from cbs_jax.core.sweep import Sweep
 
 DRAWS = 2000
 # A loss that is c above the least, in units of log data, takes about log(1 + k c) / k more log
@@ -25,6 +24,8 @@ _EASING, _EASINGS = 0.7, (0.1, 1.6)
 _ASSUMED_NOISE = 0.05
 # The same of what a seed does to all its runs alike, which weighs as so many further seeds.
 _SEEDS_LUCK, _PRIOR_SEEDS = 0.05, 2
+# On a fixed budget, the standard deviation of one seed's excess loss, as a share of that excess.
+_STEEPNESS = 0.15
 # A run's distance from the fitted curve may be luck or the curve's fault, so this share is kept.
 _KEPT = 0.5
 # A law's sweeps seldom show sizes above so many times the largest efficient one.
@@ -65,7 +66,9 @@ class Needs:
         self._easings = np.append(_EASING, np.random.default_rng(0).uniform(*_EASINGS, DRAWS))
         self._least, self._prices = _best_losses(rivals)
         self._luck = np.append(0, rng.standard_normal(DRAWS))[:, None]
-        self._level = np.append(0, _errors_of_level(answer.sweep, rng))[:, None]
+        self._level = _errors_of_level(answer, place)[:, None]
+        seeds = min((point.runs for point in answer.points), default=math.inf)
+        self._steepness = np.exp(_STEEPNESS / math.sqrt(seeds) * self._luck)
 
     @property
     def has_noise(self) -> bool:
@@ -118,8 +121,8 @@ class Needs:
             return np.full_like(costs, level)
         least, per_cost = (x[picks, None] for x in curves.losses)
         # A draw's price can be near 0, which says little about a gap between two optimizers.
-        gaps = (least - self._least[rows, None]) / self._prices[0]
-        costs = costs * per_cost / self._prices[rows, None] + gaps
+        gaps = (least - self._least[rows, None]) / self._prices[0] + self._level[rows]
+        costs = costs * self._steepness[rows] * per_cost / self._prices[rows, None] + gaps
         return level + self._eased(costs, self._easings[rows, None])
 
     def _eased(self, costs: Floats, easings: Floats) -> Floats:
@@ -146,17 +149,23 @@ def _best_losses(rivals: Sequence[Answer]) -> tuple[Floats, ...]:
     return min(found, key=lambda own: own[0][0], default=(np.ones(DRAWS + 1),) * 2)
 
 
-def _errors_of_level(sweep: Sweep, rng: np.random.Generator) -> Floats:
-    """Plausible errors that all sizes share, since a lucky seed is lucky at every size."""
+def _errors_of_level(answer: Answer, seed: int) -> Floats:
+    """0, and then plausible errors that all sizes share, as a lucky seed is lucky at them all."""
+    assert answer.curves
+    if not (answer.points and answer.curves.is_priced):
+        return np.zeros(DRAWS + 1)
+    score, price = answer.sweep.objective.score, answer.curves.loss_per_cost or 1
     by_seed: dict[int, list[float]] = {}
-    for runs in sweep.best_runs.values():
-        logs = {run.seed: math.log(run.steps) for run in runs if run.reached and run.steps}
-        for seed, own in logs.items():
-            by_seed.setdefault(seed, []).append(own - statistics.fmean(logs.values()))
-    lucks = np.array([statistics.fmean(own) for own in by_seed.values()] or [0])
+    for runs in answer.sweep.best_runs.values():
+        costs = {run.seed: score(run) / price for run in runs if score(run) < math.inf}
+        for own, cost in costs.items():
+            by_seed.setdefault(own, []).append(cost - statistics.fmean(costs.values()))
+    # Sizes far from the best are noisier, which a median ignores.
+    lucks = np.array([statistics.median(own) for own in by_seed.values()] or [0])
     freedom = _PRIOR_SEEDS + len(lucks) - 1
     variance = (_PRIOR_SEEDS * _SEEDS_LUCK**2 + np.sum(lucks**2)) / freedom
-    return math.sqrt(variance / len(lucks)) * rng.standard_normal(DRAWS)
+    errors = np.random.default_rng([2, seed]).standard_normal(DRAWS)
+    return np.append(0, math.sqrt(variance / len(lucks)) * errors)
 
 
 def budget_of(answer: Answer) -> float | None:
