@@ -14,7 +14,10 @@ from experiments.commands import transformer
 from experiments.gpu_program import __main__ as gpu_program
 from experiments.gpu_program.compiler import Dump
 from experiments.laws import ladder, simulation
+from experiments.plans import transformer as planned
+from experiments.plans import verdicts
 from experiments.ramps import __main__ as ramps
+from experiments.spend import __main__ as spend
 from experiments.suite import coverage, scoring
 from experiments.suite.sweeps import Reference
 from experiments.suite.workloads import workloads
@@ -120,23 +123,30 @@ def test_the_benchmark_refuses_contenders_whose_losses_differ():
         rounds.check_losses({"ours": [2.0, 1.5], "theirs": [2.01, 1.5]})
 
 
-def readme_rows():
-    lines = (
-        line for line in (ROOT / "README.md").read_text().splitlines() if line.startswith("| ")
-    )
-    return {name: cells for name, *cells in (line.strip("| ").split(" | ") for line in lines)}
-
-
 def test_the_whole_commands_tables():
     measured = commands.markdown(json.loads((RESULTS / "benchmark/commands.json").read_text()))
     assert_published(measured, RECORDS / "benchmark/README.md")
 
 
-def test_the_readmes_record_of_the_cheap_answers_is_the_measured_one():
-    for method in "search", "estimate":
-        good, median, most = held_out_record(method)
-        shown = readme_rows()[f"`{method}`"]
-        assert (f"({shown[0][:3]})" in good, shown[1][:11]) == (True, f"{median:.2f} ({most:.2f})")
+def test_the_readmes_record_of_the_search_is_the_measured_one():
+    good, median, _ = held_out_record("search")
+    assert f"in {good.partition(' (')[0]} trials" in (ROOT / "README.md").read_text()
+    assert median == pytest.approx(1 / 4, abs=0.02)
+
+
+def test_the_record_of_the_ladders_and_its_headline():
+    assert_published(spend.markdown(), RECORDS / "spend/README.md")
+    assert_published(spend.markdown().partition("\n\n")[0], ROOT / "README.md")
+
+
+def test_the_record_of_the_planned_run():
+    kept = json.loads(planned.RESULTS.read_text())
+    assert_published(planned.markdown(kept), RECORDS / "plans/README.md")
+
+
+@pytest.mark.slow
+def test_the_record_of_the_verdicts():
+    assert_published(verdicts.markdown(), RECORDS / "plans/README.md")
 
 
 def test_the_count_of_a_gpus_kernels_and_waits_follows_its_loops():

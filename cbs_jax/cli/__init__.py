@@ -1,5 +1,6 @@
 """The command line. Commands import what they need when they run, so that `--help` is quick."""
 
+import atexit
 import contextlib
 import errno
 import gc
@@ -56,6 +57,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         arguments = sys.argv[1:]
         # The process is ours, and at Python's own setting a seventh of tracing goes to collecting.
         gc.set_threshold(100_000)
+        # Nor is it worth collecting as the process ends.
+        atexit.register(gc.freeze)
     for stream in sys.stdout, sys.stderr:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors=SPELL_OUT)
