@@ -408,7 +408,7 @@ def plan(
       >>> times = {"devices": [8, 8], "microbatch_size": [8, 128], "seconds_per_step": [1, 3]}
       >>> (setup,) = cbs.plan(steps, step_times=times).groups[0].setups
       >>> setup.batch_size, setup.microbatch_size, round(setup.hours, 1)
-      (512, 64, 0.2)
+      (384, 48, 0.2)
     """
     given = {name: value for name, value in reading.items() if value is not None}
     timings = () if step_times is None else sources.timings_in(step_times, given.get("decimal"))

@@ -29,7 +29,7 @@ def test_each_call_takes_its_options_with_their_defaults(command):
     declared = OPTIONS.keys() - (STUDIES[command].lacks & STUDIES["scan"].lacks)
     assert own.keys() | passed_on == declared - {"ramps"}
     defaults = {name: x.default for name, x in own.items() if name not in REQUIRED}
-    expected = make_options(9, **REQUIRED, seeds=3 if command == "search" else 1)
+    expected = make_options(9, **REQUIRED)
     assert make_options(9, **REQUIRED, **defaults) == expected
 
 

@@ -25,6 +25,7 @@ NONE_BY_DEFAULT = {
         "stopping_rule='full'",
         "num_classes=10",
         "overhead=0.2",
+        "seeds=3",
         "lr_scaling='none'",
     )
 } | {f"POSITIONAL_OR_KEYWORD {x}" for x in ("problem", "optimizers")}

@@ -158,12 +158,13 @@ SPELLINGS |= {"dtype": "--token-dtype"}
 # The help lists the flags in this order. Any others come last, as those of the machine.
 SECTIONS = {
     MAIN: [
-        *("model_sizes", "parameters", "tokens", "spend", "command", "problem", "model", "data"),
+        *("model_sizes", "parameters", "tokens", "command", "problem", "model", "data"),
         *("optimizer", "lr", "batch_sizes", "target", "fixed_examples", "fixed_tokens", "out"),
     ],
     "The answer": ["examples", "overhead", "multiple_of"],
     "Which runs": [
-        *("paired", "seeds", "pilot_batch", "budget", "max_epochs", "max_steps", "max_examples"),
+        *("spend", "paired", "seeds", "pilot_batch", "budget"),
+        *("max_epochs", "max_steps", "max_examples"),
     ],
     "The optimizer's settings": [
         *("lr_scaling", "lr_batch", "hyper", "hyper_scaling", *declared(HyperparameterFlags)),

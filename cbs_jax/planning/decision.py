@@ -25,7 +25,7 @@ class Decision:
         paying: The set-up beyond which more devices stop paying: it has the least hours × cost.
         frontier: The fastest set-up on each number of devices that was timed, by any optimizer.
         by_size, by_devices: The verdict at each batch size, and on each number of devices.
-        overall: The verdict on the devices of `setup`, or else over all the sizes.
+        overall: The verdict on the devices of `setup`, or else over the sizes that waste little.
     """
 
     answers: tuple[Answer, ...] = dataclasses.field(repr=False)

@@ -15,6 +15,8 @@ Measure = Literal["examples", "time", "loss"]
 # That of a verdict's interval is higher than usual, since the leader was picked for its lead.
 LEVEL = 0.95
 _MOST_SIZES = 16
+# Nobody trains at a size where every optimizer needs so many times the least data.
+_WASTEFUL = 2
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -60,7 +62,7 @@ def compare(rows: Mapping[str, Floats], measure: Measure, has_noise: bool) -> Co
 
 
 def by_size(rivals: Sequence[Needs]) -> tuple[list[Comparison], Comparison | None]:
-    """The comparison at each size that two or more speak for, and over those that all do."""
+    """The comparison at each size that two or more speak for, and over the usable ones."""
     is_priced = all(x.answer.curves and x.answer.curves.is_priced for x in rivals)
     measure: Measure = "examples" if is_priced else "loss"
     has_noise, sizes = all(own.has_noise for own in rivals), _sizes(rivals)
@@ -76,6 +78,9 @@ def by_size(rivals: Sequence[Needs]) -> tuple[list[Comparison], Comparison | Non
     is_shared = np.isfinite([x[0] for x in rows.values()]).all(axis=0)
     if not is_shared.any():
         return found, None
+    if is_priced:
+        least = np.where(is_shared, np.min([x[0] for x in rows.values()], axis=0), math.inf)
+        is_shared &= least <= least.min() + math.log(_WASTEFUL)
     means = {label: x[:, is_shared].mean(axis=1) for label, x in rows.items()}
     overall = compare(means, measure, has_noise)
     # An optimizer that is worse at some size, or at its own best, wins only on some hardware.

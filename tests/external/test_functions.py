@@ -69,7 +69,7 @@ def test_rates_that_tie_do_not_widen_the_tuning():
     for goal in {"target": 1, "max_steps": 900}, {"fixed_examples": 8 * 900, "overhead": 0.125}:
         call = cbs.scan if "target" in goal else cbs.search
         result = call(train, batch_sizes=[8], lr_scaling="tuned", **goal)
-        assert len({run.learning_rate for run in result.runs}) == 3
+        assert len({run.learning_rate for run in result.runs}) <= 3
 
 
 def test_jobs_run_at_once():

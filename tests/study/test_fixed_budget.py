@@ -74,13 +74,16 @@ def test_a_tuned_study_resumes_grows_and_is_read_back(tmp_path, cli):
     result = cbs.scan(problem, "adam(lr=0.2)", out=folder, **options)
     assert sorted(fingerprint(result)) == sorted(fingerprint(cbs.load(folder)))
     assert result.finished
-    assert not list(folder.glob("checkpoints/*"))
+    # Only the search's last run may have a state left, if the scan had no use for its rate.
+    paused = [run.run_id for run in result.runs if run.status == "stopped"]
+    assert [state.name for state in folder.glob("checkpoints/*")] == paused
     (group,) = result.fit().groups
     for point in group.points:
         first = [
             x
             for x in result.runs
             if (x.batch_size, x.seed, x.shortened_by) == (point.batch_size, 0, None)
+            and x.run_id not in paused
         ]
         best, rates = min(first, key=lambda x: x.final_loss), [x.learning_rate for x in first]
         assert min(rates) < best.learning_rate == point.learning_rate < max(rates)

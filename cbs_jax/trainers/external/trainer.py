@@ -36,6 +36,8 @@ from cbs_jax.trainers.external.interface import (
 from cbs_jax.trainers.protocol import Job, Stop, Stopped, Watcher
 
 POLL_SECONDS = 0.2
+# Over fewer seconds than this, the times of reports say more about pipes and threads than steps.
+_SHORTEST_TIMED = 0.02
 _CUT_SHORT = (
     "The trainer ended without an error at step {:,}, short of its budget, as when a job is "
     "pre-empted. If it ends there again, that is taken for its own limit."
@@ -120,7 +122,8 @@ class LiveRun:
                 return dataclasses.replace(run, status=Status.FAILED, failure=self._failure)
             # The steps before the first report are given the same pace, and starting up no time.
             timed = self._judge.step - step if self._is_timed else 0
-            seconds = (self._heard - then) * run.steps / timed if timed > 0 else None
+            span = self._heard - then
+            seconds = span * run.steps / timed if timed > 0 and span > _SHORTEST_TIMED else None
             # A trainer's own timing leaves out its evaluations and our pauses.
             seconds = (run.seconds or seconds) if self._options.timing else None
             status = Status.STOPPED if self.is_paused else run.status
