@@ -12,6 +12,7 @@ __all__ = [
     "Extrapolation",
     "Fit",
     "InputError",
+    "LossTerms",
     "Prediction",
     "Problem",
     "Ramp",
@@ -67,6 +68,7 @@ if TYPE_CHECKING:
     from cbs_jax.optim.ramping import follow_ramp
     from cbs_jax.optim.rules import Rule, adam, amsgrad, momentum, parallel_sgd, sgd
     from cbs_jax.optim.schedules import inverse_sqrt_schedule, step_decay_schedule
+    from cbs_jax.problem.model import LossTerms
     from cbs_jax.problem.problem import Problem
     from cbs_jax.report.result import Result
     from cbs_jax.stats.gradients import value_and_grad
@@ -91,6 +93,7 @@ else:
         "core.answer": ("Answer",),
         "report.result": ("Result",),
         "data": ("Dataset", "load_data", "load_text"),
+        "problem.model": ("LossTerms",),
         "problem.problem": ("Problem",),
         "engine.single": ("steps_to_target",),
         "errors": ("InputError",),

@@ -69,8 +69,8 @@ class HyperparameterFlags(msgspec.Struct):
         str | None,
         Option(
             types.text("NAME"),
-            "constant, inverse-sqrt, step-decay or cosine. By default constant, or under a fixed "
-            "budget cosine.",
+            "constant, inverse-sqrt, step-decay, cosine, linear or wsd. By default constant, or "
+            "under a fixed budget cosine.",
         ),
     ] = None
     warmup_examples: Annotated[

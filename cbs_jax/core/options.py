@@ -21,7 +21,9 @@ DEFAULT_OVERHEAD, DEFAULT_REFERENCE_BATCH = 0.2, 256
 SCALINGS = ("none", "linear", "sqrt", "tuned")
 HYPER_SCALINGS = ("none", "half-life", "sde", "timescale")
 # The named schedules whose length is that of the run.
-SPANNING_SCHEDULES = ("step-decay", "cosine")
+SPANNING_SCHEDULES = ("step-decay", "cosine", "linear", "wsd")
+# The share of a run in which the schedule wsd decays.
+DEFAULT_DECAY = 0.2
 STOPPING_RULES = ("full", "epoch-mean", "both", "validation")
 METRICS = ("loss", "accuracy")
 SAMPLINGS = ("shuffle", "independent", "epochs")

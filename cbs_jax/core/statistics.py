@@ -21,7 +21,7 @@ class Statistics:
     skipped: int
     d: int
     batch_size: int | None = None  # None along a ramp.
-    # The optimizer, if it is one of the paper's.
+    # The optimizer, if it is one of the paper's; "own" for a `Rule` with a preconditioner.
     rule: str | None = None
     learning_rate: float | None = None  # None under a schedule.
     b1: float | None = None

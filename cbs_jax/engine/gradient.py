@@ -18,8 +18,8 @@ from cbs_jax.engine.control import cast_like, on_gpu
 from cbs_jax.engine.cpu import on_fast_path
 from cbs_jax.engine.lane import Task
 from cbs_jax.engine.rewrite import with_rules
-from cbs_jax.engine.totals import batch_totals, for_microbatch
-from cbs_jax.problem.model import Model, PyTree
+from cbs_jax.engine.totals import batch_totals, for_microbatch, with_auxiliary_of, without_auxiliary
+from cbs_jax.problem.model import LossTerms, Model, PyTree, main_term
 from cbs_jax.problem.sources import take
 from cbs_jax.stats.view import widen
 
@@ -61,7 +61,9 @@ def loss_and_gradient(
 
     def mean_loss(params: PyTree) -> tuple[jax.Array, PyTree]:
         losses, new = model.train(params, state, batch, key, mask)
-        return losses.astype(float).mean(where=mask), cast_like(new, state)
+        mean = main_term(losses).astype(float).mean(where=mask)
+        total = mean + losses.auxiliary.astype(float) if isinstance(losses, LossTerms) else mean
+        return total, cast_like(new, state)
 
     result: ValueAndGrad = jax.value_and_grad(mean_loss, has_aux=True)(params)
     return result
@@ -105,16 +107,19 @@ def batch_gradient(
     if width.microbatch == width.size:
         return over(task.model, 0, width.size, state, key)
     how = task.accumulation
+    main = without_auxiliary(task.model) if how.has_auxiliary else task.model
     totals = []
     if not task.model.paddable:
         whole = training_examples(task.model, data, indices, key)
-        totals = batch_totals(task.model, params, state, whole, key, None)
+        totals = batch_totals(main, params, state, whole, key, None)
 
     def add(size: int, number: jax.Array, total: ValueAndGrad) -> ValueAndGrad:
         (loss, state), grads = total
-        model = for_microbatch(
-            task.model, totals, size / width.size if how.shares_divisors else None
-        )
+        model = task.model
+        if totals or how.is_sum:
+            model = for_microbatch(main, totals, size / width.size if how.shares_divisors else None)
+            if how.has_auxiliary:
+                model = with_auxiliary_of(task.model, model, size / width.size if how.is_sum else 1)
         # A batch that fills only its first micro-batch gets the key that it would have had alone.
         own = lax.select(
             number == 0, key, jax.random.fold_in(jax.random.fold_in(key, _MICROBATCHES), number)

@@ -252,8 +252,8 @@ class OptimizerSet:
         return [stored.get(slot, old) for slot, old in enumerate(pool)]
 
     def optimizer(self, index: int, choice: Choice) -> PackedOptimizer:
-        _, *arguments, stage = choice
+        _, rate, size, total_steps, stage = choice
         if stage is None:
-            return PackedOptimizer(self._factories[index](*arguments), self.packing)
-        transformation = self._factories[index](*arguments, stage=stage)
+            return PackedOptimizer(self._factories[index](rate, size, total_steps), self.packing)
+        transformation = self._factories[index](rate, size, stage.total_steps, stage=stage)
         return PackedOptimizer(transformation, self.packing, stage.rate_factor)

@@ -16,7 +16,7 @@ from cbs_jax.engine.lane import Task
 from cbs_jax.engine.optimizer_set import OptimizerSet
 from cbs_jax.engine.sampling import Sampler
 from cbs_jax.errors import InputError, blaming, check_choice, check_number, option
-from cbs_jax.problem.model import PyTree
+from cbs_jax.problem.model import Model, PyTree, main_term
 from cbs_jax.problem.problem import Problem, model_of
 from cbs_jax.problem.sources import batch_shapes
 
@@ -46,7 +46,7 @@ def make_task(
     model = model._replace(
         init=with_current_promotion(model.init),
         train=with_current_promotion(model.train),
-        evaluate=with_current_promotion(model.evaluate),
+        evaluate=with_current_promotion(functools.partial(_main_scores, model)),
         augment=model.augment and with_current_promotion(model.augment),
     )
     check_choice("stopping rule", rule.name, STOPPING_RULES)
@@ -91,6 +91,12 @@ def make_task(
         if isinstance(rule.target, numbers.Real) and not 0 < float(rule.target) <= 1:
             raise InputError(f"an accuracy target is a share in (0, 1], not {rule.target}")
     return task
+
+
+def _main_scores(model: Model, *arguments: PyTree) -> tuple[jax.Array, jax.Array | None]:
+    """An evaluation leaves out any auxiliary term."""
+    loss, accuracy = model.evaluate(*arguments)
+    return main_term(loss), accuracy
 
 
 def _check_augment(augment: Callable[..., PyTree], key: jax.Array, batch: PyTree) -> None:

@@ -17,7 +17,7 @@ from jax.extend import core
 from jax.interpreters import partial_eval
 
 from cbs_jax.errors import InputError, blaming, option
-from cbs_jax.problem.model import Model, PyTree
+from cbs_jax.problem.model import LossTerms, Model, PyTree
 from cbs_jax.problem.sources import batch_shapes, count_examples
 from cbs_jax.stats.averaging import Kind, LossTrace
 
@@ -35,6 +35,8 @@ class Accumulation(NamedTuple):
     shares_divisors: bool = False
     # Whether a layer such as BatchNorm sees each micro-batch alone.
     normalises: bool = False
+    # Whether the loss has an auxiliary term, which also sees each micro-batch alone.
+    has_auxiliary: bool = False
 
 
 class Scoring(NamedTuple):
@@ -88,6 +90,26 @@ def for_microbatch(model: Model, totals: Sequence[jax.Array], share: float | Non
     return model._replace(train=train) if totals else model
 
 
+def without_auxiliary(model: Model) -> Model:
+    """A model whose loss is `LossTerms`, with only the main one."""
+
+    def train(*arguments: Any) -> Any:
+        terms, state = model.train(*arguments)
+        return terms.main, state
+
+    return model._replace(train=_pruned(train))
+
+
+def with_auxiliary_of(whole: Model, main: Model, weight: float) -> Model:
+    """`main`, with the auxiliary term of `whole` times a `weight`. XLA joins what they share."""
+
+    def train(*arguments: Any) -> Any:
+        terms, state = whole.train(*arguments)
+        return LossTerms(main.train(*arguments)[0], weight * terms.auxiliary), state
+
+    return main._replace(train=train)
+
+
 def find_accumulation(
     model: Model, params: PyTree, state: PyTree, data: PyTree, microbatch: int
 ) -> Accumulation:
@@ -105,6 +127,8 @@ def find_accumulation(
 
     with blaming("the loss on a part of a batch"):
         whole = params, state, batch_shapes(data, 4 * microbatch), key, None
+        has_auxiliary = isinstance(jax.eval_shape(model.train, *whole)[0], LossTerms)
+        model = without_auxiliary(model) if has_auxiliary else model
         totals = jax.eval_shape(functools.partial(batch_totals, model), *whole)
         fixed = len(jax.tree.leaves((params, state, key, totals)))
         for shared in (False, True) if totals else (False,):
@@ -112,7 +136,8 @@ def find_accumulation(
                 trace(microbatch, shared), trace(2 * microbatch, shared), fixed, None
             )
             if analysis.kinds[0] in (Kind.MEAN, Kind.ROWS, Kind.SUM):
-                return Accumulation(analysis.kinds[0] is Kind.SUM, shared, analysis.normalises)
+                is_sum = analysis.kinds[0] is Kind.SUM
+                return Accumulation(is_sum, shared, analysis.normalises, has_auxiliary)
     raise _refusal(
         "may compare or weight its examples by place, divide by anything but one count from the "
         "data, or branch with lax.cond"
@@ -173,8 +198,13 @@ def _for_evaluation(model: Model, score: int) -> Model:
     def train(params: PyTree, state: PyTree, batch: PyTree, *_: Any) -> Any:
         return model.evaluate(params, state, batch)[score], ()
 
+    return model._replace(train=_pruned(train))
+
+
+def _pruned(train: Callable[..., Any]) -> Callable[..., Any]:
+    """Without what it computes and drops, whose totals must not pass for its own."""
+
     def pruned(*arguments: Any) -> Any:
-        """The other score's totals must not pass for this one's."""
         traced, shape = jax.make_jaxpr(train, return_shape=True)(*arguments)
         wanted = [True] * len(traced.out_avals)
         jaxpr, _ = partial_eval.dce_jaxpr(traced.jaxpr, wanted, instantiate=True)
@@ -183,14 +213,14 @@ def _for_evaluation(model: Model, score: int) -> Model:
         )
         return jax.tree.unflatten(jax.tree.structure(shape), outputs)
 
-    return model._replace(train=pruned)
+    return pruned
 
 
 def _refusal(fault: str) -> InputError:
     return InputError(
         f"micro-batches would not add up to the batch, as far as its trace shows: the loss "
         f"{fault}; drop {option('microbatch_size')}, or make the loss a mean over examples or over "
-        "a mask in the data"
+        "a mask in the data. Return any auxiliary term apart, in cbs_jax.LossTerms"
     )
 
 

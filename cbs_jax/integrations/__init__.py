@@ -1,1 +1,1 @@
-"""Callbacks for a user's trainer. They import only their framework and the standard library."""
+"""Callbacks for a user's trainer. They need no other package than its framework."""

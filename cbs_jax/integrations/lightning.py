@@ -12,7 +12,9 @@ from typing import Any
 
 import torch
 
+from cbs_jax.integrations.lightning_ramp import RampedLoop
 from cbs_jax.integrations.meter import Meter, checked_every, count_batch, replaced, warn
+from cbs_jax.integrations.ramping import as_ramp
 
 # Each package has a Callback of its own, and the script may not have imported either yet.
 _BASES: list[Any] = []
@@ -34,9 +36,16 @@ class BatchSizeCallback(*_BASES):  # type: ignore[misc]
             `val_loss`, or else the loss is what `validation_step` returns.
         every: The most updates between reports. By default it is a tenth of those so far,
             unless the script sets `val_check_interval`.
+        ramp: A `Ramp`, its stages or its file, to follow by changing the accumulation. The run
+            keeps the script's examples, and its schedule follows them.
     """
 
-    def __init__(self, *, metric: str | None = None, every: int | None = None) -> None:
+    def __init__(
+        self, *, metric: str | None = None, every: int | None = None, ramp: Any = None
+    ) -> None:
+        self._ramp = as_ramp(ramp)
+        self._loop: RampedLoop | None = None
+        self._script_steps: int | None = None
         self._metric = metric
         self._every = checked_every(every)
         self._saved: dict[str, Any] = {}
@@ -47,14 +56,25 @@ class BatchSizeCallback(*_BASES):  # type: ignore[misc]
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._saved = state_dict
 
+    def on_fit_start(self, trainer: Any, module: Any) -> None:
+        if self._ramp and trainer.ckpt_path:
+            # A resumed ramp may be past the script's last step, and still have data to go.
+            self._script_steps, trainer.fit_loop.epoch_loop.max_steps = trainer.max_steps, -1
+
     def on_train_start(self, trainer: Any, module: Any) -> None:
         self._global_step = trainer.global_step
         saved = self._saved if self._saved.get("global_step") == trainer.global_step else {}
         # Lightning counts a step for each optimizer, so only a checkpoint knows the updates.
         if len(trainer.optimizers) > 1 and trainer.global_step and not saved:
             raise ValueError("with several optimizers, resume from a run that had this callback")
-        max_steps = trainer.estimated_stepping_batches if module.automatic_optimization else -1
         sampling = getattr(trainer.strategy, "distributed_sampler_kwargs", None) or {}
+        replicas = sampling.get("num_replicas", trainer.world_size)
+        loader_size = _loader_size(trainer.fit_loop._combined_loader.flattened)
+        self._release(trainer)
+        max_steps = trainer.estimated_stepping_batches if module.automatic_optimization else -1
+        if self._ramp:
+            self._loop = RampedLoop(trainer, self._ramp, loader_size and loader_size * replicas)
+            max_steps = trainer.max_steps
         is_timed = getattr(trainer, "_val_check_time_interval", None)
         has_cadence = trainer.enable_validation and (is_timed or trainer.val_check_interval != 1)
         self._meter = Meter(
@@ -63,8 +83,8 @@ class BatchSizeCallback(*_BASES):  # type: ignore[misc]
             folder=str(trainer.log_dir or trainer.default_root_dir),
             is_rank_zero=trainer.is_global_zero,
             processes=trainer.world_size,
-            replicas=sampling.get("num_replicas", trainer.world_size),
-            loader_size=_loader_size(trainer.fit_loop._combined_loader.flattened),
+            replicas=replicas,
+            loader_size=loader_size,
             device=trainer.strategy.root_device,
             sum_over_ranks=functools.partial(trainer.strategy.reduce, reduce_op="sum"),
             every=self._every or (math.inf if has_cadence else None),
@@ -77,6 +97,8 @@ class BatchSizeCallback(*_BASES):  # type: ignore[misc]
     def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, *_: Any) -> None:
         self._report_if_due(trainer, is_last=False)
         self._counts = count_batch(batch)
+        if self._loop:
+            self._loop.start_microbatch()
 
     def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, *_: Any) -> None:
         loss = _loss_in(outputs)  # Lightning has divided it for accumulation.
@@ -121,6 +143,20 @@ class BatchSizeCallback(*_BASES):  # type: ignore[misc]
 
     def on_train_end(self, trainer: Any, module: Any) -> None:
         self._report_if_due(trainer, is_last=True)
+
+    def on_fit_end(self, trainer: Any, module: Any) -> None:
+        self._release(trainer)
+
+    def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
+        self._release(trainer)
+
+    def _release(self, trainer: Any) -> None:
+        """Undoes what a ramp has changed."""
+        if self._loop:
+            self._loop.close()
+        if self._script_steps is not None:
+            trainer.fit_loop.epoch_loop.max_steps = self._script_steps
+        self._loop = self._script_steps = None
 
     def _report_if_due(self, trainer: Any, *, is_last: bool) -> None:
         if not self._meter.is_due(is_last=is_last):

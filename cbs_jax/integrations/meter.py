@@ -50,7 +50,7 @@ class Meter:
         start = math.nan if self.step else 0
         self._examples = self.saved.get("examples", start)
         self._tokens = self.saved.get("tokens", start)
-        self._peak_rate = max(self.saved.get("learning_rate", 0), _highest_rate(self.optimizers))
+        self._peak_rate = max(self.saved.get("learning_rate", 0), highest_rate(self.optimizers))
         self._reported = self.step
         self._microbatches: list[tuple[float, Any, Any]] = []
         self._shapes: deque[tuple[float, float, float]] = deque(maxlen=25)
@@ -97,7 +97,7 @@ class Meter:
         self._tokens += token_count / copies
         self._loss_sum += loss_sum
         self._loss_count += finite_count
-        self._peak_rate = max(self._peak_rate, _highest_rate(self.optimizers))
+        self._peak_rate = max(self._peak_rate, highest_rate(self.optimizers))
         # An epoch's last update takes what is left, and so says nothing of the batch size.
         if self._starts_epoch or not ends_epoch:
             microbatch = _usual(sizes) / self.devices_per_process
@@ -250,7 +250,7 @@ def _usual(values: Sequence[float]) -> float:
     return next((x for x in counts if 2 * counts[x] > len(values)), math.nan)
 
 
-def _highest_rate(optimizers: Iterable[Any]) -> float:
+def highest_rate(optimizers: Iterable[Any]) -> float:
     """A schedule notes in each group the rate that it scales, or the one that it climbs to."""
     groups = [group for optimizer in optimizers for group in optimizer.param_groups]
     rates = (group.get(key) for group in groups for key in ("lr", "initial_lr", "max_lr"))

@@ -8,6 +8,8 @@ from typing import Any
 from transformers import Trainer, TrainerCallback
 
 from cbs_jax.integrations.meter import Meter, checked_every, count_batch, replaced, warn
+from cbs_jax.integrations.ramping import as_ramp
+from cbs_jax.integrations.transformers_ramp import RampedEpochs
 
 
 class BatchSizeCallback(TrainerCallback):
@@ -17,9 +19,15 @@ class BatchSizeCallback(TrainerCallback):
         metric: The loss's name among the evaluation's metrics. By default it is `eval_loss`.
         every: The most updates between reports. By default it is a tenth of those so far,
             unless the script evaluates by steps.
+        ramp: A `Ramp`, its stages or its file, to follow by changing the accumulation. The run
+            keeps the script's examples, and its schedule follows them.
     """
 
-    def __init__(self, *, metric: str | None = None, every: int | None = None) -> None:
+    def __init__(
+        self, *, metric: str | None = None, every: int | None = None, ramp: Any = None
+    ) -> None:
+        self._ramp = as_ramp(ramp)
+        self._epochs: RampedEpochs | None = None
         self._metric = metric
         self._every = checked_every(every)
         self._trainer: Any = None
@@ -28,11 +36,15 @@ class BatchSizeCallback(TrainerCallback):
         self._release()  # auto_find_batch_size starts again after an error.
         # A callback is given neither the batches, their true losses nor the held-out data.
         callers = (caller.frame.f_locals.get("self") for caller in inspect.stack(0))
-        trainer = self._trainer = next(x for x in callers if isinstance(x, Trainer))
+        trainer = next(x for x in callers if isinstance(x, Trainer))
         replicas = args.world_size
         if hasattr(trainer, "get_total_train_batch_size"):  # It knows of tensor parallelism.
             per_replica = trainer._train_batch_size * args.gradient_accumulation_steps
             replicas = trainer.get_total_train_batch_size(args) // per_replica
+        loader_size = _loader_size(trainer, replicas)
+        if self._ramp:
+            self._epochs = RampedEpochs(trainer, self._ramp, loader_size and loader_size * replicas)
+            trainer._run_epoch = self._epochs
         self._meter = Meter(
             model=trainer.model_wrapped,
             optimizers=[trainer.optimizer],
@@ -41,7 +53,7 @@ class BatchSizeCallback(TrainerCallback):
             processes=args.world_size,
             replicas=replicas,
             devices_per_process=max(args.n_gpu, 1),
-            loader_size=_loader_size(trainer, replicas),
+            loader_size=loader_size,
             device=args.device,
             sum_over_ranks=lambda x: trainer.accelerator.reduce(x, "sum"),
             every=self._every or (math.inf if _evaluates_by_steps(trainer) else None),
@@ -50,13 +62,15 @@ class BatchSizeCallback(TrainerCallback):
             seed=args.seed,
             saved=state.stateful_callbacks.get("cbs_jax", {}),
         )
-        self._training_step = trainer.training_step
+        self._trainer, self._training_step = trainer, trainer.training_step
         trainer.training_step = self._counted_step
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._report_if_due(is_last=False)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        if self._epochs:
+            self._epochs.add_update()
         has_run_out = getattr(given["train_dataloader"], "end_of_dataloader", False)
         self._meter.add_update(ends_epoch=has_run_out or state.epoch % 1 == 0)
         # Checkpoints keep this. ExportableState would fail on one that was made without it.
@@ -83,7 +97,9 @@ class BatchSizeCallback(TrainerCallback):
     def _release(self) -> None:
         if self._trainer is not None:
             self._trainer.training_step = self._training_step
-        self._trainer = None
+        if self._epochs:
+            del self._trainer._run_epoch
+        self._trainer = self._epochs = None
 
     def _counted_step(self, model: Any, inputs: Any, *others: Any, **named: Any) -> Any:
         counts = count_batch(inputs)

@@ -1,5 +1,6 @@
-"""Optimizers by name, such as `adam` or `optax:adamw(weight_decay=0.1, warmup_examples=5000)`."""
+"""Optimizers by name, such as `adam` or `optax:adamw(schedule=wsd, warmup=0.02, clip=1)`."""
 
+import dataclasses
 import functools
 import inspect
 import re
@@ -9,14 +10,15 @@ from typing import Any
 import optax
 
 from cbs_jax.core.option_types import parse_value, split_list
-from cbs_jax.errors import InputError, check_choice, option, unknown_name
+from cbs_jax.core.options import DEFAULT_DECAY, SPANNING_SCHEDULES
+from cbs_jax.errors import InputError, check_choice, check_number, option, unknown_name
 from cbs_jax.optim import rules, schedules
 
 Factory = Callable[..., optax.GradientTransformation]
 
-SCHEDULES = ("constant", "inverse-sqrt", "step-decay", "cosine")
+SCHEDULES = ("constant", "inverse-sqrt", *SPANNING_SCHEDULES)
 # Every named optimizer takes these beside its own hyperparameters.
-RATE_OPTIONS = ("lr", "schedule", "stages", "gamma", "warmup_examples")
+RECIPE = ("lr", "schedule", "stages", "gamma", "decay", "warmup", "warmup_examples", "clip")
 
 
 def _heavy_ball(learning_rate: Any, b1: float = 0.9) -> optax.GradientTransformation:
@@ -62,7 +64,7 @@ def parse(spec: str) -> tuple[str, dict[str, Any]]:
 
 def hyperparameter_names(name: str) -> list[str]:
     """Everything that can be set on a named optimizer."""
-    return [*list(inspect.signature(_constructor(name)).parameters)[1:], *RATE_OPTIONS]
+    return list(dict.fromkeys([*defaults(name), *RECIPE]))[1:]
 
 
 def defaults(name: str) -> dict[str, Any]:
@@ -70,41 +72,75 @@ def defaults(name: str) -> dict[str, Any]:
     return {x.name: x.default for x in inspect.signature(_constructor(name)).parameters.values()}
 
 
-def named_factory(
-    name: str,
-    *,
-    schedule: str = "constant",
-    stages: int | None = None,
-    gamma: float | None = None,
-    warmup_examples: float = 0,
-    **hyperparameters: Any,
-) -> Factory:
-    """A factory of the named optimizer, with its schedule."""
-    check_choice("schedule", schedule, SCHEDULES)
-    if schedule != "step-decay" and (stages, gamma) != (None, None):
-        raise InputError("stages and gamma belong to the schedule step-decay; choose it as well")
-    if stages is not None and not (isinstance(stages, int) and stages >= 1):
-        raise InputError(f"stages must be a whole number from 1, not {stages!r}")
-    if not (isinstance(warmup_examples, int | float) and 0 <= warmup_examples < float("inf")):
-        raise InputError(
-            f"{option('warmup_examples')} must be a number ≥ 0, not {warmup_examples!r}"
-        )
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Schedule:
+    """A schedule by name. `warmup` and `decay` are shares of the run."""
 
-    def scheduled(rate: Any, batch_size: Any, total_steps: Any) -> Any:
-        if schedule == "inverse-sqrt":
+    schedule: str = "constant"
+    stages: int | None = None
+    gamma: float | None = None
+    decay: float | None = None
+    warmup: float = 0
+    warmup_examples: float = 0
+
+    def __post_init__(self) -> None:
+        check_choice("schedule", self.schedule, SCHEDULES)
+        if self.schedule != "step-decay" and (self.stages, self.gamma) != (None, None):
+            raise InputError(
+                "stages and gamma belong to the schedule step-decay; choose it as well"
+            )
+        if self.stages is not None and not (isinstance(self.stages, int) and self.stages >= 1):
+            raise InputError(f"stages must be a whole number from 1, not {self.stages!r}")
+        if self.decay is not None and self.schedule != "wsd":
+            raise InputError("decay belongs to the schedule wsd; choose it as well")
+        if self.decay is not None and not 0 < check_number("decay", self.decay) <= 1:
+            raise InputError(f"decay is a share of the run, such as 0.2, and not {self.decay!r}")
+        if not 0 <= check_number("warmup", self.warmup) < 1:
+            raise InputError(
+                f"warmup is a share of the run, such as 0.02, and not {self.warmup!r}; for a "
+                "count, give warmup_examples"
+            )
+        examples = self.warmup_examples
+        if not (isinstance(examples, int | float) and 0 <= examples < float("inf")):
+            raise InputError(f"{option('warmup_examples')} must be a number ≥ 0, not {examples!r}")
+        if self.warmup and examples:
+            raise InputError("give warmup or warmup_examples, and not both")
+        if self.schedule == "wsd" and self.warmup + (self.decay or DEFAULT_DECAY) > 1:
+            raise InputError("warmup and decay together are longer than the run; shorten one")
+
+    def of(self, rate: Any, batch_size: Any, total_steps: Any) -> Any:
+        """The schedule that peaks at `rate`, or that number itself if it is constant."""
+        if self.schedule == "inverse-sqrt":
             rate = schedules.inverse_sqrt_schedule(rate)
-        elif schedule == "cosine":
+        elif self.schedule == "cosine":
             rate = schedules.cosine_schedule(rate, total_steps)
-        elif schedule == "step-decay":
+        elif self.schedule in ("linear", "wsd"):
+            share = 1 if self.schedule == "linear" else self.decay or DEFAULT_DECAY
+            rate = schedules.linear_decay_schedule(rate, total_steps, share)
+        elif self.schedule == "step-decay":
             rate = schedules.step_decay_schedule(
                 rate,
-                stage_steps=-(-total_steps // (stages or 4)),
-                gamma=0.5 if gamma is None else gamma,
+                stage_steps=-(-total_steps // (self.stages or 4)),
+                gamma=0.5 if self.gamma is None else self.gamma,
             )
-        if warmup_examples:
-            rate = rate if callable(rate) else optax.constant_schedule(rate)
-            rate = schedules.with_warmup(rate, float(warmup_examples) / batch_size)
-        return rate
+        if not (self.warmup or self.warmup_examples):
+            return rate
+        rate = rate if callable(rate) else optax.constant_schedule(rate)
+        if self.warmup:
+            return schedules.with_warmup(rate, self.warmup * total_steps)
+        return schedules.with_warmup(rate, float(self.warmup_examples) / batch_size)
+
+
+def named_factory(name: str, *, clip: float = 0, **settings: Any) -> Factory:
+    """A factory of the named optimizer, with its schedule and clipping."""
+    own = {key: x for key, x in settings.items() if key in defaults(name)}
+    if "decay" in own and settings.get("schedule") == "wsd":
+        raise InputError(
+            f"{name} has a decay of its own, so that could mean either; drop it, or pass a factory"
+        )
+    schedule = _Schedule(**{key: x for key, x in settings.items() if key not in own})
+    if check_number("clip", clip) < 0:
+        raise InputError(f"clip is the largest norm of a gradient, or 0 for none, not {clip!r}")
 
     def factory(
         learning_rate: Any,
@@ -114,12 +150,13 @@ def named_factory(
         **changed: Any,
     ) -> Any:
         if stage is None:
-            rate = scheduled(learning_rate, batch_size, total_steps)
+            rate = schedule.of(learning_rate, batch_size, total_steps)
         else:
-            rate = scheduled(learning_rate, stage.first_size, stage.length)
+            rate = schedule.of(learning_rate, stage.first_size, stage.length)
             if callable(rate):
                 rate = schedules.by_examples(rate, stage, batch_size)
-        return _constructor(name)(rate, **hyperparameters | changed)
+        optimizer = _constructor(name)(rate, **own | changed)
+        return optax.chain(optax.clip_by_global_norm(clip), optimizer) if clip else optimizer
 
     return factory
 

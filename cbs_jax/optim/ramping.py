@@ -11,8 +11,9 @@ from jax.typing import ArrayLike
 from cbs_jax.core.ramp import Ramp
 from cbs_jax.errors import InputError, check_count
 from cbs_jax.optim.eval_params import has_eval_params
-from cbs_jax.optim.rules import PyTree, as_transformation
-from cbs_jax.optim.trees import find_nodes
+from cbs_jax.optim.rules import PyTree, RuleTransformation, as_transformation
+from cbs_jax.optim.schedules import StagePosition
+from cbs_jax.optim.trees import find_nodes, with_schedules_moved
 
 _LAST_STEP = 2**31 - 1
 
@@ -97,6 +98,24 @@ def follow_ramp(
         return updates, new._replace(skip_state=total)
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def in_stage(
+    optimizer: optax.GradientTransformation, stage: StagePosition, batch_size: Any
+) -> optax.GradientTransformation:
+    """The optimizer of a run at one size, with its schedules at the examples a ramp has seen."""
+    batches_seen = stage.position * stage.first_size // batch_size
+    ahead = jnp.asarray(batches_seen, jnp.int32) - stage.first_step
+    if isinstance(optimizer, RuleTransformation):  # The statistics read its rate, so it stays one.
+        rate = optimizer.learning_rate
+        return optimizer.rule(lambda count: rate(count + ahead)) if callable(rate) else optimizer
+    inner = optax.with_extra_args_support(optimizer)
+
+    def update(grads: PyTree, state: optax.OptState, params: PyTree = None, **extra: Any) -> Any:
+        updates, state = inner.update(grads, with_schedules_moved(state, ahead), params, **extra)
+        return updates, with_schedules_moved(state, -ahead)
+
+    return optax.GradientTransformationExtraArgs(inner.init, update)
 
 
 def weight_share(state: optax.MultiStepsState, weight: ArrayLike | None) -> jax.Array | None:

@@ -7,7 +7,7 @@ transformations of them.
 import dataclasses
 import math
 import numbers
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import jax
@@ -19,6 +19,8 @@ from cbs_jax.errors import InputError, check_choice
 
 PyTree = Any
 RULES = ("sgd", "momentum", "adam", "adam-monotone", "amsgrad")
+# The kind of any rule with a preconditioner of the user's.
+OWN = "own"
 _MONOTONE = ("adam-monotone", "amsgrad")
 
 
@@ -28,7 +30,8 @@ class Moments(NamedTuple):
     step: jax.Array
     m: PyTree
     v: PyTree
-    v_max: PyTree  # The largest v̂ so far under condition (2); the largest v for AMSGrad.
+    # The largest v̂ so far under condition (2); the largest v for AMSGrad; or an own rule's last v.
+    v_max: PyTree
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,16 +47,22 @@ class Rule:
         adam-monotone   1 − β1^k   √(largest v̂ so far) + eps
         amsgrad         1          √(largest v so far) + eps
 
+    With a `preconditioner`, c = 1 and H = √v + eps, where v starts at 0 and follows your function.
+    Call a rule with a learning rate to get an optax transformation. So it is also a factory.
+
     With eps = 0, as in the paper, 0/0 counts as 0. Moments are kept in at least float32, because
     bfloat16 cannot resolve a decay of 0.999. For complex parameters, `g²` is `|g|²`.
 
     Args:
-      name: One of those above.
+      name: One of those above, or with a `preconditioner` any other.
       b1: β1, the decay of the average gradient m.
       b2: β2, the decay of the average squared gradient v.
       eps: What is added to the root.
+      preconditioner: `(v, g, m, k) -> v`, for one coordinate at step k. `m` already includes `g`.
 
     Examples:
+      >>> adagrad = cbs.Rule("adagrad", preconditioner=lambda v, g, m, k: v + g**2)
+      >>> optimizer = cbs.track_statistics(inner=adagrad(0.1))
       >>> rule, grads = cbs.Rule("adam"), jnp.array([3.0, -0.5])
       >>> print(rule.direction(grads, rule.accumulate(grads, rule.init(grads))).round(4))
       [ 1. -1.]
@@ -64,9 +73,13 @@ class Rule:
     b1: ArrayLike = 0.9
     b2: ArrayLike = 0.999
     eps: ArrayLike = 1e-8
+    preconditioner: Callable[..., jax.Array] | None = None
 
     def __post_init__(self) -> None:
-        check_choice("rule", self.name, RULES)
+        if self.preconditioner is None:
+            check_choice("rule", self.name, RULES)
+        elif self.name in RULES or not callable(self.preconditioner):
+            raise InputError("a preconditioner is a function, and its rule needs a name of its own")
         for name, limit in ("b1", 1), ("b2", 1), ("eps", float("inf")):
             value = getattr(self, name)
             # Arrays may be tracers, as under `optax.inject_hyperparams`.
@@ -74,6 +87,10 @@ class Rule:
                 isinstance(value, numbers.Real) and 0 <= float(value) < limit
             ):
                 raise InputError(f"{name} must be a number in [0, {limit}), not {value!r}")
+
+    def __call__(self, learning_rate: optax.ScalarOrSchedule) -> "RuleTransformation":
+        """This rule at that rate, as an optax transformation."""
+        return _transformation(self, learning_rate)
 
     @property
     def adaptive(self) -> bool:
@@ -90,7 +107,7 @@ class Rule:
             step=jnp.zeros((), jnp.int32),
             m=None if self.name == "sgd" else jax.tree.map(_wide_zeros, params),
             v=real_zeros(self.adaptive),
-            v_max=real_zeros(self.name in _MONOTONE),
+            v_max=real_zeros(self.name in _MONOTONE or bool(self.preconditioner)),
         )
 
     def accumulate(self, grads: PyTree, moments: Moments) -> Moments:
@@ -99,6 +116,8 @@ class Rule:
         m = v = v_max = None
         if self.name != "sgd":
             m = jax.tree.map(lambda m, g: _average(m, g.astype(m.dtype), self.b1), moments.m, grads)
+        if self.preconditioner:
+            return Moments(step, m, self._own_v(moments.v, grads, m, step), moments.v)
         if self.adaptive:
             v = jax.tree.map(
                 lambda v, g: _average(v, squared_modulus(g, v.dtype), self.b2), moments.v, grads
@@ -110,6 +129,8 @@ class Rule:
 
     def h_squared(self, moments: Moments) -> PyTree:
         """(H − eps)² of an adaptive rule."""
+        if self.preconditioner:
+            return moments.v
         return moments.v_max if self.name in _MONOTONE else debias(moments.v, self.b2, moments.step)
 
     def direction(self, grads: PyTree, moments: Moments) -> PyTree:
@@ -121,6 +142,14 @@ class Rule:
             squares = self.h_squared(moments)
             direction = jax.tree.map(lambda m, v: precondition(m, v, self.eps), direction, squares)
         return jax.tree.map(lambda d, g: d.astype(g.dtype), direction, grads)
+
+    def _own_v(self, v: PyTree, grads: PyTree, m: PyTree, step: jax.Array) -> PyTree:
+        assert self.preconditioner
+        # It sees single numbers, since a scan may join a model's small arrays into one.
+        each = jnp.vectorize(self.preconditioner)
+        return jax.tree.map(
+            lambda v, g, m: each(v, g.astype(m.dtype), m, step).astype(v.dtype), v, grads, m
+        )
 
 
 class RuleTransformation(optax.GradientTransformationExtraArgs):  # type: ignore[misc]

@@ -20,7 +20,8 @@ class StagePosition(NamedTuple):
     """Where a stage of constant batch size lies in its run. All of these may be traced.
 
     A schedule that follows the examples counts in batches of the run's `first_size`. So many of
-    those come before the stage, as `position`, and so many make up the budget, as `length`.
+    those come before the stage, as `position`, and so many make up the budget, as `length`. A run
+    that kept this stage's size throughout would take `total_steps`.
     """
 
     first_step: Any
@@ -29,6 +30,7 @@ class StagePosition(NamedTuple):
     first_size: Any
     position: Any
     length: Any
+    total_steps: Any
 
 
 def by_examples(schedule: optax.Schedule, stage: StagePosition, batch_size: Any) -> optax.Schedule:
@@ -86,6 +88,13 @@ def step_decay_schedule(
 def cosine_schedule(learning_rate: ArrayLike, total_steps: ArrayLike) -> optax.Schedule:
     """Half a cosine from α to 0. optax's own refuses a traced length."""
     return lambda count: learning_rate * (1 + jnp.cos(jnp.pi * count / total_steps)) / 2
+
+
+def linear_decay_schedule(
+    learning_rate: ArrayLike, total_steps: ArrayLike, share: float
+) -> optax.Schedule:
+    """α, and then a line down to 0 over this last `share` of the steps."""
+    return lambda count: learning_rate * jnp.clip((1 - count / total_steps) / share, 0, 1)
 
 
 def with_warmup(schedule: optax.Schedule, steps: ArrayLike) -> optax.Schedule:

@@ -15,6 +15,27 @@ def find_nodes(state: optax.OptState, kind: Any) -> list[Any]:
     return [node for node in nodes if isinstance(node, kind)]
 
 
+def has_schedule(state: optax.OptState) -> bool:
+    """Whether `state` has the count of a schedule, as optax keeps it."""
+    return any(map(_is_counter, jax.tree.leaves(state, is_leaf=_is_counter)))
+
+
+def with_schedules_moved(state: optax.OptState, steps: Any) -> optax.OptState:
+    """`state`, with its schedules so many steps further on. Other counts stay, such as Adam's."""
+
+    def moved(node: Any) -> Any:
+        if not _is_counter(node):
+            return node
+        return node._replace(count=(node.count + steps).astype(node.count.dtype))
+
+    return jax.tree.map(moved, state, is_leaf=_is_counter)
+
+
+def _is_counter(node: Any) -> bool:
+    has_only_a_count = getattr(node, "_fields", ()) == ("count",)
+    return has_only_a_count or isinstance(node, optax.InjectHyperparamsState)
+
+
 def restrict(tree: PyTree, like: PyTree) -> PyTree:
     """`tree` without the parts that `like` leaves out, by an optax mask or an Equinox filter."""
 

@@ -34,15 +34,34 @@ class Partitioning(NamedTuple):
         return PartitionSpec(tuple(x for x in self.mesh.axis_names if x not in taken) or None)
 
 
+class LossTerms(NamedTuple):
+    """What a loss returns if it has an auxiliary term, such as a mixture of experts' balancing.
+
+    Training lowers their sum, and evaluations score `main` alone. Under accumulation, `auxiliary`
+    is that of each micro-batch by itself, averaged.
+
+    Examples:
+      >>> def loss(w, x):
+      ...     return cbs.LossTerms(jnp.mean((x @ w - 1) ** 2), 0.01 * jnp.var(x @ w))
+    """
+
+    main: jax.Array
+    auxiliary: jax.Array
+
+
+def main_term(loss: jax.Array | LossTerms) -> jax.Array:
+    return loss.main if isinstance(loss, LossTerms) else loss
+
+
 class Model(NamedTuple):
-    """A loss, or an accuracy, is either a value an example or a single mean."""
+    """A loss, or an accuracy, is a value an example or a single mean. A loss may be `LossTerms`."""
 
     # key -> params, state
     init: Callable[[jax.Array], tuple[PyTree, PyTree]]
     # params, state, batch, key, mask -> loss, state
-    train: Callable[[PyTree, PyTree, PyTree, jax.Array, jax.Array | None], tuple[jax.Array, PyTree]]
+    train: Callable[[PyTree, PyTree, PyTree, jax.Array, jax.Array | None], tuple[Any, PyTree]]
     # params, state, batch -> loss, accuracy
-    evaluate: Callable[[PyTree, PyTree, PyTree], tuple[jax.Array, jax.Array | None]]
+    evaluate: Callable[[PyTree, PyTree, PyTree], tuple[Any, jax.Array | None]]
     # Whether `train` gives a value an example that ignores the examples outside `mask`.
     paddable: bool
     # A batch can be cut at multiples of this without changing its gradient; 0 if nowhere.

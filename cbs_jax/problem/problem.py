@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from cbs_jax.errors import InputError, check_count
 from cbs_jax.models.transformer import Transformer
 from cbs_jax.problem import adapters
-from cbs_jax.problem.model import Model, PyTree
+from cbs_jax.problem.model import LossTerms, Model, PyTree
 from cbs_jax.problem.sources import Source, Stream, as_data, count_examples, sample_of
 
 Augment = Callable[[jax.Array, PyTree], PyTree]
@@ -25,9 +25,10 @@ class Problem:
       data: any pytree of arrays, with the examples along the first axis of each; or a data set with
         `__len__` and `__getitem__`; or a stream, which is a function from a seed to an iterable of
         such pytrees, each with any number of examples.
-      loss: `loss(params, batch) -> mean`. It only ever sees batches of their true size.
+      loss: `loss(params, batch) -> mean`, or `LossTerms`. It only sees batches of their true size.
       example_loss: `example_loss(params, batch)`, a value an example, each independent of the rest.
         Such a loss can be padded, so runs of different batch sizes can be vmapped together.
+      eval_loss: what evaluations score in place of that loss, in the same form.
       eval_data: held-out data, for a fixed budget or the stopping rule `validation`.
       accuracy: `accuracy(params, batch)`, a mean or a value an example.
       tokens_per_example: if given, budgets and answers can be in tokens.
@@ -48,8 +49,9 @@ class Problem:
         *,
         init: Callable[[jax.Array], PyTree],
         data: Any,
-        loss: Callable[[PyTree, PyTree], jax.Array] | None = None,
+        loss: Callable[[PyTree, PyTree], jax.Array | LossTerms] | None = None,
         example_loss: Callable[[PyTree, PyTree], jax.Array] | None = None,
+        eval_loss: Callable[[PyTree, PyTree], jax.Array] | None = None,
         eval_data: Any = None,
         accuracy: Callable[[PyTree, PyTree], jax.Array] | None = None,
         tokens_per_example: int | None = None,
@@ -59,7 +61,7 @@ class Problem:
         if given is None or (loss and example_loss):
             raise InputError("give Problem exactly one of loss= and example_loss=")
 
-        def losses(params: PyTree, batch: PyTree) -> jax.Array:
+        def losses(params: PyTree, batch: PyTree) -> jax.Array | LossTerms:
             value = given(params, batch)
             return _one_each(value, batch) if example_loss else _scalar(value)
 
@@ -73,6 +75,14 @@ class Problem:
             paddable=example_loss is not None,
             microbatch_multiple=int(example_loss is not None),
         )
+        if eval_loss:
+
+            def evaluate(params: PyTree, state: PyTree, batch: PyTree) -> Any:
+                value = eval_loss(params, batch)
+                scored = _one_each(value, batch, "eval_loss") if example_loss else _scalar(value)
+                return scored, accuracy(params, batch) if accuracy else None
+
+            model = model._replace(evaluate=evaluate)
         self._set(model, data, eval_data, tokens=tokens_per_example, augment=augment)
 
     @classmethod
@@ -80,7 +90,7 @@ class Problem:
         cls,
         *,
         init: Callable[[jax.Array], tuple[PyTree, PyTree]],
-        loss: Callable[[PyTree, PyTree, PyTree, jax.Array, bool], tuple[jax.Array, PyTree]],
+        loss: Callable[[PyTree, PyTree, PyTree, jax.Array, bool], tuple[Any, PyTree]],
         data: Any,
         eval_data: Any = None,
         accuracy: Callable[[PyTree, PyTree, PyTree], jax.Array] | None = None,
@@ -94,7 +104,7 @@ class Problem:
         state that it returns. `accuracy` takes `(params, state, batch)`.
         """
 
-        def call(*args: Any) -> tuple[jax.Array, PyTree]:
+        def call(*args: Any) -> tuple[jax.Array | LossTerms, PyTree]:
             value, state = _pair(loss(*args), "loss", "(mean, state)")
             return _scalar(value), state
 
@@ -117,7 +127,8 @@ class Problem:
         model: Any,
         *,
         data: Any,
-        loss: Callable[[Any, PyTree], jax.Array] | None = None,
+        loss: adapters.Loss | None = None,
+        eval_loss: adapters.Loss | None = None,
         eval_data: Any = None,
         running_averages: bool = False,
         tokens_per_example: int | None = None,
@@ -130,7 +141,8 @@ class Problem:
             `deterministic`, that is set.
           data: `(inputs, targets)`, as arrays, or from a data set or a stream as for `Problem`.
           loss: `loss(outputs, targets)`, whose result is averaged. The default is softmax
-            cross-entropy on integer labels, and also gives the accuracy.
+            cross-entropy on integer labels, and also gives the accuracy. It may return `LossTerms`.
+          eval_loss: what evaluations score in place of `loss`, with the same arguments.
           eval_data: held-out `(inputs, targets)`, for a fixed budget or the rule `validation`.
           running_averages: evaluate with BatchNorm's running averages. By default each evaluation
             batch is normalised by its own statistics, because the averages lag and so overstate
@@ -140,7 +152,7 @@ class Problem:
           augment: `augment(key, (input, target))`, as for `Problem`.
         """
         parts = _as_pairs(data, eval_data, "from_flax")
-        adapted = adapters.from_flax(model, parts, loss, running_averages)
+        adapted = adapters.from_flax(model, parts, loss, eval_loss, running_averages)
         if isinstance(model, Transformer) and tokens_per_example is None:
             tokens_per_example = sample_of(parts[0])[0].shape[-1]
         return cls.__new__(cls)._set(adapted, *parts, tokens=tokens_per_example, augment=augment)
@@ -151,7 +163,8 @@ class Problem:
         model: Callable[[jax.Array], Any],
         *,
         data: Any,
-        loss: Callable[[Any, PyTree], jax.Array] | None = None,
+        loss: adapters.Loss | None = None,
+        eval_loss: adapters.Loss | None = None,
         eval_data: Any = None,
         tokens_per_example: int | None = None,
         augment: Augment | None = None,
@@ -162,7 +175,7 @@ class Problem:
         in inference mode. `loss` gets the outputs and targets of a whole batch.
         """
         parts = _as_pairs(data, eval_data, "from_equinox")
-        adapted = adapters.from_equinox(model, parts, loss)
+        adapted = adapters.from_equinox(model, parts, loss, eval_loss)
         return cls.__new__(cls)._set(adapted, *parts, tokens=tokens_per_example, augment=augment)
 
     def _set(
@@ -246,26 +259,28 @@ def _as_pairs(data: Any, eval_data: Any, caller: str) -> list[PyTree]:
     return [as_data(tuple(x) if type(x) is list else x, name, as_pair) for name, x in given.items()]
 
 
-def _scalar(value: Any) -> jax.Array:
+def _scalar(value: Any) -> Any:
+    if isinstance(value, LossTerms):
+        return LossTerms(*map(_scalar, value))
     if isinstance(value, tuple | list | dict) or value is None or jnp.ndim(value) != 0:
         raise InputError(
             f"the loss must be a scalar, not {_describe(value)}; return its mean, "
-            "or pass a value an example as example_loss="
+            "or LossTerms of two, or pass a value an example as example_loss="
         )
     return jnp.asarray(value)
 
 
-def _one_each(value: Any, batch: PyTree) -> jax.Array:
+def _one_each(value: Any, batch: PyTree, name: str = "example_loss") -> jax.Array:
     if getattr(value, "shape", None) != (count_examples(batch),):
         raise InputError(
-            f"example_loss must give one value for each of {count_examples(batch)} examples, "
+            f"{name} must give one value for each of {count_examples(batch)} examples, "
             f"not {_describe(value)}; pass a mean as loss="
         )
     return jnp.asarray(value)
 
 
 def _pair(value: Any, function: str, expected: str) -> tuple[Any, Any]:
-    if not isinstance(value, tuple) or len(value) != 2:
+    if not isinstance(value, tuple) or isinstance(value, LossTerms) or len(value) != 2:
         raise InputError(f"with_state's {function} must return {expected}, not {_describe(value)}")
     return value
 

@@ -8,7 +8,6 @@ import numpy as np
 
 from cbs_jax.core.answer import Caveat
 from cbs_jax.core.evidence import Evidence, is_coarse, is_untimed
-from cbs_jax.core.options import SPANNING_SCHEDULES
 from cbs_jax.core.run import Run, Status, failure_of
 from cbs_jax.report.caveats import sentence
 from cbs_jax.text import counted
@@ -140,12 +139,6 @@ def _about_stopped(runs: Sequence[Run], study: dict[str, Any]) -> Iterator[str]:
 def _annealing(runs: Sequence[Run], settings: dict[str, Any]) -> Iterator[str]:
     for name, run in {run.optimizer_name: run for run in runs}.items():
         anneals = name in settings["annealed"]
-        is_named = run.hyperparameters.get("schedule") in SPANNING_SCHEDULES
-        if anneals and not is_named and any(x.ramp for x in runs if x.optimizer_name == name):
-            yield (
-                f"In a ramp, {name} is given the ramp's total_steps, and so anneals by steps. A "
-                "named schedule would follow the examples."
-            )
         if anneals and not run.fixed_examples:
             yield sentence(Caveat("annealed", {"name": name}))
         elif run.fixed_examples and not anneals and "schedule_free" not in name:
@@ -190,6 +183,8 @@ def _problem(settings: dict[str, Any]) -> Iterator[str]:
             "An earlier release evaluated this study's BatchNorm on 128 examples at a time. "
             "That overstates the steps of large batch sizes; repeat it in another folder."
         )
+    if problem.get("auxiliary_by_piece"):
+        yield f"The loss's auxiliary term is that of each micro-batch of {size} alone, averaged."
     if problem.get("normalises_pieces"):
         yield f"The model normalises each micro-batch of {size} alone, as ghost BatchNorm does."
     elif problem.get("state_by_piece"):

@@ -13,11 +13,11 @@ import numpy as np
 from cbs_jax.core.statistics import Statistics
 from cbs_jax.errors import InputError
 from cbs_jax.hosts import is_sharded
-from cbs_jax.optim.rules import RULES
+from cbs_jax.optim.rules import OWN
 from cbs_jax.stats.history import FIRST_STEPS, History
 from cbs_jax.stats.noise import NOISE_COLUMNS
 from cbs_jax.stats.trajectory import COLUMNS, UNSEEN, Trajectory
-from cbs_jax.stats.view import Leaves, widen
+from cbs_jax.stats.view import KINDS, Leaves, widen
 
 NO_NOISE = (
     "σ² and ‖∇f‖² are unknown, because one mean gradient a step cannot tell them apart. Pass "
@@ -85,12 +85,12 @@ def summarise(
     if (rows["rate"] == extreme["rate"]).all():
         fields["learning_rate"] = float(f"{extreme['rate']:.7g}")
     number, *complements, eps = (float(f"{x:.7g}") for x in np.asarray(rule))
-    name = RULES[int(number) - 1] if number else None
+    name = KINDS[int(number) - 1] if number else None
     if name:
         b1, b2 = (round(1 - x, 15) for x in complements)
         fields["b1"] = 0.0 if name == "sgd" else b1
         if name not in ("sgd", "momentum"):
-            fields |= {"b2": b2, "eps": eps}
+            fields |= {"eps": eps} if name == OWN else {"b2": b2, "eps": eps}
 
     noise_history: dict[str, np.ndarray] = {}
     shares = np.asarray(noise.weights, float)

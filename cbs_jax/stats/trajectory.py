@@ -97,10 +97,11 @@ def observe_chosen_step(
         filled = (x or list(map(jnp.zeros_like, grads)) for x in options)
         return [select(chosen, arrays) for arrays in zip(*filled, strict=True)]
 
-    v_hat = pick([x.h_squared if x.monotone is False else None for x in views])
-    view = View(pick([x.m for x in views]), pick([x.v for x in views]), v_hat)
-    view = view._replace(
-        monotone=False, rate=select(chosen, [0.0 if x.rate is None else x.rate for x in views])
+    view = View(
+        m=pick([x.m for x in views]),
+        v=pick([x.v for x in views]),
+        falls_below=pick([x.falls_below for x in views]),
+        rate=select(chosen, [0.0 if x.rate is None else x.rate for x in views]),
     )
     values, _ = _measure(old, grads, params, pick([x.updates for x in views]), view)
     known = select(chosen, [_known(old, params, x.updates, x) for x in views])
@@ -114,7 +115,7 @@ def _known(
     parts = {"m": view.m, "u": updates, "x": params and old.start, "v": view.v}
     has = {name: any(x is not None for x in arrays or ()) for name, arrays in parts.items()}
     has["g"] = True
-    breaches = view.monotone or (view.monotone is False and bool(view.h_squared))
+    breaches = view.monotone or bool(view.falls_below)
     others = [breaches, True, has["v"], has["v"], has["v"], has["u"], view.rate is not None]
     return np.array([all(has[x] for x in name.split("·")) for name in SUMS[:-1]] + others, bool)
 
@@ -123,8 +124,7 @@ def _measure(
     old: Trajectory, grads: Leaves, params: Leaves | None, updates: Leaves | None, view: View
 ) -> tuple[jax.Array, jax.Array]:
     """A step's values of `COLUMNS`, and each array's part in them."""
-    v_hat = view.h_squared if view.monotone is False else None
-    arrays = [view.m, updates, params, old.start, view.v, v_hat]
+    arrays = [view.m, updates, params, old.start, view.v, view.falls_below]
     reduced = [_reduce(g, *(x[i] if x else None for x in arrays)) for i, g in enumerate(grads)]
     absent = dict(zip(COLUMNS[:-2], _ABSENT.tolist(), strict=False))
     layers = jnp.array([list((absent | row).values()) for row in reduced], float)
@@ -179,7 +179,7 @@ def _add(
 def _reduce(g: jax.Array, *others: jax.Array | None) -> dict[str, jax.Array]:
     """Every reduction of one array, in two passes: memory traffic is what statistics cost."""
     g = widen(g)
-    m, u, params, start, v, v_hat = (x if x is None else x.astype(g.dtype) for x in others)
+    m, u, params, start, v, falls_below = (x if x is None else x.astype(g.dtype) for x in others)
     x = None if params is None or start is None else params - start
     factors = {"g": g, "m": m, "u": u, "x": x}
     pairs = {name: [factors[part] for part in name.split("·")] for name in SUMS[:-1]}
@@ -188,8 +188,7 @@ def _reduce(g: jax.Array, *others: jax.Array | None) -> dict[str, jax.Array]:
     terms = {"max |g|": jnp.abs(g)}
     if v is not None:
         terms |= {"max v": v, "min v": v, "min positive v": jnp.where(v > 0, v, UNSEEN)}
-    # v̂ is a weighted mean of its last value and g², so it has fallen iff it is above g².
-    breaches = {} if v_hat is None else {"breaches": g * g < v_hat}
+    breaches = {} if falls_below is None else {"breaches": g * g < falls_below}
     if jax.default_backend() == "gpu":
         # A GPU's sums are trees, so one pass is accurate, and takes the fewest kernels.
         counted = {name: x.astype(g.dtype) for name, x in breaches.items()}

@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from cbs_jax.optim.rules import RULES, Moments, PyTree, RuleTransformation, precondition
+from cbs_jax.optim.rules import OWN, RULES, Moments, PyTree, RuleTransformation, precondition
 from cbs_jax.optim.trees import positions_in
 
 Leaves = list[jax.Array]
+KINDS = (*RULES, OWN)
 _OPTAX_EPS = 1e-8
 
 
@@ -29,8 +30,9 @@ class View(NamedTuple):
     # H = √h_squared + eps.
     h_squared: Leaves | None = None
     eps: Any = _OPTAX_EPS
-    # Condition (2) holds by construction (True), can be measured (False), or is unknown.
-    monotone: bool | None = None
+    # Whether condition (2) holds by construction. If not, it fails where g² is under `falls_below`.
+    monotone: bool = False
+    falls_below: Leaves | None = None
     rate: Any = None
     # Where the state implies them. Computing them again is cheaper than storing them.
     updates: Leaves | None = None
@@ -68,12 +70,15 @@ def view_of(
     )
     if not rule.adaptive:
         return view
-    monotone = moments.v_max is not None
-    return view._replace(
-        v=leaves(moments.v_max if rule.name == "amsgrad" else moments.v),
-        h_squared=leaves(rule.h_squared(moments)),
-        eps=rule.eps,
-        monotone=monotone,
+    squares = leaves(rule.h_squared(moments))
+    v = leaves(moments.v_max if rule.name == "amsgrad" else moments.v)
+    view = view._replace(v=v, h_squared=squares, eps=rule.eps)
+    if rule.preconditioner:
+        pairs = zip(v, leaves(moments.v_max), strict=True)
+        return view._replace(falls_below=[jnp.where(now < last, jnp.inf, 0) for now, last in pairs])
+    # Adam's v̂ is a weighted mean of its last value and g², so it has fallen iff it is above g².
+    return (
+        view._replace(falls_below=squares) if rule.name == "adam" else view._replace(monotone=True)
     )
 
 
@@ -106,8 +111,9 @@ def find_moment(state: optax.OptState, like: PyTree, names: tuple[str, ...]) -> 
 
 
 def rule_numbers(optimizer: optax.GradientTransformation | None) -> list[Any]:
-    """(1 + index in `RULES`, 1−β1, 1−β2, eps), or zeros. The complements survive float32."""
+    """(1 + index in `KINDS`, 1−β1, 1−β2, eps), or zeros. The complements survive float32."""
     if not isinstance(optimizer, RuleTransformation):
         return [0, 0, 0, 0]
     rule = optimizer.rule
-    return [1 + RULES.index(rule.name), 1 - rule.b1, 1 - rule.b2, rule.eps]
+    kind = OWN if rule.preconditioner else rule.name
+    return [1 + KINDS.index(kind), 1 - rule.b1, 1 - rule.b2, rule.eps]

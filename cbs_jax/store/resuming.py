@@ -197,6 +197,13 @@ def _other_settings(old: Description, new: Description) -> Iterator[str]:
             )
         elif before.get(name) != now:
             yield f"its {name} is {before.get(name)}, not {now}"
+    for run in (Run(**listed) for listed in old["runs"] if is_older):
+        name = run.optimizer_name
+        if run.ramp and name in old["annealed"] and not old["optimizers"][name]["kind"]:
+            yield (
+                f"in its ramps {name!r} annealed by steps, and not by examples, so it can be read "
+                "but cannot grow"
+            )
 
 
 def _other_problem(old: Description, new: Description) -> Iterator[str]:

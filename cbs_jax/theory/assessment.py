@@ -18,7 +18,8 @@ _NEEDS = {
 _ADAPTIVE_NEEDS = ("sigma2", "G", "Dist", "D", "M", "v_star")
 NOT_COVERED = (
     "The theorem does not cover this optimizer as given. It covers cbs_jax's own sgd, momentum, "
-    "adam and amsgrad, with nothing chained to them; other transformations hide their rule."
+    "adam and amsgrad, and any Rule, with nothing chained to them; other transformations hide "
+    "their rule."
 )
 
 
@@ -149,6 +150,9 @@ def _literal(
         notes.append(NOT_COVERED)
         return {}
     rule = "sgd" if run.rule == "momentum" and not run.b1 else run.rule
+    if rule == "own":
+        # AMSGrad's proof uses only that H never falls and has these bounds, of which M is one.
+        rule, inputs = "amsgrad", dataclasses.replace(inputs, M=run.v_max)
     b1 = run.b1 or 0.0
     if missing := [x for x in _NEEDS.get(rule, _ADAPTIVE_NEEDS) if getattr(inputs, x) is None]:
         notes.append(f"The constants need {', '.join(missing)}, which this run did not measure.")
@@ -168,7 +172,7 @@ def _literal(
         if run.breach_share:
             notes.append(
                 "Condition (2) fails: v̂ falls in some coordinates (breach_share), so C1 and the "
-                "bound are not guaranteed. adam-monotone enforces it."
+                "bound are not guaranteed." + " adam-monotone enforces it." * (rule == "adam")
             )
         elif run.breach_share is None and rule == "adam":
             notes.append(

@@ -83,20 +83,23 @@ def make_run(
     )
 
 
-def stages_of(run: Run, options: Options) -> dict[int, Run]:
-    """The stages that a run's budget reaches, by first step, each as a run of constant size."""
+def stages_of(run: Run, options: Options, n: int | None) -> dict[int, Run]:
+    """The stages that a run's budget reaches, by first step, each as the run of its size."""
     if not run.ramp:
         return {0: run}
 
-    def rate(size: int) -> float | None:
-        given = run.learning_rate
-        return given and scaled_rate(given, options.lr_scaling, size, run.batch_size)
+    def constant(size: int) -> Run:
+        given, budget = run.learning_rate, run.fixed_examples
+        return dataclasses.replace(
+            run,
+            batch_size=size,
+            learning_rate=given and scaled_rate(given, options.lr_scaling, size, run.batch_size),
+            max_steps=max(budget // size, 1) if budget else options.step_budget(size, n),
+            ramp=None,
+        )
 
-    return {
-        step: dataclasses.replace(run, batch_size=size, learning_rate=rate(size), ramp=None)
-        for step, (_, size, _) in run.ramp.by_step.items()
-        if step < run.max_steps
-    }
+    stages = run.ramp.by_step.items()
+    return {step: constant(stage.batch_size) for step, stage in stages if step < run.max_steps}
 
 
 def lay_out(optimizers: Sequence[T], options: Options, n: int | None) -> list[tuple[T, Run]]:

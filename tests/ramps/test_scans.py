@@ -97,14 +97,34 @@ def test_the_rate_and_the_settings_follow_each_stages_size():
     assert run.final_loss == pytest.approx(expected, rel=1e-4)
 
 
-def test_a_factory_gets_each_stages_size_and_the_ramps_steps():
-    def factory(batch_size, total_steps):
-        assert isinstance(total_steps, int)
-        return optax.adam(0.001 * batch_size * total_steps / 75)
+def on_optaxs_schedule(total_steps):
+    assert isinstance(total_steps, int)
+    return optax.adam(optax.cosine_decay_schedule(0.05, total_steps))
+
+
+def of_ours(total_steps):
+    return cbs.adam(lambda count: 0.05 * jnp.cos(jnp.pi / 2 * count / total_steps) ** 2)
+
+
+def injected(total_steps):
+    return optax.inject_hyperparams(optax.adam)(optax.cosine_decay_schedule(0.05, total_steps))
+
+
+@pytest.mark.parametrize("factory", [on_optaxs_schedule, of_ours, injected])
+def test_a_factorys_schedule_follows_the_examples(factory):
+    def rate(seen, size):
+        return 0.05 * np.cos(np.pi / 2 * (seen // size) / (BUDGET // size)) ** 2
 
     result = cbs.scan(in_order(), factory, batch_sizes=[RAMP], fixed_examples=BUDGET, **QUICK)
-    assert result.runs[0].final_loss == pytest.approx(plain_adam(lambda _, b: 0.001 * b), rel=1e-4)
-    assert "anneals by steps" in str(result)
+    assert result.runs[0].final_loss == pytest.approx(plain_adam(rate), rel=1e-4)
+
+
+def test_a_schedule_that_cannot_be_moved_is_refused():
+    def factory(total_steps):
+        return optax.contrib.prodigy(optax.cosine_decay_schedule(1, total_steps))
+
+    with pytest.raises(cbs.InputError, match="hides its schedule"):
+        cbs.scan(in_order(), factory, batch_sizes=[RAMP], fixed_examples=BUDGET, **QUICK)
 
 
 @pytest.fixture(scope="module")

@@ -18,16 +18,17 @@ from cbs_jax.models.base import Classifier
 from cbs_jax.problem.adapters.equinox import adapt_equinox
 from cbs_jax.problem.adapters.linen import adapt_linen
 from cbs_jax.problem.arrays import Where
-from cbs_jax.problem.model import Apply, Init, Mode, Model, PyTree
+from cbs_jax.problem.model import Apply, Init, LossTerms, Mode, Model, PyTree
 from cbs_jax.problem.sources import Source, count_examples, sample_of
 
-Loss = Callable[[Any, PyTree], jax.Array]
+Loss = Callable[[Any, PyTree], jax.Array | LossTerms]
 
 
 def from_flax(
     module: Any,
     data: list[PyTree],
     loss: Loss | None,
+    eval_loss: Loss | None,
     running_averages: bool,
 ) -> Model:
     """The `Model` of a Linen module, or of a function from rngs to an NNX module.
@@ -46,9 +47,10 @@ def from_flax(
         raise InputError(
             "from_flax needs a Linen module instance, or a function rngs -> NNX module"
         )
-    model = _scored(init, apply, data, loss, Mode.RUNNING if running_averages else Mode.FRESH)
+    mode = Mode.RUNNING if running_averages else Mode.FRESH
+    model = _scored(init, apply, data, loss, eval_loss, mode)
     # A user's loss may compare examples, whatever the model.
-    if not isinstance(module, Classifier) or loss is not None:
+    if not isinstance(module, Classifier) or loss or eval_loss:
         return model
     name = module.description + (" with running averages" if running_averages else "")
     # Running averages would be updated once for each micro-batch.
@@ -56,14 +58,21 @@ def from_flax(
     return model._replace(paddable=True, microbatch_multiple=multiple, name=name)
 
 
-def from_equinox(make: Callable[[jax.Array], Any], data: list[PyTree], loss: Loss | None) -> Model:
+def from_equinox(
+    make: Callable[[jax.Array], Any], data: list[PyTree], loss: Loss | None, eval_loss: Loss | None
+) -> Model:
     """The `Model` of a function from a key to an Equinox module."""
-    model = _scored(*adapt_equinox(make), data, loss, Mode.FRESH)
-    return model._replace(paddable=True, microbatch_multiple=1) if loss is None else model
+    model = _scored(*adapt_equinox(make), data, loss, eval_loss, Mode.FRESH)
+    return model if loss or eval_loss else model._replace(paddable=True, microbatch_multiple=1)
 
 
 def _scored(
-    init: Init, apply: Apply, data: list[PyTree], loss: Loss | None, checking: Mode
+    init: Init,
+    apply: Apply,
+    data: list[PyTree],
+    loss: Loss | None,
+    eval_loss: Loss | None,
+    checking: Mode,
 ) -> Model:
     """A module with its loss, as a model that cannot be padded.
 
@@ -74,14 +83,19 @@ def _scored(
 
     def train(
         params: PyTree, state: PyTree, batch: PyTree, key: jax.Array, mask: jax.Array | None
-    ) -> tuple[jax.Array, PyTree]:
+    ) -> tuple[Any, PyTree]:
         outputs, state = apply(params, state, batch[0], key, mask, Mode.TRAIN)
         return score(outputs, batch[1])[0], state
 
-    def evaluate(params: PyTree, state: PyTree, batch: PyTree) -> tuple[jax.Array, Any]:
+    def evaluate(params: PyTree, state: PyTree, batch: PyTree) -> tuple[Any, Any]:
         return score(apply(params, state, batch[0], jax.random.key(0), None, checking)[0], batch[1])
 
-    return Model(init, train, evaluate, paddable=False)
+    def evaluate_apart(params: PyTree, state: PyTree, batch: PyTree) -> tuple[Any, Any]:
+        assert eval_loss
+        outputs, _ = apply(params, state, batch[0], jax.random.key(0), None, checking)
+        return _custom_loss(eval_loss, outputs, batch[1])[0], score(outputs, batch[1])[1]
+
+    return Model(init, train, evaluate_apart if eval_loss else evaluate, paddable=False)
 
 
 class CrossEntropy:
@@ -134,15 +148,21 @@ class CrossEntropy:
         )
 
 
-def _custom_loss(loss: Loss, outputs: Any, targets: PyTree) -> tuple[jax.Array, None]:
+def _custom_loss(loss: Loss, outputs: Any, targets: PyTree) -> tuple[jax.Array | LossTerms, None]:
     """A user's loss, averaged within each example if it has an axis for them, and no accuracy."""
     values = loss(outputs, targets)
+    if isinstance(values, LossTerms):
+        return LossTerms(_averaged(values.main, targets), jnp.mean(values.auxiliary)), None
+    return _averaged(values, targets), None
+
+
+def _averaged(values: Any, targets: PyTree) -> jax.Array:
     if not isinstance(values, jax.Array):
         raise InputError(
-            f"loss(outputs, targets) must return an array, not {type(values).__name__}"
+            f"loss(outputs, targets) must return an array or LossTerms, not {type(values).__name__}"
         )
     has_examples = values.shape[:1] == (count_examples(targets),)
-    return _by_example(values) if has_examples else values.mean(), None
+    return _by_example(values) if has_examples else values.mean()
 
 
 def _by_example(values: jax.Array) -> jax.Array:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
@@ -72,11 +72,14 @@ class Design:
     @functools.cached_property
     def parts(self) -> list[tuple[Run, int, Run]]:
         """What a plan places: each stage of each run, as that run, a first step and the stage."""
-        return [(run, *x) for run in self.runs for x in stages_of(run, self.options).items()]
+        return [(run, *x) for run in self.runs for x in self.stages(run).items()]
+
+    def stages(self, run: Run) -> dict[int, Run]:
+        return stages_of(run, self.options, self.problem.num_examples)
 
     def stage(self, run: Run, step: int) -> tuple[int, Run]:
         """The first step of the stage that a run is in after so many steps, and that stage."""
-        stages = stages_of(run, self.options)
+        stages = self.stages(run)
         first = max(x for x in stages if x <= step)
         return first, stages[first]
 
@@ -85,24 +88,20 @@ class Design:
         first, own = self.stage(run, step)
         choice = Choice(self._index(own), own.learning_rate or 0.0, own.batch_size, run.max_steps)
         if self.task.has_ramps:
-            choice = choice._replace(stage=self._position(run, first))
+            choice = choice._replace(stage=self._position(run, first, own.max_steps))
         return Start(run.seed, choice, TWIN if twin else TRAINING)
 
-    def _position(self, run: Run, first: int) -> StagePosition:
+    def _position(self, run: Run, first: int, total_steps: int) -> StagePosition:
         size = run.batch_size
         if not run.ramp:
-            return StagePosition(0, MAX_STEPS + 1, 1.0, size, 0.0, run.max_steps)
+            return StagePosition(0, MAX_STEPS + 1, 1.0, size, 0.0, total_steps, total_steps)
         stages = run.ramp.by_step
         end = min([MAX_STEPS + 1, *(step for step in stages if step > first)])
         # The length is a constant run's, so that ramps which begin alike have the same rates.
-        length = max(
-            run.fixed_examples // size
-            if run.fixed_examples
-            else self.options.step_budget(size, self.problem.num_examples),
-            run.ramp.examples_at(run.max_steps) // size,
-        )
+        length = max(self.stages(run)[0].max_steps, run.ramp.examples_at(run.max_steps) // size)
+        length = min(length, MAX_STEPS)
         before, _, factor = stages[first]
-        return StagePosition(first, end, factor, size, before / size, min(length, MAX_STEPS))
+        return StagePosition(first, end, factor, size, before / size, length, total_steps)
 
     def _index(self, run: Run) -> int:
         spec = self.specs[run.label]
@@ -179,12 +178,14 @@ def make_design(problem: Problem, options: Options, *, any_ramp: bool = False) -
         if spec not in traced:
             traced[spec] = spec.traceable(params, arguments_of(run))
         # A factory that refuses tracers, as most of optax's schedules do, is built for each value.
-        for stage in stages_of(run, options).values():
+        for stage in stages_of(run, options, problem.num_examples).values():
             fixed = arguments_of(stage)[traced[spec] :]
             factories[spec, *fixed] = functools.partial(_partly_fixed, spec, fixed)
     ramped = {(run.label, run.ramp): (spec, run) for spec, run in laid_out if run.ramp}
     for spec, run in ramped.values():
-        _check_stages(spec, params, run, options)
+        _check_stages(spec, params, run, stages_of(run, options, problem.num_examples).values())
+    for spec, run in dict(laid_out).items() if any_ramp or ramped else ():
+        spec.check_can_follow_examples(params, run)
     seedless = {(run.label, run.batch_size): (spec, run) for spec, run in laid_out}
     accumulation = {kind: spec.accumulation(params, run) for kind, (spec, run) in seedless.items()}
     rule = StoppingRule(
@@ -263,10 +264,10 @@ def _reference(reference: Any, params: PyTree, task: Task) -> str | Leaves:
     return task.optimizer_set.packing.pack(leaves)
 
 
-def _check_stages(spec: OptimizerSpec, params: PyTree, run: Run, options: Options) -> None:
+def _check_stages(spec: OptimizerSpec, params: PyTree, run: Run, stages: Iterable[Run]) -> None:
     """Raises unless the optimizer's state can pass from each stage of a ramp to the next."""
     assert run.ramp
-    stages = {x.batch_size: x for x in stages_of(run, options).values()}.values()
+    stages = {x.batch_size: x for x in stages}.values()
     with blaming(f"the optimizer {spec.name!r}"):
         states = [jax.eval_shape(spec.build(*arguments_of(x)).init, params) for x in stages]
     check_can_ramp(states[0], run.ramp)

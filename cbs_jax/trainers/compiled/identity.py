@@ -162,6 +162,7 @@ def _remarks(design: Design) -> dict[str, Any]:
         "stream_sample": isinstance(evaluated, Stream)
         and count_examples(design.data.train if evaluated is data else design.data.validation),
         "normalises_pieces": design.task.accumulation.normalises,
+        "auxiliary_by_piece": design.task.accumulation.has_auxiliary,
         "weighted": bool(scoring and (scoring.accuracy or options.target is not None)),
         "varies_by_epoch": isinstance(data, IndexedSource) and data.varies_by_epoch,
         "state_by_piece": accumulates and bool(jax.tree.leaves(state)),

@@ -26,10 +26,13 @@ from cbs_jax.errors import InputError, blaming, check_number, option, unknown_na
 from cbs_jax.optim import catalog
 from cbs_jax.optim.eval_params import get_eval_params, has_eval_params
 from cbs_jax.optim.inspection import gradients_per_update
-from cbs_jax.optim.rules import RuleTransformation, as_transformation
+from cbs_jax.optim.ramping import in_stage
+from cbs_jax.optim.rules import Rule, RuleTransformation, as_transformation
 from cbs_jax.optim.schedules import PositiveRate, StagePosition
+from cbs_jax.optim.trees import has_schedule
 from cbs_jax.problem.model import PyTree
 from cbs_jax.stats.view import rule_numbers
+from cbs_jax.store.fingerprints import code_digest
 from cbs_jax.trainers.runs import OptimizerSettings, hidden_rate
 
 Optimizer: TypeAlias = optax.GradientTransformation | catalog.Factory | str
@@ -85,6 +88,23 @@ class OptimizerSpec(OptimizerSettings):
         with blaming(f"the optimizer {self.name!r}"):
             gradients = gradients_per_update(self.build(*arguments_of(run)), params, run.max_steps)
         return gradients if gradients > 1 else None
+
+    def check_can_follow_examples(self, params: PyTree, run: Run) -> None:
+        """Raises if a factory uses the length of its run in a way that a ramp cannot move."""
+        rate, size, steps = arguments_of(run)
+        if self.kind or not self.anneals:
+            return
+        if has_schedule(jax.eval_shape(self.build(rate, size, steps).init, params)):
+            return
+
+        def digest(length: int) -> str:
+            return code_digest(lambda params: self.first_step(params, rate, size, length), params)
+
+        if digest(steps) != digest(2 * steps):
+            raise InputError(
+                f"{self.name!r} hides its schedule, which could then not follow a ramp's examples; "
+                "chain optax.scale_by_schedule to it instead, or name it"
+            )
 
     def rule(self, run: tuple[float | None, int, int]) -> list[Any]:
         """Which of the paper's rules this is in `run`, as `rule_numbers` gives it."""
@@ -158,7 +178,7 @@ def make_specs(
             "factory such as {'adamw': optax.adamw}"
         )
     for label, optimizer in labelled:
-        accepted = _accepted(optimizer)
+        accepted = _accepted(optimizer, grid)
         known.update(accepted)
         keys = [key for key in grid if key in accepted]
         check_run_count(math.prod(len(grid[key]) for key in keys), at_least=True)
@@ -166,7 +186,12 @@ def make_specs(
         default = {"schedule": "cosine"} if anneal and takes_schedule else {}
         for values in itertools.product(*(grid[key] for key in keys)):
             chosen = default | dict(zip(keys, values, strict=True))
-            specs.append(_spec(label, optimizer, rates, chosen, usual_rate))
+            specs.append(spec := _spec(label, optimizer, rates, chosen, usual_rate))
+            if spec.kind and spec.settings.get("warmup") and not (anneal or spec.anneals):
+                raise InputError(
+                    "warmup is a share of the run, whose length to a target is not known; give "
+                    "warmup_examples, or a fixed budget"
+                )
     for key in grid.keys() - known:
         if not known:
             raise InputError(
@@ -205,10 +230,14 @@ def _labelled(optimizers: Optimizers) -> list[tuple[str | None, Optimizer]]:
     return labelled
 
 
-def _accepted(optimizer: Optimizer) -> list[str]:
+def _accepted(optimizer: Optimizer, grid: Mapping[str, list[Any]]) -> list[str]:
     if isinstance(optimizer, str):
         name, given = catalog.parse(optimizer)
-        return [key for key in catalog.hyperparameter_names(name) if key not in given]
+        schedules = [given["schedule"]] if "schedule" in given else grid.get("schedule", [])
+        # Some optimizers have a decay of their own, which is not meant for the others' schedules.
+        has_decay = "wsd" in schedules or "decay" in catalog.defaults(name)
+        left_out = {*given} if has_decay else {*given, "decay"}
+        return [key for key in catalog.hyperparameter_names(name) if key not in left_out]
     if isinstance(optimizer, optax.GradientTransformation):
         return []
     return list(inspect.signature(optimizer).parameters)
@@ -232,6 +261,8 @@ def _spec(
         return OptimizerSpec(label or name, chosen, rates, factory, name, anneals, settings)
     if isinstance(optimizer, optax.GradientTransformation):
         return _finished(label, optimizer)
+    if isinstance(optimizer, Rule):
+        label = label or optimizer.name
 
     label = label or getattr(getattr(optimizer, "func", optimizer), "__name__", "optimizer")
     parameters = inspect.signature(optimizer).parameters.values()
@@ -254,6 +285,8 @@ def _spec(
         )
 
     def build(*values: Any, stage: Any = None, **changed: Any) -> optax.GradientTransformation:
+        if stage is not None and "total_steps" in names:
+            return in_stage(build(*values, **changed), stage, batch_size=values[1])
         given = {names[key]: v for key, v in zip(_ARGUMENTS, values, strict=True) if key in names}
         try:
             return as_transformation(optimizer(**given, **chosen | changed))
@@ -278,13 +311,16 @@ def _finished(label: str | None, optimizer: optax.GradientTransformation) -> Opt
     if not isinstance(optimizer, RuleTransformation):
         return OptimizerSpec(label or "optimizer", {}, (None,), build)
     rule, rate = optimizer.rule, optimizer.learning_rate
+    usual = Rule("adam")
     changed = {
-        field.name: float(getattr(rule, field.name))
-        for field in dataclasses.fields(rule)[1:]
-        if getattr(rule, field.name) != field.default
+        name: float(getattr(rule, name))
+        for name in ("b1", "b2", "eps")
+        if getattr(rule, name) != getattr(usual, name)
     }
     if callable(rate):
         return OptimizerSpec(label or rule.name, changed, (None,), build)
+    if rule.preconditioner:
+        return _spec(label, rule, (float(rate),), {})
     return _spec(label, rule.name, (float(rate),), changed)
 
 

@@ -39,7 +39,7 @@ class Start(NamedTuple):
     stream: Any = TRAINING
 
 
-_FILLER = Start(0, Choice(0, 0.0, 1, 0, StagePosition(0, 1, 1.0, 1, 0.0, 1)))
+_FILLER = Start(0, Choice(0, 0.0, 1, 0, StagePosition(0, 1, 1.0, 1, 0.0, 1, 1)))
 
 
 class Program(abc.ABC):
@@ -134,7 +134,7 @@ class Program(abc.ABC):
     def _as_arrays(self, start: Start) -> Any:
         real = jnp.result_type(float)
         whole = np.int32
-        stage = StagePosition(whole, whole, real, whole, real, whole)
+        stage = StagePosition(whole, whole, real, whole, real, whole, whole)
         dtypes = Start(np.uint32, Choice(whole, real, whole, whole, stage), np.uint32)
         if not self._task.has_ramps:
             dtypes, start = (

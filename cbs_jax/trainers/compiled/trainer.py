@@ -33,7 +33,6 @@ from cbs_jax.trainers.compiled.preparation import prepare
 from cbs_jax.trainers.compiled.threads import POLL_SECONDS, in_thread
 from cbs_jax.trainers.compiled.worker import Assignment, Shared, Worker, mark_name
 from cbs_jax.trainers.protocol import Job, Stop, Stopped, Watcher
-from cbs_jax.trainers.runs import stages_of
 
 T = TypeVar("T")
 # A pilot pauses at steps that double, so this many of the latest cover every start of a branch.
@@ -234,7 +233,7 @@ class CompiledTrainer:
 
     def _seconds_alone(self, run: Run) -> dict[int, float] | None:
         """How long a step of each of a run's stages takes alone, by the stage's first step."""
-        firsts = stages_of(run, self.options)
+        firsts = self._design.stages(run)
         alone = self._prepared.alone
         found = {x: alone.get(self._places[self._kind(run, x)]) for x in firsts}
         return None if None in found.values() else cast("dict[int, float]", found)

@@ -1,0 +1,132 @@
+"""Takes Hugging Face's `Trainer` along a ramp.
+
+`Trainer` fixes the accumulation for an epoch. So its loop for an epoch is called once for each
+stretch of updates that share a stage and an epoch, on one stream of micro-batches.
+"""
+
+import contextlib
+import inspect
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from accelerate import skip_first_batches
+from transformers.trainer_utils import has_length
+
+from cbs_jax.core.ramp import Ramp
+from cbs_jax.errors import InputError
+from cbs_jax.integrations.meter import replaced
+from cbs_jax.integrations.ramping import Follower
+
+
+class RampedEpochs:
+    """Stands in for the trainer's `_run_epoch`. Its first call trains to the end of the run."""
+
+    def __init__(self, trainer: Any, ramp: Ramp, microbatch: float | None) -> None:
+        if not hasattr(trainer, "_run_epoch"):
+            raise InputError("a ramp needs a newer transformers; it is tested with 5.27")
+        if trainer.is_deepspeed_enabled:
+            raise InputError("DeepSpeed fixes its own accumulation, so it cannot follow a ramp")
+        self._scheduler = trainer.lr_scheduler
+        if "metrics" in inspect.signature(self._scheduler.step).parameters:
+            raise InputError("a schedule that waits for a plateau cannot follow a ramp's examples")
+        args, state, loader = trainer.args, trainer.state, trainer.callback_handler.train_dataloader
+        accumulation = args.gradient_accumulation_steps
+        self._trainer, self._run_epoch = trainer, trainer._run_epoch
+        self._epoch_length = len(loader) if has_length(loader) else math.inf
+        # The trainer places a resumed run by its steps, as if all were of the script's size.
+        epochs_done = state.global_step // max(-(-self._epoch_length // accumulation), 1)
+        self._follower = Follower(
+            ramp,
+            [trainer.optimizer],
+            step=state.global_step,
+            microbatch=microbatch,
+            accumulation=accumulation,
+        )
+        microbatches = state.max_steps * accumulation
+        if args.max_steps <= 0:
+            microbatches = int(args.num_train_epochs * self._epoch_length)
+        state.max_steps = self._follower.steps_within(microbatches)
+        if epochs_done >= state.num_train_epochs and state.global_step < state.max_steps:
+            raise InputError(
+                "Trainer takes this run for finished, since the ramp has more steps than the "
+                "script; describe the same run with gradient_accumulation_steps=1"
+            )
+
+    def add_update(self) -> None:
+        follower, state = self._follower, self._trainer.state
+        follower.add_update(self._scheduler.step)
+        state.epoch = follower.microbatches_taken / self._epoch_length or (
+            state.global_step / state.max_steps
+        )
+
+    def __call__(self, *, train_dataloader: Any, resume_from_checkpoint: Any, **given: Any) -> None:
+        trainer, follower = self._trainer, self._follower
+        handler, state = trainer.callback_handler, trainer.state
+        given |= {"train_dataloader": self._microbatches(train_dataloader, resume_from_checkpoint)}
+        while state.global_step < state.max_steps and not trainer.control.should_training_stop:
+            epoch, taken = divmod(follower.microbatches_taken, self._epoch_length)
+            # The update that takes an epoch's last micro-batch fills up from the next epoch.
+            left = min(self._epoch_length - taken, state.max_steps * follower.accumulation)
+            epoch_end = follower.step + math.ceil(left / follower.accumulation)
+            end = int(min(epoch_end, follower.stage_end, state.max_steps))
+            updates, ends_epoch = end - follower.step, end in (epoch_end, state.max_steps)
+            stretch = {
+                "epoch": int(epoch),
+                "num_update_steps_per_epoch": updates,
+                "steps_in_epoch": updates * follower.accumulation,
+            }
+            trainer.control.should_epoch_stop = False
+            with (
+                replaced(trainer.args, gradient_accumulation_steps=follower.accumulation),
+                replaced(trainer, lr_scheduler=_Idle(self._scheduler)),
+                contextlib.nullcontext() if ends_epoch else _without_epoch_end(handler),
+            ):
+                self._run_epoch(**given | stretch, resume_from_checkpoint=None)
+            if ends_epoch and not trainer.control.should_training_stop:
+                trainer.control = handler.on_epoch_begin(trainer.args, state, trainer.control)
+        trainer.control.should_training_stop = True
+
+    def _microbatches(self, loader: Any, checkpoint: str | None) -> Iterator[Any]:
+        """Epoch after epoch, from where the run stands."""
+        first, skipped = map(int, divmod(self._follower.microbatches_taken, self._epoch_length))
+        skipped = 0 if self._trainer.args.ignore_data_skip else skipped
+        for epoch in itertools.count(first):
+            own = skip_first_batches(loader, skipped) if skipped else loader
+            if hasattr(own, "set_epoch"):
+                own.set_epoch(epoch)
+            if checkpoint and not skipped:
+                self._trainer._load_rng_state(checkpoint)
+            is_empty = True
+            for microbatch in own:
+                if checkpoint and skipped and is_empty:  # Starting an epoch draws random numbers.
+                    self._trainer._load_rng_state(checkpoint)
+                is_empty = False
+                yield microbatch
+            if is_empty and not skipped:
+                return
+            checkpoint, skipped = None, 0
+
+
+def _without_epoch_end(handler: Any) -> contextlib.AbstractContextManager[None]:
+    def on_epoch_end(args: Any, state: Any, control: Any) -> Any:
+        is_cut_short = control.should_training_stop
+        return (
+            type(handler).on_epoch_end(handler, args, state, control) if is_cut_short else control
+        )
+
+    return replaced(handler, on_epoch_end=on_epoch_end)
+
+
+class _Idle:
+    """The script's scheduler as the trainer sees it, which would step it once for each update."""
+
+    def __init__(self, scheduler: Any) -> None:
+        self.state_dict, self._optimizer = scheduler.state_dict, scheduler.optimizer
+
+    def step(self) -> None:
+        pass
+
+    def get_last_lr(self) -> list[float]:
+        return [group["lr"] for group in self._optimizer.param_groups]
