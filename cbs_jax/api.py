@@ -237,9 +237,10 @@ def find_ramp(
     overhead: float = 0.2,
     **options: Unpack[ScanOptions],
 ) -> Result:
-    """Finds a batch size that grows during training, and measures what it saves on fresh seeds.
+    """Measures on fresh seeds what a batch size that grows during training saves.
 
-    It starts from any scan of these sizes in the folder `out`, and otherwise from a search.
+    The ramp is that of `plan`. Its limit comes from any scan of these sizes in the folder `out`,
+    and otherwise from a search.
 
     Args:
       problem: What to train.
@@ -372,6 +373,7 @@ def plan(
     microbatch_size: int | None = None,
     price: float | None = None,
     deadline: str | float | datetime.timedelta | None = None,
+    ramp: bool = False,
     target: float | None = None,
     overhead: float | None = None,
     multiple_of: int | None = None,
@@ -393,6 +395,7 @@ def plan(
       microbatch_size: the most examples that fit on a device; by default the most timed.
       price: of one device for one hour.
       deadline: a time such as "72h", or seconds. The cheapest set-up that meets it is chosen.
+      ramp: also plan a batch size that grows, as each answer's `ramp`. Exports then follow it.
       target: the loss that curves have to reach. For a scan, its own target or a looser one.
       overhead: the share of extra examples that `recommended` accepts.
       multiple_of: what every batch size must be a multiple of.
@@ -413,7 +416,7 @@ def plan(
     given = {name: value for name, value in reading.items() if value is not None}
     timings = () if step_times is None else sources.timings_in(step_times, given.get("decimal"))
     hardware = checked_hardware(device_counts, timings, microbatch_size, price, deadline)
-    asked = {"target": target, "overhead": overhead, "multiple_of": multiple_of}
+    asked = {"target": target, "overhead": overhead, "multiple_of": multiple_of, "ramp": ramp}
     if (parameters, tokens, examples) != (None, None, None):
         asked |= _larger_run(parameters, tokens, examples)
     return sources.plan(source, asked | {"hardware": hardware}, given, out, assume_unchanged)

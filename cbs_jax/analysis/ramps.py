@@ -70,7 +70,7 @@ class RampComparison:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class FoundRamp(RampComparison):
-    """The basis of an answer from `find_ramp`: its best ramp, as measured on fresh seeds.
+    """The basis of an answer from `find_ramp`: its ramp, as measured on fresh seeds.
 
     Attributes:
         examples_used: By all the runs of its optimizer; `examples_to_measure` were on fresh seeds.
@@ -82,7 +82,7 @@ class FoundRamp(RampComparison):
 
 
 def find(evidence: Evidence, question: Question) -> list[Answer]:
-    """For each series of a search for ramps, the best constant size with the ramp beside it."""
+    """For each series of `find_ramp`, the best constant size with the ramp beside it."""
     if not evidence.has_target(question.target):
         return fit(evidence, question)
     ended = [run for run in evidence.runs if run.status != Status.RUNNING]
@@ -94,29 +94,21 @@ def find(evidence: Evidence, question: Question) -> list[Answer]:
 def comparisons_of(evidence: Evidence) -> Iterator[RampComparison]:
     """One comparison for each optimizer and ramp, from the runs that have ended.
 
-    A ramp that `find_ramp` chose was lucky on the seeds that chose it, so those do not count. On
-    its fresh seeds it is compared as `find_ramp` compared it.
+    On its fresh seeds, the ramp of `find_ramp` is compared as it was there. Format 2 also has runs
+    by which a ramp was chosen. The winner was lucky on those, so they do not count.
     """
     fresh_seeds = set(evidence.settings.get("fresh_seeds", ()))
     tried = set(evidence.settings.get("tried_ramps", ()))
-    ended = [run for run in evidence.runs if run.status != Status.RUNNING]
-    choosing = {run.run_id: run for run in ended if run.ramp and try_key(run) in tried}
-    searched = {(run.series, run.ramp) for run in choosing.values()}
-    others = [run for run in ended if run.run_id not in choosing]
-
-    def measures_a_choice(run: Run) -> bool:
-        return run.seed in fresh_seeds and (run.series, run.ramp) in searched
-
-    fresh_constants = [run for run in others if run.seed in fresh_seeds and not run.ramp]
-    chosen = [*fresh_constants, *filter(measures_a_choice, others)]
-    given = [run for run in others if not measures_a_choice(run)]
-    for runs in chosen, given:
+    others = [
+        run
+        for run in evidence.runs
+        if run.status != Status.RUNNING
+        and not (run.ramp and digest([run.series, run.ramp, run.seed]) in tried)
+    ]
+    fresh = [run for run in others if run.seed in fresh_seeds]
+    given = [run for run in others if not (run.ramp and run.seed in fresh_seeds)]
+    for runs in fresh, given:
         yield from _comparisons(dataclasses.replace(evidence, runs=runs))
-
-
-def try_key(run: Run) -> str:
-    """What the settings list for a run by which `find_ramp` chose, whatever its rate."""
-    return digest([run.series, run.ramp, run.seed])
 
 
 def _comparisons(evidence: Evidence) -> Iterator[RampComparison]:

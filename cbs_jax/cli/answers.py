@@ -169,6 +169,10 @@ def plan(
     deadline: Annotated[
         str | None, _main("Choose the cheapest set-up that ends within it, such as 72h.", "TIME")
     ] = None,
+    ramp: Annotated[
+        bool,
+        typer.Option("--ramp", help="Also plan a batch size that grows.", rich_help_panel=MAIN),
+    ] = False,
     export: Annotated[
         str | None,
         _main(
@@ -202,6 +206,7 @@ def plan(
         microbatch_size=microbatch_size,
         price=price,
         deadline=deadline,
+        ramp=ramp,
         target=target,
         overhead=overhead,
         multiple_of=multiple_of,

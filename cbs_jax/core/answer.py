@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self, TypedDict, TypeVar
 
 from cbs_jax.core.curves import UNKNOWN, CostCurves, Estimate
 from cbs_jax.core.hardware import Hardware, Setup
-from cbs_jax.core.option_types import OVERHEAD
+from cbs_jax.core.option_types import OVERHEAD, SWITCH
 from cbs_jax.core.options import DEFAULT_OVERHEAD, DEFAULT_REFERENCE_BATCH
 from cbs_jax.core.sweep import Sweep
 from cbs_jax.errors import InputError, check_count, check_number, option
@@ -37,6 +37,7 @@ class Question:
         target: One to answer for, in place of that at which the runs stopped.
         parameters, tokens, examples: Those of a larger run to predict for.
         hardware: The devices to plan for; None if no plan is asked for.
+        ramp: Whether that plan is to have a ramp.
     """
 
     overhead: float = DEFAULT_OVERHEAD
@@ -47,6 +48,7 @@ class Question:
     tokens: float | None = None
     examples: float | None = None
     hardware: Hardware | None = None
+    ramp: bool = False
 
     @property
     def names_a_run(self) -> bool:
@@ -62,6 +64,8 @@ class Question:
 def _checked(name: str, value: Any) -> Any:
     if name == "hardware":
         return value
+    if name == "ramp":
+        return SWITCH.read(name, value)
     if name == "overhead":
         return OVERHEAD.check(name, value)
     if name == "multiple_of":

@@ -138,6 +138,13 @@ def steps_within(size: int | Ramp, examples: int) -> int:
     return size.steps_within(examples) if isinstance(size, Ramp) else examples // size
 
 
+def stage_steps(ramp: Ramp, steps: int) -> dict[Stage, int]:
+    """How many of a run's steps each stage has."""
+    begun = {first: stage for first, stage in ramp.by_step.items() if first < steps}
+    spans = itertools.pairwise([*begun, steps])
+    return {begun[first]: end - first for first, end in spans}
+
+
 def as_list(ramp: Ramp) -> list[dict[str, Any]]:
     """A ramp as JSON data."""
     return [stage._asdict() for stage in ramp.stages]

@@ -4,10 +4,12 @@ import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 
+from cbs_jax.analysis.ramps import FoundRamp
 from cbs_jax.core.answer import Answer, Caveat, NoAnswer
 from cbs_jax.core.hardware import Hardware, Setup
 from cbs_jax.planning import verdict
 from cbs_jax.planning.needs import Needs, contests_among
+from cbs_jax.planning.ramps import PlannedRamp, plan_ramp
 from cbs_jax.planning.setups import Planned, Planner
 from cbs_jax.planning.verdict import Comparison
 
@@ -54,8 +56,8 @@ def decide(answers: Sequence[Answer], hardware: Hardware) -> list[Decision]:
 def _decision(rivals: Sequence[Answer], hardware: Hardware) -> Decision:
     needs = [Needs(answer, rivals) for answer in rivals]
     answers, by_count = [], dict[int, list[Planned]]()
-    for place, own in enumerate(needs):
-        planner = Planner(own, hardware, seed=place)
+    planners = [Planner(own, hardware, seed=place) for place, own in enumerate(needs)]
+    for own, planner in zip(needs, planners, strict=True):
         planned = list(filter(None, map(planner.plan, planner.counts)))
         for each in planned:
             by_count.setdefault(each.setup.devices, []).append(each)
@@ -91,6 +93,9 @@ def _decision(rivals: Sequence[Answer], hardware: Hardware) -> Decision:
     if not frontier:
         setup = _without_timings(answers, overall)
     chosen = setup or paying
+    if rivals[0].question.ramp:
+        devices = chosen.devices if chosen else 1
+        answers = [_with_ramp(*x, devices) for x in zip(answers, needs, planners, strict=True)]
     on_its_devices = (x for x in by_devices if chosen and x.devices == chosen.devices)
     return Decision(
         answers=tuple(answers),
@@ -101,6 +106,18 @@ def _decision(rivals: Sequence[Answer], hardware: Hardware) -> Decision:
         by_devices=tuple(by_devices),
         overall=next(on_its_devices, overall),
     )
+
+
+def _with_ramp(answer: Answer, needs: Needs, planner: Planner, devices: int) -> Answer:
+    """The planned ramp takes the place of any that a study measured."""
+    setup = next((x for x in answer.setups if x.devices == devices), None)
+    warnings = answer.warnings
+    try:
+        planned = plan_ramp(needs, planner, devices, setup)
+    except NoAnswer as reason:
+        planned, warnings = PlannedRamp(), (*warnings, reason.caveat._replace(about="ramp"))
+    others = (part for part in answer.basis if not isinstance(part, FoundRamp))
+    return dataclasses.replace(answer, basis=(*others, planned), warnings=warnings)
 
 
 def _about_needs(needs: Needs) -> Iterator[Caveat]:

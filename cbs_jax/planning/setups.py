@@ -51,6 +51,7 @@ class Planner:
 
     Attributes:
         counts: The numbers of devices to plan for.
+        memory: The most examples that fit on a device, if that is known.
         warnings: What it has found so far that a user should know.
     """
 
@@ -63,7 +64,7 @@ class Planner:
         self._seed = 0 if hardware.timings else seed + 1
         self.counts = hardware.device_counts or sorted({x.devices for x in self._timings})
         timed = max((timing.microbatch_size for timing in self._timings), default=None)
-        self._memory = hardware.microbatch_size or timed
+        self.memory = hardware.microbatch_size or timed
 
     def plan(self, devices: int) -> Planned | None:
         """None if no size that the evidence speaks for divides over so many devices."""
@@ -78,6 +79,17 @@ class Planner:
             kind = "nothing divides" if is_range else "no multiple divides"
             self._warn(kind, devices=devices, smallest=smallest, largest=largest)
         return found
+
+    def microbatch_of(self, share: int) -> int:
+        """The largest that fits, and divides one device's `share` of a batch."""
+        return _within(share, self.memory or share).microbatch_size
+
+    def seconds_a_step(self, devices: int, size: float, microbatch: int | None = None) -> float:
+        """On devices that were timed; by default in as few micro-batches as the timings allow."""
+        times = StepTimes([timing for timing in self._timings if timing.devices == devices])
+        most = min(times.microbatches[-1], microbatch or self.memory or math.inf)
+        accumulation = math.ceil(size / devices / most)
+        return times.at(size / devices / accumulation, accumulation).seconds
 
     def _given_timings(self) -> list[Timing]:
         return timings_for(self._hardware.timings, self._answer.sweep, self._needs.parameters)
@@ -94,7 +106,7 @@ class Planner:
     def _fastest(self, devices: int, timings: Sequence[Timing]) -> Planned | None:
         times = StepTimes(timings) if self._hardware.timings else StepTimes(timings, _OWN_NOISE)
         timed = times.microbatches
-        most = min(timed[-1], self._memory or timed[-1])
+        most = min(timed[-1], self.memory or timed[-1])
         splits = list(self._splits(devices, math.ceil(timed[0] / REACH_BELOW), most, timed))
         sizes = np.array([devices * math.prod(split) for split in splits], float)
         paces = [times.at(*split) for split in splits]
@@ -140,12 +152,12 @@ class Planner:
         size = next(filter(self._setting, in_turn), None)
         if size is None:
             return None
-        split = _within(size // devices, self._memory or size)
+        split = _within(size // devices, self.memory or size)
         if size > (answer.recommended.value or math.inf):
             self._warn("too many devices", devices=devices, limit=answer.recommended.value)
         if self._needs.is_known:
             self._warn("no timings", devices=devices, splits=self._to_time(split))
-        if not self._memory:
+        if not self.memory:
             self._warn("memory unknown")
         return Planned(self._setup(devices, split))
 
@@ -154,8 +166,8 @@ class Planner:
     ) -> None:
         """Names the timings that could change the set-up, or that would pin its hours down."""
         wanted = [split] if pace.least < _DOUBTFUL * pace.seconds else []
-        if split.microbatch_size == timed[-1] < (self._memory or 0):
-            larger = min(self._memory or 0, timed[-1] * max(split.accumulation, 2))
+        if split.microbatch_size == timed[-1] < (self.memory or 0):
+            larger = min(self.memory or 0, timed[-1] * max(split.accumulation, 2))
             is_in_range = devices * larger <= self._needs.size_range[1]
             wanted += [Split(larger, 1)] if is_in_range and self._hardware.microbatch_size else []
         if wanted:
@@ -163,7 +175,7 @@ class Planner:
 
     def _to_time(self, split: Split) -> list[Split]:
         """Two or three timings around a split, from which its neighbours follow too."""
-        size, memory = split.microbatch_size, self._memory or math.inf
+        size, memory = split.microbatch_size, self.memory or math.inf
         larger = (
             Split(2 * size, 1) if 2 * size <= memory else Split(size, max(split.accumulation, 2))
         )

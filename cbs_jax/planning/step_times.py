@@ -68,7 +68,7 @@ class StepTimes:
         self._noise = max(noise, np.median(scatter or [0]))
         self._best_pace = min(x.seconds / x.microbatch_size / x.accumulation for x in timings)
 
-    def at(self, microbatch: int, accumulation: int) -> StepTime:
+    def at(self, microbatch: float, accumulation: int) -> StepTime:
         """For a micro-batch that is no larger than the largest timed."""
         sizes = self.microbatches
         place = int(np.searchsorted(sizes, microbatch))

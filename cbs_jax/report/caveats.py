@@ -123,6 +123,28 @@ _RAMP_WARNINGS = {
         "Every constant size had the one rate. With --lr-scaling tuned, each has its best."
     ),
     "ramp includes the rule": "The factors include the rule {rule}; do not apply it again.",
+    "ramp needs text": (
+        "Use a constant size. Ramps are known to pay only for language models, and have lost on "
+        "others. If this is one, give --tokens-per-example; if not, cbs-jax ramp can measure one."
+    ),
+    "ramp needs adam": (
+        "Use a constant size. Ramps are known to pay only with Adam, AdamW and Muon; cbs-jax ramp "
+        "can measure one for this optimizer."
+    ),
+    "ramp needs a budget": (
+        "Use a constant size. Ramps are known to pay only on a fixed budget, over which the rate "
+        "decays; cbs-jax ramp can measure one for this run."
+    ),
+    "ramp needs a limit": (
+        "Use a constant size. A ramp needs the largest efficient size and the run's data, which "
+        "this evidence does not give."
+    ),
+    "ramp was measured": "Use a constant size. This study measured a ramp, and it did not win.",
+    "ramp has no room": (
+        "Use a constant size. A ramp would have to start far below the largest efficient size, "
+        "{limit:size}, but every batch here is a multiple of {unit}."
+    ),
+    "ramp has few steps": "Use a constant size. A ramp would have under {steps} steps.",
     "ramp scales settings": "Each stage also had its own settings, by the rule {rule}.",
 }
 _LAW_WARNINGS = {

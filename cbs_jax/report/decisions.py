@@ -12,10 +12,11 @@ from cbs_jax.core.hardware import Setup
 from cbs_jax.core.objective import Target
 from cbs_jax.planning.decision import Decision
 from cbs_jax.planning.needs import budget_of
+from cbs_jax.planning.ramps import PlannedRamp
 from cbs_jax.planning.verdict import LEVEL, Comparison
 from cbs_jax.report.caveats import sentence
 from cbs_jax.report.table import ReportTable, Row
-from cbs_jax.report.wording import INTERVAL
+from cbs_jax.report.wording import INTERVAL, warnings_about
 from cbs_jax.text import amount, counted
 
 # A set-up's need of more than its budget is worth a word from this factor on.
@@ -200,6 +201,36 @@ def limit_of(answer: Answer) -> str:
     span = f" ({INTERVAL} {low:.0f} {f'to {high:.0f}' if high else 'or more'})" if low else ""
     least = "at least " * (limit.edge == "upper")
     return f"On any hardware, the {name} is {least}{limit.value:.0f}{span}."
+
+
+def about_ramp(answer: Answer, unit: TimeUnit) -> str:
+    """What its planned ramp takes and saves, or why it has none. Empty if none was asked for."""
+    planned = answer.basis_of(PlannedRamp)
+    if not (planned and planned.ramp):
+        return " ".join(warnings_about(answer, "ramp"))
+    rate = f"the rate that suits a batch of {planned.limit:.0f}"
+    if planned.learning_rate:
+        rate = f"learning rate {planned.learning_rate:.10g}"
+    length, examples = planned.ramp.tokens_per_example, planned.examples or 0
+    data = f"{amount(examples * length)} tokens" if length else f"{examples:,} examples"
+    text = (
+        f"A ramp for {counted(planned.devices or 1, 'device')}, with {rate} times its factors, "
+        f"takes {planned.steps:,} steps on {data}. Its schedule must follow the data, and not the "
+        f"steps. Going by small language models, that is about {planned.steps_saved:.0%} fewer "
+        "steps than a constant size needs for the same loss."
+    )
+    if planned.hours is None or planned.hours_saved is None:
+        return f"{text} It saves time only if a larger batch is faster; --step-times would tell."
+    change = f"{abs(planned.hours_saved):.0%} {'less' if planned.hours_saved >= 0 else 'more'}"
+    text += f" It takes {unit.show(planned.hours)} {unit.name}, {change} than that size."
+    if (planned.hours_accumulating or 0) > _MORE_DATA * planned.hours:
+        text += (
+            f" A trainer that keeps one micro-batch, of {planned.microbatch_size}, takes up to "
+            f"{unit.show(planned.hours_accumulating)}."
+        )
+    if not planned.is_quicker:
+        text += " On these devices the constant set-up reaches its loss as soon, so use that."
+    return text
 
 
 def of_setups(answers: Sequence[Answer], unit: TimeUnit) -> ReportTable:

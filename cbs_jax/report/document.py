@@ -19,6 +19,7 @@ from cbs_jax.core.curves import Estimate
 from cbs_jax.core.run import plain
 from cbs_jax.core.sweep import Sweep
 from cbs_jax.planning.decision import Decision
+from cbs_jax.planning.ramps import PlannedRamp
 from cbs_jax.report import decisions, wording
 
 Document = dict[str, Any]
@@ -40,6 +41,8 @@ def of_answer(answer: Answer) -> Document:
     }
     for part in reversed(answer.basis):  # The first part has the last word.
         document |= _of_basis(part, answer)
+    if planned := answer.basis_of(PlannedRamp):  # Its factors go with its own rate, not a law's.
+        document |= _of_basis(planned, answer)
     return dict(plain(document))
 
 
@@ -124,6 +127,11 @@ def _of_a_pilot(basis: PilotFit, answer: Answer) -> Document:
 @_of_basis.register
 def _of_a_ramp(found: RampComparison, answer: Answer) -> Document:
     return of_ramp(found)
+
+
+@_of_basis.register
+def _of_a_planned_ramp(planned: PlannedRamp, answer: Answer) -> Document:
+    return dict(_value(planned)) if planned.ramp else {"ramp": None}
 
 
 @_of_basis.register

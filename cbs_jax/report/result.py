@@ -18,9 +18,10 @@ from cbs_jax.core.evidence import Evidence
 from cbs_jax.core.hardware import Hardware
 from cbs_jax.core.objective import Target
 from cbs_jax.core.run import COLUMNS, Run, plain
-from cbs_jax.errors import InputError, check_choice, check_count
+from cbs_jax.errors import InputError, check_choice, check_count, option
 from cbs_jax.planning.decision import Decision, decide
 from cbs_jax.planning.exports import TRAINERS, export
+from cbs_jax.planning.ramps import PlannedRamp
 from cbs_jax.report import document, queue, tables, terminal, wording
 from cbs_jax.report.assessments import Assessments, assess_all
 from cbs_jax.report.caveats import sentence
@@ -179,7 +180,7 @@ class Result:
         return result
 
     def export(self, trainer: str, *, devices: int | None = None, label: str | None = None) -> str:
-        """The settings of the set-up to run, as a trainer takes them.
+        """The settings of the set-up to run, or of the plan's ramp, as a trainer takes them.
 
         Args:
           trainer: transformers, lightning, megatron, levanter, maxtext, olmo-core or optax.
@@ -205,7 +206,11 @@ class Result:
         texts = []
         for setup, answer in ((x.setup, x.answer_for(x.setup)) for x in decisions if x.setup):
             fits = all(warning.kind != "memory unknown" for warning in answer.warnings)
-            texts.append(export(trainer, setup, answer.sweep, fits=fits))
+            planned = answer.basis_of(PlannedRamp)
+            if planned and not planned.ramp:
+                reason = " ".join(wording.warnings_about(answer, "ramp"))
+                raise InputError(f"there is no ramp to export, so drop {option('ramp')}. {reason}")
+            texts.append(export(trainer, setup, answer.sweep, fits=fits, ramp=planned))
         return "\n\n".join(texts)
 
     def theory(self, *, epsilon: float | None = None) -> Assessments:

@@ -9,8 +9,9 @@ from cbs_jax.analysis.laws.predicting import LawFit
 from cbs_jax.analysis.laws.unswept import NextLadder
 from cbs_jax.analysis.ramps import FoundRamp, RampComparison
 from cbs_jax.core.answer import Answer
-from cbs_jax.core.ramp import as_text
+from cbs_jax.core.ramp import Ramp, as_text
 from cbs_jax.planning.decision import Decision
+from cbs_jax.planning.ramps import PlannedRamp
 from cbs_jax.report import decisions, tables, wording
 from cbs_jax.report.table import ReportTable, Row
 from cbs_jax.text import amount, encodable, printable
@@ -58,10 +59,13 @@ def plan(
     for answer, own in zip(answers, warnings, strict=True):
         if not answer.setups:
             blocks += _blocks(answer, own)
-            continue
-        table = _indented(decisions.of_setups([answer], unit).about(answer.label).text())
-        lines = [printable(answer.label), table, _paragraph(decisions.limit_of(answer))]
-        blocks.append("\n".join([*lines, *(_paragraph(x, "- ") for x in own)]))
+        else:
+            table = _indented(decisions.of_setups([answer], unit).about(answer.label).text())
+            lines = [printable(answer.label), table, _paragraph(decisions.limit_of(answer))]
+            blocks.append("\n".join([*lines, *(_paragraph(x, "- ") for x in own)]))
+        blocks.append(_paragraph(decisions.about_ramp(answer, unit)))
+        planned = answer.basis_of(PlannedRamp)
+        blocks += _stages(planned.ramp) if planned and planned.ramp else []
     blocks += [decisions.of_verdicts(found).text(), _paragraphs([*shared, *after])]
     for ladder in filter(None, (answer.basis_of(NextLadder) for answer in answers)):
         words = _paragraph(wording.next_ladder(ladder), indent="")
@@ -126,14 +130,17 @@ def _blocks(answer: Answer, warnings: Sequence[str]) -> Iterator[str]:
     yield "\n".join([printable(answer.label), *advice, *(_paragraph(x, "- ") for x in warnings)])
     found = answer.basis_of(FoundRamp)
     if found and found.ramp:
-        rate = f", with --lr {found.learning_rate:.10g}" if found.learning_rate else ""
-        yield _indented(str(found.ramp))
-        yield f"  As a batch size: {as_text(found.ramp)}{rate}"
+        yield from _stages(found.ramp)
     else:
         yield _indented(tables.doublings(answer).text())
     if answer.basis_of(LawFit) and answer.law:
         yield f"{_paragraph(f'The law: {wording.formula(answer)}')}\n{_table('law', answer)}"
         yield f"{_paragraph(wording.backtest_sentence(answer))}\n{_table('backtest', answer)}"
+
+
+def _stages(ramp: Ramp) -> list[str]:
+    rate = f", with --lr {ramp.learning_rate:.10g}" if ramp.learning_rate else ""
+    return [_indented(str(ramp)), f"  As a batch size: {as_text(ramp)}{rate}"]
 
 
 def _table(name: str, answer: Answer) -> str:

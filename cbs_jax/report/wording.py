@@ -242,9 +242,7 @@ def _for_a_ramp(found: FoundRamp, answer: Answer) -> str:
     if found.wins:
         return f"Use this ramp, with {rate}. {measurement(found)}"
     constant = f" {_instruction(answer, found.ramp.tokens_per_example)}" if answer.use else ""
-    return (
-        f"No ramp is shown to win.{constant} The best ramp, below, had {rate}. {measurement(found)}"
-    )
+    return f"No ramp is shown to win.{constant} The ramp below had {rate}. {measurement(found)}"
 
 
 def measurement(found: RampComparison) -> str:

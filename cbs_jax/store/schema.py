@@ -100,7 +100,6 @@ class _Plan(TypedDict, total=False):
 class _Evidence(TypedDict):
     limit: _Positive
     examples: _Positive
-    growth: float
     rates: dict[Annotated[str, msgspec.Meta(pattern=r"^[1-9]\d*$")], _Positive]
     searched: bool
 

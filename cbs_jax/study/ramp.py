@@ -1,6 +1,5 @@
-"""A study that finds a ramp. It starts from a scan in its folder, or else from a search."""
+"""A study that measures a ramp. Its limit comes from a scan in its folder, or else a search."""
 
-import dataclasses
 import itertools
 import json
 import math
@@ -11,25 +10,24 @@ from typing import Any
 import msgspec
 
 from cbs_jax.analysis.fit import fit_sweep
-from cbs_jax.analysis.ramp_shapes import early_growth
-from cbs_jax.analysis.ramps import FoundRamp, find, try_key
+from cbs_jax.analysis.ramps import FoundRamp, find
 from cbs_jax.core.answer import Question
 from cbs_jax.core.evidence import Evidence
 from cbs_jax.core.options import Options
-from cbs_jax.core.ramp import Ramp, as_document
+from cbs_jax.core.ramp import as_document
 from cbs_jax.core.run import Run, Status, constant, digest, plain
 from cbs_jax.errors import InputError, option
 from cbs_jax.report.result import Result
 from cbs_jax.store.folder import write_atomically, writing
 from cbs_jax.study.driver import Driver
 from cbs_jax.study.kind import Needs, Study
-from cbs_jax.study.ramp_search import Baseline, RampSearch, Scope
+from cbs_jax.study.ramp_check import Baseline, Scope, check_ramp
 from cbs_jax.study.requests import Strategy, together
 from cbs_jax.study.search import search_of
 from cbs_jax.study.tuning import Series
 
-# Fresh seeds count from here, and ramps are chosen on so many of the study's own.
-FIRST_FRESH_SEED, CHOOSING_SEEDS = 1000, 2
+# Fresh seeds count from here, and the limit is searched for on so many of the study's own.
+FIRST_FRESH_SEED, SEARCHING_SEEDS = 1000, 2
 _FEWEST_SIZES = 3
 
 
@@ -47,8 +45,10 @@ class RampStudy(Study):
         return Needs(any_ramp=True)
 
     def strategy(self, driver: Driver) -> Strategy[None]:
-        for run in driver.trainer.runs:
-            _check_optimizer(run, driver.trainer.can_branch(run))
+        if any(run.accumulation for run in driver.trainer.runs):
+            raise InputError(
+                "a ramp sets the whole batch; give it the optimizer without accumulation"
+            )
         has_rule = self.options.lr_scaling in ("linear", "sqrt")
         scope = self._scope._replace(has_factors=not (has_rule or driver.trainer.has_eval_params))
         return together([self._find(series, scope, driver) for series in driver.series])
@@ -77,16 +77,8 @@ class RampStudy(Study):
         if not known:
             return
         settings["ramp_evidence"][key] = plain(known | {"searched": searches})
-
-        def note_tried(ramp: Ramp) -> None:
-            runs = (dataclasses.replace(first, ramp=ramp, seed=seed) for seed in scope.seeds)
-            settings["tried_ramps"] = sorted(
-                {*settings.get("tried_ramps", ()), *map(try_key, runs)}
-            )
-
         rates = {int(size): rate for size, rate in known["rates"].items()}
-        baseline = Baseline(known["limit"], known["examples"], known["growth"], rates)
-        yield from RampSearch(series, scope, baseline, note_tried).search()
+        yield from check_ramp(series, scope, Baseline(known["limit"], known["examples"], rates))
 
 
 def _scope(options: Options) -> Scope:
@@ -100,21 +92,10 @@ def _scope(options: Options) -> Scope:
         )
     if len(options.seeds) < 2:
         raise InputError("one seed cannot show that a ramp wins; give at least two")
-    seeds = options.seeds[:CHOOSING_SEEDS]
+    seeds = options.seeds[:SEARCHING_SEEDS]
     fresh = (x for x in range(FIRST_FRESH_SEED, 2**32) if x not in seeds)
     fresh_seeds = [seed for seed, _ in zip(fresh, options.seeds, strict=False)]
     return Scope(options.batch_sizes, stage_sizes, seeds, fresh_seeds, has_factors=True)
-
-
-def _check_optimizer(run: Run, is_traceable: bool) -> None:
-    if run.accumulation:
-        raise InputError("a ramp sets the whole batch; give it the optimizer without accumulation")
-    if not is_traceable:
-        raise InputError(
-            f"{run.optimizer!r} fails on a traced batch_size or total_steps, so it cannot serve "
-            "ramps that are not known beforehand; name it, as in 'optax:adamw(schedule=cosine, "
-            "warmup_examples=1000)', or give your ramps to scan"
-        )
 
 
 def _earlier_runs(first: Run, driver: Driver) -> list[Run]:
@@ -143,13 +124,12 @@ def _baseline(evidence: Evidence, overhead: float) -> dict[str, Any] | None:
     least = min(statistics.fmean(run.sfo for run in runs) for runs in cells.values())
     examples = first.fixed_examples or (1 + overhead) * least
     limit = answer.recommended.value or answer.b_star_measured.value or min(cells)
-    curves = {b: (x[0].curve["steps"], x[0].curve["batch_loss"]) for b, x in cells.items()}
     rates = {
         size: statistics.median_low(run.learning_rate or 0 for run in runs)
         for size, runs in cells.items()
         if first.rate_rule == "tuned"
     }
-    return Baseline(limit, examples, early_growth(curves, examples), rates)._asdict()
+    return Baseline(limit, examples, rates)._asdict()
 
 
 def _replace_file(found: FoundRamp, folder: Path) -> None:

@@ -1,4 +1,4 @@
-"""The workloads for ramps. No method was designed or tuned on those that are held out."""
+"""The workloads for `find_ramp`. None played a part in choosing the ramp's shape."""
 
 import functools
 from collections.abc import Callable
@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import cbs_jax as cbs
 from experiments.suite import problems
+
+RESULTS = Path(__file__).parents[1] / "results" / "ramps"
 
 
 class Workload(NamedTuple):
@@ -18,7 +20,6 @@ class Workload(NamedTuple):
     goal: float  # A loss to reach or, if it is an integer, a fixed budget of examples.
     smallest: int
     largest: int
-    held_out: bool = False
 
     @property
     def options(self) -> dict[str, Any]:
@@ -31,6 +32,15 @@ class Workload(NamedTuple):
             "timing": False,
             "statistics": False,
         } | ({"fixed_examples": self.goal} if isinstance(self.goal, int) else goal)
+
+
+def saving(found: dict[str, Any] | None) -> str:
+    """A comparison's steps saved, with its interval."""
+    if found is None or found["steps_saved"] is None:
+        return "none"
+    saved = "≤ " * (found["steps_saved_edge"] == "upper") + f"{found['steps_saved']:z.0%}"
+    ends = " to ".join(f"{100 * x:z.0f}" for x in found["steps_saved_interval"] or ())
+    return f"{saved} ({ends})" if ends else saved
 
 
 def workloads(cifar10: str, text: Path) -> list[Workload]:
@@ -54,11 +64,7 @@ def workloads(cifar10: str, text: Path) -> list[Workload]:
         Workload("mlp-teacher-sgd", on(problems.teacher), "sgd(lr=0.5)", 40_000, 2, 2048),
         Workload("markov-adam", problems.language_model, "adam(lr=0.01)", 1.5, 4, 1024),
         Workload("mlp-mnist-sgd", on(mnist), "sgd(lr=0.5)", 0.1, 2, 2048),
-        Workload(
-            "deep-transformer-adamw", gpt(32, 32, 2), f"optax:adamw{warm}", 20_000, 2, 512, True
-        ),
-        Workload(
-            "cnn-cifar-momentum", on(photos, "cnn"), "momentum(lr=0.1)", 30_000, 4, 1024, True
-        ),
-        Workload("autoencoder-adam", problems.autoencoder, "adam(lr=0.003)", 4.0, 4, 2048, True),
+        Workload("deep-transformer-adamw", gpt(32, 32, 2), f"optax:adamw{warm}", 20_000, 2, 512),
+        Workload("cnn-cifar-momentum", on(photos, "cnn"), "momentum(lr=0.1)", 30_000, 4, 1024),
+        Workload("autoencoder-adam", problems.autoencoder, "adam(lr=0.003)", 4.0, 4, 2048),
     ]
