@@ -6,8 +6,8 @@ from pathlib import Path
 import cbs_jax as cbs
 
 PUBLIC = """
-Answer Dataset Extrapolation Fit InputError Prediction Problem Ramp RampResult Result Rule Run
-ScanResult SearchResult Statistics adam amsgrad estimate extrapolate find_ramp fit follow_ramp
+Answer Dataset Extrapolation Fit InputError LossTerms Prediction Problem Ramp RampResult Result Rule
+Run ScanResult SearchResult Statistics adam amsgrad estimate extrapolate find_ramp fit follow_ramp
 get_noise_scale get_statistics inverse_sqrt_schedule ladder load load_data load_text
 make_model momentum parallel_sgd plan report scan search sgd step_decay_schedule steps_to_target
 theory track_statistics value_and_grad with_eval_params

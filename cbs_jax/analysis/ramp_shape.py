@@ -3,6 +3,7 @@
 The size grows as the root of the examples seen. `experiments/ramps` has how it was chosen.
 """
 
+import bisect
 import itertools
 import math
 from collections.abc import Sequence
@@ -29,12 +30,12 @@ def rate_factor(size: float, limit: float) -> float:
 
 def ramp_for(limit: float, examples: int, sizes: Sequence[int]) -> Ramp:
     """The ramp over some of those rising `sizes`. It keeps near the limit as far as they allow."""
+    sizes = [size for size in sizes if size <= max(_LARGEST_SHARE * examples, sizes[1])]
     # It needs room on both sides of its typical size.
     typical = min(max(TYPICAL * limit, 1.3 * sizes[0]), sizes[-1] / 1.3)
-    largest = min(REACH * typical, _LARGEST_SHARE * examples)
-    below = [size for size in sizes if size <= typical] or [sizes[0]]
-    near = [size for size in sizes if typical / REACH <= size <= largest]
-    sizes = sorted({below[-1], *near})
+    place = max(bisect.bisect(sizes, typical), 1)
+    near = (size for size in sizes if 1 / REACH <= size / typical <= REACH)
+    sizes = sorted({*sizes[place - 1 : place + 1], *near})
 
     growth, logs = np.log((np.arange(_PLACES) + 0.5) / _PLACES) / 2, np.log(sizes)
     levels = np.linspace(logs[0] - growth.max(), logs[-1] - growth.min(), 2000)

@@ -118,7 +118,7 @@ def find_accumulation(
     microbatch = max(microbatch, 2)  # An axis of length 1 traces differently from any other.
 
     def trace(size: int, shared: bool) -> Any:
-        def loss(variables: Any, totals: list[jax.Array], batch: PyTree) -> jax.Array:
+        def loss(variables: Any, totals: list[jax.Array], batch: PyTree) -> Any:
             own = for_microbatch(model, totals, size / (4 * microbatch) if shared else None)
             params, state, key = variables
             return own.train(params, state, batch, key, None)[0]

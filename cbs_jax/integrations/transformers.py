@@ -44,7 +44,6 @@ class BatchSizeCallback(TrainerCallback):
         loader_size = _loader_size(trainer, replicas)
         if self._ramp:
             self._epochs = RampedEpochs(trainer, self._ramp, loader_size and loader_size * replicas)
-            trainer._run_epoch = self._epochs
         self._meter = Meter(
             model=trainer.model_wrapped,
             optimizers=[trainer.optimizer],
@@ -98,7 +97,7 @@ class BatchSizeCallback(TrainerCallback):
         if self._trainer is not None:
             self._trainer.training_step = self._training_step
         if self._epochs:
-            del self._trainer._run_epoch
+            self._epochs.close()
         self._trainer = self._epochs = None
 
     def _counted_step(self, model: Any, inputs: Any, *others: Any, **named: Any) -> Any:

@@ -8,6 +8,7 @@ import contextlib
 import inspect
 import itertools
 import math
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,7 +22,7 @@ from cbs_jax.integrations.ramping import Follower
 
 
 class RampedEpochs:
-    """Stands in for the trainer's `_run_epoch`. Its first call trains to the end of the run."""
+    """Stands in for the trainer's `_run_epoch` until closed. One call trains the whole run."""
 
     def __init__(self, trainer: Any, ramp: Ramp, microbatch: float | None) -> None:
         if not hasattr(trainer, "_run_epoch"):
@@ -35,8 +36,6 @@ class RampedEpochs:
         accumulation = args.gradient_accumulation_steps
         self._trainer, self._run_epoch = trainer, trainer._run_epoch
         self._epoch_length = len(loader) if has_length(loader) else math.inf
-        # The trainer places a resumed run by its steps, as if all were of the script's size.
-        epochs_done = state.global_step // max(-(-self._epoch_length // accumulation), 1)
         self._follower = Follower(
             ramp,
             [trainer.optimizer],
@@ -48,11 +47,11 @@ class RampedEpochs:
         if args.max_steps <= 0:
             microbatches = int(args.num_train_epochs * self._epoch_length)
         state.max_steps = self._follower.steps_within(microbatches)
-        if epochs_done >= state.num_train_epochs and state.global_step < state.max_steps:
-            raise InputError(
-                "Trainer takes this run for finished, since the ramp has more steps than the "
-                "script; describe the same run with gradient_accumulation_steps=1"
-            )
+        self._finalize = trainer._finalize_training
+        trainer._run_epoch, trainer._finalize_training = self, self._finish
+
+    def close(self) -> None:
+        del self._trainer._run_epoch, self._trainer._finalize_training
 
     def add_update(self) -> None:
         follower, state = self._follower, self._trainer.state
@@ -87,6 +86,16 @@ class RampedEpochs:
             if ends_epoch and not trainer.control.should_training_stop:
                 trainer.control = handler.on_epoch_begin(trainer.args, state, trainer.control)
         trainer.control.should_training_stop = True
+
+    def _finish(self, *arguments: Any) -> Any:
+        """Resumed past the script's last step, the trainer begins no epoch, though data is left."""
+        trainer, known = self._trainer, sys._getframe(1).f_locals
+        if not trainer.control.should_training_stop:
+            trainer.callback_handler.on_epoch_begin(trainer.args, trainer.state, trainer.control)
+            self(
+                **{name: known.get(name) for name in inspect.signature(self._run_epoch).parameters}
+            )
+        return self._finalize(*arguments)
 
     def _microbatches(self, loader: Any, checkpoint: str | None) -> Iterator[Any]:
         """Epoch after epoch, from where the run stands."""

@@ -423,4 +423,4 @@ def _yaml(values: Mapping[str, Any]) -> str:
     import yaml  # Only these two trainers need it.
 
     nested = {name: _known(x) or None if isinstance(x, dict) else x for name, x in values.items()}
-    return yaml.safe_dump(_known(nested), sort_keys=False).rstrip()
+    return str(yaml.safe_dump(_known(nested), sort_keys=False)).rstrip()

@@ -78,7 +78,7 @@ class Needs:
     def central(self, sizes: ArrayLike) -> Floats:
         """The log examples to count on."""
         costs = self._curves.log_examples(sizes) + self._misfit(sizes)
-        return self._examples(costs[None], slice(1))[0]
+        return np.asarray(self._examples(costs[None], slice(1))[0])
 
     def rows(self, sizes: ArrayLike) -> Floats:
         """`central`, and below it `DRAWS` plausible rows."""

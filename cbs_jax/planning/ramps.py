@@ -97,15 +97,15 @@ def _check_kind(answer: Answer) -> None:
         raise NoAnswer("ramp was measured")
     if found and found.wins and isinstance(sweep.objective, FixedData):
         return
+    settings: Mapping[str, Any] = answer.use["hyperparameters"] if answer.use else {}
+    has_budget = answer.basis_of(LawFit) or isinstance(sweep.objective, FixedData)
+    if not has_budget or settings.get("schedule") in ("constant", "inverse-sqrt"):
+        raise NoAnswer("ramp needs a budget")
     if (sweep.tokens_per_example or 1) == 1:
         raise NoAnswer("ramp needs text")
     name = sweep.named_optimizer
     if not _IN_THE_RECORD.fullmatch(name) if name else _NOT_IN_THE_RECORD.search(sweep.name):
         raise NoAnswer("ramp needs adam")
-    settings: Mapping[str, Any] = answer.use["hyperparameters"] if answer.use else {}
-    has_budget = answer.basis_of(LawFit) or isinstance(sweep.objective, FixedData)
-    if not has_budget or settings.get("schedule") in ("constant", "inverse-sqrt"):
-        raise NoAnswer("ramp needs a budget")
 
 
 def _with_hours(planned: PlannedRamp, needs: Needs, planner: Planner, setup: Setup) -> PlannedRamp:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -121,7 +121,7 @@ def recipe_of(setup: Setup, sweep: Sweep, planned: PlannedRamp) -> Recipe:
     return Recipe(setup, settings, name, sweep.tokens_per_example, planned)
 
 
-def is_number(value: Any) -> bool:
+def is_number(value: Any) -> TypeGuard[float]:
     return type(value) in (int, float) and math.isfinite(value)
 
 

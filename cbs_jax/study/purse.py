@@ -46,7 +46,7 @@ class Purse:
         self.probes = probes if not own and (question.parameters or question.tokens) else []
         options = probes[0].options
         tuned, held = allotting.RUNS, _HELD_RUNS
-        self._shares = allotting.SHARES
+        self._shares: tuple[float, ...] = allotting.SHARES
         if options.queue:  # Its rounds are slow, so it has one rung.
             tuned, held, self._shares = _RUNS_IN_A_QUEUE, _HELD_RUNS_IN_A_QUEUE, self._shares[-1:]
         runs = tuned if options.lr_scaling == "tuned" else held

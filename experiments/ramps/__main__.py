@@ -9,7 +9,8 @@ from experiments.ramps.workloads import workloads
 
 def markdown() -> str:
     tables = (
-        language.markdown("`plan`", "From a ladder", "Seesaw"),
+        language.markdown("`plan`", "Seesaw"),
+        language.markdown(*language.OF_A_LADDER),
         language.markdown("OLMo-core", "Levanter", "MaxText"),
         checks.markdown(),
     )

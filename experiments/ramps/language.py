@@ -30,6 +30,7 @@ from experiments.spend.training import Runs
 SEEDS, FIRST_SIZE, SHORTER = (1, 2, 3), 32, 1.2
 # The ladder's two rungs have the run's data divided by these.
 RUNGS = 64, 16
+OF_A_LADDER = "Beside the ladder's rates", "Beside the best rates"
 _OF_SPEND = {workload.name: workload for workload in workloads.WORKLOADS}
 MODELS = [
     _OF_SPEND["c-transformer"]._replace(examples=48_000),
@@ -68,7 +69,7 @@ class Case:
         return {
             "limit": limit,
             "`plan`": self._compared(ramp, rate),
-            "From a ladder": self._from_a_ladder(),
+            **self._from_a_ladder(),
             "Seesaw": self._seesaw(limit),
             "OLMo-core": self._compared(trainer_ramps.with_root_rule(ramp, examples), rate),
             "Levanter": self._by_steps(ramp, rate),
@@ -89,7 +90,7 @@ class Case:
         rows = [row(*setting, loss) for setting, loss in self._tried.items()]
         return [*rows, row(self._best, self._rates[self._best], self._shorter, SHORTER)]
 
-    def _from_a_ladder(self) -> dict[str, Any] | None:
+    def _from_a_ladder(self) -> dict[str, Any]:
         width, length = self._workload.widths[-1], self._workload.tokens_per_example or 0
 
         def train(trial: Any) -> Iterator[dict[str, float]]:
@@ -101,8 +102,17 @@ class Case:
         budgets = [self._examples // factor for factor in RUNGS]
         study: dict[str, Any] = {"learning_rates": self._workload.rate, "examples": self._examples}
         ladder = cbs.ladder(lambda _: train, fixed_examples=budgets, **study)
-        ramp = cbs.plan(ladder, ramp=True).groups[0].ramp
-        return ramp and self._compared(ramp, ramp.learning_rate)
+        (answer,) = cbs.plan(ladder, ramp=True).groups
+        if not answer.ramp:
+            return dict.fromkeys(OF_A_LADDER)
+        # Without the ramp, its user would train one of these sizes at the ladder's rate for it.
+        nearest = 2 ** round(math.log2(answer.recommended.value or 1))
+        settings = filter(None, (answer.setting(x) for x in (nearest // 4, nearest // 2, nearest)))
+        advised = {x["batch_size"]: x["learning_rate"] or 0 for x in settings if x["batch_size"]}
+        return {
+            name: self._compared(answer.ramp, answer.ramp.learning_rate, rates=rates)
+            for name, rates in zip(OF_A_LADDER, (advised, self._rates), strict=True)
+        }
 
     def _seesaw(self, limit: float) -> dict[str, Any]:
         """Where the rate would have halved, the size doubles and the rate falls by √2 instead."""
@@ -123,7 +133,11 @@ class Case:
         sizes = cbs.Ramp({stage.examples: stage.batch_size for stage in ramp.stages})
         return self._compared(sizes, float(f"{peak * rate:.4g}"), f"{style}:{warmup}:{decay}")
 
-    def _compared(self, ramp: cbs.Ramp, rate: float, schedule: str = "") -> dict[str, Any]:
+    def _compared(
+        self, ramp: cbs.Ramp, rate: float, schedule: str = "", rates: dict[int, float] | None = None
+    ) -> dict[str, Any]:
+        """Beside the constant sizes at these `rates`; by default at their best."""
+
         def runs(sizes: int | cbs.Ramp, rate: float, schedule: str = "") -> list[cbs.Run]:
             own: dict[str, Any] = {"status": Status.COMPLETED, "fixed_examples": self._examples}
             own |= {"ramp": sizes} if isinstance(sizes, cbs.Ramp) else {}
@@ -133,7 +147,7 @@ class Case:
                 for seed, loss in zip(SEEDS, losses, strict=True)
             ]
 
-        constants = {size: runs(size, own) for size, own in self._rates.items()}
+        constants = {size: runs(size, own) for size, own in (rates or self._rates).items()}
         found = compare(runs(ramp, rate, schedule), constants, FixedData(self._examples))
         return {name: x for name, x in document.of_ramp(found).items() if "saved" in name}
 

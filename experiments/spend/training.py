@@ -86,8 +86,8 @@ class Runs:
         shapes = (16, 4, 1) if self.workload.tokens_per_example else (64, 16, 4, 1)
         init, train, evaluate = self._programs(run.width)
         seen, test = self._arrays
-        sizes, rates = run.updates()
-        rates = jnp.asarray(np.pad(rates, (0, _MOST_STEPS - len(rates))))
+        sizes, own = run.updates()
+        rates = jnp.asarray(np.pad(own, (0, _MOST_STEPS - len(own))))
         carry = init(jax.random.key(run.seed), test[0][:1], rates)
         start = int(np.random.default_rng(run.seed).integers(len(seen[0])))
         for size, stage in itertools.groupby(sizes.tolist()):

@@ -1,5 +1,6 @@
 """Under torchrun, this trains several runs, and each rank notes what it saw in each."""
 
+import contextlib
 import json
 import math
 import os
@@ -47,6 +48,17 @@ for case, settings in CASES.items():
     callback = lightning.BatchSizeCallback(every=20)
     _, model = with_lightning.fit(OUT / name, callback, devices=2, strategy="ddp", **settings)
     notes[name] = {"seen": model.seen, "loss": with_lightning.loss_on(model)}
+
+
+RAMP = {0: 8, 24: 24}
+trainer = with_transformers.make(OUT.parent / "ramp", transformers.BatchSizeCallback(ramp=RAMP))
+with contextlib.redirect_stdout(sys.stderr):
+    trainer.train()
+    other, model = with_lightning.fit(
+        OUT.parent / "ramp", lightning.BatchSizeCallback(ramp=RAMP), devices=2, strategy="ddp"
+    )
+notes["ramps"] = [trainer.state.global_step, len(trainer.model.seen)]
+notes["ramps"] += [other.global_step, len(model.seen)]
 
 
 class Unsplit(with_lightning.Model):

@@ -75,6 +75,11 @@ def test_ranks_that_share_their_examples_count_them_once(two_ranks, lines_in):
     assert last["devices"] == 2
 
 
+def test_a_ramps_sizes_count_both_ranks(two_ranks):
+    # Of 11 × 16 examples, three updates take 8 each, and six take 24.
+    assert [rank["ramps"] for rank in two_ranks[1]] == [[9, 21, 9, 21]] * 2
+
+
 def test_one_rank_prints_and_writes(two_ranks, lines_in):
     folder, _, printed = two_ranks
     assert len(list(folder.rglob("*.jsonl"))) == 8

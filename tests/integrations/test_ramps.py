@@ -1,16 +1,11 @@
 """Both callbacks follow a ramp in real runs, as the optimizer itself sees them."""
 
-import lightning
+import dataclasses
+
 import numpy as np
 import pytest
-import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
-from torch.utils.data import DataLoader
 
 import cbs_jax as cbs
-from cbs_jax.integrations import lightning as for_lightning
-from cbs_jax.integrations import transformers as for_transformers
-from tests.integrations import with_transformers
 
 pytestmark = pytest.mark.slow
 
@@ -26,6 +21,9 @@ RATES = 0.05 * (1 - SEEN // 8 / 14) * FACTORS
 @pytest.fixture
 def updates():
     """For each step of any optimizer: its rate, its gradient and the weights after it."""
+    import torch
+    from torch.optim.optimizer import register_optimizer_step_post_hook
+
     found = []
 
     def note(optimizer, *_):
@@ -41,38 +39,10 @@ def updates():
     hook.remove()
 
 
-class Module(lightning.LightningModule):
-    """The gradient of its one weight is the mean of the batch."""
+def fit(folder, *callbacks, ramp=RAMP, **settings):
+    from tests.integrations import ramped_lightning
 
-    def __init__(self):
-        super().__init__()
-        self.weight, self.seen, self.sizes = torch.nn.Parameter(torch.zeros(())), [], []
-
-    def training_step(self, batch):
-        self.seen += batch.tolist()
-        return self.weight * batch.mean()
-
-    def validation_step(self, batch):
-        return self.weight * batch.mean()
-
-    def on_before_optimizer_step(self, optimizer):
-        self.sizes.append(len(self.seen) - sum(self.sizes))
-
-    def configure_optimizers(self):
-        optimizer = torch.optim.SGD(self.parameters(), 0.05)
-        schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, total_iters=14)
-        return [optimizer], [{"scheduler": schedule, "interval": "step"}]
-
-
-def fit(folder, *callbacks, ramp=RAMP, checkpoint=None, **settings):
-    module, data = Module(), DataLoader(torch.arange(38.0), 2)
-    trainer = lightning.Trainer(
-        default_root_dir=folder,
-        callbacks=[for_lightning.BatchSizeCallback(ramp=ramp), *callbacks],
-        **{"accumulate_grad_batches": 4, "max_steps": 14, "logger": False} | settings,
-    )
-    trainer.fit(module, data, data, ckpt_path=checkpoint)
-    return trainer, module
+    return ramped_lightning.fit(folder, ramp, *callbacks, **settings)
 
 
 def test_lightning_has_the_planned_batches_and_rates(tmp_path, updates):
@@ -81,15 +51,15 @@ def test_lightning_has_the_planned_batches_and_rates(tmp_path, updates):
     assert module.sizes == SIZES
     assert rates == pytest.approx(RATES)
     means = [np.mean(batch) for batch in np.split(np.array(module.seen), SEEN[1:])]
-    assert torch.cat(gradients).tolist() == pytest.approx(means)
+    assert list(map(float, gradients)) == pytest.approx(means)
     assert (trainer.max_steps, trainer.accumulate_grad_batches) == (14, 4)
 
 
 @pytest.mark.parametrize("step", [5, 11, 18])
 def test_lightning_resumes_in_its_stage(tmp_path, updates, step):
-    saving = lightning.pytorch.callbacks.ModelCheckpoint(
-        tmp_path, "{step}", every_n_train_steps=1, save_top_k=-1
-    )
+    from lightning.pytorch.callbacks import ModelCheckpoint
+
+    saving = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=1, save_top_k=-1)
     fit(tmp_path, saving)
     updates.clear()
     _, module = fit(tmp_path / "again", checkpoint=tmp_path / f"step={step}.ckpt")
@@ -104,7 +74,12 @@ def test_lightning_keeps_a_scripts_epochs(tmp_path):
 
 def train(folder, ramp=RAMP, checkpoint=None, **settings):
     """The trainer, and the examples of each update."""
-    callback, sizes = for_transformers.BatchSizeCallback(ramp=ramp), []
+    from torch.optim.optimizer import register_optimizer_step_post_hook
+
+    from cbs_jax.integrations.transformers import BatchSizeCallback
+    from tests.integrations import with_transformers
+
+    callback, sizes = BatchSizeCallback(ramp=ramp), []
     usual = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4, "max_steps": 14}
     trainer = with_transformers.make(folder, callback, **usual | settings)
 
@@ -135,18 +110,18 @@ def test_a_ramp_of_one_stage_is_the_scripts_run_at_that_size(tmp_path, updates):
     train(tmp_path, ramp=None, **plain)
     train(tmp_path, ramp="0:8", **plain | {"max_steps": 16, "gradient_accumulation_steps": 1})
     assert len(updates) == 8
-    torch.testing.assert_close(updates[7][2], updates[3][2])
+    np.testing.assert_allclose(updates[7][2], updates[3][2], rtol=1e-6)
 
 
 @pytest.mark.parametrize("step", [5, 11, 18])
 def test_transformers_resumes_exactly(tmp_path, updates, step):
-    script = {"max_steps": 56, "gradient_accumulation_steps": 1}
-    train(tmp_path, save_strategy="steps", save_steps=1, **script)
+    train(tmp_path, save_strategy="steps", save_steps=1)
     whole = updates[step:]
     updates.clear()
-    _, sizes = train(tmp_path, checkpoint=str(tmp_path / f"checkpoint-{step}"), **script)
+    _, sizes = train(tmp_path, checkpoint=str(tmp_path / f"checkpoint-{step}"))
     assert sizes == SIZES[step:]
-    torch.testing.assert_close(updates, whole)
+    assert [rate for rate, *_ in updates] == pytest.approx(RATES[step:])
+    np.testing.assert_array_equal(updates[-1][2], whole[-1][2])
 
 
 def test_transformers_keeps_a_scripts_epochs(tmp_path):
@@ -160,3 +135,25 @@ def test_a_ramp_that_cannot_be_followed_is_refused(tmp_path, run):
     cbs.Ramp({0: 2}, learning_rate=0.1).save(tmp_path / "ramp.json")
     with pytest.raises(ValueError, match="learning rate 0.1, not 0.05"):
         run(tmp_path, ramp=tmp_path / "ramp.json")
+
+
+def test_the_exports_follow_the_plans_ramp(tmp_path, monkeypatch):
+    from tests.integrations import ramped_lightning, with_transformers
+    from tests.planning import test_ramps as planning
+
+    monkeypatch.chdir(tmp_path)
+    short = {"ramp": RAMP, "microbatch_size": 1, "examples": 106}
+    planned, found = dataclasses.replace(planning.PLANNED, **short), {}
+    exec(planning.exported("transformers", ramp=planned), found)
+    args = dataclasses.replace(found["args"], per_device_train_batch_size=2)  # One device, not two.
+    model, data = with_transformers.Model(), with_transformers.texts(38, seed=0)
+    trainer = with_transformers.Trainer(
+        model, args, train_dataset=data, callbacks=found["callbacks"]
+    )
+    assert (trainer.train().global_step, 2 * len(model.seen)) == (len(SIZES), 106)
+
+    exec(planning.exported("lightning", ramp=planned), found)
+    settings = found["trainer_settings"] | {"devices": 1}
+    module, data = ramped_lightning.Module(), ramped_lightning.DataLoader(np.arange(38.0), 2)
+    ramped_lightning.lightning.Trainer(**settings).fit(module, data)
+    assert module.sizes == SIZES

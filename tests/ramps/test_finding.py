@@ -1,3 +1,4 @@
+import contextlib
 import dataclasses
 import json
 from pathlib import Path
@@ -7,13 +8,13 @@ import optax
 import pytest
 
 import cbs_jax as cbs
-from cbs_jax.analysis.ramp_shapes import RampShape, early_growth, ramp_of
+from cbs_jax.analysis.ramp_shape import ramp_for
 from cbs_jax.analysis.ramps import FoundRamp
 from cbs_jax.core.curves import Estimate
 from cbs_jax.core.objective import FixedData
 from cbs_jax.core.scaling import RateGrid
 from cbs_jax.study.ramp import _replace_file
-from cbs_jax.study.ramp_search import Baseline, RampSearch, Scope
+from cbs_jax.study.ramp_check import Baseline, Scope, check_ramp
 from cbs_jax.study.tuning import Series
 from cbs_jax.trainers.compiled.trainer import CompiledTrainer
 from tests.made_up import ended_at, with_runs
@@ -27,50 +28,28 @@ def problem():
 """
 
 
-@pytest.mark.parametrize("seed", range(10))
-def test_a_shape_grows_through_the_given_sizes_and_takes_the_steps_of_its_typical_one(seed):
-    rng = np.random.default_rng(seed)
-    shape, typical = RampShape(*rng.uniform(0.1, 0.5, 3)), rng.uniform(10, 100)
-    ramp = ramp_of(shape, SIZES, examples := int(rng.integers(50_000, 10**6)), typical)
-    _, sizes, factors = np.transpose(ramp.stages)
-    assert (np.diff(sizes) > 0).all()
-    assert set(sizes) <= set(SIZES)
-    assert factors == pytest.approx((sizes / typical) ** shape.rate_power, rel=0.005)
-    assert ramp.steps_within(examples) == pytest.approx(examples / typical, rel=0.05)
-    assert 0 <= examples - ramp.examples_at(ramp.steps_within(examples)) < sizes[0]
-    assert tuple(ramp.by_step.values()) == ramp.stages
-
-
-@pytest.mark.parametrize("power", [0.5, 0.8])
-def test_the_growth_is_half_that_of_the_critical_size_in_the_curves(power):
-    least, curves = np.geomspace(10, 10**6, 300), {}
-    for size in np.unique(np.geomspace(1, 4000, 60).astype(int)):
-        examples = least * (1 + size / (1000 * (least / 10**6) ** power))
-        curves[size] = examples / size, least**-0.3
-    assert early_growth(curves, 10**6) == pytest.approx(power / 2, abs=0.03)
-
-
-def test_it_chooses_on_the_first_seeds_and_measures_on_fresh_ones_until_it_is_bracketed():
-    def loss(spec):
-        """A ramp does as well as a constant 6, and every best rate is 0.4."""
-        size, rate = 6 if spec.ramp else spec.batch_size, spec.learning_rate
-        return 1 + 0.01 * size + np.log(rate / 0.4) ** 2
-
+@pytest.mark.parametrize(
+    ("equal", "sizes"), [(24, {16, 32, 64}), (12, {8, 16, 32, 64}), (3, {8, 16, 32, 64})]
+)
+def test_it_measures_on_fresh_seeds_until_it_is_bracketed_or_has_15_runs(equal, sizes):
     def outcome(spec):
-        return ended_at(spec.batch_size, loss(spec), spec.learning_rate, spec.seed)
+        loss = 1 + 0.01 * (equal if spec.ramp else spec.batch_size)
+        run = ended_at(spec.batch_size, loss, spec.learning_rate, spec.seed)
+        return dataclasses.replace(run, ramp=spec.ramp)
 
-    scope = Scope(SIZES, SIZES[1:], [0, 1], [7, 8], has_factors=True)
+    scope = Scope(SIZES, SIZES[1:], [0, 1], [7, 8, 9], has_factors=True)
     series = Series(FixedData(10**5), rate_at=lambda size: 1, grid=RateGrid((1,)))
-    strategy = RampSearch(series, scope, Baseline(30, 10**5, 0.3, {8: 0.1, 64: 0.2}), id).search()
+    strategy = check_ramp(series, scope, Baseline(32, 10**5, {8: 0.1, 128: 0.4}))
     asked, runs = [], None
-    with pytest.raises(StopIteration) as end:  # noqa: PT012
+    with contextlib.suppress(StopIteration):
         while True:
             asked += (wanted := strategy.send(runs))
-            runs = {x: dataclasses.replace(outcome(x), ramp=x.ramp) for x in wanted}
-    fresh = [x for x in asked if x.seed > 1]
-    assert {x._replace(seed=0) for x in fresh if x.ramp} == {end.value.value}
-    assert {x.batch_size for x in fresh if not x.ramp} == {4, 8, 16, 32, 64}
-    assert all(x.learning_rate == pytest.approx(0.4, rel=0.01) for x in fresh)
+            runs = {spec: outcome(spec) for spec in wanted}
+    assert ({x.seed for x in asked}, len(asked)) == ({7, 8, 9}, 3 + 3 * len(sizes))
+    assert {x.batch_size for x in asked if not x.ramp} == sizes
+    assert {(x.ramp, x.learning_rate) for x in asked if x.ramp} == {
+        (ramp_for(32, 10**5, SIZES), 0.2)
+    }
 
 
 @pytest.mark.slow
@@ -83,7 +62,7 @@ def test_the_command_starts_from_a_scan_reports_fresh_seeds_and_repeats_itself(c
     code, out, err = cli("ramp", *study.split(), "--multiple-of", 4, "--json")
     assert code == 0, err
     (group,), runs = json.loads(out)["groups"], cbs.load("out").runs
-    assert all(x.ramp or x.seed >= 1000 for x in runs if x.run_id not in scanned)
+    assert all(x.seed >= 1000 for x in runs if x.run_id not in scanned)
 
     ramp, own = cbs.Ramp(group["ramp"]), [x for x in runs if x.ramp and x.seed >= 1000]
     assert all(stage.batch_size % 4 == 0 for stage in ramp.stages)
@@ -99,18 +78,19 @@ def test_the_command_starts_from_a_scan_reports_fresh_seeds_and_repeats_itself(c
     assert group["examples_to_measure"] == sum(x.sfo for x in runs if x.seed >= 1000)
     (shown,) = cbs.fit("out").ramps
     assert shown.steps_saved.value == group["steps_saved"]
-    # Only the seeds that chose it are left out, and only for that optimizer.
     result = cbs.load("out")
     others = [dataclasses.replace(x, optimizer="other", seed=x.seed - 1000) for x in own]
     assert len(with_runs(result, runs + others).ramps) == 2
     page = Path("out/report.html").read_text()
     for text in page, cli("fit", "out")[1], str(cbs.load("out")):
-        assert ("Use this ramp" in text, "Use batch size" in text) == (True, False)
+        assert ("Use this ramp" in text) == ("Use batch size" not in text) == group["wins"]
 
-    assert "a ramp from" in repr(result)
-    assert (result.to_frame()["ramp"].notna().all(), len(result.to_frame("ramps"))) == (True, 1)
-    coarser = cbs.fit("out", multiple_of=64)
-    assert ("Use this ramp" in str(coarser), "no multiples of 64" in str(coarser)) == (False, True)
+    assert (
+        ("a ramp from" in repr(result)) == result.to_frame()["ramp"].notna().all() == group["wins"]
+    )
+    assert len(result.to_frame("ramps")) == 1
+    coarser = " ".join(str(cbs.fit("out", multiple_of=128)).split())
+    assert ("Use this ramp" in coarser, "no multiples of 128" in coarser) == (False, True)
 
     monkeypatch.delattr(CompiledTrainer, "prepare")
     again = json.loads(cli("ramp", *study.split(), "--multiple-of", 4, "--json")[1])
@@ -162,17 +142,21 @@ def test_the_tuned_runs_of_its_search_serve_again_and_are_counted_once():
         ({"dry_run": True}, "use dry_run with scan"),
         ({"problem": lambda spec: []}, "for your own trainer, use search"),
         ({"optimizers": optax.MultiSteps(optax.sgd(0.1), 2)}, "without accumulation"),
-        (
-            {
-                "optimizers": lambda total_steps: optax.sgd(
-                    optax.cosine_decay_schedule(1, total_steps)
-                )
-            },
-            "traced batch_size or total_steps",
-        ),
     ],
 )
 def test_a_search_that_could_not_find_a_ramp_is_refused(changes, words):
     study = {"problem": regression(), "optimizers": "sgd", "batch_sizes": [2, 4, 8], "target": 0.1}
     with pytest.raises(cbs.InputError, match=words):
         cbs.find_ramp(**study | changes)
+
+
+@pytest.mark.slow
+def test_a_factory_on_optaxs_schedules_gets_the_named_optimizers_result():
+    def factory(learning_rate, total_steps):
+        return optax.adam(optax.cosine_decay_schedule(learning_rate, total_steps))
+
+    study = {"batch_sizes": [4, 8, 16, 32, 64], "fixed_examples": 1920, "lr_scaling": "none"}
+    study |= {"learning_rates": 0.05, "statistics": False, "timing": False}
+    own, named = (cbs.find_ramp(regression(), x, **study).groups[0] for x in (factory, "adam"))
+    assert (own.ramp, own.steps) == (named.ramp, named.steps)
+    assert own.loss == pytest.approx(named.loss, rel=0.01)
