@@ -14,7 +14,7 @@ import torch
 
 from cbs_jax.integrations.lightning_ramp import RampedLoop
 from cbs_jax.integrations.meter import Meter, checked_every, count_batch, replaced, warn
-from cbs_jax.integrations.ramping import as_ramp
+from cbs_jax.integrations.ramping import as_ramp, check_resumable
 
 # Each package has a Callback of its own, and the script may not have imported either yet.
 _BASES: list[Any] = []
@@ -51,7 +51,7 @@ class BatchSizeCallback(*_BASES):  # type: ignore[misc]
         self._saved: dict[str, Any] = {}
 
     def state_dict(self) -> dict[str, Any]:
-        return self._saved
+        return self._saved | (self._loop.follower.state if self._loop else {})
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._saved = state_dict
@@ -72,8 +72,10 @@ class BatchSizeCallback(*_BASES):  # type: ignore[misc]
         loader_size = _loader_size(trainer.fit_loop._combined_loader.flattened)
         self._release(trainer)
         max_steps = trainer.estimated_stepping_batches if module.automatic_optimization else -1
-        if self._ramp:
-            self._loop = RampedLoop(trainer, self._ramp, loader_size and loader_size * replicas)
+        check_resumable(self._ramp, trainer.global_step, saved)
+        if self._ramp and not trainer.fast_dev_run:
+            microbatch = loader_size and loader_size * replicas
+            self._loop = RampedLoop(trainer, self._ramp, microbatch, saved)
             max_steps = trainer.max_steps
         is_timed = getattr(trainer, "_val_check_time_interval", None)
         has_cadence = trainer.enable_validation and (is_timed or trainer.val_check_interval != 1)
@@ -92,6 +94,7 @@ class BatchSizeCallback(*_BASES):  # type: ignore[misc]
             max_steps=max_steps if max_steps > 0 else math.nan,
             seed=float(os.environ.get("PL_GLOBAL_SEED", "nan")),
             saved=saved,
+            size_varies=bool(self._ramp),
         )
 
     def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, *_: Any) -> None:
@@ -154,6 +157,7 @@ class BatchSizeCallback(*_BASES):  # type: ignore[misc]
         """Undoes what a ramp has changed."""
         if self._loop:
             self._loop.close()
+            self._saved = self.state_dict()
         if self._script_steps is not None:
             trainer.fit_loop.epoch_loop.max_steps = self._script_steps
         self._loop = self._script_steps = None

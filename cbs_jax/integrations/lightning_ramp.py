@@ -12,13 +12,13 @@ from typing import Any
 from cbs_jax.core.ramp import Ramp
 from cbs_jax.errors import InputError
 from cbs_jax.integrations.meter import replaced
-from cbs_jax.integrations.ramping import Follower
+from cbs_jax.integrations.ramping import Follower, Script
 
 
 class RampedLoop:
     """Changes the trainer until it is closed."""
 
-    def __init__(self, trainer: Any, ramp: Ramp, microbatch: float | None) -> None:
+    def __init__(self, trainer: Any, ramp: Ramp, microbatch: float | None, saved: Any) -> None:
         is_scheduled = any("GradientAccumulationSched" in str(type(x)) for x in trainer.callbacks)
         if trainer.strategy.handles_gradient_accumulation or is_scheduled:
             raise InputError("a ramp sets the accumulation, so no strategy or other callback may")
@@ -26,18 +26,14 @@ class RampedLoop:
             raise InputError("a ramp needs automatic optimization")
         loop, accumulation = trainer.fit_loop.epoch_loop, trainer.accumulate_grad_batches
         self._trainer, self._taken = trainer, 0
-        self._follower = Follower(
-            ramp,
-            trainer.optimizers,
-            step=trainer.global_step,
-            microbatch=microbatch,
-            accumulation=accumulation,
-        )
         by_steps = trainer.max_steps * accumulation if trainer.max_steps >= 0 else math.inf
         has_epochs = (trainer.max_epochs or 0) > 0
         by_epochs = trainer.max_epochs * trainer.num_training_batches if has_epochs else math.inf
-        microbatches = min(by_steps, by_epochs)
-        steps = self._follower.steps_within(int(microbatches)) if microbatches < math.inf else -1
+        steps = trainer.estimated_stepping_batches
+        microbatches = by_steps if steps == trainer.max_steps else by_epochs
+        script = Script(microbatch, accumulation, min(microbatches, by_epochs), steps)
+        self.follower = Follower(ramp, script, trainer.optimizers, trainer.global_step, saved)
+        steps = self.follower.last_step
 
         optimization = loop.automatic_optimization
         zero_grad_at = optimization._make_zero_grad_fn
@@ -55,9 +51,10 @@ class RampedLoop:
 
     def start_microbatch(self) -> None:
         self._taken = self._taken + 1 if self._should_accumulate() else 1
-        self._trainer.accumulate_grad_batches = self._follower.accumulation
+        self._trainer.accumulate_grad_batches = self.follower.accumulation
 
     def close(self) -> None:
+        self.follower.close()
         self._changes.close()
 
     def _should_accumulate(self) -> bool:
@@ -66,7 +63,7 @@ class RampedLoop:
     def _update_lr_schedulers(self, interval: str, update_plateau_schedulers: bool) -> None:
         update = functools.partial(self._update_schedules, interval, update_plateau_schedulers)
         if interval == "epoch" or update_plateau_schedulers:
-            with self._follower.without_factor():
+            with self.follower.without_factor():
                 update()
         elif not self._should_accumulate():
-            self._follower.add_update(update)
+            self.follower.add_update(update)

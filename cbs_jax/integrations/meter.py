@@ -45,6 +45,7 @@ class Meter:
     max_steps: float
     seed: float
     saved: Mapping[str, float]  # The `totals` that a checkpoint kept.
+    size_varies: bool = False  # If so, a line has the size of the latest update.
 
     def __post_init__(self) -> None:
         start = math.nan if self.step else 0
@@ -53,7 +54,9 @@ class Meter:
         self._peak_rate = max(self.saved.get("learning_rate", 0), highest_rate(self.optimizers))
         self._reported = self.step
         self._microbatches: list[tuple[float, Any, Any]] = []
-        self._shapes: deque[tuple[float, float, float]] = deque(maxlen=25)
+        self._shapes: deque[tuple[float, float, float]] = deque(
+            maxlen=1 if self.size_varies else 25
+        )
         self._are_rows_examples: bool | None = None
         self._starts_epoch = self.step == 0
         self._loss_sum = self._loss_count = self._updates_without_loss = 0

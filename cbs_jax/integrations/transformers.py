@@ -8,7 +8,7 @@ from typing import Any
 from transformers import Trainer, TrainerCallback
 
 from cbs_jax.integrations.meter import Meter, checked_every, count_batch, replaced, warn
-from cbs_jax.integrations.ramping import as_ramp
+from cbs_jax.integrations.ramping import as_ramp, check_resumable
 from cbs_jax.integrations.transformers_ramp import RampedEpochs
 
 
@@ -42,6 +42,8 @@ class BatchSizeCallback(TrainerCallback):
             per_replica = trainer._train_batch_size * args.gradient_accumulation_steps
             replicas = trainer.get_total_train_batch_size(args) // per_replica
         loader_size = _loader_size(trainer, replicas)
+        saved = state.stateful_callbacks.get("cbs_jax", {})
+        check_resumable(self._ramp, state.global_step, saved)
         if self._ramp:
             self._epochs = RampedEpochs(trainer, self._ramp, loader_size and loader_size * replicas)
         self._meter = Meter(
@@ -59,7 +61,8 @@ class BatchSizeCallback(TrainerCallback):
             step=state.global_step,
             max_steps=state.max_steps,
             seed=args.seed,
-            saved=state.stateful_callbacks.get("cbs_jax", {}),
+            saved=saved,
+            size_varies=bool(self._ramp),
         )
         self._trainer, self._training_step = trainer, trainer.training_step
         trainer.training_step = self._counted_step
@@ -73,7 +76,8 @@ class BatchSizeCallback(TrainerCallback):
         has_run_out = getattr(given["train_dataloader"], "end_of_dataloader", False)
         self._meter.add_update(ends_epoch=has_run_out or state.epoch % 1 == 0)
         # Checkpoints keep this. ExportableState would fail on one that was made without it.
-        state.stateful_callbacks["cbs_jax"] = self._meter.totals
+        of_the_ramp = self._epochs.follower.state if self._epochs else {}
+        state.stateful_callbacks["cbs_jax"] = self._meter.totals | of_the_ramp
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         if self._trainer is None:

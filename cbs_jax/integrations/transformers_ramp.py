@@ -18,7 +18,7 @@ from transformers.trainer_utils import has_length
 from cbs_jax.core.ramp import Ramp
 from cbs_jax.errors import InputError
 from cbs_jax.integrations.meter import replaced
-from cbs_jax.integrations.ramping import Follower
+from cbs_jax.integrations.ramping import Follower, Script
 
 
 class RampedEpochs:
@@ -36,32 +36,33 @@ class RampedEpochs:
         accumulation = args.gradient_accumulation_steps
         self._trainer, self._run_epoch = trainer, trainer._run_epoch
         self._epoch_length = len(loader) if has_length(loader) else math.inf
-        self._follower = Follower(
-            ramp,
-            [trainer.optimizer],
-            step=state.global_step,
-            microbatch=microbatch,
-            accumulation=accumulation,
-        )
         microbatches = state.max_steps * accumulation
         if args.max_steps <= 0:
             microbatches = int(args.num_train_epochs * self._epoch_length)
-        state.max_steps = self._follower.steps_within(microbatches)
+        # Accelerate knows it of a loader that a subclass made, too.
+        microbatch = microbatch or getattr(loader, "total_batch_size", None)
+        script = Script(microbatch, accumulation, microbatches, state.max_steps)
+        saved = state.stateful_callbacks.get("cbs_jax", {})
+        self.follower = Follower(ramp, script, [trainer.optimizer], state.global_step, saved)
+        state.max_steps = self.follower.last_step
+        if not state.global_step:  # Such as eval_steps may be shares of the steps.
+            state.compute_steps(args, state.max_steps)
         self._finalize = trainer._finalize_training
         trainer._run_epoch, trainer._finalize_training = self, self._finish
 
     def close(self) -> None:
+        self.follower.close()
         del self._trainer._run_epoch, self._trainer._finalize_training
 
     def add_update(self) -> None:
-        follower, state = self._follower, self._trainer.state
+        follower, state = self.follower, self._trainer.state
         follower.add_update(self._scheduler.step)
         state.epoch = follower.microbatches_taken / self._epoch_length or (
             state.global_step / state.max_steps
         )
 
     def __call__(self, *, train_dataloader: Any, resume_from_checkpoint: Any, **given: Any) -> None:
-        trainer, follower = self._trainer, self._follower
+        trainer, follower = self._trainer, self.follower
         handler, state = trainer.callback_handler, trainer.state
         given |= {"train_dataloader": self._microbatches(train_dataloader, resume_from_checkpoint)}
         while state.global_step < state.max_steps and not trainer.control.should_training_stop:
@@ -99,7 +100,7 @@ class RampedEpochs:
 
     def _microbatches(self, loader: Any, checkpoint: str | None) -> Iterator[Any]:
         """Epoch after epoch, from where the run stands."""
-        first, skipped = map(int, divmod(self._follower.microbatches_taken, self._epoch_length))
+        first, skipped = map(int, divmod(self.follower.microbatches_taken, self._epoch_length))
         skipped = 0 if self._trainer.args.ignore_data_skip else skipped
         for epoch in itertools.count(first):
             own = skip_first_batches(loader, skipped) if skipped else loader

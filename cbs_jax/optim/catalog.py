@@ -115,7 +115,8 @@ class _Schedule:
         elif self.schedule == "cosine":
             rate = schedules.cosine_schedule(rate, total_steps)
         elif self.schedule in ("linear", "wsd"):
-            share = 1 if self.schedule == "linear" else self.decay or DEFAULT_DECAY
+            after_warmup = 1 - self.warmup - float(self.warmup_examples) / batch_size / total_steps
+            share = self.decay or DEFAULT_DECAY if self.schedule == "wsd" else after_warmup
             rate = schedules.linear_decay_schedule(rate, total_steps, share)
         elif self.schedule == "step-decay":
             rate = schedules.step_decay_schedule(

@@ -91,9 +91,10 @@ def cosine_schedule(learning_rate: ArrayLike, total_steps: ArrayLike) -> optax.S
 
 
 def linear_decay_schedule(
-    learning_rate: ArrayLike, total_steps: ArrayLike, share: float
+    learning_rate: ArrayLike, total_steps: ArrayLike, share: ArrayLike
 ) -> optax.Schedule:
     """α, and then a line down to 0 over this last `share` of the steps."""
+    share = jnp.maximum(share, 1e-6)
     return lambda count: learning_rate * jnp.clip((1 - count / total_steps) / share, 0, 1)
 
 

@@ -40,6 +40,10 @@ def _comments(trainer: str, recipe: Recipe) -> Iterator[str]:
     batch = f"{setup.devices} x {setup.microbatch_size} x {setup.accumulation} = {setup.batch_size}"
     batch = "that grows" if recipe.ramp else f"of {batch}"
     yield f"# {printable(setup.label)}: {devices}, and a batch {batch}."
+    if recipe.planned.is_quicker is False:
+        yield "# By the timings, the constant set-up is as quick as this ramp, or quicker."
+    if recipe.ramp and not recipe.schedule and trainer not in ("levanter", "maxtext"):
+        yield "# Add your schedule. The ramp needs a warm-up, and a decay to the end of its data."
     if trainer == "optax" and _constructor(recipe):
         return
     written = {"warmup_examples", *ADAM, "clip"} if trainer not in ("optax", "lightning") else set()
@@ -131,6 +135,7 @@ def _megatron(recipe: Recipe) -> Iterator[str]:
             "lr-wsd-decay-samples": recipe.decay and round(recipe.decay * recipe.examples),
         }
         yield "# Give no --global-batch-size, and count any schedule of your own in samples."
+        yield "# With --save, Megatron-LM saves and exits where the size changes. Start it again."
     flags = {
         "micro-batch-size": setup.microbatch_size,
         "seq-length": recipe.length,
@@ -275,7 +280,7 @@ def _olmo_core(recipe: Recipe) -> Iterator[str]:
     yield "# Its batch sizes count tokens."
     yield "from olmo_core import optim\nfrom olmo_core.train import Duration, callbacks\n"
     if recipe.ramp:
-        if recipe.optimizer and not recipe.is_known_to("olmo-core"):
+        if not re.fullmatch(r"(optax:)?adam_?w?", recipe.any_optimizer or "adam", re.IGNORECASE):
             raise InputError(
                 "OLMo-core follows a ramp only with Adam or AdamW; use a constant size"
             )
@@ -330,6 +335,7 @@ def _optax(recipe: Recipe) -> Iterator[str]:
         "batch_size": None if ramp else setup.batch_size,
         "microbatch_size": setup.microbatch_size,
         "total_steps": recipe.planned.steps or setup.steps,
+        "calls_of_update": setup.steps and setup.steps * setup.accumulation,
         "total_examples": setup.examples,
         "learning_rate": setup.learning_rate,
     }
@@ -362,9 +368,7 @@ def _optax_schedule(recipe: Recipe) -> Iterator[str]:
     decays = {
         "constant": "",
         "cosine": " * jnp.cos(jnp.pi / 2 * share) ** 2",
-        "linear": " * jnp.maximum(1 - share, 0)",
-        "wsd": f" * jnp.clip((1 - share) / {recipe.decay}, 0, 1)",
-    }
+    } | dict.fromkeys(("linear", "wsd"), f" * jnp.clip((1 - share) / {recipe.falling:.6g}, 0, 1)")
     yield f"\n\ndef schedule(step):\n    seen = {seen}\n    share = seen / float(total_examples)"
     yield f"    rate = learning_rate{decays[recipe.schedule or '']}"
     if warmup := recipe.warmup_examples:

@@ -15,6 +15,7 @@ from cbs_jax.core.answer import Answer, NoAnswer
 from cbs_jax.core.hardware import Setup
 from cbs_jax.core.objective import FixedData
 from cbs_jax.core.ramp import Ramp, stage_steps
+from cbs_jax.core.sweep import Sweep
 from cbs_jax.planning.needs import Needs, budget_of
 from cbs_jax.planning.setups import Planner
 
@@ -22,8 +23,8 @@ from cbs_jax.planning.setups import Planner
 EXPECTED_SAVING = 0.3
 # The record has runs of about so many steps or more, whose first size is at most half the typical.
 _FEWEST_STEPS, _LEAST_ROOM = 100, 2
-_IN_THE_RECORD = re.compile(r"(optax:)?(adamw?|muon)")
-_NOT_IN_THE_RECORD = re.compile(r"sgd|momentum(?!=)|heavy.ball|schedule.?free", re.IGNORECASE)
+_IN_THE_RECORD = re.compile(r"(?<![a-z])(adam_?w?|muon)(?![a-z])", re.IGNORECASE)
+_NEVER_DECAYS = re.compile(r"constant|none|inverse|schedule.?free", re.IGNORECASE)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -37,7 +38,8 @@ class PlannedRamp:
         hours_saved: The share of that constant size's hours.
         microbatch_size, hours_accumulating: The one micro-batch that serves every stage, as most
             trainers want, and the hours with that.
-        is_quicker: Whether it reaches the loss of the plan's set-up sooner than that does.
+        is_quicker: Whether it then reaches the loss of the plan's set-up sooner than that does.
+        constant_size: The size that it is expected to match.
         memory: The most examples that fit on a device, if that is known.
     """
 
@@ -50,6 +52,7 @@ class PlannedRamp:
     steps: int | None = None
     examples: int | None = None
     steps_saved: float | None = None
+    constant_size: int | None = None
     hours: float | None = None
     hours_saved: float | None = None
     hours_accumulating: float | None = None
@@ -85,6 +88,7 @@ def plan_ramp(needs: Needs, planner: Planner, devices: int, setup: Setup | None)
         steps=ramp.steps_within(examples),
         examples=examples,
         steps_saved=EXPECTED_SAVING,
+        constant_size=round((1 - EXPECTED_SAVING) * examples / ramp.steps_within(examples)),
         memory=planner.memory,
     )
     return _with_hours(planned, needs, planner, setup) if setup and setup.hours else planned
@@ -97,15 +101,27 @@ def _check_kind(answer: Answer) -> None:
         raise NoAnswer("ramp was measured")
     if found and found.wins and isinstance(sweep.objective, FixedData):
         return
-    settings: Mapping[str, Any] = answer.use["hyperparameters"] if answer.use else {}
+    settings = {**sweep.labels, **(answer.use["hyperparameters"] if answer.use else {})}
+    schedules = (str(x) for name, x in settings.items() if re.search("schedul", name, re.I))
+    optimizer = optimizer_of(sweep, settings)
     has_budget = answer.basis_of(LawFit) or isinstance(sweep.objective, FixedData)
-    if not has_budget or settings.get("schedule") in ("constant", "inverse-sqrt"):
+    if not has_budget or any(map(_NEVER_DECAYS.search, [*schedules, optimizer or ""])):
         raise NoAnswer("ramp needs a budget")
     if (sweep.tokens_per_example or 1) == 1:
         raise NoAnswer("ramp needs text")
-    name = sweep.named_optimizer
-    if not _IN_THE_RECORD.fullmatch(name) if name else _NOT_IN_THE_RECORD.search(sweep.name):
+    if optimizer and not _IN_THE_RECORD.search(optimizer):
         raise NoAnswer("ramp needs adam")
+
+
+def optimizer_of(sweep: Sweep, settings: Mapping[str, Any]) -> str | None:
+    """Its name, if the runs give one. Most language models that name none use AdamW."""
+    stated = (
+        str(value)
+        for name, value in {**sweep.labels, **settings}.items()
+        if re.fullmatch(r"(.*\W)?opt(im(i[sz]er)?)?([\W_](name|type))?", name, re.IGNORECASE)
+    )
+    in_its_name = re.search(r"sgd|heavy.ball", sweep.name, re.IGNORECASE)
+    return sweep.named_optimizer or next(stated, in_its_name and in_its_name[0])
 
 
 def _with_hours(planned: PlannedRamp, needs: Needs, planner: Planner, setup: Setup) -> PlannedRamp:
@@ -123,6 +139,7 @@ def _with_hours(planned: PlannedRamp, needs: Needs, planner: Planner, setup: Set
     own = {stage.batch_size: steps for stage, steps in stages.items()}
     size = max((1 - EXPECTED_SAVING) * planned.examples / planned.steps, setup.devices)
     hours, stretch = hours_of(own), float(np.exp(needs.central([size])[0])) / planned.examples
+    accumulating = hours_of(own, planned.microbatch_size)
     # A smaller constant size does as well too, and may fill the devices better.
     full = setup.devices * (planner.memory or 1)
     rivals = {size, size // full * full or size}
@@ -131,6 +148,6 @@ def _with_hours(planned: PlannedRamp, needs: Needs, planner: Planner, setup: Set
         planned,
         hours=hours,
         hours_saved=1 - hours / constant,
-        hours_accumulating=hours_of(own, planned.microbatch_size),
-        is_quicker=hours * stretch < 0.98 * (setup.hours or 0),
+        hours_accumulating=accumulating,
+        is_quicker=accumulating * stretch < 0.98 * (setup.hours or 0),
     )

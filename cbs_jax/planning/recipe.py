@@ -11,7 +11,7 @@ from cbs_jax.core.options import DEFAULT_DECAY
 from cbs_jax.core.ramp import Ramp
 from cbs_jax.core.run import Floats
 from cbs_jax.core.sweep import Sweep
-from cbs_jax.planning.ramps import PlannedRamp
+from cbs_jax.planning.ramps import PlannedRamp, optimizer_of
 
 ADAM = {"b1": 0.9, "b2": 0.999, "eps": 1e-8, "weight_decay": 0.0}
 # The optimizers of ours that every trainer has, with their defaults. A trainer's own differ.
@@ -29,12 +29,14 @@ class Recipe:
 
     Attributes:
         settings: All that the runs had, or of a user's own trainer, those given.
+        optimizer, any_optimizer: Its name in our catalogue; and that, or else what the runs say.
         length: The tokens in an example.
     """
 
     setup: Setup
     settings: dict[str, Any]
     optimizer: str | None
+    any_optimizer: str | None
     length: int | None
     planned: PlannedRamp
 
@@ -71,6 +73,11 @@ class Recipe:
         return self.settings.get("decay", DEFAULT_DECAY) if self.schedule == "wsd" else None
 
     @property
+    def falling(self) -> float:
+        """The same for any schedule that falls in a line."""
+        return self.decay or max(1 - (self.warmup_examples or 0) / self.examples, 1e-6)
+
+    @property
     def decay_steps(self) -> int | None:
         return max(round(self.decay * (self.setup.steps or 0)), 1) if self.decay else None
 
@@ -85,7 +92,7 @@ class Recipe:
         if self.schedule == "constant":
             rates = np.ones_like(seen)
         elif self.schedule in ("linear", "wsd"):
-            rates = np.minimum((1 - seen) / (self.decay or 1), 1)
+            rates = np.minimum((1 - seen) / self.falling, 1)
         examples = self.warmup_examples
         warmup = ASSUMED_WARMUP if examples is None else examples / self.examples
         return np.asarray(rates * np.minimum(seen / warmup, 1) if warmup else rates)
@@ -118,7 +125,8 @@ def recipe_of(setup: Setup, sweep: Sweep, planned: PlannedRamp) -> Recipe:
     if name:
         usual = {"weight_decay": 0.0} if name == "sgd" else _LIKE_ADAMW.get(name, {})
         settings = PLAIN | usual | settings
-    return Recipe(setup, settings, name, sweep.tokens_per_example, planned)
+    stated = optimizer_of(sweep, settings)
+    return Recipe(setup, settings, name, stated, sweep.tokens_per_example, planned)
 
 
 def is_number(value: Any) -> TypeGuard[float]:

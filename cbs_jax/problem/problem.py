@@ -1,6 +1,7 @@
 """What a scan trains: initial weights, a loss and data."""
 
 import copy
+import functools
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -79,7 +80,8 @@ class Problem:
 
             def evaluate(params: PyTree, state: PyTree, batch: PyTree) -> Any:
                 value = eval_loss(params, batch)
-                scored = _one_each(value, batch, "eval_loss") if example_loss else _scalar(value)
+                check = functools.partial(_one_each, batch=batch) if example_loss else _scalar
+                scored = check(value, name="eval_loss")
                 return scored, accuracy(params, batch) if accuracy else None
 
             model = model._replace(evaluate=evaluate)
@@ -259,13 +261,14 @@ def _as_pairs(data: Any, eval_data: Any, caller: str) -> list[PyTree]:
     return [as_data(tuple(x) if type(x) is list else x, name, as_pair) for name, x in given.items()]
 
 
-def _scalar(value: Any) -> Any:
+def _scalar(value: Any, name: str = "the loss") -> Any:
     if isinstance(value, LossTerms):
-        return LossTerms(*map(_scalar, value))
+        return LossTerms(*(_scalar(term, "each of LossTerms") for term in value))
     if isinstance(value, tuple | list | dict) or value is None or jnp.ndim(value) != 0:
+        others = ", or LossTerms of two, or pass a value an example as example_loss="
         raise InputError(
-            f"the loss must be a scalar, not {_describe(value)}; return its mean, "
-            "or LossTerms of two, or pass a value an example as example_loss="
+            f"{name} must be a scalar, not {_describe(value)}; return its mean"
+            + others * (name == "the loss")
         )
     return jnp.asarray(value)
 
@@ -274,7 +277,7 @@ def _one_each(value: Any, batch: PyTree, name: str = "example_loss") -> jax.Arra
     if getattr(value, "shape", None) != (count_examples(batch),):
         raise InputError(
             f"{name} must give one value for each of {count_examples(batch)} examples, "
-            f"not {_describe(value)}; pass a mean as loss="
+            f"not {_describe(value)}; for means, use loss="
         )
     return jnp.asarray(value)
 

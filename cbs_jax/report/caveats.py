@@ -141,7 +141,7 @@ _RAMP_WARNINGS = {
     ),
     "ramp was measured": "Use a constant size. This study measured a ramp, and it did not win.",
     "ramp has no room": (
-        "Use a constant size. A ramp would have to start far below the largest efficient size, "
+        "Use a constant size. A ramp would have to start far below a batch of "
         "{limit:size}, but every batch here is a multiple of {unit}."
     ),
     "ramp has few steps": "Use a constant size. A ramp would have under {steps} steps.",

@@ -216,21 +216,23 @@ def about_ramp(answer: Answer, unit: TimeUnit) -> str:
     text = (
         f"A ramp for {counted(planned.devices or 1, 'device')}, with {rate} times its factors, "
         f"takes {planned.steps:,} steps on {data}. Its schedule must follow the data, and not the "
-        f"steps. Going by small language models, that is about {planned.steps_saved:.0%} fewer "
-        "steps than a constant size needs for the same loss."
+        f"steps. Going by small language models, it should end at the loss of a constant "
+        f"{planned.constant_size} on that data, in {planned.steps_saved:.0%} fewer steps."
     )
     if planned.hours is None or planned.hours_saved is None:
         return f"{text} It saves time only if a larger batch is faster; --step-times would tell."
     change = f"{abs(planned.hours_saved):.0%} {'less' if planned.hours_saved >= 0 else 'more'}"
-    text += f" It takes {unit.show(planned.hours)} {unit.name}, {change} than that size."
+    text += f" It takes {unit.show(planned.hours)} {unit.name}, {change} than that size"
     if (planned.hours_accumulating or 0) > _MORE_DATA * planned.hours:
         text += (
-            f" A trainer that keeps one micro-batch, of {planned.microbatch_size}, takes up to "
-            f"{unit.show(planned.hours_accumulating)}."
+            f", if its micro-batch grows. The exports keep one of {planned.microbatch_size}, and "
+            f"take up to {unit.show(planned.hours_accumulating)}"
         )
-    if not planned.is_quicker:
-        text += " On these devices the constant set-up reaches its loss as soon, so use that."
-    return text
+    if planned.is_quicker:
+        return f"{text}."
+    return (
+        f"{text}. To reach one loss, the constant set-up is as quick on these devices, so use that."
+    )
 
 
 def of_setups(answers: Sequence[Answer], unit: TimeUnit) -> ReportTable:

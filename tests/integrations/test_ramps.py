@@ -102,7 +102,8 @@ def test_transformers_has_the_planned_batches_and_rates(tmp_path, updates, lines
     assert [x["learning_rate"] for x in history if "loss" in x] == pytest.approx(RATES)
     assert [x["step"] for x in history if "eval_loss" in x] == [14, 19, 20]
     assert (trainer.args.gradient_accumulation_steps, trainer.state.epoch) == (4, 106 / 38)
-    assert lines_in(tmp_path)[-1]["examples"] == 106
+    lines = lines_in(tmp_path)
+    assert (lines[0]["global_batch_size"], lines[-1]["examples"]) == (2, 106)
 
 
 def test_a_ramp_of_one_stage_is_the_scripts_run_at_that_size(tmp_path, updates):
@@ -157,3 +158,22 @@ def test_the_exports_follow_the_plans_ramp(tmp_path, monkeypatch):
     module, data = ramped_lightning.Module(), ramped_lightning.DataLoader(np.arange(38.0), 2)
     ramped_lightning.lightning.Trainer(**settings).fit(module, data)
     assert module.sizes == SIZES
+
+
+def test_a_checkpoint_of_another_ramp_or_of_none_is_refused(tmp_path):
+    train(tmp_path / "plain", ramp=None, save_strategy="steps", save_steps=5)
+    with pytest.raises(ValueError, match="had no ramp"):
+        train(tmp_path, checkpoint=str(tmp_path / "plain/checkpoint-5"))
+    fit(tmp_path, max_steps=5)[0].save_checkpoint(tmp_path / "ramped.ckpt")
+    with pytest.raises(ValueError, match="had the ramp 0:2x0.5/"):
+        fit(tmp_path, ramp=None, max_steps=30, checkpoint=tmp_path / "ramped.ckpt")
+
+
+def test_the_schedule_ends_with_the_data_though_the_scripts_epochs_end_short(tmp_path, updates):
+    train(tmp_path, ramp="0:2", max_steps=-1, num_train_epochs=2, gradient_accumulation_steps=9)
+    assert updates[-1][0] == pytest.approx(0.05 / 6)
+
+
+def test_the_factor_is_taken_off_at_the_end(tmp_path):
+    trainer, _ = train(tmp_path, lr_scheduler_type="constant")
+    assert trainer.optimizer.param_groups[0]["lr"] == pytest.approx(0.05)

@@ -33,6 +33,7 @@ def named(text):
         ("schedule=wsd,warmup=0.1,decay=0.4", [-1, 4, 30, 50], [0, 1, 1, 0]),
         ("schedule=wsd", [0, 40, 50], [1, 1, 0]),
         ("schedule=linear", [0, 50], [1, 0]),
+        ("schedule=linear,warmup_examples=80", [-1, 9, 10, 50], [0, 1, 1, 0]),
         ("warmup=0.2", [-1, 9], [0, 1]),
     ],
 )

@@ -72,7 +72,8 @@ def test_it_saves_hours_only_on_devices_that_have_room(fixed, each, saved):
         (fixed * group.steps + each * EXAMPLES / 8) / 3600, rel=0.01
     )
     assert group.hours_saved == pytest.approx(saved, abs=0.01)
-    assert saved or "the constant set-up reaches its loss as soon" in " ".join(str(plan).split())
+    assert "constant set-up is as quick" in plan.export("megatron")  # It keeps a small micro-batch.
+    assert "the constant set-up is as quick" in " ".join(str(plan).split())
 
 
 @pytest.mark.parametrize(
@@ -80,6 +81,7 @@ def test_it_saves_hours_only_on_devices_that_have_room(fixed, each, saved):
     [
         (sweep(), {}, "only for language models"),
         (sweep(tokens_per_example=LENGTH, optimizer="SGD"), {}, "only with Adam"),
+        (sweep(tokens_per_example=LENGTH, optimizer="lion"), {}, "only with Adam"),
         (sweep(tokens_per_example=LENGTH), {"device_counts": 256}, "a multiple of 256"),
         (runs(), {}, "only on a fixed budget"),
     ],
@@ -90,6 +92,12 @@ def test_where_none_is_known_to_pay_it_says_to_use_a_constant_size(table, option
     assert words in " ".join(str(plan).split())
     with pytest.raises(cbs.InputError, match=f"Use a constant size.*{words}"):
         plan.export("megatron")
+
+
+def test_of_several_optimizers_only_those_in_the_record_get_one():
+    tables = (sweep(tokens_per_example=LENGTH, optimizer=x) for x in ("Muon", "adafactor"))
+    groups = cbs.plan([row for table in tables for row in table], ramp=True).groups
+    assert [x.label.split()[0] for x in groups if x.ramp] == ["Muon"]
 
 
 def test_the_command_plans_one_from_nothing_and_shows_it_on_the_page(cli, tmp_path):
