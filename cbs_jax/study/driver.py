@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import math
 import time
 from collections.abc import Callable
 from typing import Any
@@ -22,6 +23,8 @@ from cbs_jax.study.spending import Spending, branch_examples
 from cbs_jax.study.tuning import Series
 from cbs_jax.trainers.protocol import Job, Progress, Stop, Stopped, Trainer, Watcher, seconds_left
 from cbs_jax.trainers.runs import make_run, rate_at
+
+_SHOW_SECONDS = 0.1
 
 
 class Driver:
@@ -47,6 +50,7 @@ class Driver:
         self._keeps_failures = has_results and bool(record.get("tries_once"))
         self._in_hand: dict[str, RunSpec] = {}  # The trainer's jobs, by the IDs of their runs.
         self._branched: set[str] = set()  # The IDs of the runs whose branches were asked for.
+        self._shown = -math.inf
         self._started: tuple[float, list[Run]] | None = None
 
         self._givens = [
@@ -132,7 +136,7 @@ class Driver:
         requests = next(strategy, None)
         while requests is not None or self._in_hand:
             answers = self._request(requests or {})
-            for job, run in self.trainer.wait(self._show) if self._in_hand else ():
+            for job, run in self.trainer.wait(self._show_if_due) if self._in_hand else ():
                 if job.parent and job.fork:
                     end = job.limit if run.diverged else int(run.steps)
                     branch = Branch(run.batch_size, job.fork.step, end - job.fork.step, run.reached)
@@ -142,6 +146,8 @@ class Driver:
             requests = None
             with contextlib.suppress(StopIteration):
                 requests = None if self.spending.ran_out else strategy.send(answers)
+        if self._started:
+            self._show()
 
     def _request(self, requests: Requests) -> dict[RunSpec, Run]:
         """Submits the jobs that need training, and returns the runs of those that do not."""
@@ -253,6 +259,11 @@ class Driver:
             return [self.store.runs[run.run_id] for run in self.trainer.runs]
         return list(self.store.runs.values())
 
+    def _show_if_due(self) -> None:
+        """Showing goes through all the runs, so it cannot be done after each of many quick ones."""
+        if time.monotonic() > self._shown + _SHOW_SECONDS:
+            self._show()
+
     def _show(self) -> None:
         runs, left = self._standing(), None
         if self._is_grid and self._started:
@@ -261,3 +272,4 @@ class Driver:
                 before, runs, self.trainer.seconds_a_step, time.monotonic() - started
             )
         self._watcher.show(Progress(runs, left, open_ended=not self._is_grid))
+        self._shown = time.monotonic()

@@ -293,7 +293,7 @@ class DrivenTrainer(ExternalTrainer):
         runs = self._store.runs
         is_told = self._user.uses_budget
         for run in [runs[name] for name in self._ended_alone]:
-            if run.status != Status.EXHAUSTED:
+            if run.status != Status.EXHAUSTED or run.steps >= run.max_steps:
                 self._ended_alone.discard(run.run_id)
             elif is_cut_short(run, runs.values(), is_told):
                 failure = _CUT_SHORT.format(run.steps)
