@@ -23,8 +23,15 @@ from cbs_jax.planning.setups import Planner
 EXPECTED_SAVING = 0.3
 # The record has runs of about so many steps or more, whose first size is at most half the typical.
 _FEWEST_STEPS, _LEAST_ROOM = 100, 2
-_IN_THE_RECORD = re.compile(r"(?<![a-z])(adam_?w?|muon)(?![a-z])", re.IGNORECASE)
-_NEVER_DECAYS = re.compile(r"constant|none|inverse|schedule.?free", re.IGNORECASE)
+_IN_THE_RECORD = re.compile(r"(optax:)?(adam_?w?|muon)", re.IGNORECASE)
+# A trainer or a factory may have any name, so only these words are taken for an optimizer's.
+_OPTIMIZERS = re.compile(
+    r"(?<![a-z])(adam_?w?|muon|ada(factor|grad|delta|belief|max|n)|[nr]adamw?|amsgrad|sgd"
+    r"|momentum|heavy.?ball|lion|lamb|lars|rmsprop|shampoo|soap|sophia|prodigy|yogi|novograd"
+    r"|kron|psgd|scion)(?![a-z=])",
+    re.IGNORECASE,
+)
+_NEVER_DECAYS = re.compile(r"constant|none|inverse", re.IGNORECASE)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -104,24 +111,21 @@ def _check_kind(answer: Answer) -> None:
     settings = {**sweep.labels, **(answer.use["hyperparameters"] if answer.use else {})}
     schedules = (str(x) for name, x in settings.items() if re.search("schedul", name, re.I))
     optimizer = optimizer_of(sweep, settings)
+    is_free = re.search("schedule.?free", sweep.name, re.IGNORECASE)
     has_budget = answer.basis_of(LawFit) or isinstance(sweep.objective, FixedData)
-    if not has_budget or any(map(_NEVER_DECAYS.search, [*schedules, optimizer or ""])):
+    if not has_budget or any(map(_NEVER_DECAYS.search, schedules)) or is_free:
         raise NoAnswer("ramp needs a budget")
     if (sweep.tokens_per_example or 1) == 1:
         raise NoAnswer("ramp needs text")
-    if optimizer and not _IN_THE_RECORD.search(optimizer):
+    if optimizer and not _IN_THE_RECORD.fullmatch(optimizer):
         raise NoAnswer("ramp needs adam")
 
 
 def optimizer_of(sweep: Sweep, settings: Mapping[str, Any]) -> str | None:
     """Its name, if the runs give one. Most language models that name none use AdamW."""
-    stated = (
-        str(value)
-        for name, value in {**sweep.labels, **settings}.items()
-        if re.fullmatch(r"(.*\W)?opt(im(i[sz]er)?)?([\W_](name|type))?", name, re.IGNORECASE)
-    )
-    in_its_name = re.search(r"sgd|heavy.ball", sweep.name, re.IGNORECASE)
-    return sweep.named_optimizer or next(stated, in_its_name and in_its_name[0])
+    stated = (str(x) for name, x in settings.items() if re.search(r"(\b|_)opt", name, re.I))
+    found = _OPTIMIZERS.search(" ".join([*stated, sweep.labels.get("optimizer", sweep.name)]))
+    return sweep.named_optimizer or (found[0] if found else None)
 
 
 def _with_hours(planned: PlannedRamp, needs: Needs, planner: Planner, setup: Setup) -> PlannedRamp:

@@ -244,3 +244,15 @@ def test_warm_up_stable_decay_is_written_for_a_constant_size_too():
     assert (own["lr_schedule_type"], int(2000 * own["wsd_decay_steps_fraction"])) == ("wsd", 400)
     assert "optim.WSD(warmup=40, decay_fraction=0.2)" in constant("olmo-core")
     assert "'num_decay_steps': 400" in constant("transformers")
+
+
+@pytest.mark.parametrize(("hyperparameters", "has_ramp"), [({}, True), ({"opt": "sgd"}, False)])
+def test_a_trainers_own_name_is_not_taken_for_its_optimizers(hyperparameters, has_ramp):
+    def train(trial):
+        examples = trial.batch_size * trial.max_steps
+        loss = 2 + (examples / (1 + trial.batch_size / 1000)) ** -0.1
+        yield {"step": trial.max_steps, "loss": loss, "examples": examples, "tokens": 9 * examples}
+
+    study = {"batch_sizes": [16, 64, 256, 1024], "hyperparameters": hyperparameters}
+    scan = cbs.scan(train, fixed_examples=EXAMPLES, **study)
+    assert bool(cbs.plan(scan, ramp=True).groups[0].ramp) == has_ramp
