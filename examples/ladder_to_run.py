@@ -14,7 +14,7 @@ import optax
 
 import cbs_jax as cbs
 
-CONTEXT, WIDTHS, TOKENS = 16, [16, 48], 2_000_000
+CONTEXT, WIDTHS, TOKENS = 16, [16, 32], 2_000_000
 OPTIMIZERS = {"adamw": optax.adamw, "muon": optax.contrib.muon}
 text = cbs.load_text(pydoc_data.topics.__file__, context=CONTEXT)
 assert text.test

@@ -79,11 +79,9 @@ def test_the_record_of_the_ramps():
 
 
 def test_the_readmes_record_of_the_ramps_is_the_measured_one():
-    measured = ramps.markdown()
-    text = [int(x) for x in re.findall(r"(?:transformer|markov).*?\| (\d+)%", measured)]
-    median = re.search(r"Median \| (\d+%)", measured)[1]
-    shown = f"{min(text)} to {max(text)}% of the steps on three small language models, but a "
-    assert f"{shown}median of only {median}" in (ROOT / "README.md").read_text()
+    cosine, wsd = re.findall(r"Median\*\* \| \w+ \| \*\*(\d+%)", ramps.markdown())[:2]
+    shown = " ".join((ROOT / "README.md").read_text().split())
+    assert f"median of {cosine} of the steps with a cosine, and {wsd} with" in shown
 
 
 def suite():
