@@ -117,12 +117,14 @@ class _Slopes(NamedTuple):
         count = self.columns.max() + 1
         places = self.columns[:, :, None] * count + self.columns[:, None]
         products = (weights[:, None] * self.values)[:, :, None] * self.values[:, None]
-        return np.bincount(places.ravel(), products.ravel(), count**2).reshape(count, count)
+        sums = np.bincount(places.ravel(), products.ravel(), count**2)
+        return np.asarray(sums, float).reshape(count, count)
 
     def transposed_times(self, vector: Floats) -> Floats:
-        return np.bincount(self.columns.ravel(), (self.values * vector[:, None]).ravel())
+        products = self.values * vector[:, None]
+        return np.asarray(np.bincount(self.columns.ravel(), products.ravel()), float)
 
-    def variances(self, covariance: Floats) -> Floats:
+    def variances(self, covariance: np.ndarray) -> Floats:
         """The diagonal of J C Jᵀ."""
         own = covariance[self.columns[:, :, None], self.columns[:, None]]
         return np.asarray(np.einsum("ri,rij,rj->r", self.values, own, self.values))
