@@ -40,11 +40,16 @@ def run_study(study: Study, problem: Any) -> Result:
     def result(evidence: Evidence) -> Result:
         return Result(evidence, own_question(evidence), study.analyse)
 
+    kept: list[Result] = []
+
     def keep(evidence: Evidence) -> None:
+        own, shown = result(evidence), result_of(evidence)
+        kept.append(own)
         if evidence.folder:
-            study.save(result(evidence))
+            study.save(own)
             write_script(evidence)
-            write_page(result_of(evidence))
+            # A result remembers its answers, so the page and the caller fit the runs once.
+            write_page(own if own.analysis is shown.analysis else shown)
 
     with contextlib.ExitStack() as stack:
         trainer = stack.enter_context(_trainer(study, problem))
@@ -54,7 +59,8 @@ def run_study(study: Study, problem: Any) -> Result:
         driver = Driver(trainer, watcher, study.record(), is_grid=study.needs().is_grid)
         if options.dry_run:
             return result(driver.plan())
-        return result(driver.run(study.strategy(driver), keep))
+        evidence = driver.run(study.strategy(driver), keep)
+        return kept[0] if kept else result(evidence)
 
 
 def write_script(evidence: Evidence) -> None:
