@@ -27,7 +27,7 @@ def model_of(width: int) -> Any:
 
 def parameters_of(width: int) -> int:
     shapes = jax.eval_shape(model_of(width).init, jax.random.key(0), data[0][:1])
-    return int(optax.tree.size(shapes))
+    return sum(leaf.size for leaf in jax.tree.leaves(shapes))
 
 
 def rate_at(share: Any, peak: float) -> Any:
