@@ -15,7 +15,7 @@ from cbs_jax.engine.noise_samples import gradients_taken
 from cbs_jax.problem.sources import count_examples
 from cbs_jax.study.checking import make_options
 from cbs_jax.trainers.compiled.design import make_design
-from cbs_jax.trainers.compiled.memory import Planner, device_memory
+from cbs_jax.trainers.compiled.memory import MemoryPlanner, device_memory
 from experiments.markdown import table
 
 
@@ -34,7 +34,7 @@ def main() -> None:
     n, sizes = count_examples(problem.data), list(map(int, arguments.batch_sizes.split(",")))
     options = {"optimizers": arguments.optimizer, "batch_sizes": sizes, "target": arguments.target}
     design = make_design(problem, make_options(n, lanes=1, **options))
-    planner = Planner(design, device_memory())
+    planner = MemoryPlanner(design, device_memory())
     print(table(["Optimizer", "b", "Epochs", "Evaluated, in passes", "Share of the time"], []))
     for shape, width, (index,) in sorted(planner.plan().groups, key=lambda group: group.runs):
         program, work = planner.program(shape), MAX_STEPS

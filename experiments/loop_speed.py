@@ -20,7 +20,7 @@ import cbs_jax as cbs
 from cbs_jax.engine.timetable import STEPS_PER_GRADIENT
 from cbs_jax.study.checking import make_options
 from cbs_jax.trainers.compiled.design import make_design
-from cbs_jax.trainers.compiled.memory import Planner, device_memory
+from cbs_jax.trainers.compiled.memory import MemoryPlanner, device_memory
 from cbs_jax.trainers.compiled.plan import Group
 
 ROUNDS, ROUND_SECONDS, EXAMPLES = 5, 1.0, 4096
@@ -70,7 +70,7 @@ def compiled(model: nn.Module, data: Any, sizes: list[int], **options: Any) -> d
     problem = cbs.Problem.from_flax(model, data=data)
     options |= {"optimizers": "adam(lr=1e-3)", "batch_sizes": sizes, "target": 0.0}
     design = make_design(problem, make_options(problem.num_examples, **options))
-    planner = Planner(design, device_memory())
+    planner = MemoryPlanner(design, device_memory())
 
     def stepper(group: Group) -> Steps:
         program = planner.program(group.shape)

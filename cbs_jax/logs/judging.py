@@ -42,7 +42,7 @@ _MOST_SHARED = 0.99
 _FALSE_ALARM = 0.005
 
 
-class Trend(NamedTuple):
+class LossLine(NamedTuple):
     """A line from `first_step` to `step`, where it has that `loss` and `error`."""
 
     first_step: int
@@ -258,7 +258,7 @@ class Judge:
         is_confirmed = len(self._steps) >= _RECENT and long.loss + long.error <= target
         return self._claimed if is_last or is_confirmed else None
 
-    def _trend(self, share: float | None = None) -> Trend:
+    def _trend(self, share: float | None = None) -> LossLine:
         return trend_of(np.array(self._steps), np.array(self._losses), share)
 
     def _final_loss(self) -> float | None:
@@ -302,7 +302,7 @@ def is_noisy(losses: Floats) -> bool:
     return len(losses) > 3 and bool(np.mean(losses[1:] > losses[:-1]) >= 0.25)
 
 
-def trend_of(steps: np.ndarray, losses: Floats, share: float | None = None) -> Trend:
+def trend_of(steps: np.ndarray, losses: Floats, share: float | None = None) -> LossLine:
     """Over that last `share` of the steps, or else over as few as place it well."""
     for each in [share] if share else _SHARES:
         count = max(int(np.sum(steps >= (1 - each) * steps[-1])), _FEWEST)
@@ -312,7 +312,7 @@ def trend_of(steps: np.ndarray, losses: Floats, share: float | None = None) -> T
     return trend
 
 
-def _line(steps: np.ndarray, losses: Floats) -> Trend:
+def _line(steps: np.ndarray, losses: Floats) -> LossLine:
     x = np.log1p(steps) - np.log1p(steps[-1])
     centred = x - x.mean()
     degrees = len(x) - 2
@@ -325,4 +325,4 @@ def _line(steps: np.ndarray, losses: Floats) -> Trend:
     shared = np.clip(correlation + (2 + 4 * correlation) / len(x), 0, _MOST_SHARED)
     variance = residuals @ residuals / degrees * (1 + shared) / (1 - shared)
     error = math.sqrt(variance * (1 / len(x) + x.mean() ** 2 / (centred @ centred)))
-    return Trend(int(steps[0]), int(steps[-1]), last, slope, error, degrees)
+    return LossLine(int(steps[0]), int(steps[-1]), last, slope, error, degrees)

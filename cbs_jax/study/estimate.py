@@ -23,7 +23,7 @@ from cbs_jax.errors import InputError, option
 from cbs_jax.report.result import Result
 from cbs_jax.store.folder import write_atomically
 from cbs_jax.study.driver import Driver
-from cbs_jax.study.kind import Needs, Study
+from cbs_jax.study.kind import Demands, Study
 from cbs_jax.study.requests import RELEASE, Strategy, ask, middle, together
 from cbs_jax.study.spending import branch_examples
 from cbs_jax.study.tuning import RateTuner, tuner_among
@@ -70,8 +70,8 @@ class PilotStudy(Study):
             )
         super().check()
 
-    def needs(self) -> Needs:
-        return Needs(forks=self.options.lr_scaling != "tuned")
+    def demands(self) -> Demands:
+        return Demands(forks=self.options.lr_scaling != "tuned")
 
     def record(self) -> dict[str, Any]:
         return super().record() | {

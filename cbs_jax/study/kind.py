@@ -14,7 +14,7 @@ from cbs_jax.study.driver import Driver
 from cbs_jax.study.requests import Strategy
 
 
-class Needs(NamedTuple):
+class Demands(NamedTuple):
     """What a study asks of a compiled trainer, which has to know before it compiles.
 
     Attributes:
@@ -71,8 +71,8 @@ class Study:
                 f"another {option('reference')}"
             )
 
-    def needs(self) -> Needs:
-        return Needs()
+    def demands(self) -> Demands:
+        return Demands()
 
     def record(self) -> dict[str, Any]:
         """What its analysis has to know of it, which the settings keep as `study`."""

@@ -20,7 +20,7 @@ from cbs_jax.errors import InputError, option
 from cbs_jax.report.result import Result
 from cbs_jax.store.folder import write_atomically, writing
 from cbs_jax.study.driver import Driver
-from cbs_jax.study.kind import Needs, Study
+from cbs_jax.study.kind import Demands, Study
 from cbs_jax.study.ramp_check import Baseline, Scope, check_ramp
 from cbs_jax.study.requests import Strategy, together
 from cbs_jax.study.search import search_of
@@ -41,8 +41,8 @@ class RampStudy(Study):
         super().check()
         self._scope = _scope(self.options)
 
-    def needs(self) -> Needs:
-        return Needs(any_ramp=True)
+    def demands(self) -> Demands:
+        return Demands(any_ramp=True)
 
     def strategy(self, driver: Driver) -> Strategy[None]:
         if any(run.accumulation for run in driver.trainer.runs):

@@ -56,7 +56,7 @@ def run_study(study: Study, problem: Any) -> Result:
         watcher = Watcher()
         if options.progress:
             watcher = stack.enter_context(Display(options.target, options.metric))
-        driver = Driver(trainer, watcher, study.record(), is_grid=study.needs().is_grid)
+        driver = Driver(trainer, watcher, study.record(), is_grid=study.demands().is_grid)
         if options.dry_run:
             return result(driver.plan())
         evidence = driver.run(study.strategy(driver), keep)
@@ -96,7 +96,7 @@ def _trainer(study: Study, problem: Any) -> Iterator[Trainer]:
     from cbs_jax.problem.meshes import on_mesh, within_mesh
     from cbs_jax.trainers.compiled.trainer import CompiledTrainer
 
-    is_grid, tuned_seeds, forks, any_ramp = study.needs()
+    is_grid, tuned_seeds, forks, any_ramp = study.demands()
     if tuned_seeds:
         # Only a tuning's candidates have each other's company, which a CPU does not gain from.
         vmapped = jax.default_backend() != "cpu" or options.layout == "fused"

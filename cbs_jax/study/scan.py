@@ -8,7 +8,7 @@ from cbs_jax.core.options import Options
 from cbs_jax.core.ramp import Ramp
 from cbs_jax.study.budget_search import BudgetSearch
 from cbs_jax.study.driver import Driver
-from cbs_jax.study.kind import Needs, Study
+from cbs_jax.study.kind import Demands, Study
 from cbs_jax.study.requests import Strategy, middle, to_the_end, together
 from cbs_jax.study.rounds import Rounds
 from cbs_jax.study.tuning import RateTuner, Series
@@ -18,20 +18,20 @@ class Scan(Study):
     kind = "scan"
 
     def check(self) -> None:
-        if self.options.ramps or not self.needs().is_grid:
+        if self.options.ramps or not self.demands().is_grid:
             self.refuse_twins()
 
-    def needs(self) -> Needs:
+    def demands(self) -> Demands:
         options = self.options
         if options.dry_run:
-            return Needs(is_grid=True, tuned_seeds=0)
+            return Demands(is_grid=True, tuned_seeds=0)
         is_tuned = options.lr_scaling == "tuned"
         is_grid = not (is_tuned or options.fixed_examples)
-        return Needs(is_grid, tuned_seeds=len(options.seeds) if is_tuned else 0)
+        return Demands(is_grid, tuned_seeds=len(options.seeds) if is_tuned else 0)
 
     def strategy(self, driver: Driver) -> Strategy[Any]:
         sizes, ramps, seeds = self.options.batch_sizes, self.options.ramps, self.options.seeds
-        if self.needs().is_grid:
+        if self.demands().is_grid:
             every: list[int | Ramp] = [*sizes, *ramps]
             return to_the_end(
                 x.spec(b, seed) for x in driver.series for seed in seeds for b in every

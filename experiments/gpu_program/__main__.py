@@ -27,7 +27,7 @@ from cbs_jax.problem.sources import count_examples
 from cbs_jax.study.checking import make_options
 from cbs_jax.trainers.compiled.block_program import BlockProgram
 from cbs_jax.trainers.compiled.design import Design, make_design
-from cbs_jax.trainers.compiled.memory import Planner, task_on_gpu
+from cbs_jax.trainers.compiled.memory import MemoryPlanner, task_on_gpu
 from cbs_jax.trainers.compiled.placement import Rows
 from cbs_jax.trainers.compiled.plan import ProgramShape
 from experiments.benchmark.workloads import stand_in
@@ -64,7 +64,7 @@ def calls_in_a_run() -> collections.Counter[str]:
         data=np.ones(BATCH_SIZE),
     )
     design, width, made = design_of(problem), Width(BATCH_SIZE, False), collections.Counter[str]()
-    planner = Planner(design, H100_BYTES)
+    planner = MemoryPlanner(design, H100_BYTES)
     program = planner.program(ProgramShape((width,), 1))
     assert isinstance(program, BlockProgram)
 

@@ -15,7 +15,7 @@ from cbs_jax.models.plain import CNN
 from cbs_jax.study.checking import make_options
 from cbs_jax.trainers.compiled.block_program import BlockProgram
 from cbs_jax.trainers.compiled.design import make_design
-from cbs_jax.trainers.compiled.memory import Planner
+from cbs_jax.trainers.compiled.memory import MemoryPlanner
 from cbs_jax.trainers.compiled.placement import Rows
 from cbs_jax.trainers.compiled.plan import ProgramShape
 from cbs_jax.trainers.compiled.program import LoopProgram
@@ -80,7 +80,7 @@ def test_a_compiler_that_runs_out_of_memory_gets_smaller_programs(monkeypatch):
 
     def planned():
         options = make_options(200, optimizers="sgd", batch_sizes=[64], target=0, seeds=4, lanes=4)
-        (group, *_) = Planner(make_design(regression(), options), 2**30).plan().groups
+        (group, *_) = MemoryPlanner(make_design(regression(), options), 2**30).plan().groups
         return group.shape.lanes, group.width.pieces
 
     monkeypatch.setattr(LoopProgram, "lower", lambda program: None)

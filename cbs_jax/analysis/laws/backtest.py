@@ -23,7 +23,7 @@ REACH = float(special.ndtri((1 + CONFIDENCE) / 2))
 _ROOM = 4
 
 
-class Comparison(NamedTuple):
+class HeldOutAnswer(NamedTuple):
     """A prediction beside what a held-out sweep shows. `variance` is that of the log error."""
 
     predicted: float
@@ -50,7 +50,7 @@ class HeldOut:
 
     scale: Scale
     distance: float
-    answers: dict[str, Comparison]
+    answers: dict[str, HeldOutAnswer]
     regret: float | None
 
 
@@ -143,7 +143,7 @@ def _compare(law: Law, rates: RateLaw | None, sweep: ScaledSweep, names: Sequenc
 
 def _compare_rate(
     rates: RateLaw, sweep: ScaledSweep, point: Floats
-) -> Iterator[tuple[str, Comparison]]:
+) -> Iterator[tuple[str, HeldOutAnswer]]:
     """Compares geometric means over the sizes, since one size's best rate is mostly rounding."""
     if tuned := [cell for cell in sweep.measured if cell.is_tuned]:
         means, variances = np.transpose([rates.log_rate(point, x.batch_size) for x in tuned])
@@ -152,8 +152,8 @@ def _compare_rate(
         yield "learning_rate", _beside(predicted, measured, rates.noise**2 / len(tuned))
 
 
-def _beside(predicted: Normal, measured: float, variance: float) -> Comparison:
-    return Comparison(math.exp(predicted.mean), float(measured), predicted.variance + variance)
+def _beside(predicted: Normal, measured: float, variance: float) -> HeldOutAnswer:
+    return HeldOutAnswer(math.exp(predicted.mean), float(measured), predicted.variance + variance)
 
 
 def _variance(estimate: Estimate) -> float:

@@ -90,7 +90,7 @@ def task_on_gpu(design: Design, lanes: int, limit: int) -> Task:
     return dataclasses.replace(task, rule=rule)
 
 
-class Planner:
+class MemoryPlanner:
     """Plans a design within `limit` bytes a device, and keeps the programs that it compiles."""
 
     def __init__(self, design: Design, limit: int, wait_for: Waiter = operator.call) -> None:

@@ -20,7 +20,7 @@ from cbs_jax.text import counted, in_bytes
 from cbs_jax.trainers.compiled import caches
 from cbs_jax.trainers.compiled.design import Design
 from cbs_jax.trainers.compiled.identity import speed_digest
-from cbs_jax.trainers.compiled.memory import Planner, Waiter, device_memory
+from cbs_jax.trainers.compiled.memory import MemoryPlanner, Waiter, device_memory
 from cbs_jax.trainers.compiled.plan import Costs, Plan, ProgramShape
 from cbs_jax.trainers.compiled.program import Start
 from cbs_jax.trainers.compiled.worker import LONGEST_SLICE, SLICE_STEPS
@@ -37,7 +37,7 @@ SAMPLED_WIDTH = 2048
 class Prepared:
     """A plan, with its compiled programs and their timings."""
 
-    planner: Planner
+    planner: MemoryPlanner
     plan: Plan  # With only the groups that have runs to go.
     # Seconds a step for each run: alone, and as its group goes. Either may be empty.
     alone: dict[int, float]
@@ -71,7 +71,7 @@ def prepare(
     widths = len({runs[index].batch_size for index in pending})
     watcher.say(f"compiling, with runs to go at {counted(widths, 'batch size')}")
     limit = min(hosts.gather(design.options.memory or device_memory()))
-    planner = Planner(design, limit, wait_for)
+    planner = MemoryPlanner(design, limit, wait_for)
     # On a CPU, a run on each core is faster than vmapped lanes, so there is nothing to time.
     timed = jax.default_backend() != "cpu" and design.options.lanes is None and not design.mesh
     device = jax.devices()[0].device_kind
@@ -129,7 +129,7 @@ def _worst_case(design: Design, plan: Plan, runs: Sequence[Run], paces: dict[int
     return (2 if design.reference == "twin" else 1) * max(sum(seconds) / rows, *seconds)
 
 
-def time_steps(design: Design, plan: Plan, planner: Planner) -> dict[int, float]:
+def time_steps(design: Design, plan: Plan, planner: MemoryPlanner) -> dict[int, float]:
     """For each run of `plan`: the seconds of a step of its group, doing nothing but steps."""
     measured: dict[object, float] = {}
     seconds: dict[int, float] = {}
@@ -144,7 +144,7 @@ def time_steps(design: Design, plan: Plan, planner: Planner) -> dict[int, float]
     return seconds
 
 
-def device_costs(design: Design, planner: Planner) -> Costs | None:
+def device_costs(design: Design, planner: MemoryPlanner) -> Costs | None:
     """What lanes and examples cost on this device; None if there is no room or need for lanes."""
     most = design.options.microbatch_size or math.inf
     runs = [stage for *_, stage in design.parts]
@@ -183,7 +183,7 @@ def device_costs(design: Design, planner: Planner) -> Costs | None:
 
 
 def _seconds_a_step(
-    planner: Planner, shape: ProgramShape, width: Width, starts: Sequence[Start]
+    planner: MemoryPlanner, shape: ProgramShape, width: Width, starts: Sequence[Start]
 ) -> float:
     program = planner.program(shape)
     lanes = list(map(program.start, starts))
