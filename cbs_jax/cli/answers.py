@@ -7,7 +7,7 @@ import typer
 
 from cbs_jax.cli import reading
 from cbs_jax.cli.flags import FLAGS
-from cbs_jax.cli.output import MAIN, AsJson, Details, render, to_json
+from cbs_jax.cli.output import MAIN, AsJson, Details, render, say_where, to_json
 from cbs_jax.errors import InputError
 from cbs_jax.text import printable
 
@@ -144,7 +144,9 @@ def extrapolate(
         target=target,
         **reading.keywords(**flags),
     )
-    typer.echo(render(found, as_json=as_json, details=details, has_files=True))
+    typer.echo(render(found, as_json=as_json, details=details))
+    if not as_json:
+        say_where(found)
 
 
 @reading.with_flags

@@ -46,19 +46,22 @@ def to_json(document: Any) -> str:
     return json.dumps(document, indent=1, allow_nan=False)
 
 
-def render(result: "Result", *, as_json: bool, details: bool, has_files: bool = False) -> str:
-    """`has_files` says that the command has written into the result's folder, if there is one."""
+def render(result: "Result", *, as_json: bool, details: bool) -> str:
     if as_json:
         return to_json(result.to_dict())
-    parts = [str(result), result.details() if details else ""]
-    if result.next:
-        return str(result)
-    if has_files and result.folder is None:
-        parts.append("For the figure and the page, add --out DIR.")
-    elif has_files and result.folder:
-        page = "; open report.html there" if (result.folder / "report.html").exists() else ""
-        parts.append(printable(f"Results are in {result.folder}{page}."))
+    parts = [str(result), result.details() if details and not result.next else ""]
     return "\n\n".join(filter(None, parts))
+
+
+def say_where(result: "Result") -> None:
+    """Ends the text of a command that has written into the result's folder, if there is one."""
+    if result.next:
+        return
+    if result.folder is None:
+        print("\nFor the figure and the page, add --out DIR.")
+    else:
+        page = "; open report.html there" if (result.folder / "report.html").exists() else ""
+        print("\n" + printable(f"Results are in {result.folder}{page}."))
 
 
 def describe_plan(result: "Result") -> str:

@@ -24,7 +24,7 @@ from cbs_jax.cli.flags import (
     resolve,
     take,
 )
-from cbs_jax.cli.output import AsJson, Details, describe_plan, render
+from cbs_jax.cli.output import AsJson, Details, describe_plan, render, say_where
 from cbs_jax.cli.stopping import how_to_resume, leaving_promptly
 from cbs_jax.core.options import STUDIES, Role
 from cbs_jax.errors import InputError, check_local
@@ -73,14 +73,28 @@ def _train(command: str, values: dict[str, Any], quiet: bool, as_json: bool, det
             if command == "ladder":
                 result = api.ladder(**arguments)
             else:
-                result = running.run(command, arguments.pop("problem", None), arguments)
-        if leads and dry_run and not (as_json or command == "ladder"):
+                problem = arguments.pop("problem", None)
+                result = running.run(command, problem, arguments, with_page=False)
+        if not leads:
+            return
+        if dry_run and not (as_json or command == "ladder"):
             print(describe_plan(result))
-        elif leads:
-            print(render(result, as_json=as_json, details=details, has_files=not dry_run))
-            if not (result.finished or result.next or dry_run):
-                earlier = "Runs from an earlier command are unfinished; repeat that command."
-                print(how_to_resume() if "time_limit" in values else earlier, file=sys.stderr)
+            return
+        text = render(result, as_json=as_json, details=details)
+        if dry_run:
+            print(text)
+            return
+        try:
+            print(text, flush=True)
+        finally:
+            # Drawing takes a second or two, so the answer does not wait for it.
+            if command != "ladder":
+                running.write_folders_page(result)
+        if not as_json:
+            say_where(result)
+        if not (result.finished or result.next):
+            earlier = "Runs from an earlier command are unfinished; repeat that command."
+            print(how_to_resume() if "time_limit" in values else earlier, file=sys.stderr)
 
 
 def _arguments(values: dict[str, Any]) -> dict[str, Any]:

@@ -13,7 +13,6 @@ them leaves a run alone if it has no such work, so runs that are vmapped need no
 A CPU keeps to `loop.py`, since its branches are free and it maps its memory afresh at each call.
 """
 
-import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -23,7 +22,7 @@ import optax
 
 from cbs_jax.core.run import Status
 from cbs_jax.engine import noise_samples, step
-from cbs_jax.engine.gradient import Width
+from cbs_jax.engine.gradient import Width, listed
 from cbs_jax.engine.lane import Lane, Task, TrainState
 from cbs_jax.engine.loop import Slice
 from cbs_jax.engine.noise_samples import NoiseSamples
@@ -44,10 +43,10 @@ class Agenda(NamedTuple):
 
 
 class PlannedBatches(NamedTuple):
-    """An agenda with its batches, which have a leading axis for the gradients."""
+    """An agenda with the indices, size and key of each gradient's batch."""
 
     agenda: Agenda
-    batches: step.Batch
+    batches: tuple[jax.Array, jax.Array, jax.Array]
     steps_only: jax.Array
 
 
@@ -70,8 +69,13 @@ def plan(task: Task, lane: Lane, work: Slice, width: int) -> PlannedBatches:
         ~for_noise & (gradients > 0) & (gradients == to_evaluation)
     )
     agenda = Agenda(gradients, for_noise & (gradients > 0), evaluating & ~work.steps_only)
-    batches = jax.vmap(functools.partial(step.choose_batch, task, lane, width, for_noise))
-    return PlannedBatches(agenda, batches(jnp.arange(most, dtype=jnp.int32)), work.steps_only)
+
+    def batch(ahead: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        indices, size, key = step.choose_batch(task, lane, for_noise, ahead)
+        return indices(0, width), size, key
+
+    batches = jax.vmap(batch)(jnp.arange(most, dtype=jnp.int32))
+    return PlannedBatches(agenda, batches, work.steps_only)
 
 
 def planned_gradients(width: int) -> int:
@@ -89,8 +93,8 @@ def take_gradient(
     among: Sequence[int] | None,
 ) -> tuple[TrainState, step.Gradient]:
     """Takes the plan's gradient `number`, and a step on it unless it is for a noise sample."""
-    batch = jax.tree.map(lambda x: x.at[number].get(mode="clip"), planned.batches)
-    found = step.gradient(task, lane, data, batch, width)
+    indices, size, key = (x.at[number].get(mode="clip") for x in planned.batches)
+    found = step.gradient(task, lane, data, step.Batch(listed(indices), size, key), width)
     running = planned.steps_only | (lane.training.status == Status.RUNNING.code)
     wanted = running & (number < planned.agenda.gradients) & ~planned.agenda.for_noise
     return step.update(task, lane, found, wanted, among), found

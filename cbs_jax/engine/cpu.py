@@ -4,8 +4,9 @@
   and conditionals, and runs any other through a naive kernel (jax issue 12868). Both gradients of a
   convolution are convolutions in other layouts, so one rule, applied after differentiation, mends
   all three in any model. That rule is in `cpu_convolution.py`.
-- A dense layer's weight gradient over sequences. It sums over both examples and tokens. Given two
-  such axes, XLA first transposes the operands in memory, which takes as long as the product.
+- A dense layer's weight gradient. If it sums over both examples and tokens, XLA first transposes
+  the operands in memory, which takes as long as the product. And a product with more rows than
+  columns takes half as long again as its transpose.
 - The gradient of max- or min-pooling, which XLA does not vectorise. Here it is shifted sums.
 """
 
@@ -73,11 +74,11 @@ def compile_tuned(
 
 
 def sums_leading_axes(eqn: Any) -> bool:
-    """Whether a `dot_general` of whole float32 arrays sums over the first several axes of both."""
+    """Whether a `dot_general` of whole float32 arrays sums over the first axes of both."""
     (left, right), (batch, _) = eqn.params["dimension_numbers"]
     avals = [x.aval for x in (*eqn.invars, *eqn.outvars)]
     is_plain = all(x.dtype == np.float32 and not any(x.sharding.spec) for x in avals)
-    leading = tuple(range(max(len(left), 2)))
+    leading = tuple(range(max(len(left), 1)))
     return is_plain and not batch and tuple(left) == tuple(right) == leading
 
 
@@ -89,9 +90,13 @@ def over_one_axis(
     rows = math.prod(lhs.shape[:count])
     shapes = (lhs.shape[count:], rhs.shape[count:])
     a, b = (x.reshape(rows, math.prod(shape)) for x, shape in zip((lhs, rhs), shapes, strict=True))
-    return lax.dot_general(a, b, (((0,), (0,)), ((), ())), precision).reshape(
-        *shapes[0], *shapes[1]
-    )
+    product = lax.dot_general(a, b, (((0,), (0,)), ((), ())), precision)
+    if a.shape[1] <= min(rows, b.shape[1] / 2):
+        # JAX transposes a weight gradient next. Left alone, XLA would swap the operands instead,
+        # or pass on the transposed layout and copy the result twice.
+        flat = lax.optimization_barrier(lax.optimization_barrier(product).T.ravel())
+        product = flat.reshape(product.shape[::-1]).T
+    return jnp.reshape(product, (*shapes[0], *shapes[1]))
 
 
 def pool_gradient(source: jax.Array, operand: jax.Array, **params: Any) -> jax.Array:

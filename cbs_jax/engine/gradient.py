@@ -24,6 +24,8 @@ from cbs_jax.problem.sources import take
 from cbs_jax.stats.view import widen
 
 ValueAndGrad = tuple[tuple[jax.Array, PyTree], PyTree]  # (loss, new state), gradient
+# (first, count) -> the indices of so many of a batch's examples, from that place in it
+Indices = Callable[[Any, int], jax.Array]
 # Far from anything that a model would fold into its key.
 _AUGMENTING = np.uint32(0xE0000003)
 _MICROBATCHES = np.uint32(0xE0000004)
@@ -82,21 +84,29 @@ def training_examples(
     return jax.vmap(model.augment)(jax.vmap(jax.random.fold_in, (None, 0))(key, places), batch)
 
 
+def listed(indices: jax.Array) -> Indices:
+    """The `Indices` of a batch that has them all in one array."""
+
+    def part(first: Any, count: int) -> jax.Array:
+        return indices if count == len(indices) else lax.dynamic_slice_in_dim(indices, first, count)
+
+    return part
+
+
 def batch_gradient(
     task: Task,
     params: PyTree,
     state: PyTree,
     key: jax.Array,
     data: PyTree,
-    indices: jax.Array,
+    indices: Indices,
     count: jax.Array,
     width: Width,
 ) -> ValueAndGrad:
-    """For the first `count` of `indices`."""
+    """For a batch of `count` examples."""
 
     def over(model: Model, first: Any, size: int, state: PyTree, own: jax.Array) -> ValueAndGrad:
-        part = indices if size == width.size else lax.dynamic_slice_in_dim(indices, first, size)
-        batch = training_examples(model, data, part, key, first)
+        batch = training_examples(model, data, indices(first, size), key, first)
         if task.batch_sharding is not None:
             batch = lax.with_sharding_constraint(batch, task.batch_sharding)
         mask = jnp.arange(size) < count - first if width.padded else None
@@ -110,7 +120,7 @@ def batch_gradient(
     main = without_auxiliary(task.model) if how.has_auxiliary else task.model
     totals = []
     if not task.model.paddable:
-        whole = training_examples(task.model, data, indices, key)
+        whole = training_examples(task.model, data, indices(0, width.size), key)
         totals = batch_totals(main, params, state, whole, key, None)
 
     def add(size: int, number: jax.Array, total: ValueAndGrad) -> ValueAndGrad:

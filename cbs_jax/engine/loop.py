@@ -22,13 +22,15 @@ from cbs_jax.core.run import Status
 from cbs_jax.engine import noise_samples, step
 from cbs_jax.engine.control import when
 from cbs_jax.engine.evaluation import Data
-from cbs_jax.engine.gradient import Width, matmul_precision
+from cbs_jax.engine.gradient import Width, listed, matmul_precision
 from cbs_jax.engine.lane import Lane, Task, TrainState
 from cbs_jax.engine.noise_samples import NoiseSamples
 from cbs_jax.problem.model import PyTree
 
 # An example costs an evaluation about this share of what it costs a gradient.
 EVAL_COST = 1 / 3
+# Widths up to this share the code that draws their examples, which is slow to compile.
+NARROW = 128
 
 
 class Slice(NamedTuple):
@@ -112,9 +114,12 @@ def _take_gradient(
     if lane.noise_samples is not None:
         for_noise = noise_samples.is_due(lane.noise_samples, lane.training.step) & ~steps_only
 
+    batch = step.choose_batch(task, lane, for_noise)
+    narrow = [width.size for width in widths if width.size <= NARROW]
+    first_few = batch._replace(indices=listed(batch.indices(0, max(narrow)))) if narrow else batch
+
     def at(width: Width) -> step.Gradient:
-        batch = step.choose_batch(task, lane, width.size, for_noise)
-        return step.gradient(task, lane, data, batch, width)
+        return step.gradient(task, lane, data, first_few if width.size in narrow else batch, width)
 
     # Only the gradient depends on the width, so the rest of the program is compiled once.
     found = lax.switch(which, [functools.partial(at, width) for width in widths])

@@ -65,13 +65,14 @@ class Sampler:
         count: jax.Array,
         width: int,
         independent: jax.Array | None = None,
+        first: jax.Array | int = 0,
     ) -> jax.Array:
-        """`width` indices, of which the first `count` are the batch at `cursor`.
+        """`width` indices, from the place `first` in the batch of `count` examples at `cursor`.
 
-        The rest repeat its last example, so padding brings in no value that the batch lacks.
+        Any beyond its end repeat its last example, so padding brings in no value that it lacks.
         Where `independent` is true, the draw is with replacement whatever the mode.
         """
-        places = jnp.minimum(jnp.arange(width, dtype=jnp.int32), count - 1)
+        places = jnp.minimum(first + jnp.arange(width, dtype=jnp.int32), count - 1)
         epoch, offset = (x.astype(jnp.uint32) for x in self.move(cursor, places))
         salt = _mix(salt + _mix(epoch))
         drawn = _draw(offset, self.n, salt)

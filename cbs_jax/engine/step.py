@@ -16,7 +16,13 @@ from cbs_jax.core.run import Status
 from cbs_jax.engine import noise_samples
 from cbs_jax.engine.control import cast_like, when
 from cbs_jax.engine.evaluation import Data
-from cbs_jax.engine.gradient import Width, batch_gradient, loss_and_gradient, training_examples
+from cbs_jax.engine.gradient import (
+    Indices,
+    Width,
+    batch_gradient,
+    loss_and_gradient,
+    training_examples,
+)
 from cbs_jax.engine.lane import Lane, Task, TrainState
 from cbs_jax.engine.noise_samples import NoiseSamples
 from cbs_jax.engine.optimizer_set import PackedOptimizer, Pool
@@ -30,9 +36,9 @@ from cbs_jax.stats.view import Leaves, View, widen
 
 
 class Batch(NamedTuple):
-    """The first `size` of `indices` are the examples, and `key` is the data of a random key."""
+    """A batch of `size` examples. `key` is the data of a random key."""
 
-    indices: jax.Array
+    indices: Indices
     size: jax.Array
     key: jax.Array
 
@@ -46,7 +52,7 @@ class Gradient(NamedTuple):
 
 
 def choose_batch(
-    task: Task, lane: Lane, width: int, for_noise: jax.Array | None, ahead: jax.Array | None = None
+    task: Task, lane: Lane, for_noise: jax.Array | None, ahead: jax.Array | None = None
 ) -> Batch:
     """The run's next batch, for a step or else `for_noise`; or the one `ahead` batches later."""
     now = lane.training
@@ -61,12 +67,16 @@ def choose_batch(
         source = optax.tree.where(for_noise, noise_source, source)
     draws, cursor, count, number = source
     key = jax.random.key_data(jax.random.fold_in(jax.random.wrap_key_data(draws.key), number))
-    if lane.buffer is not None:
-        first = (lane.gradients_taken + later - lane.buffer.first) * size
-        places = first + jnp.minimum(jnp.arange(width, dtype=jnp.int32), count - 1)
+
+    def indices(first: Any, width: int) -> jax.Array:
+        if lane.buffer is None:
+            return task.sampler.indices(draws.salt, cursor, count, width, for_noise, first)
+        before = (lane.gradients_taken + later - lane.buffer.first) * size
+        places = before + jnp.minimum(first + jnp.arange(width, dtype=jnp.int32), count - 1)
         # A step that is only timed, or is not wanted, may lie beyond the prefetch buffer.
-        return Batch(places % count_examples(lane.buffer.examples), count, key)
-    return Batch(task.sampler.indices(draws.salt, cursor, count, width, for_noise), count, key)
+        return jnp.remainder(places, count_examples(lane.buffer.examples))
+
+    return Batch(indices, count, key)
 
 
 def gradient(task: Task, lane: Lane, data: PyTree, batch: Batch, width: Width) -> Gradient:
@@ -219,10 +229,10 @@ def debug_step(task: Task, lane: Lane, data: Data, optimizer: int) -> None:
     now = lane.training
     optimizers = task.optimizer_set
     count = int(task.sampler.count(now.cursor, lane.choice.batch_size))
-    indices, _, key = choose_batch(task, lane, count, None)
+    indices, _, key = choose_batch(task, lane, None)
     key = jax.random.wrap_key_data(key)
     params = optimizers.packing.unpack(now.params)
-    batch = training_examples(task.model, data.train, indices, key)
+    batch = training_examples(task.model, data.train, indices(0, count), key)
     (loss, state), grads = loss_and_gradient(task.model, params, now.model_state, batch, key, None)
     updates, _ = optimizers.optimizer(optimizer, lane.choice).update(
         optimizers.packing.pack(grads), optimizers.state(optimizer, now.pool), now.params, loss

@@ -23,7 +23,7 @@ from cbs_jax.trainers.external.trainer import DrivenTrainer
 from cbs_jax.trainers.protocol import Trainer, Watcher
 
 
-def run(kind: str, problem: Any, given: dict[str, Any]) -> Result:
+def run(kind: str, problem: Any, given: dict[str, Any], *, with_page: bool = True) -> Result:
     """Runs the study of that kind on a `Problem`, a function or a command, with `given` options."""
     study = study_of_kind(kind)
     seeds = given.get("seeds")
@@ -31,10 +31,10 @@ def run(kind: str, problem: Any, given: dict[str, Any]) -> Result:
     options = checking.checked_options(study, problem, given)
     if seeds is None:
         options = msgspec.structs.replace(options, seeds=study.usual_seeds(options))
-    return run_study(study(options), problem)
+    return run_study(study(options), problem, with_page=with_page)
 
 
-def run_study(study: Study, problem: Any) -> Result:
+def run_study(study: Study, problem: Any, *, with_page: bool = True) -> Result:
     options = study.options
 
     def result(evidence: Evidence) -> Result:
@@ -43,13 +43,12 @@ def run_study(study: Study, problem: Any) -> Result:
     kept: list[Result] = []
 
     def keep(evidence: Evidence) -> None:
-        own, shown = result(evidence), result_of(evidence)
-        kept.append(own)
+        kept.append(result(evidence))
         if evidence.folder:
-            study.save(own)
+            study.save(kept[0])
             write_script(evidence)
-            # A result remembers its answers, so the page and the caller fit the runs once.
-            write_page(own if own.analysis is shown.analysis else shown)
+            if with_page:
+                write_folders_page(kept[0])
 
     with contextlib.ExitStack() as stack:
         trainer = stack.enter_context(_trainer(study, problem))
@@ -70,6 +69,13 @@ def write_script(evidence: Evidence) -> None:
         write_atomically(evidence.folder / queue.SCRIPT, text)
     elif evidence.folder:
         (evidence.folder / queue.SCRIPT).unlink(missing_ok=True)
+
+
+def write_folders_page(own: Result) -> None:
+    """Writes the page of a study's folder, which may hold other studies too."""
+    shown = result_of(own.evidence)
+    # A result remembers its answers, so the page and the caller fit the runs once.
+    write_page(own if own.analysis is shown.analysis else shown)
 
 
 def write_page(result: Result) -> None:

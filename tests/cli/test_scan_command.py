@@ -175,3 +175,15 @@ def test_a_study_file_past_a_limit_is_refused(cli, text, message):
     Path("study.toml").write_text(text)
     code, _, err = cli("scan", "study.toml")
     assert (code, err.count("\n"), message in err) == (2, 1, True)
+
+
+def test_the_answer_is_printed_before_the_page_is_drawn(cli, capsys, monkeypatch):
+    printed = []
+    monkeypatch.setattr(
+        "cbs_jax.study.running.write_page", lambda _: printed.append(capsys.readouterr().out)
+    )
+    flags = "--optimizer", "adam", "--batch-sizes", "64", "--max-steps", "2", "--no-statistics"
+    code, out, _ = cli("scan", *flags, "--out", "here")
+    assert code == 0
+    assert printed[0].startswith("adam")
+    assert out == "\nResults are in here.\n"

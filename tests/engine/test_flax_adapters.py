@@ -7,7 +7,7 @@ import pytest
 from flax import nnx
 
 import cbs_jax as cbs
-from cbs_jax.engine.gradient import Width, batch_gradient
+from cbs_jax.engine.gradient import Width, batch_gradient, listed
 from cbs_jax.engine.lane import Task
 from cbs_jax.problem.model import Model
 from cbs_jax.problem.problem import model_of
@@ -156,7 +156,7 @@ def test_accumulated_pieces_get_keys_of_their_own():
         return (w * batch).sum(1) * jax.random.uniform(key), state
 
     model, pieces = Model(None, train, None, paddable=True), Width(4, False, pieces=4)
-    data = jnp.eye(4), jnp.arange(4), jnp.int32(4)
+    data = jnp.eye(4), listed(jnp.arange(4)), jnp.int32(4)
     _, grads = batch_gradient(Task(model, None, None, None), jnp.ones(4), (), KEY, *data, pieces)
     assert len(np.unique(grads)) == 4
 

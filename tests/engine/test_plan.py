@@ -73,3 +73,15 @@ def test_checks_count_against_lanes(monkeypatch):
     counted = most_lanes()
     monkeypatch.setattr("cbs_jax.trainers.compiled.plan.EVAL_COST", 0)
     assert 1 < counted < most_lanes()
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_sizes_share_a_microbatch_only_if_it_pads_them_little(seed):
+    sizes = [32, 64, 96, *np.random.default_rng(seed).integers(1, 2000, 12).tolist()]
+    plan = make_plan(sizes, paddable=True, short_batches=False, shared_microbatch=32)
+    width_of = {sizes[run]: group.width for group in plan.groups for run in group.runs}
+    assert width_of[32] == width_of[64] == width_of[96]
+    for size, width in width_of.items():
+        computed = -(-size // width.microbatch) * width.microbatch
+        assert size <= min(computed, width.size)
+        assert computed <= size * 17 / 16

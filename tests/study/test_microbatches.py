@@ -9,7 +9,7 @@ import pytest
 from flax import nnx
 
 import cbs_jax as cbs
-from cbs_jax.engine.gradient import batch_gradient, loss_and_gradient
+from cbs_jax.engine.gradient import batch_gradient, listed, loss_and_gradient
 from cbs_jax.problem.problem import model_of
 from cbs_jax.study.checking import make_options
 from cbs_jax.trainers.compiled.design import make_design
@@ -51,7 +51,8 @@ def accumulated(problem, piece):
 
     def gradient():
         variables = task.model.init(KEY)
-        return batch_gradient(task, *variables, KEY, data, jnp.arange(N), jnp.int32(N), width)
+        indices = listed(jnp.arange(N))
+        return batch_gradient(task, *variables, KEY, data, indices, jnp.int32(N), width)
 
     return jax.jit(gradient)()
 

@@ -29,6 +29,7 @@ from cbs_jax.text import in_bytes
 from cbs_jax.trainers.compiled import caches
 from cbs_jax.trainers.compiled.block_program import BlockProgram
 from cbs_jax.trainers.compiled.design import Design
+from cbs_jax.trainers.compiled.microbatch import shared_microbatch
 from cbs_jax.trainers.compiled.placement import MeshRow, Rows, SharedRow, put_everywhere
 from cbs_jax.trainers.compiled.plan import Costs, MemoryLimits, Plan, ProgramShape, make_plan
 from cbs_jax.trainers.compiled.prefetch import buffer_shapes
@@ -129,6 +130,7 @@ class MemoryPlanner:
             rows=jax.device_count(),
             on_mesh=self._design.mesh is not None,
             microbatch_size=options.microbatch_size,
+            shared_microbatch=shared_microbatch(self._design),
         )
         while True:
             plan = draft(limits=self._limits)

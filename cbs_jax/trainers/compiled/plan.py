@@ -1,6 +1,7 @@
 """Which runs go side by side, at what width, in which program.
 
 Batch sizes are put in buckets that share a width: by timings if there are any, or else by ratio.
+Runs that go alone can also share a micro-batch, each taking as many of those as it needs.
 """
 
 import collections
@@ -19,6 +20,8 @@ UNTIMED_LANES = 4
 SIMILAR = 4
 # Each width compiles the gradient again, so beyond this many, neighbouring sizes share one.
 MAX_WIDTHS = 16
+# A size shares a micro-batch only if that pads it by at most this share.
+MOST_PADDING = 1 / 16
 # Timings are rough, so a wider plan has to win by this factor.
 MARGIN = 1.05
 
@@ -131,9 +134,13 @@ def make_plan(
     limits: MemoryLimits = MemoryLimits(),
     on_mesh: bool = False,
     microbatch_size: int | None = None,
+    shared_microbatch: int | None = None,
 ) -> Plan:
     """The plan for runs with these batch sizes, on `rows` devices. Neighbours are grouped first."""
     counts = collections.Counter(batch_sizes)
+    microbatch = min(limits.microbatch, microbatch_size or math.inf)
+    piece = min(microbatch, shared_microbatch or math.inf)
+    sharing: tuple[int, ...] = ()
     lanes = 1 if on_mesh else lanes
     if costs:
         reason = "the fastest by timings on this device"
@@ -145,10 +152,14 @@ def make_plan(
         if lanes in (None, 1) and layout != "fused":
             reason = "a run on each core or device"
         most = int(min(most, limits.lanes))
+        if shared_microbatch and most == 1:
+            larger = (size for size in sorted(counts) if size >= piece)
+            sharing = tuple(size for size in larger if -size % piece <= MOST_PADDING * size)
+        stretches = by_ratio(sorted(counts.keys() - sharing), paddable, vmapped=most > 1)
         # Runs go to other devices before they share one.
         buckets = [
             Bucket(sizes, min(most, -(-sum(counts[size] for size in sizes) // rows)))
-            for sizes in by_ratio(sorted(counts), paddable, vmapped=most > 1)
+            for sizes in filter(None, [*stretches, sharing])
         ]
         if layout != "split":
             buckets = [x._replace(lanes=max(x.lanes for x in buckets)) for x in buckets]
@@ -157,8 +168,8 @@ def make_plan(
     split = "model" if limits.model else "batch"
     members: dict[tuple[Width, int, str], list[int]] = {}
     for sizes, count in buckets:
-        microbatch = min(limits.microbatch, microbatch_size or math.inf)
-        width = make_width(sizes[-1], short_batches or len(sizes) > 1, microbatch, paddable)
+        padded = short_batches or len(sizes) > 1
+        width = make_width(sizes[-1], padded, piece if sizes == sharing else microbatch, paddable)
         kind = (1, split) if sizes[-1] > limits.alone else (count, "")
         kind = (1, "mesh") if on_mesh else kind
         runs = [run for run, size in enumerate(batch_sizes) if size in sizes]

@@ -6,9 +6,8 @@ A step is timed while its call has the machine to itself.
 import dataclasses
 import math
 import operator
-import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -23,11 +22,14 @@ from cbs_jax.trainers.compiled.identity import speed_digest
 from cbs_jax.trainers.compiled.memory import MemoryPlanner, Waiter, device_memory
 from cbs_jax.trainers.compiled.plan import Costs, Plan, ProgramShape
 from cbs_jax.trainers.compiled.program import Start
+from cbs_jax.trainers.compiled.threads import cores
 from cbs_jax.trainers.compiled.worker import LONGEST_SLICE, SLICE_STEPS
 from cbs_jax.trainers.protocol import Watcher
 
-# Long enough that the cost of the call itself does not count.
-TRIAL_SECONDS = 0.02
+# The least that a trial's steps take.
+TRIAL_SECONDS = 0.004
+# A trial that is shorter than this is made twice, since one interruption could spoil it.
+STEADY_SECONDS = 0.2
 # Where a device's costs are sampled: wide enough to fill it. The plan extrapolates from there.
 SAMPLED_LANES = 8
 SAMPLED_WIDTH = 2048
@@ -48,10 +50,9 @@ class Prepared:
         """How many calls to make at once. A lone CPU device takes one a core, memory allowing."""
         if jax.default_backend() != "cpu" or jax.device_count() > 1:
             return 1
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         shared = self.planner.data_bytes
         needed = self.planner.program(shape).bytes_needed
-        return max(min(cores or 1, (self.planner.limit - shared) // max(needed - shared, 1)), 1)
+        return max(min(cores(), (self.planner.limit - shared) // max(needed - shared, 1)), 1)
 
 
 def prepare(
@@ -135,7 +136,11 @@ def time_steps(design: Design, plan: Plan, planner: MemoryPlanner) -> dict[int, 
     seconds: dict[int, float] = {}
     for shape, width, runs in plan.groups:
         members = [design.parts[index][-1] for index in runs]
-        kind = width, frozenset((run.optimizer, str(run.hyperparameters)) for run in members)
+        # Sizes that share a width can still differ in their number of micro-batches.
+        kind = (
+            width,
+            frozenset((x.optimizer, str(x.hyperparameters), x.batch_size) for x in members),
+        )
         if kind not in measured:
             measured[kind] = _seconds_a_step(
                 planner, shape, width, list(map(design.start, members))
@@ -189,25 +194,32 @@ def _seconds_a_step(
     lanes = list(map(program.start, starts))
     rows = [program.put(lanes, row) for row in range(program.place.count)]
     data = planner.data(program)
-    steps = 1
-    trials: list[float] = []
-    while len(trials) < 2:
+
+    def seconds(steps: int) -> float:
         work = [(width, steps if row == 0 else 0) for row in range(len(rows))]
         started = time.perf_counter()
-        rows = program.advance(data, rows, work, steps_only=True)
-        elapsed = hosts.gather(time.perf_counter() - started)[0]
-        enough = enough_steps(steps, elapsed)
-        if enough == steps:
-            trials.append(elapsed / steps)
-        steps = enough
+        rows[:] = program.advance(data, rows, work, steps_only=True)
+        return hosts.gather(time.perf_counter() - started)[0]
+
+    return seconds_each(seconds)
+
+
+def seconds_each(seconds: Callable[[int], float]) -> float:
+    """The time of one step, from that of calls which take so many steps."""
+    idle = min(seconds(0), seconds(0))
+    steps = 1
+    trials: list[float] = []
+    while len(trials) < 2 and sum(trials) * steps < STEADY_SECONDS:
+        elapsed = seconds(steps)
+        # The call's own cost is taken off, unless a slow moment has made that seem too large.
+        busy = max(elapsed - idle, elapsed / 100)
+        if busy < max(TRIAL_SECONDS, 2 * idle):
+            enough = int(steps * 1.5 * max(TRIAL_SECONDS, 2 * idle) / max(busy, elapsed / 10)) + 1
+        else:
+            # The first step of a call also maps the working memory, so slow steps need company.
+            enough = min(SLICE_STEPS, int(LONGEST_SLICE / 2 / (busy / steps)))
+        if enough > steps:
+            steps = enough
+        else:
+            trials.append(busy / steps)
     return min(trials)
-
-
-def enough_steps(steps: int, elapsed: float) -> int:
-    """`steps`, if a call of so many was long enough to time, and otherwise more.
-
-    A call has a cost of its own that grows with the model, so slow steps need company too.
-    """
-    if elapsed < TRIAL_SECONDS:
-        return int(steps * min(1.5 * TRIAL_SECONDS / elapsed, 100)) + 1
-    return max(steps, min(SLICE_STEPS, int(LONGEST_SLICE / 2 / (elapsed / steps))))

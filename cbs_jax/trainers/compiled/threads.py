@@ -1,5 +1,6 @@
 """Starts a thread that may use JAX."""
 
+import os
 import threading
 from collections.abc import Callable
 from concurrent import futures
@@ -12,6 +13,11 @@ from cbs_jax.engine.control import unchecked
 T = TypeVar("T")
 # How long a thread waits for another before it looks for a request to stop.
 POLL_SECONDS = 0.2
+
+
+def cores() -> int:
+    """Those that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def in_thread(
