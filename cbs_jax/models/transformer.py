@@ -3,6 +3,7 @@
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from cbs_jax.errors import InputError
 from cbs_jax.models.base import Classifier
@@ -46,6 +47,10 @@ def _attend(projected: jax.Array) -> jax.Array:
     """Causal attention, from each token's query, key and value side by side."""
     examples, context, width = *projected.shape[:2], projected.shape[2] // 3
     parts = jnp.split(projected, 3, axis=-1)
-    query, key, value = (x.reshape(examples, context, -1, min(HEAD_SIZE, width)) for x in parts)
-    mixed = jax.nn.dot_product_attention(query, key, value, is_causal=True)
-    return mixed.reshape(examples, context, width)
+    size = min(HEAD_SIZE, width)
+    # With the heads ahead of the tokens, a CPU copies less than in `jax.nn.dot_product_attention`.
+    query, key, value = (x.reshape(examples, context, -1, size).swapaxes(1, 2) for x in parts)
+    scores = (query * size**-0.5) @ key.mT
+    scores = jnp.where(jnp.tri(context, dtype=bool)[None, None], scores, np.finfo(scores.dtype).min)
+    mixed = jax.nn.softmax(scores) @ value
+    return mixed.swapaxes(1, 2).reshape(examples, context, width)
