@@ -115,11 +115,12 @@ def _take_gradient(
         for_noise = noise_samples.is_due(lane.noise_samples, lane.training.step) & ~steps_only
 
     batch = step.choose_batch(task, lane, for_noise)
-    narrow = [width.size for width in widths if width.size <= NARROW]
-    first_few = batch._replace(indices=listed(batch.indices(0, max(narrow)))) if narrow else batch
+    narrow = [width for width in widths if width.microbatch == width.size <= NARROW]
+    widest = max((width.size for width in narrow), default=0)
+    drawn = batch._replace(indices=listed(batch.indices(0, widest))) if narrow else batch
 
     def at(width: Width) -> step.Gradient:
-        return step.gradient(task, lane, data, first_few if width.size in narrow else batch, width)
+        return step.gradient(task, lane, data, drawn if width in narrow else batch, width)
 
     # Only the gradient depends on the width, so the rest of the program is compiled once.
     found = lax.switch(which, [functools.partial(at, width) for width in widths])

@@ -16,6 +16,7 @@ import pytest
 import cbs_jax as cbs
 from cbs_jax.engine.lane import TRAINING, draws_of
 from cbs_jax.engine.sampling import Cursor, Sampler
+from cbs_jax.models.transformer import _attend
 
 
 def test_no_logit_depends_on_a_later_token_or_another_example():
@@ -107,3 +108,10 @@ def test_compressed_text_is_refused_whatever_its_name(pack, tmp_path):
     (tmp_path / "book.txt").write_bytes(pack(text))
     with pytest.raises(cbs.InputError, match="compressed file"):
         cbs.load_text(tmp_path / "book.txt")
+
+
+def test_attention_is_jaxs_own():
+    projected = np.random.default_rng(0).normal(size=(2, 5, 3 * 64)).astype(np.float32)
+    heads = (x.reshape(2, 5, 2, 32) for x in np.split(projected, 3, axis=-1))
+    expected = jax.nn.dot_product_attention(*heads, is_causal=True).reshape(2, 5, 64)
+    np.testing.assert_allclose(_attend(projected), expected, atol=1e-5)

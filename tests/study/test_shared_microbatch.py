@@ -8,6 +8,9 @@ import cbs_jax as cbs
 from cbs_jax.study.checking import make_options
 from cbs_jax.trainers.compiled import microbatch
 from cbs_jax.trainers.compiled.design import make_design
+from cbs_jax.trainers.compiled.placement import Rows
+from cbs_jax.trainers.compiled.plan import make_plan
+from cbs_jax.trainers.compiled.program import LoopProgram
 
 RNG = np.random.default_rng(0)
 IMAGES = RNG.integers(256, size=(100, 12, 12, 1), dtype=np.uint8), RNG.integers(10, size=100)
@@ -71,3 +74,17 @@ def test_a_model_that_draws_random_numbers_is_not_accumulated():
 
     assert chosen_for(problem())
     assert chosen_for(problem(eqx.nn.Dropout(0.5))) is None
+
+
+def test_studies_with_other_budgets_and_large_sizes_share_a_program():
+    """So a ladder compiles each model once."""
+
+    def program(sizes, budget):
+        problem = built_in("transformer", TOKENS, num_classes=16, width=32, depth=1)
+        given = {"optimizers": "adam", "batch_sizes": sizes, "fixed_examples": budget}
+        design = make_design(problem, make_options(100, statistics=False, **given))
+        (shape,) = make_plan(sizes, paddable=True, short_batches=False, shared_microbatch=16).shapes
+        program = LoopProgram(design.task, shape, Rows(jax.devices()), design.data)
+        return program.trace().lower().as_text()
+
+    assert program([4, 16, 32], 500) == program([4, 16, 32, 64], 2000)
