@@ -13,6 +13,7 @@ from typing import Any
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 
@@ -91,8 +92,23 @@ def compiled(model: nn.Module, data: Any, sizes: list[int], **options: Any) -> d
     return {group.width.size: stepper(group) for group in planner.plan().groups}
 
 
+def touching(model: nn.Module, images: np.ndarray) -> Steps:
+    """The least that statistics do: read one array the size of the weights, and rewrite three."""
+    shapes = jax.eval_shape(lambda: model.init(jax.random.key(0), images[:2], True))["params"]
+    start, *arrays = (jnp.ones(sum(x.size for x in jax.tree.leaves(shapes))) for _ in range(4))
+    touch = jax.jit(lambda start, x: [x[0] + start, x[1] + 1, x[2] + 1], donate_argnums=1)
+
+    def steps(count: int) -> None:
+        nonlocal arrays
+        for _ in range(count):
+            arrays = touch(start, arrays)
+        jax.block_until_ready(arrays)
+
+    return steps
+
+
 def time_alternately(*contenders: Steps) -> list[list[float]]:
-    """Seconds a step for each contender, in rounds that alternate between them."""
+    """Seconds a step for each contender, in rounds that alternate. The last may be far quicker."""
 
     def seconds(steps: Steps, count: int) -> float:
         started = time.perf_counter()
@@ -101,7 +117,7 @@ def time_alternately(*contenders: Steps) -> list[list[float]]:
 
     for steps in contenders:
         steps(1)
-    count = max(2, round(ROUND_SECONDS / min(seconds(steps, 1) for steps in contenders)))
+    count = max(2, round(ROUND_SECONDS / min(seconds(x, 1) for x in contenders[:-1])))
     rounds = [[seconds(steps, count) for steps in contenders] for _ in range(ROUNDS)]
     return [list(times) for times in zip(*rounds, strict=True)]
 
@@ -127,18 +143,19 @@ def main() -> None:
     parser.add_argument("--models", default="plain-conv,resnet20-paper,resnet20,resnet18")
     parser.add_argument("--batch-sizes", default="32,128")
     arguments = parser.parse_args()
-    print(
-        "| Model | b | By hand, ms | Scan ÷ by hand | With statistics ÷ by hand | With ÷ without |"
-    )
+    print("| Model | b | By hand, ms | Scan ÷ by hand | With statistics ÷ without | Its floor |")
     print("|---" * 6 + "|")
     for name in arguments.models.split(","):
         model, data = workload(name)
         sizes = list(map(int, arguments.batch_sizes.split(",")))
         off, on = (compiled(model, data, sizes, statistics=wanted) for wanted in (False, True))
         for size in sizes:
-            hand, bare, full = time_alternately(by_hand(model, data, size), off[size], on[size])
-            full = [seconds * (1 + 1 / STEPS_PER_GRADIENT) for seconds in full]
-            ratios = " | ".join([spread(bare, hand), spread(full, hand), spread(full, bare)])
+            contenders = by_hand(model, data, size), off[size], on[size], touching(model, data[0])
+            hand, bare, full, touch = time_alternately(*contenders)
+            sampled = 1 + 1 / STEPS_PER_GRADIENT
+            full = [sampled * seconds for seconds in full]
+            least = [sampled * (a + b) for a, b in zip(bare, touch, strict=True)]
+            ratios = " | ".join([spread(bare, hand), spread(full, bare), spread(least, bare)])
             print(
                 f"| `{name}` | {size} | {statistics.median(hand) * 1e3:.0f} | {ratios} |",
                 flush=True,

@@ -22,15 +22,13 @@ from cbs_jax.core.run import Status
 from cbs_jax.engine import noise_samples, step
 from cbs_jax.engine.control import when
 from cbs_jax.engine.evaluation import Data
-from cbs_jax.engine.gradient import Width, listed, matmul_precision
+from cbs_jax.engine.gradient import Width, matmul_precision
 from cbs_jax.engine.lane import Lane, Task, TrainState
 from cbs_jax.engine.noise_samples import NoiseSamples
 from cbs_jax.problem.model import PyTree
 
 # An example costs an evaluation about this share of what it costs a gradient.
 EVAL_COST = 1 / 3
-# Widths up to this share the code that draws their examples, which is slow to compile.
-NARROW = 128
 
 
 class Slice(NamedTuple):
@@ -114,16 +112,10 @@ def _take_gradient(
     if lane.noise_samples is not None:
         for_noise = noise_samples.is_due(lane.noise_samples, lane.training.step) & ~steps_only
 
-    batch = step.choose_batch(task, lane, for_noise)
-    narrow = [width for width in widths if width.microbatch == width.size <= NARROW]
-    widest = max((width.size for width in narrow), default=0)
-    drawn = batch._replace(indices=listed(batch.indices(0, widest))) if narrow else batch
-
-    def at(width: Width) -> step.Gradient:
-        return step.gradient(task, lane, data, drawn if width in narrow else batch, width)
-
     # Only the gradient depends on the width, so the rest of the program is compiled once.
-    found = lax.switch(which, [functools.partial(at, width) for width in widths])
+    gradient = functools.partial(step.gradient, task, lane, data)
+    batch = step.choose_batch(task, lane, for_noise)
+    found = lax.switch(which, [functools.partial(gradient, batch, width) for width in widths])
     now = step.update(task, lane, found, None if for_noise is None else ~for_noise)
     if lane.noise_samples is None or for_noise is None:
         return now, None

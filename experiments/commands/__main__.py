@@ -41,20 +41,19 @@ def measure(rounds: int) -> dict[str, Any]:
 
 
 def profile() -> dict[str, dict[str, float]]:
-    """The seconds of each phase of one more scan from cold, and of one repeated."""
+    """The seconds of each phase of one more scan from cold, of one repeated, and at the least."""
     phases = {}
     with tempfile.TemporaryDirectory() as folder:
+        scan = ["experiments.commands.profile", "scan", "--json", "--out"]
         for kind in "cold", "repeated":
-            command = [
-                "experiments.commands.profile",
-                "scan",
-                "--json",
-                "--out",
-                f"{folder}/{kind}",
-            ]
-            seconds, output = timed(command, cache=folder)
+            seconds, output = timed([*scan, f"{folder}/{kind}"], cache=folder)
             phases[kind] = output["phases"] | {"The rest": seconds - sum(output["phases"].values())}
-    return phases
+        trained = sum(run["sfo"] for run in output["runs"])
+        evaluated = sum(run["examples_checked"] for run in output["runs"])
+        _, floor = timed(["experiments.commands.floor", str(trained), str(evaluated)], folder)
+        _, smallest = timed([*scan, f"{folder}/one", "--batch-sizes", "128"], f"{folder}/empty")
+    floor |= {name: smallest["phases"][name] for name in ("Tracing", "Compiling")}
+    return phases | {"floor": {name: floor.get(name, 0) for name in phases["cold"]}}
 
 
 def markdown(found: dict[str, Any]) -> str:
@@ -74,7 +73,10 @@ def markdown(found: dict[str, Any]) -> str:
         for name, x in found.items()
     ]
     phases = found[OURS]["phases"]
-    split = [[kind.title(), *(f"{x:.1f}" for x in own.values())] for kind, own in phases.items()]
+    split = [
+        [kind.title(), *(f"{own[name]:.1f}" for name in phases["cold"])]
+        for kind, own in phases.items()
+    ]
     tables = table(["The default scan", *header], rows), table(["Seconds", *phases["cold"]], split)
     return "\n\n".join(tables)
 

@@ -1,4 +1,4 @@
-"""Times a scan of the built-in transformer from start to exit, against eager PyTorch."""
+"""Times studies of the built-in transformer from start to exit, against eager PyTorch."""
 
 import argparse
 import json
@@ -12,52 +12,55 @@ from typing import Any
 from experiments.commands.timing import timed
 from experiments.markdown import ratios, table
 
-PEER = "Eager PyTorch"
-OURS = {
-    "cbs-jax scan": [],
-    "With `--no-statistics --no-timing`": ["--no-statistics", "--no-timing"],
+STUDIES = {
+    "A scan": ["scan"],
+    "A tuned search": ["search", "--optimizer", "adam", "--lr-scaling", "tuned"],
 }
 # The two start from other random weights, and take the examples in other orders.
-LOSS_TOLERANCE = 0.08
+LOSS_TOLERANCE = 0.03
 
 
-def measure(data: str, tokens: float, rounds: int) -> dict[str, Any]:
-    """By command: its seconds in each round, from cold, and the final losses of its runs."""
-    found: dict[str, Any] = {name: {"seconds": []} for name in (*OURS, PEER)}
-    scan = ["cbs_jax", "scan", "--model", "transformer", "--data", data, "--json"]
+def measure(study: list[str], data: str, tokens: float, rounds: int) -> dict[str, Any]:
+    """For us and for PyTorch: the seconds of each round from cold, and the runs' final losses."""
+    found: dict[str, Any] = {name: {"seconds": []} for name in ("ours", "pytorch")}
+    flags = ["--model", "transformer", "--data", data, "--fixed-tokens", str(tokens), "--json"]
 
-    def record(name: str, command: list[str]) -> list[dict[str, Any]]:
-        with tempfile.TemporaryDirectory() as folder:
-            seconds, output = timed(command + ["--out", folder + "/out"] * (name != PEER), folder)
+    def record(name: str, command: list[str], cache: str) -> list[dict[str, Any]]:
+        seconds, output = timed(command, cache)
         found[name]["seconds"].append(round(seconds, 1))
         found[name]["losses"] = [round(run["final_loss"], 4) for run in output["runs"]]
-        print(f"{name}: {seconds:.1f} s", file=sys.stderr)
+        print(f"{study[0]}, {name}: {seconds:.1f} s", file=sys.stderr)
         return list(output["runs"])
 
     for _ in range(rounds):
-        for name, flags in OURS.items():
-            runs = record(name, [*scan, "--fixed-tokens", str(tokens), *flags])
-        work = [[run["batch_size"], run["steps"], run["learning_rate"]] for run in runs]
-        record(PEER, ["experiments.commands.torch_transformer", data, json.dumps(work)])
-        pairs = zip(found[name]["losses"], found[PEER]["losses"], strict=True)
-        if max(abs(theirs / ours - 1) for ours, theirs in pairs) > LOSS_TOLERANCE:
+        with tempfile.TemporaryDirectory() as folder:
+            runs = record("ours", ["cbs_jax", *study, *flags, "--out", f"{folder}/out"], folder)
+            work = json.dumps([[x["batch_size"], x["steps"], x["learning_rate"]] for x in runs])
+            record("pytorch", ["experiments.commands.torch_transformer", data, work], folder)
+        # A rate that is too high makes a run chaotic, so single runs may differ by more.
+        if statistics.median(_gaps(found)) > LOSS_TOLERANCE:
             raise RuntimeError(f"the two do not train alike: {found}")
     return found
 
 
-def markdown(found: dict[str, Any]) -> str:
+def _gaps(found: dict[str, Any]) -> list[float]:
+    pairs = zip(found["ours"]["losses"], found["pytorch"]["losses"], strict=True)
+    return [abs(theirs / ours - 1) for ours, theirs in pairs]
+
+
+def markdown(studies: dict[str, Any]) -> str:
     rows = [
         [
             name,
-            f"{statistics.median(x['seconds']):.0f}",
-            "" if name == PEER else ratios(found[PEER]["seconds"], x["seconds"]),
-            f"{min(x['losses']):.3f}",
+            len(x["ours"]["losses"]),
+            *(f"{statistics.median(own['seconds']):.0f}" for own in x.values()),
+            ratios(x["pytorch"]["seconds"], x["ours"]["seconds"]),
+            f"{max(_gaps(x)):.1%}",
         ]
-        for name, x in found.items()
+        for name, x in studies.items()
     ]
-    return table(
-        ["A transformer's scan", "From cold, s", "Speed against PyTorch", "Least loss"], rows
-    )
+    header = "Runs", "From cold, s", "PyTorch, s", "Speed against PyTorch", "Largest loss gap"
+    return table(["A transformer", *header], rows)
 
 
 def main() -> None:
@@ -67,7 +70,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--out", type=Path, help="a JSON file for the measurements")
     options = parser.parse_args()
-    found = measure(str(Path(options.data).absolute()), options.tokens, options.rounds)
+    work = str(Path(options.data).absolute()), options.tokens, options.rounds
+    found = {name: measure(study, *work) for name, study in STUDIES.items()}
     if options.out:
         options.out.write_text(json.dumps(found) + "\n")
     print(markdown(found))
