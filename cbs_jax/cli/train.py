@@ -6,7 +6,7 @@ import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -28,6 +28,9 @@ from cbs_jax.cli.output import AsJson, Details, describe_plan, render, say_where
 from cbs_jax.cli.stopping import how_to_resume, leaving_promptly
 from cbs_jax.core.options import STUDIES, Role
 from cbs_jax.errors import InputError, check_local
+
+if TYPE_CHECKING:
+    from cbs_jax.report.result import Result
 
 # On the default data and model, these rates put the least N inside the default grid.
 DEMONSTRATION = "sgd(lr=0.3),momentum(lr=0.3),adam(lr=0.01)"
@@ -65,6 +68,11 @@ def _train(command: str, values: dict[str, Any], quiet: bool, as_json: bool, det
     dry_run = bool(values.get("dry_run"))
     with leaving_promptly():
         leads = hosts.join(HostFlags(**take(values, HostFlags)))
+        stdout = sys.stdout
+
+        def show(result: "Result") -> None:
+            print(render(result, as_json=as_json, details=details), file=stdout, flush=True)
+
         # What a user's own code prints must not spoil the result.
         with contextlib.redirect_stdout(sys.stderr):
             with failing_together():
@@ -73,26 +81,16 @@ def _train(command: str, values: dict[str, Any], quiet: bool, as_json: bool, det
             if command == "ladder":
                 result = api.ladder(**arguments)
             else:
-                problem = arguments.pop("problem", None)
-                result = running.run(command, problem, arguments, with_page=False)
+                result = running.run(command, arguments.pop("problem", None), arguments, show)
         if not leads:
             return
-        if dry_run and not (as_json or command == "ladder"):
+        if command == "ladder" or (dry_run and as_json):
+            show(result)
+        elif dry_run:
             print(describe_plan(result))
-            return
-        text = render(result, as_json=as_json, details=details)
-        if dry_run:
-            print(text)
-            return
-        try:
-            print(text, flush=True)
-        finally:
-            # Drawing takes a second or two, so the answer does not wait for it.
-            if command != "ladder":
-                running.write_folders_page(result)
-        if not as_json:
+        if not (dry_run or as_json):
             say_where(result)
-        if not (result.finished or result.next):
+        if not (result.finished or result.next or dry_run):
             earlier = "Runs from an earlier command are unfinished; repeat that command."
             print(how_to_resume() if "time_limit" in values else earlier, file=sys.stderr)
 

@@ -174,7 +174,9 @@ class Evidence:
         devices = plan["devices"] if any(group.get("split") for group in groups) else 1
         widths = [group["width"] for group in groups if group["width"].get("pieces", 1) > 1]
         pieces = [(width["size"] - width["rest"]) // width["pieces"] for width in widths]
-        at_once = max(pieces, default=run.batch_size)
+        # A micro-batch that was chosen only for speed says nothing of what fits.
+        limits = set(pieces) - {plan.get("shared_microbatch")}
+        at_once = max(limits, default=run.batch_size)
         return dataclasses.replace(run, devices=devices, microbatch_size=at_once // devices or 1)
 
 

@@ -91,9 +91,10 @@ def over_one_axis(
     shapes = (lhs.shape[count:], rhs.shape[count:])
     a, b = (x.reshape(rows, math.prod(shape)) for x, shape in zip((lhs, rhs), shapes, strict=True))
     product = lax.dot_general(a, b, (((0,), (0,)), ((), ())), precision)
-    if a.shape[1] <= min(rows, b.shape[1] / 2):
-        # JAX transposes a weight gradient next. Left alone, XLA would swap the operands instead,
-        # or pass on the transposed layout and copy the result twice.
+    # JAX transposes a weight gradient next, and XLA would swap the operands to spare that. If they
+    # then make a tall product of a long sum, transposing the result is the lesser cost.
+    if 1 < a.shape[1] <= min(rows, b.shape[1] / 2):
+        # One barrier keeps the operands' order. The other keeps a transposed layout from spreading.
         flat = lax.optimization_barrier(lax.optimization_barrier(product).T.ravel())
         product = flat.reshape(product.shape[::-1]).T
     return jnp.reshape(product, (*shapes[0], *shapes[1]))

@@ -24,7 +24,7 @@ from cbs_jax.problem.sources import take
 from cbs_jax.stats.view import widen
 
 ValueAndGrad = tuple[tuple[jax.Array, PyTree], PyTree]  # (loss, new state), gradient
-# (first, count) -> the indices of so many of a batch's examples, from that place in it
+# (first, length) -> the indices of so many of a batch's examples, from that place in it
 Indices = Callable[[Any, int], jax.Array]
 # Far from anything that a model would fold into its key.
 _AUGMENTING = np.uint32(0xE0000003)
@@ -87,8 +87,9 @@ def training_examples(
 def listed(indices: jax.Array) -> Indices:
     """The `Indices` of a batch that has them all in one array."""
 
-    def part(first: Any, count: int) -> jax.Array:
-        return indices if count == len(indices) else lax.dynamic_slice_in_dim(indices, first, count)
+    def part(first: Any, length: int) -> jax.Array:
+        is_whole = length == len(indices)
+        return indices if is_whole else lax.dynamic_slice_in_dim(indices, first, length)
 
     return part
 

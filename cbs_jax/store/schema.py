@@ -95,6 +95,7 @@ class _Costs(msgspec.Struct, forbid_unknown_fields=True):
 
 class _Plan(TypedDict, total=False):
     costs: _Costs | None
+    shared_microbatch: _Count | None
 
 
 class _Evidence(TypedDict):

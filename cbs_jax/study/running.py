@@ -1,7 +1,7 @@
 """Runs a study of any kind, with any trainer. Only a `Problem` makes it import JAX."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -22,39 +22,52 @@ from cbs_jax.trainers.external.queue import QueuedTrainer
 from cbs_jax.trainers.external.trainer import DrivenTrainer
 from cbs_jax.trainers.protocol import Trainer, Watcher
 
+Show = Callable[[Result], None]
 
-def run(kind: str, problem: Any, given: dict[str, Any], *, with_page: bool = True) -> Result:
-    """Runs the study of that kind on a `Problem`, a function or a command, with `given` options."""
+
+def run(kind: str, problem: Any, given: dict[str, Any], show: Show | None = None) -> Result:
+    """Runs the study of that kind on a `Problem`, a function or a command, with `given` options.
+
+    The first process calls `show` before it draws the page, which takes a second or two.
+    """
     study = study_of_kind(kind)
     seeds = given.get("seeds")
     given = {"optimizers": None} | given | {"seeds": study.seeds if seeds is None else seeds}
     options = checking.checked_options(study, problem, given)
     if seeds is None:
         options = msgspec.structs.replace(options, seeds=study.usual_seeds(options))
-    return run_study(study(options), problem, with_page=with_page)
+    return run_study(study(options), problem, show)
 
 
-def run_study(study: Study, problem: Any, *, with_page: bool = True) -> Result:
+def run_study(study: Study, problem: Any, show: Show | None = None) -> Result:
     options = study.options
 
     def result(evidence: Evidence) -> Result:
         return Result(evidence, own_question(evidence), study.analyse)
 
     kept: list[Result] = []
+    progress = contextlib.ExitStack()
 
     def keep(evidence: Evidence) -> None:
-        kept.append(result(evidence))
+        own, shown = result(evidence), result_of(evidence)
+        kept.append(own)
         if evidence.folder:
-            study.save(kept[0])
+            study.save(own)
             write_script(evidence)
-            if with_page:
-                write_folders_page(kept[0])
+        progress.close()
+        try:
+            if show:
+                show(own)
+        finally:
+            # A result remembers its answers, so the page and the caller fit the runs once.
+            write_page(own if own.analysis is shown.analysis else shown)
 
     with contextlib.ExitStack() as stack:
         trainer = stack.enter_context(_trainer(study, problem))
+        stack.push(progress)
         watcher = Watcher()
         if options.progress:
-            watcher = stack.enter_context(Display(options.target, options.metric))
+            watcher = progress.enter_context(Display(options.target, options.metric))
         driver = Driver(trainer, watcher, study.record(), is_grid=study.demands().is_grid)
         if options.dry_run:
             return result(driver.plan())
@@ -69,13 +82,6 @@ def write_script(evidence: Evidence) -> None:
         write_atomically(evidence.folder / queue.SCRIPT, text)
     elif evidence.folder:
         (evidence.folder / queue.SCRIPT).unlink(missing_ok=True)
-
-
-def write_folders_page(own: Result) -> None:
-    """Writes the page of a study's folder, which may hold other studies too."""
-    shown = result_of(own.evidence)
-    # A result remembers its answers, so the page and the caller fit the runs once.
-    write_page(own if own.analysis is shown.analysis else shown)
 
 
 def write_page(result: Result) -> None:

@@ -1,6 +1,7 @@
 """A CPU accumulates large batches unasked, where that changes only the rounding."""
 
 import jax
+import msgspec
 import numpy as np
 import pytest
 
@@ -8,6 +9,7 @@ import cbs_jax as cbs
 from cbs_jax.study.checking import make_options
 from cbs_jax.trainers.compiled import microbatch
 from cbs_jax.trainers.compiled.design import make_design
+from cbs_jax.trainers.compiled.memory import MemoryPlanner
 from cbs_jax.trainers.compiled.placement import Rows
 from cbs_jax.trainers.compiled.plan import make_plan
 from cbs_jax.trainers.compiled.program import LoopProgram
@@ -31,25 +33,61 @@ def chosen_for(problem):
     return microbatch.shared_microbatch(make_design(problem, options))
 
 
-def scan(sizes):
+def scan(sizes, **options):
     problem = built_in("transformer", TOKENS, num_classes=16, width=32, depth=1)
-    options = {"fixed_examples": 512, "timing": False, "statistics": False}
-    result = cbs.scan(problem, "sgd(lr=0.1)", batch_sizes=sizes, **options)
-    losses = {
-        run.batch_size: run.curve["batch_loss"] for run in result.runs if not run.shortened_by
-    }
-    return losses, {tuple(group["width"].values()) for group in result.settings["plan"]["groups"]}
+    options = {"fixed_examples": 512, "timing": False, "statistics": False} | options
+    return cbs.scan(problem, "sgd(lr=0.1)", batch_sizes=sizes, **options)
 
 
-def test_large_sizes_share_one_gradient_and_train_as_if_whole(monkeypatch):
-    shared, widths = scan([4, 16, 32, 63])
-    assert widths == {(4, False, 1, 0), (64, True, 4, 0)}
+def widths(result):
+    groups = result.settings["plan"]["groups"]
+    return sorted({(group["width"]["size"], group["width"]["pieces"]) for group in groups})
 
-    monkeypatch.setattr("cbs_jax.trainers.compiled.memory.shared_microbatch", lambda design: None)
-    whole, widths = scan([4, 16, 32, 63])
-    assert len(widths) == 4
-    for size, losses in whole.items():
-        np.testing.assert_allclose(shared[size], losses, rtol=1e-4)
+
+def test_large_sizes_are_accumulated_and_train_as_if_whole():
+    shared = scan([4, 16, 32, 63], timing=True)
+    whole = scan([4, 16, 32, 63], microbatch_size=63)
+    assert widths(shared) == [(4, 1), (16, 1), (32, 2), (64, 4)]
+    assert widths(whole) == [(4, 1), (16, 1), (32, 1), (63, 1)]
+    for ours, theirs in zip(shared.runs, whole.runs, strict=True):
+        np.testing.assert_allclose(ours.curve["batch_loss"], theirs.curve["batch_loss"], rtol=1e-4)
+    # A plan takes the largest micro-batch of these runs for the most that fits.
+    assert all(run.microbatch_size == run.batch_size for run in shared.groups[0].sweep.runs)
+
+
+def test_a_folder_keeps_its_microbatch_on_more_cores(tmp_path, monkeypatch, no_page):
+    assert widths(scan([32], out=tmp_path)) == [(32, 2)]
+    monkeypatch.setattr(microbatch, "cores", lambda: 8)
+    assert widths(scan([32], out=tmp_path, seeds=2)) == [(32, 2)]
+    assert widths(scan([32])) == [(32, 1)]
+
+
+def test_a_model_that_fits_only_without_a_second_gradient_is_taken_whole():
+    problem = built_in("mlp", (IMAGES[0][:, :4, :4], IMAGES[1]), hidden=[1024, 1024])
+    options = make_options(100, optimizers="sgd", batch_sizes=[16], target=0, statistics=False)
+    design = make_design(problem, msgspec.structs.replace(options, eval_chunk=4))
+
+    def planned(limit, microbatch):
+        planner = MemoryPlanner(design, limit, shared_microbatch=microbatch)
+        (shape,) = planner.plan().shapes
+        return shape.widths[0].pieces, planner.program(shape).bytes_needed
+
+    _, whole = planned(2**40, None)
+    assert planned(2**40, 8)[1] > whole
+    assert planned(whole, 8) == (1, whole)
+
+
+@pytest.mark.parametrize(
+    ("matrix", "is_accumulated"),
+    [(lambda w: w, True), (lambda w: w @ w.T, False), (jax.numpy.linalg.cholesky, False)],
+)
+def test_work_on_the_weights_alone_is_not_repeated_for_each_microbatch(matrix, is_accumulated):
+    problem = cbs.Problem(
+        init=lambda key: jax.numpy.eye(32),
+        example_loss=lambda w, x: (x @ matrix(w)).sum(1),
+        data=TOKENS[0] / 16,
+    )
+    assert bool(chosen_for(problem)) == is_accumulated
 
 
 def test_batchnorm_sees_whole_batches_and_whole_ghosts():

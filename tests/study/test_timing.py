@@ -24,9 +24,10 @@ def test_a_calls_own_cost_hardly_counts_in_the_time_of_a_step(step, call, mappin
     assert seconds_each(Clock(step, call, mapping)) == pytest.approx(step, rel=0.05)
 
 
+@pytest.mark.parametrize("delay", [0.02, 0.5, 2])
 @pytest.mark.parametrize("slow_call", range(7))
-def test_one_interruption_does_not_spoil_the_time_of_a_quick_step(slow_call):
-    clock = Clock(1e-4, 5e-4, delays={slow_call: 0.02})
+def test_one_interruption_does_not_spoil_the_time_of_a_quick_step(slow_call, delay):
+    clock = Clock(1e-4, 5e-4, delays={slow_call: delay})
     assert seconds_each(clock) == pytest.approx(1e-4, rel=0.05)
 
 

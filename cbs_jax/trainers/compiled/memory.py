@@ -29,7 +29,6 @@ from cbs_jax.text import in_bytes
 from cbs_jax.trainers.compiled import caches
 from cbs_jax.trainers.compiled.block_program import BlockProgram
 from cbs_jax.trainers.compiled.design import Design
-from cbs_jax.trainers.compiled.microbatch import shared_microbatch
 from cbs_jax.trainers.compiled.placement import MeshRow, Rows, SharedRow, put_everywhere
 from cbs_jax.trainers.compiled.plan import Costs, MemoryLimits, Plan, ProgramShape, make_plan
 from cbs_jax.trainers.compiled.prefetch import buffer_shapes
@@ -94,9 +93,16 @@ def task_on_gpu(design: Design, lanes: int, limit: int) -> Task:
 class MemoryPlanner:
     """Plans a design within `limit` bytes a device, and keeps the programs that it compiles."""
 
-    def __init__(self, design: Design, limit: int, wait_for: Waiter = operator.call) -> None:
+    def __init__(
+        self,
+        design: Design,
+        limit: int,
+        wait_for: Waiter = operator.call,
+        shared_microbatch: int | None = None,
+    ) -> None:
         self._design = design
         self.limit = limit
+        self.shared_microbatch = shared_microbatch
         self._wait_for = wait_for
         self._data = design.data
         self.data_bytes = sum(
@@ -130,16 +136,17 @@ class MemoryPlanner:
             rows=jax.device_count(),
             on_mesh=self._design.mesh is not None,
             microbatch_size=options.microbatch_size,
-            shared_microbatch=shared_microbatch(self._design),
         )
         while True:
-            plan = draft(limits=self._limits)
-            for shape in reversed(plan.shapes):
-                if not self.fits(shape):
-                    self._limits = self._tightened(self._programs[shape], self._needs(shape))
-                    break
-            else:
+            plan = draft(limits=self._limits, shared_microbatch=self.shared_microbatch)
+            shape = next((x for x in reversed(plan.shapes) if not self.fits(x)), None)
+            if shape is None:
                 return plan
+            if self.shared_microbatch:
+                # Accumulating holds a second gradient, which may be what does not fit.
+                self.shared_microbatch = None
+            else:
+                self._limits = self._tightened(self._programs[shape], self._needs(shape))
 
     def fits(self, shape: ProgramShape) -> bool:
         return self._needs(shape) <= self.limit

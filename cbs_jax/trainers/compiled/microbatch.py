@@ -18,36 +18,47 @@ from cbs_jax.trainers.compiled.threads import cores
 
 # Each micro-batch costs a few passes over the weights. To outweigh those, it has so many
 # multiply-adds for each weight and core.
-WORK_A_WEIGHT = 128
+MULTIPLY_ADDS_PER_WEIGHT = 128
 # Starting its operations costs as much as passes over this many weights.
 LEAST_WEIGHTS = 2**15
 # It also has at least so many examples for each core.
 LEAST_EXAMPLES = 4
+# A loss with one of these may spend most of its time on work that each micro-batch would repeat.
+_COSTLY = {"cholesky", "eigh", "lu", "qr", "svd", "triangular_solve", "sort", "fft", "while"}
 
 
 def shared_microbatch(design: Design) -> int | None:
     """None where accumulating is of no use, or would change more than the rounding."""
-    model = design.task.model
-    if jax.default_backend() != "cpu" or design.mesh is not None or not model.paddable:
+    multiple = design.task.model.microbatch_multiple
+    options = design.options
+    is_vmapped = options.layout == "fused" or (options.lanes or 1) > 1
+    is_users_choice = options.microbatch_size or design.mesh is not None or is_vmapped
+    if jax.default_backend() != "cpu" or not multiple or is_users_choice:
         return None
-    if design.options.microbatch_size or not model.microbatch_multiple:
-        return design.options.microbatch_size
+    work = _work(design, 2 * multiple)
+    # Work that does not grow with the examples is a product of weights alone.
+    if not work or _work(design, 4 * multiple) != 2 * work:
+        return None
 
-    params, state = parameter_shapes(design.problem)
-    examples = 2 * model.microbatch_multiple
+    params, _ = parameter_shapes(design.problem)
+    weights = max(sum(x.size for x in jax.tree.leaves(params)), LEAST_WEIGHTS)
+    each_core = max(MULTIPLY_ADDS_PER_WEIGHT * weights / (work / (2 * multiple)), LEAST_EXAMPLES)
+    doublings = round(math.log2(each_core * min(hosts.gather(cores())) / multiple))
+    return multiple << max(doublings, 0)
+
+
+def _work(design: Design, examples: int) -> int | None:
+    """The multiply-adds of the loss on so many examples; None if it is better taken whole."""
     batch = batch_shapes(design.problem.data, examples)
     key = jax.eval_shape(jax.random.key, 0)
-    traced = jax.make_jaxpr(model.train)(params, state, batch, key, None)
+    variables = parameter_shapes(design.problem)
+    traced = jax.make_jaxpr(design.task.model.train)(*variables, batch, key, None)
     loss, inputs_used = partial_eval.dce_jaxpr(traced.jaxpr, [True] * len(traced.out_avals))
-    work = sum(map(_multiply_adds, equations(loss))) / examples
     # Each micro-batch has a key of its own, so dropout would draw other masks.
-    if inputs_used[-1] or not work:
+    uses_key = inputs_used[-1]
+    if uses_key or any(eqn.primitive.name in _COSTLY for eqn in equations(loss)):
         return None
-
-    weights = max(sum(x.size for x in jax.tree.leaves(params)), LEAST_WEIGHTS)
-    ideal = max(WORK_A_WEIGHT * weights / work, LEAST_EXAMPLES) * min(hosts.gather(cores()))
-    doublings = round(math.log2(ideal / model.microbatch_multiple))
-    return model.microbatch_multiple << max(doublings, 0)
+    return sum(map(_multiply_adds, equations(loss)))
 
 
 def _multiply_adds(eqn: Any) -> int:

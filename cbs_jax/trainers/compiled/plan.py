@@ -139,7 +139,6 @@ def make_plan(
     """The plan for runs with these batch sizes, on `rows` devices. Neighbours are grouped first."""
     counts = collections.Counter(batch_sizes)
     microbatch = min(limits.microbatch, microbatch_size or math.inf)
-    piece = min(microbatch, shared_microbatch or math.inf)
     sharing: tuple[int, ...] = ()
     lanes = 1 if on_mesh else lanes
     if costs:
@@ -152,7 +151,7 @@ def make_plan(
         if lanes in (None, 1) and layout != "fused":
             reason = "a run on each core or device"
         most = int(min(most, limits.lanes))
-        if shared_microbatch and most == 1:
+        if piece := shared_microbatch:
             larger = (size for size in sorted(counts) if size >= piece)
             sharing = tuple(size for size in larger if -size % piece <= MOST_PADDING * size)
         stretches = by_ratio(sorted(counts.keys() - sharing), paddable, vmapped=most > 1)
@@ -169,7 +168,8 @@ def make_plan(
     members: dict[tuple[Width, int, str], list[int]] = {}
     for sizes, count in buckets:
         padded = short_batches or len(sizes) > 1
-        width = make_width(sizes[-1], padded, piece if sizes == sharing else microbatch, paddable)
+        own = shared_microbatch if shared_microbatch and sizes == sharing else microbatch
+        width = make_width(sizes[-1], padded, own, paddable)
         kind = (1, split) if sizes[-1] > limits.alone else (count, "")
         kind = (1, "mesh") if on_mesh else kind
         runs = [run for run, size in enumerate(batch_sizes) if size in sizes]

@@ -20,16 +20,17 @@ from cbs_jax.trainers.compiled import caches
 from cbs_jax.trainers.compiled.design import Design
 from cbs_jax.trainers.compiled.identity import speed_digest
 from cbs_jax.trainers.compiled.memory import MemoryPlanner, Waiter, device_memory
-from cbs_jax.trainers.compiled.plan import Costs, Plan, ProgramShape
+from cbs_jax.trainers.compiled.microbatch import shared_microbatch
+from cbs_jax.trainers.compiled.plan import Costs, Group, Plan, ProgramShape
 from cbs_jax.trainers.compiled.program import Start
 from cbs_jax.trainers.compiled.threads import cores
 from cbs_jax.trainers.compiled.worker import LONGEST_SLICE, SLICE_STEPS
 from cbs_jax.trainers.protocol import Watcher
 
-# The least that a trial's steps take.
+# A trial's steps take at least this long, and twice as long as a call that takes no step.
 TRIAL_SECONDS = 0.004
-# A trial that is shorter than this is made twice, since one interruption could spoil it.
-STEADY_SECONDS = 0.2
+# A trial takes no more steps than fit in this time, and one that is longer is not repeated.
+LONGEST_TRIAL = LONGEST_SLICE / 2
 # Where a device's costs are sampled: wide enough to fill it. The plan extrapolates from there.
 SAMPLED_LANES = 8
 SAMPLED_WIDTH = 2048
@@ -72,11 +73,14 @@ def prepare(
     widths = len({runs[index].batch_size for index in pending})
     watcher.say(f"compiling, with runs to go at {counted(widths, 'batch size')}")
     limit = min(hosts.gather(design.options.memory or device_memory()))
-    planner = MemoryPlanner(design, limit, wait_for)
+    recorded = recorded or {}
+    microbatch = shared_microbatch(design)
+    # Another number of cores would choose another, and so round a resumed run differently.
+    microbatch = microbatch and (recorded.get("shared_microbatch") or microbatch)
+    planner = MemoryPlanner(design, limit, wait_for, microbatch)
     # On a CPU, a run on each core is faster than vmapped lanes, so there is nothing to time.
     timed = jax.default_backend() != "cpu" and design.options.lanes is None and not design.mesh
     device = jax.devices()[0].device_kind
-    recorded = recorded or {}
     if timed and recorded.get("costs") and recorded.get("device") == device:
         costs: Costs | None = Costs(**recorded["costs"])
     else:
@@ -109,12 +113,19 @@ def prepare(
         "device": device,
         "costs": costs and costs._asdict(),
         "devices": jax.device_count(),
-        "groups": [
-            {"width": width._asdict(), "lanes": shape.lanes, "split": shape.split, "runs": members}
-            for shape, width, members in whole.groups
-        ],
+        "shared_microbatch": planner.shared_microbatch,
+        "groups": [_described(group, runs) for group in whole.groups],
     }
     return Prepared(planner, plan, alone, paces, description)
+
+
+def _described(group: Group, runs: Sequence[Run]) -> dict[str, Any]:
+    """With only as many micro-batches as its own runs take."""
+    shape, width, members = group
+    if width.padded and width.pieces > 1:
+        pieces = math.ceil(max(runs[index].batch_size for index in members) / width.microbatch)
+        width = width._replace(size=pieces * width.microbatch, pieces=pieces)
+    return {"width": width._asdict(), "lanes": shape.lanes, "split": shape.split, "runs": members}
 
 
 def _left(plan: Plan, pending: set[int]) -> Plan:
@@ -205,21 +216,23 @@ def _seconds_a_step(
 
 
 def seconds_each(seconds: Callable[[int], float]) -> float:
-    """The time of one step, from that of calls which take so many steps."""
-    idle = min(seconds(0), seconds(0))
+    """The time of one step, from that of calls which take so many steps.
+
+    It is the least of two trials or more, since an interruption can spoil one.
+    """
+    idle = min(seconds(0) for _ in range(3))
+    least = max(TRIAL_SECONDS, 2 * idle)
     steps = 1
     trials: list[float] = []
-    while len(trials) < 2 and sum(trials) * steps < STEADY_SECONDS:
-        elapsed = seconds(steps)
-        # The call's own cost is taken off, unless a slow moment has made that seem too large.
-        busy = max(elapsed - idle, elapsed / 100)
-        if busy < max(TRIAL_SECONDS, 2 * idle):
-            enough = int(steps * 1.5 * max(TRIAL_SECONDS, 2 * idle) / max(busy, elapsed / 10)) + 1
-        else:
-            # The first step of a call also maps the working memory, so slow steps need company.
-            enough = min(SLICE_STEPS, int(LONGEST_SLICE / 2 / (busy / steps)))
-        if enough > steps:
-            steps = enough
-        else:
-            trials.append(busy / steps)
-    return min(trials)
+    while True:
+        busy = seconds(steps) - idle
+        if busy < least:
+            # Aim a little high, but distrust a time that is lost in the call's own.
+            steps = math.ceil(steps * 1.5 * least / max(busy, least / 50))
+            continue
+        trials.append(busy / steps)
+        # A call's first step also maps the working memory, so even slow steps need company.
+        company = min(SLICE_STEPS, int(LONGEST_TRIAL / min(trials)))
+        if steps >= company and (len(trials) > 1 or busy > LONGEST_TRIAL):
+            return min(trials)
+        steps = max(steps, company)

@@ -182,7 +182,8 @@ class LoopProgram(Program):
     def compile(self, lowered: PyTree) -> None:
         # With a run on each core, handing a small array to another thread only costs time.
         weights = sum(x.size for x in self._start.out_info.training.params)
-        serial = len(self.shape.widths) > 1 and weights < SMALL_MODEL
+        first, *others = self.shape.widths
+        serial = (bool(others) or first.pieces > 1) and weights < SMALL_MODEL
         with ThreadPoolExecutor() as pool:
             starter = pool.submit(compile_tuned, lowered[0], serial=serial, runs_once=True)
             self._advance = compile_tuned(lowered[1], serial=serial)
