@@ -50,7 +50,8 @@ def from_flax(
     mode = Mode.RUNNING if running_averages else Mode.FRESH
     model = _scored(init, apply, data, loss, eval_loss, mode)
     # A user's loss may compare examples, whatever the model.
-    if not isinstance(module, Classifier) or loss or eval_loss:
+    is_ours = type(module).__module__.startswith("cbs_jax.")
+    if not (isinstance(module, Classifier) and is_ours) or loss or eval_loss:
         return model
     name = module.description + (" with running averages" if running_averages else "")
     # Running averages would be updated once for each micro-batch.

@@ -18,18 +18,23 @@ from cbs_jax.data import user_cache
 from cbs_jax.errors import InputError
 from cbs_jax.store.folder import can_lock, write_atomically
 
-# JAX drops the programs that were used longest ago to stay within this.
-PROGRAM_BYTES = 2**31
+# A cache of programs drops those that were used longest ago, to stay within this.
+PROGRAM_BYTES = 2**30
 _CACHE_ERROR = "Error (reading|writing) persistent compilation cache"
 T = TypeVar("T")
 _LOCK = threading.Lock()
 
 
+def is_wanted() -> bool:
+    """Not if the user has switched JAX's cache off, or has set one of their own."""
+    config: Any = jax.config
+    return bool(config.jax_enable_compilation_cache and not config.jax_compilation_cache_dir)
+
+
 def compile_cached(compile: Callable[[], T], wait_for: Callable[[Callable[[], T]], T]) -> T:
     """Has `wait_for` call `compile` under JAX's persistent cache, unless the user has their own."""
     config: Any = jax.config
-    wanted = config.jax_enable_compilation_cache and not config.jax_compilation_cache_dir
-    folder = _writable("programs") if wanted else None
+    folder = writable("programs") if is_wanted() else None
     if not (folder and can_lock(folder)):
         return wait_for(compile)
     ours = {
@@ -80,12 +85,13 @@ def recall(key: str) -> Any:
 
 
 def remember(key: str, value: Any) -> None:
-    if folder := _writable("timings"):
+    if folder := writable("timings"):
         with contextlib.suppress(InputError):  # A scan does not need its caches.
             write_atomically(folder / f"{key}.json", json.dumps(value))
 
 
-def _writable(name: str) -> Path | None:
+def writable(name: str) -> Path | None:
+    """That folder of the user's cache, if it can be written."""
     try:
         folder = user_cache() / name
         folder.mkdir(parents=True, exist_ok=True)

@@ -76,7 +76,7 @@ def describe_scan(design: Design, *, with_digests: bool) -> dict[str, Any]:
         | {"reference": reference if isinstance(reference, str) else data_digest(reference)},
         "annealed": [name for name, spec in specs_by_name(design).items() if spec.anneals],
         "optimizers": {name: {"kind": spec.kind} for name, spec in specs_by_name(design).items()},
-        "versions": {"python": platform.python_version()} | {x: _version(x) for x in LIBRARIES},
+        "versions": versions(),
     }
     if with_digests:
         description["problem"] |= _problem_digests(design)
@@ -205,23 +205,23 @@ def _key_and_batch(design: Design) -> tuple[Any, PyTree]:
 def _describe_optimizer(design: Design, name: str, spec: OptimizerSpec, params: PyTree) -> Any:
     """Its "code" is [rate, batch size, budget, digest] for each use, unless its name says all."""
     uses = {arguments_of(run): run for run in design.runs if run.optimizer_name == name}
-    named = (
-        spec.kind
-        and not spec.scale
-        and all(map(_is_literal, jax.tree.leaves(spec.hyperparameters)))
-    )
     state = jax.eval_shape(lambda params: spec.build(*next(iter(uses))).init(params), params)
     return {
         "kind": spec.kind,
-        "code": [] if named else [[*x, update_digest(spec, params, uses[x])] for x in uses],
+        "code": []
+        if is_named(spec)
+        else [[*x, update_digest(spec, params, uses[x])] for x in uses],
         "eval_params": has_eval_params(state),
         # By these, optimizers under one label are told apart whatever their models and budgets.
         "state": sorted({*re.findall(r"namedtuple\[(\w+)\]", str(jax.tree.structure(state)))}),
     }
 
 
-def _is_literal(value: Any) -> bool:
-    return isinstance(value, str | int | float)
+def is_named(spec: OptimizerSpec) -> bool:
+    """Whether its kind and hyperparameters say all that it does."""
+    values = jax.tree.leaves(spec.hyperparameters)
+    is_literal = all(isinstance(value, str | int | float) for value in values)
+    return bool(spec.kind and is_literal and not spec.scale)
 
 
 def update_digest(
@@ -240,6 +240,10 @@ def update_digest(
 
 def specs_by_name(design: Design) -> dict[str, OptimizerSpec]:
     return {describe(x.name, plain(x.hyperparameters), None): x for x in design.optimizers}
+
+
+def versions() -> dict[str, str | None]:
+    return {"python": platform.python_version()} | {name: _version(name) for name in LIBRARIES}
 
 
 def _version(library: str) -> str | None:
@@ -295,7 +299,7 @@ def _nudged(problem: Problem) -> Problem:
         params, state = model.init(key)
         return jax.tree.map(nudge, params), state
 
-    return with_model(problem, model._replace(init=init))
+    return with_model(problem, model._replace(init=init, name=None))
 
 
 def _agree(earlier: Run, again: Run, nudged: Run | None) -> bool:

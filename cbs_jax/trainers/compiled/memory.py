@@ -26,7 +26,7 @@ from cbs_jax.problem.problem import Problem
 from cbs_jax.problem.sources import HostData, Source, batch_shapes, count_examples
 from cbs_jax.stats.jaxprs import equations
 from cbs_jax.text import in_bytes
-from cbs_jax.trainers.compiled import caches
+from cbs_jax.trainers.compiled import caches, executables
 from cbs_jax.trainers.compiled.block_program import BlockProgram
 from cbs_jax.trainers.compiled.design import Design
 from cbs_jax.trainers.compiled.placement import MeshRow, Rows, SharedRow, put_everywhere
@@ -156,14 +156,15 @@ class MemoryPlanner:
         if shape not in self._programs:
             with jax.set_mesh(self._design.mesh):
                 program = self._new_program(shape)
-                lowered = program.lower()
-            try:
-                self._compile(functools.partial(program.compile, lowered))
-            except jax.errors.JaxRuntimeError as error:
-                # A TPU's compiler refuses a program that is too large, as can a GPU's autotuning.
-                if "RESOURCE_EXHAUSTED" not in str(error):
-                    raise
-                self._too_large.add(shape)
+            file = None if self.has_buffers else executables.file_for(self._design, shape)
+            if not (file and isinstance(program, LoopProgram)):
+                self._compile(program, in_jaxs_cache=self._design.options.cache)
+            elif kept := executables.load(file):
+                program.executables = kept
+            else:
+                self._compile(program, in_jaxs_cache=False)
+                if shape not in self._too_large:
+                    executables.save(file, program.executables)
             self._programs[shape] = program
             trim_heap()
         return self._programs[shape]
@@ -199,12 +200,20 @@ class MemoryPlanner:
             return BlockProgram(task_on_gpu(self._design, shape.lanes, self.limit), *rest)
         return LoopProgram(self._design.task, *rest)
 
-    def _compile(self, compile: Callable[[], None]) -> None:
-        # Only process 0 would write the cache, and then skip autotuning that the others wait for.
-        if self._design.options.cache and hosts.count() == 1:
-            caches.compile_cached(compile, self._wait_for)
-        else:
-            self._wait_for(compile)
+    def _compile(self, program: Program, *, in_jaxs_cache: bool) -> None:
+        with jax.set_mesh(self._design.mesh):
+            compile = functools.partial(program.compile, program.lower())
+        try:
+            # Only process 0 would write the cache, and then skip autotuning that others wait for.
+            if in_jaxs_cache and hosts.count() == 1:
+                caches.compile_cached(compile, self._wait_for)
+            else:
+                self._wait_for(compile)
+        except jax.errors.JaxRuntimeError as error:
+            # A TPU's compiler refuses a program that is too large, as can a GPU's autotuning.
+            if "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+            self._too_large.add(program.shape)
 
     def _place(self, shape: ProgramShape) -> Rows:
         if partitioning := self._design.task.model.partitioning:

@@ -161,6 +161,15 @@ class Program(abc.ABC):
 class LoopProgram(Program):
     """Compiles `loop.advance`. Each row is told its width, its gradients and `steps_only`."""
 
+    @property
+    def executables(self) -> Sequence[jax.stages.Compiled]:
+        """Setting these takes the place of `lower` and `compile`."""
+        return self._starter, self._advance
+
+    @executables.setter
+    def executables(self, both: Sequence[jax.stages.Compiled]) -> None:
+        self._starter, self._advance = both
+
     def trace(self) -> jax.stages.Traced:
         def advance(data: Data, lanes: Lane, how: jax.Array) -> PyTree:
             def one(lane: Lane) -> PyTree:
