@@ -63,29 +63,28 @@ def draw_curves(means: MeanSteps, smallest: int, largest: int) -> CostCurves:
     chances = np.log(rng.uniform(size=misses.shape))
     knots = np.union1d(_knots(means.sizes, smallest, largest), _onsets(means))
 
-    usual, factors, errors, weights = _misfit_covariance(means, knots), [], [], []
-    for noise, (misfit, b), (breakdown, c) in itertools.product(
-        NOISES,
-        zip(MISFITS, MISFIT_PRIOR.T, strict=True),
-        _breakdowns(means, knots),
-    ):
+    covariances, priors = _misfits(means, knots)
+    log_priors = importance + np.log(priors)[:, kinds]
+    measured = np.searchsorted(knots, means.sizes)
+    factors, errors, weights = list[Floats](), list[Floats](), list[Floats]()
+    # A setting is one noise with one misfit.
+    for noise in NOISES:
         variances, likelihood = means.variances(noise)
-        covariance = misfit**2 * usual + breakdown
-        factor = _joint_factor(covariance, np.searchsorted(knots, means.sizes), variances, order)
+        factor = _joint_factors(covariances, measured, variances, order)
         error, fit = _whiten(
-            factor[:count, :count], misses - centres, means.is_bound[order], chances
+            factor[:, :count, :count], misses - centres, means.is_bound[order], chances
         )
-        factors.append(factor[count:])
-        errors.append(error)
-        weights.append(importance + fit + likelihood + np.log(noise.prior * b * c)[kinds])
+        factors.extend(factor[:, count:])
+        errors.extend(error)
+        weights.extend(log_priors + fit + likelihood + math.log(noise.prior))
 
     cumulative = special.softmax(weights).cumsum()
     picks = np.searchsorted(cumulative, (np.arange(_DRAWS) + 0.5) / _DRAWS)
     setting, shape = np.divmod(picks, _SHAPES)
-    normal = np.hstack(
-        [np.array(errors)[setting, :, shape], rng.standard_normal((_DRAWS, len(knots)))]
-    )
-    misfits = np.vstack([normal[setting == x] @ factors[x].T for x in np.unique(setting)])
+    chosen = np.unique(setting)
+    at_sizes = np.vstack([errors[x][:, shape[setting == x]].T for x in chosen])
+    normal = np.hstack([at_sizes, rng.standard_normal((_DRAWS, len(knots)))])
+    misfits = np.vstack([normal[setting == x] @ factors[x].T for x in chosen])
 
     kinks = np.append(means.sizes, _onsets(means))
     inside = kinks[(smallest <= kinks) & (kinks <= largest)]
@@ -148,8 +147,19 @@ def _log_steps(shapes: Iterable[Floats], sizes: Floats) -> Floats:
     """log K for S = 1. Near a pole and below it, K stays finite but out of any run's reach."""
     knee, power, sharpness, rise, pole = shapes
     beyond = np.log(sizes) - np.log(knee)
-    bend = np.logaddexp(rise * sharpness * beyond, -power * sharpness * beyond) / sharpness
+    # This is a `logaddexp`, which NumPy does not vectorise.
+    rounding = np.log1p(np.exp(-(rise + power) * sharpness * np.abs(beyond))) / sharpness
+    bend = np.maximum(rise * beyond, -power * beyond) + rounding
     return np.asarray(bend - np.log(np.maximum(1 - pole / sizes, 1e-3)))
+
+
+def _misfits(means: MeanSteps, knots: Floats) -> tuple[Floats, Floats]:
+    """For each misfit and breakdown: the covariance at `knots`, and each kind of curve's prior."""
+    usual = _misfit_covariance(means, knots)
+    pairs = itertools.product(zip(MISFITS, MISFIT_PRIOR.T, strict=True), _breakdowns(means, knots))
+    found = [(misfit**2 * usual + added, b * c) for (misfit, b), (added, c) in pairs]
+    covariances, priors = map(np.array, zip(*found, strict=True))
+    return covariances, priors
 
 
 def _misfit_covariance(means: MeanSteps, knots: Floats) -> Floats:
@@ -162,28 +172,33 @@ def _misfit_covariance(means: MeanSteps, knots: Floats) -> Floats:
     return np.asarray(np.outer(scales, scales) * (smooth + np.diag(own)))
 
 
-def _joint_factor(
-    covariance: Floats, measured: np.ndarray, variances: Floats, order: np.ndarray
+def _joint_factors(
+    covariances: Floats, measured: np.ndarray, variances: Floats, order: np.ndarray
 ) -> Floats:
-    """The Cholesky factor for the means less the form, in `order`, and its misfit at each knot."""
-    places = np.append(measured[order], np.arange(len(covariance)))
-    noise = np.diag(np.append(variances[order], np.zeros(len(covariance))))
-    return np.linalg.cholesky(_VAGUE + covariance[places][:, places] + noise).astype(float)
+    """Cholesky factors for the means less the form, in `order`, and its misfit at each knot."""
+    knots = covariances.shape[-1]
+    places = np.append(measured[order], np.arange(knots))
+    noise = np.diag(np.append(variances[order], np.zeros(knots)))
+    return np.linalg.cholesky(_VAGUE + covariances[:, places[:, None], places] + noise).astype(
+        float
+    )
 
 
 def _whiten(
-    factor: Floats, misses: Floats, is_bound: np.ndarray, chances: Floats
+    factors: Floats, misses: Floats, is_bound: np.ndarray, chances: Floats
 ) -> tuple[Floats, Floats]:
-    """For each shape's column of `misses`: its standard normal errors, and its log likelihood.
+    """For each factor, and each shape's column of `misses`: normal errors and a log likelihood.
 
     The bounds come last. Each is replaced by a draw from above it, at the log quantile `chances`.
     """
-    errors = np.linalg.inv(factor) @ misses
-    scales = np.diag(factor)
-    likelihood = -0.5 * (errors[~is_bound] ** 2).sum(0) - np.log(scales[~is_bound]).sum()
-    for row in np.flatnonzero(is_bound):
-        above = special.log_ndtr((factor[row, :row] @ errors[:row] - misses[row]) / scales[row])
-        errors[row] = -special.ndtri_exp(above + chances[row])
+    errors = np.linalg.inv(factors) @ misses
+    scales = np.diagonal(factors, axis1=1, axis2=2)[..., None]
+    known = np.count_nonzero(~is_bound)
+    likelihood = -0.5 * (errors[:, :known] ** 2).sum(1) - np.log(scales[:, :known]).sum(1)
+    for row in range(known, len(is_bound)):
+        expected = (factors[:, row, None, :row] @ errors[:, :row])[:, 0]
+        above = special.log_ndtr((expected - misses[row]) / scales[:, row])
+        errors[:, row] = -special.ndtri_exp(above + chances[row])
         likelihood += above
     return errors, likelihood
 
