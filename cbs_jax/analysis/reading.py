@@ -125,12 +125,15 @@ def _quicker_size(
 
 def _timing_noise(sweep: Sweep) -> float:
     """In logs, by how much the times of two sizes may differ by chance."""
-    timed = (
+    timed = [
         np.log([run.seconds_per_step for run in runs if run.seconds_per_step])
-        for runs in sweep.best_runs.values()
-    )
+        for _, runs in sorted(sweep.best_runs.items())
+    ]
     variances = [np.var(paces, ddof=1) / len(paces) for paces in timed if len(paces) > 1]
-    return max(_TIMING_NOISE, 2 * math.sqrt(np.median(variances or [0])))
+    # A step of more examples is never really quicker, so whatever it seems to gain is noise.
+    means = np.array([paces.mean() for paces in timed if paces.size])
+    gained = (np.maximum.accumulate(means) - means).max(initial=0)
+    return max(_TIMING_NOISE, 2 * math.sqrt(np.median(variances or [0])), 2 * float(gained))
 
 
 def _largest_of_the_best(curves: CostCurves) -> float:

@@ -121,6 +121,13 @@ def test_use_is_never_slower_than_a_smaller_size():
     assert "more devices could use it" in " ".join(saturated.caveats)
 
 
+def test_times_in_which_more_work_is_quicker_do_not_lower_the_size():
+    (free,) = cbs.fit(runs()).groups
+    lucky = with_times(lambda size: (0.2 + 0.001 * size) / (4 if size == 32 else 1))
+    (answer,) = cbs.fit(lucky).groups
+    assert answer.use == free.use
+
+
 def test_a_tables_own_times_serve_the_devices_that_they_were_taken_on():
     table = [x | {"num_gpus": 8} for x in with_times(lambda size: 0.2 + 0.01 * size / 8)]
     timed, other = cbs.plan(table, device_counts=[8, 64], devices=1).groups[0].setups

@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+import psutil
 
 from cbs_jax import hosts
 from cbs_jax.core.run import Run, Status
@@ -27,8 +28,8 @@ from cbs_jax.trainers.compiled.threads import cores
 from cbs_jax.trainers.compiled.worker import LONGEST_SLICE, SLICE_STEPS
 from cbs_jax.trainers.protocol import Watcher
 
-# A trial's steps take at least this long, and twice as long as a call that takes no step.
-TRIAL_SECONDS = 0.004
+# The least that a trial's steps take. On a busy machine they have to span several of its turns.
+QUIET_TRIAL, BUSY_TRIAL = 0.004, 0.03
 # A trial takes no more steps than fit in this time, and one that is longer is not repeated.
 LONGEST_TRIAL = LONGEST_SLICE / 2
 # Where a device's costs are sampled: wide enough to fill it. The plan extrapolates from there.
@@ -145,6 +146,7 @@ def time_steps(design: Design, plan: Plan, planner: MemoryPlanner) -> dict[int, 
     """For each run of `plan`: the seconds of a step of its group, doing nothing but steps."""
     measured: dict[object, float] = {}
     seconds: dict[int, float] = {}
+    trial = _trial_seconds()
     for shape, width, runs in plan.groups:
         members = [design.parts[index][-1] for index in runs]
         # Sizes that share a width can still differ in their number of micro-batches.
@@ -154,7 +156,7 @@ def time_steps(design: Design, plan: Plan, planner: MemoryPlanner) -> dict[int, 
         )
         if kind not in measured:
             measured[kind] = _seconds_a_step(
-                planner, shape, width, list(map(design.start, members))
+                planner, shape, width, list(map(design.start, members)), trial
             )
         seconds |= dict.fromkeys(runs, measured[kind])
     return seconds
@@ -188,6 +190,7 @@ def device_costs(design: Design, planner: MemoryPlanner) -> Costs | None:
                 ProgramShape(tuple(dict.fromkeys(arrays)), count),
                 width,
                 [x._replace(choice=x.choice._replace(batch_size=width.size)) for x in starts],
+                BUSY_TRIAL,  # These are kept, so they take the safer length.
             )
             for width in arrays
         ]
@@ -198,8 +201,13 @@ def device_costs(design: Design, planner: MemoryPlanner) -> Costs | None:
     return costs
 
 
+def _trial_seconds() -> float:
+    busy_cores = sum(psutil.cpu_percent(interval=0.05, percpu=True)) / 100
+    return BUSY_TRIAL if max(hosts.gather(busy_cores)) > 0.5 else QUIET_TRIAL
+
+
 def _seconds_a_step(
-    planner: MemoryPlanner, shape: ProgramShape, width: Width, starts: Sequence[Start]
+    planner: MemoryPlanner, shape: ProgramShape, width: Width, starts: Sequence[Start], trial: float
 ) -> float:
     program = planner.program(shape)
     lanes = list(map(program.start, starts))
@@ -212,16 +220,16 @@ def _seconds_a_step(
         rows[:] = program.advance(data, rows, work, steps_only=True)
         return hosts.gather(time.perf_counter() - started)[0]
 
-    return seconds_each(seconds)
+    return seconds_each(seconds, trial)
 
 
-def seconds_each(seconds: Callable[[int], float]) -> float:
+def seconds_each(seconds: Callable[[int], float], trial: float = QUIET_TRIAL) -> float:
     """The time of one step, from that of calls which take so many steps.
 
     It is the least of two trials or more, since an interruption can spoil one.
     """
     idle = min(seconds(0) for _ in range(3))
-    least = max(TRIAL_SECONDS, 2 * idle)
+    least = max(trial, 2 * idle)
     steps = 1
     trials: list[float] = []
     while True:
