@@ -53,7 +53,7 @@ def profile() -> dict[str, dict[str, float]]:
         _, floor = timed(["experiments.commands.floor", str(trained), str(evaluated)], folder)
         _, smallest = timed([*scan, f"{folder}/one", "--batch-sizes", "128"], f"{folder}/empty")
     floor |= {name: smallest["phases"][name] for name in ("Tracing", "Compiling")}
-    return phases | {"floor": {name: floor.get(name, 0) for name in phases["cold"]}}
+    return phases | {"floor": floor}
 
 
 def markdown(found: dict[str, Any]) -> str:
@@ -74,7 +74,7 @@ def markdown(found: dict[str, Any]) -> str:
     ]
     phases = found[OURS]["phases"]
     split = [
-        [kind.title(), *(f"{own[name]:.1f}" for name in phases["cold"])]
+        [kind.title(), *(f"{own.get(name, 0):.1f}" for name in phases["cold"])]
         for kind, own in phases.items()
     ]
     tables = table(["The default scan", *header], rows), table(["Seconds", *phases["cold"]], split)
