@@ -162,7 +162,7 @@ class MemoryPlanner:
             elif kept := executables.load(file):
                 program.executables = kept
             else:
-                self._compile(program, in_jaxs_cache=False)
+                self._compile(program, in_jaxs_cache=False)  # One copy on the disk is enough.
                 if shape not in self._too_large:
                     executables.save(file, program.executables)
             self._programs[shape] = program

@@ -139,7 +139,7 @@ def make_plan(
     """The plan for runs with these batch sizes, on `rows` devices. Neighbours are grouped first."""
     counts = collections.Counter(batch_sizes)
     microbatch = min(limits.microbatch, microbatch_size or math.inf)
-    sharing: tuple[int, ...] = ()
+    sharing: tuple[int, ...] = ()  # The sizes that accumulate in `shared_microbatch`.
     lanes = 1 if on_mesh else lanes
     if costs:
         reason = "the fastest by timings on this device"
@@ -168,8 +168,8 @@ def make_plan(
     members: dict[tuple[Width, int, str], list[int]] = {}
     for sizes, count in buckets:
         padded = short_batches or len(sizes) > 1
-        own = shared_microbatch if shared_microbatch and sizes == sharing else microbatch
-        width = make_width(sizes[-1], padded, own, paddable)
+        at_once = shared_microbatch if shared_microbatch and sizes == sharing else microbatch
+        width = make_width(sizes[-1], padded, at_once, paddable)
         kind = (1, split) if sizes[-1] > limits.alone else (count, "")
         kind = (1, "mesh") if on_mesh else kind
         runs = [run for run, size in enumerate(batch_sizes) if size in sizes]
