@@ -20,7 +20,6 @@ import jax
 import numpy as np
 from jax.experimental import serialize_executable
 
-import cbs_jax
 from cbs_jax.engine.gradient import Width
 from cbs_jax.errors import InputError
 from cbs_jax.store.folder import write_atomically
@@ -83,7 +82,8 @@ def _as_compiled(width: Width) -> Width:
 @functools.cache
 def _installation() -> list[Any]:
     """Machine code suits one kind of processor, and a home folder may be shared by several."""
-    sources = sorted(Path(cbs_jax.__file__).parent.rglob("*.py"))
+    package = Path(__file__).parents[2]
+    sources = sorted(package.rglob("*.py"))
     source = hashlib.sha256(b"".join(file.read_bytes() for file in sources)).hexdigest()
     instructions = np.show_config(mode="dicts").get("SIMD Extensions")
     return [source, versions(), platform.uname(), cores(), instructions]
