@@ -27,21 +27,17 @@ class RateGrid:
     """The rates to tune among: those given, and more beyond each end at its own spacing.
 
     Attributes:
-        given: In rising order.
-        per_doubling: Around a single given rate, so many rates make a doubling.
+        given: In rising order. A single rate is doubled and halved.
     """
 
     given: tuple[float, ...]
-    per_doubling: int = 1
 
     def __getitem__(self, position: int) -> float:
         rates, last = self.given, len(self.given) - 1
         if 0 <= position <= last:
             return rates[position]
         if last == 0:
-            rate = rates[0] * 2 ** (position / self.per_doubling)
-            # Whole doublings stay exact, so that the runs of a coarser grid are found again.
-            return float(f"{rate:.3g}") if position % self.per_doubling else _tidy(rate)
+            return _tidy(rates[0] * 2.0**position)
         end, inner = (0, 1) if position < 0 else (last, last - 1)
         return _tidy(rates[end] * (rates[end] / rates[inner]) ** abs(position - end))
 
