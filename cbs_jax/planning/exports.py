@@ -327,7 +327,8 @@ def _olmo_core(recipe: Recipe) -> Iterator[str]:
 
 def _optax(recipe: Recipe) -> Iterator[str]:
     setup, ramp, constructor = recipe.setup, recipe.ramp, _constructor(recipe)
-    yield "import jax.numpy as jnp\nimport optax\n" if constructor else "import optax\n"
+    has_schedule = constructor and (recipe.schedule != "constant" or recipe.warmup_examples)
+    yield "import jax.numpy as jnp\nimport optax\n" if has_schedule else "import optax\n"
     if ramp or (constructor and constructor.startswith("cbs_jax")):
         yield "import cbs_jax\n"
     values = {
@@ -353,11 +354,11 @@ def _optax(recipe: Recipe) -> Iterator[str]:
     )
     if not constructor:
         return
-    yield from _optax_schedule(recipe)
+    yield from _optax_schedule(recipe) if has_schedule else ["\n"]
     of_the_recipe = {*PLAIN, "warmup"} | ({"decay"} if recipe.decay else set())
     own = {name: x for name, x in setup.hyperparameters.items() if name not in of_the_recipe}
     arguments = "".join(f", {name}={value!r}" for name, value in own.items())
-    made = f"{constructor}(schedule{arguments})"
+    made = f"{constructor}({'schedule' if has_schedule else 'learning_rate'}{arguments})"
     if clip := recipe.settings["clip"]:
         made = f"optax.chain(optax.clip_by_global_norm({clip}), {made})"
     yield f"optimizer = accumulating({made})"
@@ -369,7 +370,9 @@ def _optax_schedule(recipe: Recipe) -> Iterator[str]:
         "constant": "",
         "cosine": " * jnp.cos(jnp.pi / 2 * share) ** 2",
     } | dict.fromkeys(("linear", "wsd"), f" * jnp.clip((1 - share) / {recipe.falling:.6g}, 0, 1)")
-    yield f"\n\ndef schedule(step):\n    seen = {seen}\n    share = seen / float(total_examples)"
+    yield f"\n\ndef schedule(step):\n    seen = {seen}"
+    if recipe.schedule != "constant":
+        yield "    share = seen / float(total_examples)"
     yield f"    rate = learning_rate{decays[recipe.schedule or '']}"
     if warmup := recipe.warmup_examples:
         first = recipe.ramp.stages[0].batch_size if recipe.ramp else "batch_size"

@@ -86,12 +86,15 @@ def test_an_unknown_trainer_is_refused():
         cbs.plan(runs(), step_times=timings()).export("megatorn")
 
 
-def test_the_optax_export_trains_as_the_planned_batch_does():
+@pytest.mark.parametrize(
+    ("schedule", "warmup"), [("cosine", 64), ("constant", 64), ("constant", 0)]
+)
+def test_the_optax_export_trains_as_the_planned_batch_does(schedule, warmup):
     rng = np.random.default_rng(0)
     x = np.float32(rng.normal(size=(512, 4)))
     data = x, x.sum(1)
     problem = cbs.Problem(init=lambda _: jnp.zeros(4), example_loss=squared_errors, data=data)
-    name = "optax:adamw(lr=0.05,weight_decay=0.01,schedule=cosine,warmup_examples=64)"
+    name = f"optax:adamw(lr=0.05,weight_decay=0.01,schedule={schedule},warmup_examples={warmup})"
     scan = cbs.scan(problem, name, batch_sizes=[4, 8, 16, 32, 64], fixed_examples=512, timing=False)
     plan = cbs.plan(scan, device_counts=1, microbatch_size=2)
     setup, namespace = plan.decisions[0].setup, {}
@@ -108,8 +111,9 @@ def test_the_optax_export_trains_as_the_planned_batch_does():
         return weights
 
     def rate(step):
-        warm = min((step + 1) * setup.batch_size / 64, 1)
-        return 0.05 * warm * (1 + np.cos(np.pi * step / setup.steps)) / 2
+        warm = min((step + 1) * setup.batch_size / warmup, 1) if warmup else 1
+        decay = (1 + np.cos(np.pi * step / setup.steps)) / 2 if schedule == "cosine" else 1
+        return 0.05 * warm * decay
 
     whole = train(optax.adamw(lambda step: rate(int(step)), weight_decay=0.01), setup.batch_size)
     found = train(namespace["optimizer"], namespace["microbatch_size"])
