@@ -122,6 +122,10 @@ class RateTuner:
     def has_stalled(self) -> bool:
         return not self.gap < (1 - _STALLED) * self.series.objective.gap(self.best, share=0.5)
 
+    def add(self, position: int) -> None:
+        """Makes it a candidate, if it is not one yet."""
+        self._runs.setdefault(position, self._unstarted(position))
+
     def advance(self, steps: float = math.inf) -> Strategy[None]:
         """Takes the race to about so many steps, unless a candidate reaches the target sooner."""
         if isinstance(self.series.objective, FixedData):  # Only a run's end can be judged.
@@ -173,8 +177,7 @@ class RateTuner:
             for way in -1, 1:
                 is_at_end = not any((position - leader) * way > 0 for position in self._runs)
                 for distance in _BEYOND_AN_END if is_at_end else [1]:
-                    position = leader + way * distance
-                    self._runs.setdefault(position, self._unstarted(position))
+                    self.add(leader + way * distance)
         yield from self._train(self._paused(), MAX_STEPS)
 
     def _catch_up(self, steps: float, *, is_race: bool = True) -> Strategy[None]:
@@ -191,7 +194,7 @@ class RateTuner:
             elif behind:
                 yield from self._train(behind, goal)
             elif (position := self._next_position(goal)) is not None:
-                self._runs[position] = self._unstarted(position)
+                self.add(position)
             else:
                 return
 
@@ -276,7 +279,8 @@ class Guide:
     def tuner(self, size: int, seed: int) -> RateTuner:
         """A new one, which starts at the rate that is likeliest to be the best."""
         grid, positions = self._series.grid, None
-        if grid and (self._tuners or self._guess):
+        is_first = not (self._tuners or self._guess)
+        if grid and not is_first:
             positions = [grid.nearest(self._landscape().best_rate(size))]
         elif grid:
             positions = list(range(len(grid.given)))
@@ -284,8 +288,14 @@ class Guide:
         begun = [x for x in self._tuners if x.best.reached]
         near = min(begun, key=lambda x: abs(math.log(x.spec.batch_size / size)), default=None)
         spec = self._series.spec(size, seed)
-        self._tuners.append(RateTuner(self._series, spec, near, positions=positions, guide=self))
-        return self._tuners[-1]
+        tuner = RateTuner(self._series, spec, near, positions=positions, guide=self)
+        self._tuners.append(tuner)
+        # A lone final loss cannot sway the choice of the next rate, so both train at once.
+        is_lone = is_first and positions == [0] and isinstance(self._series.objective, FixedData)
+        if is_lone and self.spare >= 1:
+            self.spare -= 1
+            tuner.add(_FURTHEST)
+        return tuner
 
     def next_position(self, tuner: RateTuner, tried: Collection[int]) -> int | None:
         """The candidate that promises most, if that is worth a run."""

@@ -8,10 +8,11 @@ import pytest
 from scipy.optimize import brentq
 
 import cbs_jax as cbs
+from cbs_jax.analysis.landscape import RateGuess
 from cbs_jax.core.objective import FixedData
 from cbs_jax.core.scaling import RateGrid
 from cbs_jax.study.budget_search import BudgetSearch
-from cbs_jax.study.tuning import Series
+from cbs_jax.study.tuning import Guide, RateTuner, Series
 from tests.made_up import answer_on_a_budget, ended_at
 
 SIZES = [4, 8, 16, 32, 64, 128, 256]
@@ -207,6 +208,17 @@ def test_a_search_finds_what_a_tuned_scan_does_with_fewer_runs(first):
     assert part.recommended.value == pytest.approx(whole.recommended.value, rel=0.1)
     assert len(searched) < 0.6 * len(scanned)
     assert all(0.7 <= x.learning_rate * 8 / x.batch_size**0.5 <= 1.42 for x in whole.points)
+
+
+@pytest.mark.parametrize(("size", "rate", "loss"), [(4, 1e-3, 0.01), (64, 0.1, 2), (512, 3, 90)])
+def test_a_search_starts_with_the_rate_that_it_would_have_tried_next(size, rate, loss):
+    series = Series(FixedData(), rate_at=lambda size: rate, grid=RateGrid((rate,)))
+    first, second = next(BudgetSearch(series, [size], [0], 0.2).search())
+
+    guide = Guide(series, RateGuess(size, 3 * rate))
+    guide.other_runs = [ended_at(size, loss, first.learning_rate)]
+    tuner = RateTuner(series, first, positions=[0])
+    assert series.grid[guide.next_position(tuner, tried=[0])] == second.learning_rate
 
 
 def test_two_rates_are_compared_on_all_the_seeds_that_both_have():
