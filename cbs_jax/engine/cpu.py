@@ -4,9 +4,8 @@
   and conditionals, and runs any other through a naive kernel (jax issue 12868). Both gradients of a
   convolution are convolutions in other layouts, so one rule, applied after differentiation, mends
   all three in any model. That rule is in `cpu_convolution.py`.
-- A dense layer's weight gradient. If it sums over both examples and tokens, XLA first transposes
-  the operands in memory, which takes as long as the product. And a product with more rows than
-  columns takes half as long again as its transpose.
+- A dense layer's weight gradient over sequences. It sums over both examples and tokens. Given two
+  such axes, XLA first transposes the operands in memory, which takes as long as the product.
 - The gradient of max- or min-pooling, which XLA does not vectorise. Here it is shifted sums.
 """
 
@@ -74,11 +73,11 @@ def compile_tuned(
 
 
 def sums_leading_axes(eqn: Any) -> bool:
-    """Whether a `dot_general` of whole float32 arrays sums over the first axes of both."""
+    """Whether a `dot_general` of whole float32 arrays sums over the first several axes of both."""
     (left, right), (batch, _) = eqn.params["dimension_numbers"]
     avals = [x.aval for x in (*eqn.invars, *eqn.outvars)]
     is_plain = all(x.dtype == np.float32 and not any(x.sharding.spec) for x in avals)
-    leading = tuple(range(max(len(left), 1)))
+    leading = tuple(range(max(len(left), 2)))
     return is_plain and not batch and tuple(left) == tuple(right) == leading
 
 
@@ -91,12 +90,6 @@ def over_one_axis(
     shapes = (lhs.shape[count:], rhs.shape[count:])
     a, b = (x.reshape(rows, math.prod(shape)) for x, shape in zip((lhs, rhs), shapes, strict=True))
     product = lax.dot_general(a, b, (((0,), (0,)), ((), ())), precision)
-    # JAX transposes a weight gradient next, and XLA would swap the operands to spare that. If they
-    # then make a tall product of a long sum, transposing the result is the lesser cost.
-    if 1 < a.shape[1] <= min(rows, b.shape[1] / 2):
-        # One barrier keeps the operands' order. The other keeps a transposed layout from spreading.
-        flat = lax.optimization_barrier(lax.optimization_barrier(product).T.ravel())
-        product = flat.reshape(product.shape[::-1]).T
     return jnp.reshape(product, (*shapes[0], *shapes[1]))
 
 

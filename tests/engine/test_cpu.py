@@ -117,12 +117,10 @@ def test_every_convolution_in_nested_code_is_channels_last_and_ungrouped():
         ((3, 5, 4), (4, 6)),
         ((2, 1, 3, 4), (4, 2, 3)),
         ((3, 5, 4), (4,)),
-        ((9, 12), (12, 3)),
         ((2, 5, 12), (12, 2, 3)),
-        ((9, 3), (3, 12)),
     ],
 )
-def test_a_dense_layer_matches_autodiff(x, w):
+def test_a_dense_layer_over_sequences_matches_autodiff(x, w):
     def dense(x, w):
         return jnp.tensordot(x, w, 1)
 
