@@ -21,8 +21,8 @@ from cbs_jax.trainers.compiled.threads import cores
 MULTIPLY_ADDS_PER_WEIGHT = 128
 # Starting its operations costs as much as passes over this many weights.
 LEAST_WEIGHTS = 2**15
-# It also has at least so many examples for each core.
-LEAST_EXAMPLES = 4
+# It also has at least so many examples for each core, or a lone run could not use them all.
+LEAST_EXAMPLES = 8
 # A loss with one of these may spend most of its time on work that each micro-batch would repeat.
 _COSTLY = {"cholesky", "eigh", "lu", "qr", "svd", "triangular_solve", "sort", "fft", "while"}
 
